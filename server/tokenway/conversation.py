@@ -1,0 +1,124 @@
+"""The conversation as every protocol delivers it and every template reads it."""
+
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+from pydantic_core import from_json
+
+Json = dict[str, Any]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+def parse_arguments(arguments: str) -> Json:
+    """A call's arguments as an object. Broken ones are wrapped, so that nothing is lost."""
+    if not arguments.strip():
+        return {}
+    try:
+        values = from_json(arguments, allow_inf_nan=False)
+    except ValueError:
+        values = None
+    return values if isinstance(values, dict) else {"INVALID_JSON": arguments}
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    url: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """As the client wrote them."""
+    values: Json
+
+    @classmethod
+    def parse(cls, id: str, name: str, arguments: str) -> Self:
+        return cls(id, name, arguments if arguments.strip() else "{}", parse_arguments(arguments))
+
+    @classmethod
+    def of(cls, id: str, name: str, values: Json) -> Self:
+        return cls(id, name, json.dumps(values, ensure_ascii=False), values)
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    parts: tuple[str | Image, ...] = ()
+    """Empty for null content."""
+    reasoning: str | None = None
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None
+    name: str | None = None
+
+    def text(self, separator: str = "\n") -> str:
+        return separator.join([part for part in self.parts if isinstance(part, str)])
+
+    def with_more(self, parts: tuple[str | Image, ...], separator: str = "") -> Self:
+        """Adds parts whose first text goes on from the last one."""
+        match self.parts, parts:
+            case [*before, str(left)], [str(right), *after]:
+                return replace(self, parts=(*before, left + separator + right, *after))
+        return replace(self, parts=self.parts + parts)
+
+    @property
+    def is_instruction(self) -> bool:
+        return self.role in ("system", "developer")
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    definition: Json
+    """Name, description and parameters, in the client's order: templates print it as it is."""
+    strict: bool = False
+
+    @property
+    def name(self) -> str:
+        return str(self.definition["name"])
+
+    @property
+    def parameters(self) -> Json | None:
+        return self.definition.get("parameters")
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseFormat:
+    schema: Json | None
+    """None accepts any JSON object."""
+    name: str = "response"
+    description: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    forced_tool: str | None = None
+    parallel_calls: bool = True
+    response_format: ResponseFormat | None = None
+    thinking: bool | None = None
+    """None leaves it to the template."""
+    effort: str | None = None
+    options: Json = field(default_factory=dict)
+    """Further template arguments."""
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        if self.tool_choice == "none":
+            return ()
+        return tuple(tool for tool in self.tools if self.forced_tool in (None, tool.name))
+
+    @property
+    def images(self) -> list[Image]:
+        return [p for message in self.messages for p in message.parts if isinstance(p, Image)]
+
+    @property
+    def last_user_index(self) -> int:
+        """Where the current turn starts; -1 if no user has spoken."""
+        roles = reversed(range(len(self.messages)))
+        return next((index for index in roles if self.messages[index].role == "user"), -1)

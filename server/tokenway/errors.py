@@ -1,0 +1,96 @@
+"""The failures that tokenway reports. Each protocol gives them its own shape."""
+
+
+class TokenwayError(Exception):
+    """A failure with a message that is fit to show to the caller."""
+
+    status = 500
+    code = "internal_error"
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class SetupError(TokenwayError):
+    """The model, a flag or a file cannot be used."""
+
+
+class InvalidRequest(TokenwayError):
+    status = 400
+    code = "invalid_request"
+
+
+class ContextOverflow(InvalidRequest):
+    code = "context_length_exceeded"
+
+    def __init__(
+        self, limit: int, prompt_tokens: int, output_tokens: int = 0, *, exact: bool = True
+    ) -> None:
+        size = prompt_tokens if exact else f"at least {prompt_tokens}"
+        output = f"{output_tokens} more were requested" if output_tokens else "the reply needs room"
+        # Clients recognise an overflow by the first sentence.
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. However, the prompt has "
+            f"{size} tokens and {output}. Shorten the prompt or lower max_tokens.",
+            "messages",
+        )
+        self.limit = limit
+        self.prompt_tokens = prompt_tokens
+
+
+class Unauthorized(TokenwayError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class NotFound(TokenwayError):
+    status = 404
+    code = "not_found"
+
+
+class UnknownModel(NotFound):
+    code = "model_not_found"
+
+
+class MethodNotAllowed(TokenwayError):
+    status = 405
+    code = "method_not_allowed"
+
+
+class RequestTimeout(TokenwayError):
+    status = 408
+    code = "request_timeout"
+
+
+class TooLarge(TokenwayError):
+    status = 413
+    code = "request_too_large"
+
+
+class UnsupportedEncoding(TokenwayError):
+    status = 415
+    code = "unsupported_encoding"
+
+
+class Overloaded(TokenwayError):
+    status = 429
+    code = "rate_limit_exceeded"
+
+
+class GenerationFailed(TokenwayError):
+    """The engine gave up on this request, but can serve others."""
+
+    code = "generation_failed"
+
+
+class Unavailable(TokenwayError):
+    status = 503
+    code = "engine_unavailable"
+
+
+class Interrupted(Unavailable):
+    """A replica was lost in mid-generation; another may be able to go on."""
+
+    replica: str | None = None
