@@ -1,0 +1,160 @@
+"""Guarded prompt text to token ids."""
+
+import re
+import sys
+import threading
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from cachetools import LRUCache
+
+from tokenway.errors import InvalidRequest
+from tokenway.tokens.marks import GUARD, unguard
+from tokenway.tokens.patterns import any_of
+from tokenway.tokens.plain import PlainEncoder
+from tokenway.tokens.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    Ids = array[int]
+else:
+    Ids = array
+
+_WORTH_CACHING = 256
+"""Characters; shorter text is encoded about as fast as it is stored."""
+# `str.strip` would also take U+001C to U+001F, which `tokenizers` keeps.
+_WHITESPACE = "".join(c for c in map(chr, range(0x3001)) if c.isspace() and not "\x1c" <= c < " ")
+
+
+def to_ids(token_ids: Iterable[int] = ()) -> Ids:
+    return array("I", token_ids)
+
+
+class Located(NamedTuple):
+    """A token and its place in the text without marks."""
+
+    id: int
+    start: int
+    end: int
+
+
+class Encoder:
+    """Splits text at added tokens and encodes the gaps, remembering the longer ones."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, cache_bytes: int, *, allow_fastokens: bool = True
+    ) -> None:
+        self._vocabulary = vocabulary
+        self.plain = PlainEncoder(vocabulary.tokenizer, allow_fastokens=allow_fastokens)
+        added = vocabulary.added
+        self._ids = {token.content: id for id, token in added.items()}
+        self._strip_before = {token.content for token in added.values() if token.lstrip}
+        self._strip_after = {token.content for token in added.values() if token.rstrip}
+        # A token of one character has no inside, so the guard's mark follows it.
+        singles = any_of(text for text in self._ids if len(text) == 1)
+        longer = any_of(text for text in self._ids if len(text) > 1)
+        has_singles = any(len(text) == 1 for text in self._ids)
+        self._split = re.compile(
+            f"({longer}|{singles}(?!{GUARD}))" if has_singles else f"({longer})"
+        )
+        self._cache: LRUCache[str, tuple[Ids, int]] = LRUCache(cache_bytes, lambda entry: entry[1])
+        self._lock = threading.Lock()
+        self._spells_controls = any(
+            vocabulary.control_ids.intersection(ids)
+            for ids in self.plain.encode(list(vocabulary.controls))
+        )
+        self.splits_exactly = self._probe()
+
+    def _probe(self) -> bool:
+        """Whether encoding by piece gives what the tokenizer gives for the whole."""
+        kinds = {
+            (token.special, token.normalized, token.lstrip, token.rstrip, token.single_word): token
+            for token in self._vocabulary.added.values()
+        }
+        texts = [
+            shape.replace("@", token.content)
+            for token in kinds.values()
+            for shape in ("@a b@", "a@b", "a @ b", "@@\n a \n@\n")
+        ]
+        return all(self._by_piece(text, at_start=True) == self._whole(text) for text in texts)
+
+    def encode(self, text: str, *, at_start: bool = True) -> Ids:
+        """Adds no BOS. `at_start` is false for text that follows other ids."""
+        ids = self._by_piece(text, at_start)
+        if self.splits_exactly or not at_start:
+            return ids
+        # The whole text's ids are the reference, unless typed text became a control token there.
+        whole = self._whole(unguard(text))
+        is_control = self._vocabulary.control_ids.__contains__
+        remaining = filter(is_control, ids)
+        return whole if all(id in remaining for id in filter(is_control, whole)) else ids
+
+    def locate(self, text: str) -> Iterator[Located]:
+        plain, position = unguard(text), 0
+        gaps, tokens = self._pieces(text)
+        for index, (gap, token) in enumerate(zip(gaps, [*tokens, ""], strict=True)):
+            for piece in self._apart(gap):
+                position = plain.index(piece, position)
+                for id, (start, end) in self.plain.locate(piece, at_start=index == 0):
+                    yield Located(id, position + start, position + end)
+                position += len(piece)
+            if token:
+                position = plain.index(token, position) + len(token)
+                yield Located(self._ids[token], position - len(token), position)
+
+    def _whole(self, text: str) -> Ids:
+        tokenizer = self._vocabulary.tokenizer
+        return to_ids(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def _pieces(self, text: str) -> tuple[list[str], list[str]]:
+        pieces = self._split.split(text)
+        gaps, tokens = pieces[::2], pieces[1::2]
+        if self._strip_before or self._strip_after:
+            for index, token in enumerate(tokens):
+                if token in self._strip_before:
+                    gaps[index] = gaps[index].rstrip(_WHITESPACE)
+                if token in self._strip_after:
+                    gaps[index + 1] = gaps[index + 1].lstrip(_WHITESPACE)
+        return gaps, tokens
+
+    def _apart(self, gap: str) -> list[str]:
+        """Where ordinary merges can spell a control token, its halves are encoded apart."""
+        return gap.split(GUARD) if self._spells_controls else [unguard(gap)]
+
+    def _by_piece(self, text: str, at_start: bool) -> Ids:
+        gaps, tokens = self._pieces(text)
+        ids = to_ids()
+        if at_start and self.plain.start_matters:
+            first, *others = self._apart(gaps[0])
+            ids += self.plain.encode([first], at_start=True)[0]
+            gaps[0] = GUARD.join(others)
+        encoded = self._encode_gaps(gaps)
+        for gap, token in zip(gaps, tokens, strict=False):
+            ids += encoded[gap]
+            ids.append(self._ids[token])
+        ids += encoded[gaps[-1]]
+        return ids
+
+    def _encode_gaps(self, gaps: list[str]) -> dict[str, Ids]:
+        with self._lock:
+            known = {
+                gap: entry[0]
+                for gap in gaps
+                if len(gap) >= _WORTH_CACHING and (entry := self._cache.get(gap))
+            }
+        unseen = [gap for gap in dict.fromkeys(gaps) if gap not in known]
+        try:
+            if self._spells_controls:
+                fresh = [sum(self.plain.encode(self._apart(gap)), to_ids()) for gap in unseen]
+            else:
+                fresh = self.plain.encode([unguard(gap) for gap in unseen])
+        except ValueError as error:
+            raise InvalidRequest("The prompt cannot be tokenised.", "messages") from error
+        with self._lock:
+            for gap, ids in zip(unseen, fresh, strict=True):
+                known[gap] = ids
+                if len(gap) >= _WORTH_CACHING:
+                    size = sys.getsizeof(gap) + sys.getsizeof(ids) + 300
+                    if size <= self._cache.maxsize:
+                        self._cache[gap] = (ids, size)
+        return known

@@ -1,0 +1,121 @@
+"""Keeps typed text as text: no string in a request becomes a control token.
+
+Each control string in a request gets a mark inside it. The encoder looks for control strings
+first and removes the marks afterwards, so only those that the template wrote become tokens.
+"""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from tokenway.conversation import Conversation, Message, ResponseFormat, Tool, ToolCall
+from tokenway.tokens.marks import GUARD
+from tokenway.tokens.patterns import any_of, prefixes
+from tokenway.tokens.vocabulary import Vocabulary
+
+INLINE_THOUGHT = re.compile(r"(\s*<think>)(.*?)(?:(</think>)(.*))?", re.DOTALL)
+# Templates look these up by name, so they must stay unmarked even beside a `<name>` token.
+_SCHEMA_WORDS = frozenset(
+    {"type", "name", "description", "parameters", "properties", "required", "items", "enum"}
+    | {"function", "string", "object", "array"}
+)
+
+
+class _Guarded(str):
+    """Templates print dicts with `repr`, which would otherwise spell the mark out."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        stand_in = next(c for c in map(chr, range(0x20000, 0x2A6D6)) if c not in self)
+        return repr(self.replace(GUARD, stand_in)).replace(stand_in, GUARD)
+
+
+class Guard:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        controls = vocabulary.controls
+        # One pattern per first character: a search for a single literal start is far quicker.
+        self._starts = [
+            (first, re.compile(f"{re.escape(first)}(?={self._rests(first, controls)})"))
+            for first in sorted({control[0] for control in controls})
+        ]
+        # A value can also complete a control string with what the template puts around it.
+        self._heads = prefixes(controls)
+        self._head_ends = {head[-1] for head in self._heads}
+        self._longest = max(map(len, controls), default=0)
+        tails = {control[cut:] for control in controls for cut in (1, 2) if len(control) > cut + 1}
+        cores = {tail[:-1] for tail in tails} - _SCHEMA_WORDS
+        self._tail = re.compile(rf"{any_of(tails)}|{any_of(cores)}\Z")
+
+    @staticmethod
+    def _rests(first: str, controls: dict[str, int]) -> str:
+        return any_of(control[1:] for control in controls if control[0] == first)
+
+    def inside(self, text: str) -> str:
+        """Marks the whole control strings only."""
+        for first, pattern in self._starts:
+            if first in text:
+                text = pattern.sub(first.replace("\\", r"\\") + GUARD, text)
+        return text
+
+    def text(self, text: str) -> str:
+        marked = self.inside(text)
+        body = marked.rstrip()
+        if body[-1:] in self._head_ends and any(
+            body[-length:] in self._heads for length in range(1, self._longest)
+        ):
+            marked = body + GUARD + marked[len(body) :]
+        if self._tail.match(marked):
+            marked = GUARD + marked
+        return text if len(marked) == len(text) else _Guarded(marked)
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, dict):
+            return {self.text(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        return value
+
+    def conversation(self, conversation: Conversation) -> Conversation:
+        continued = len(conversation.messages) - 1 if conversation.continue_final_message else None
+        wanted = conversation.response_format
+        return replace(
+            conversation,
+            messages=tuple(
+                self._message(message, index == continued)
+                for index, message in enumerate(conversation.messages)
+            ),
+            tools=tuple(Tool(self.value(t.definition), t.strict) for t in conversation.tools),
+            forced_tool=self.value(conversation.forced_tool),
+            response_format=wanted
+            and ResponseFormat(*self.value([wanted.schema, wanted.name, wanted.description])),
+            options=self.value(conversation.options),
+        )
+
+    def _message(self, message: Message, continued: bool) -> Message:
+        parts = [self.value(part) for part in message.parts]
+        if (thought := inline_thought(message)) and (thought[3] or continued):
+            opening, reasoning, closing, answer = thought.groups("")
+            parts[0] = opening + self.text(reasoning) + closing + self.text(answer)
+        text = self.text
+        return Message(
+            message.role,
+            tuple(parts),
+            message.reasoning and text(message.reasoning),
+            tuple(
+                ToolCall(text(c.id), text(c.name), text(c.arguments), self.value(c.values))
+                for c in message.calls
+            ),
+            message.call_id and text(message.call_id),
+            message.name and text(message.name),
+        )
+
+
+def inline_thought(message: Message) -> re.Match[str] | None:
+    """Reasoning that a client keeps at the start of an assistant's content, between real tags."""
+    if message.role != "assistant" or message.reasoning or not message.parts:
+        return None
+    first = message.parts[0]
+    return INLINE_THOUGHT.fullmatch(first) if isinstance(first, str) else None

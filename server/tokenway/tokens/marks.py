@@ -1,0 +1,30 @@
+"""Characters that travel through a template and are taken out before encoding.
+
+They are lone surrogates, which no valid request holds.
+"""
+
+import re
+
+GUARD = "\udfff"
+"""Breaks up a control string that a user typed."""
+CUT = "\udffe"
+"""Where the prompt ends when the final message is continued."""
+SPAN_START, SPAN_END = "\udffd", "\udffc"
+"""Around the text that truncation may shorten."""
+THOUGHT = "\udffb"
+"""Stands in for a replayed turn's reasoning, to see whether the template keeps it."""
+MESSAGE = "\udffa"
+"""Where a message starts, to see where the turn before it ends."""
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def unguard(text: str) -> str:
+    return text.replace(GUARD, "")
+
+
+def enclose(text: str, start: str, end: str = "") -> str:
+    """Puts marks inside the outer whitespace, so that a template can still trim it."""
+    core = text.strip()
+    lead = len(text) - len(text.lstrip())
+    return f"{text[:lead]}{start}{core}{end}{text[lead + len(core) :]}"

@@ -1,0 +1,93 @@
+"""Which tokens mark structure, and which bytes each token stands for."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tokenway.tokens.patterns import any_of
+
+# Some vocabularies add ordinary text as tokens: runs of spaces, words, Gemma's HTML tags.
+_ORDINARY = re.compile(
+    r"[\w\s▁]+|.|</?(?:table|caption|t(?:head|body|foot|[rhd])|h[1-6]|blockquote|strong|em|[abius]"
+    r"|su[bp]|code|html|body|img|span|ul|li|div|iframe|footer)>"
+)
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_SYMBOLS = [chr(code) for code in range(0xD800, 0xE000)]
+
+
+class Vocabulary:
+    """Parsers see each control token as one *symbol*, a lone surrogate.
+
+    Decoded text never holds one, so a marker spelled in ordinary tokens cannot pass for the token.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self.tokenizer = tokenizer
+        self.size: int = tokenizer.get_vocab_size()
+        self.added: dict[int, Any] = tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in self.added.items() if token.special)
+        self.controls: dict[str, int] = {
+            token.content: id
+            for id, token in sorted(self.added.items())
+            if token.special or not _ORDINARY.fullmatch(token.content)
+        }
+        self.control_ids = frozenset(self.controls.values())
+        self.control_pattern = re.compile(f"({any_of(self.controls)})")
+
+        # Numbered placeholders come last: there can be more of them than there are symbols.
+        ranked = sorted(self.controls, key=lambda text: any(map(str.isdigit, text)))
+        self._symbols = dict(zip(ranked, _SYMBOLS, strict=False))
+        self._spellings = {ord(symbol): text for text, symbol in self._symbols.items()}
+        self._without_specials = {
+            code: "" if self.controls[text] in self.special_ids else text
+            for code, text in self._spellings.items()
+        }
+        self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
+        self.hides_first_space = not self._byte_level and self._decode_pieces(["▁a"]) == "a"
+        self.whole_texts: dict[int, str] = {}
+        """The symbol or text of each token seen so far that is whole UTF-8 by itself."""
+
+    def __contains__(self, control: str) -> bool:
+        return control in self.controls
+
+    def _decode_pieces(self, pieces: list[str]) -> str:
+        decoder = self.tokenizer.decoder
+        return str(decoder.decode(pieces)) if decoder else " ".join(pieces)
+
+    def bytes_of(self, token_id: int) -> bytes:
+        if added := self.added.get(token_id):
+            return str(added.content).encode()
+        piece: str | None = self.tokenizer.id_to_token(token_id)
+        if piece is None:  # Models have more output rows than their tokenizers have tokens.
+            return b""
+        if self._byte_level:
+            try:
+                return bytes(map(_BYTE_LEVEL.__getitem__, piece))
+            except KeyError:
+                return piece.encode()
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        # Decoders treat the first piece differently, so another one goes first.
+        return self._decode_pieces(["a", piece])[1:].encode()
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        return b"".join(map(self.bytes_of, token_ids)).decode(errors="replace")
+
+    def decode_text(self, token_ids: Iterable[int]) -> str:
+        """For ids that start a text, where SentencePiece has put a space that is not part of it."""
+        text = self.decode(token_ids)
+        return text.removeprefix(" ") if self.hides_first_space else text
+
+    def to_symbols(self, text: str) -> str:
+        return self.control_pattern.sub(lambda found: self._symbols.get(found[0], found[0]), text)
+
+    def from_symbols(self, text: str, *, keep_special: bool = True) -> str:
+        if text.isascii():
+            return text
+        return text.translate(self._spellings if keep_special else self._without_specials)
