@@ -1,0 +1,1 @@
+"""Conversations to prompt text, one module per format."""

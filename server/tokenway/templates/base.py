@@ -1,0 +1,40 @@
+"""What every template is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from tokenway.conversation import Conversation
+from tokenway.tokens.files import ModelFiles
+
+
+class Template(ABC):
+    """Writes a conversation as text.
+
+    The conversation arrives guarded, so a template simply joins strings: only the control strings
+    that it writes itself become tokens. BOS and continuing a final message are handled for it.
+    """
+
+    prefix_ids: Sequence[int] = ()
+    """Ids that go before the text."""
+    stop_ids: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
+    turn_ends: Sequence[str] = ()
+    """Control strings that end a past assistant turn without being stop tokens."""
+    reasoning_parser: str | None = None
+    """The parser for this format, or None to have it detected."""
+    tool_call_parser: str | None = None
+    source: str = ""
+    """The template's text, if it has one."""
+    takes_images = False
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+
+    @classmethod
+    def recognise(cls, files: ModelFiles) -> str | None:
+        """Why this template is the model's own, if it is."""
+        return None
+
+    @abstractmethod
+    def render(self, conversation: Conversation) -> str:
+        """Raises `InvalidRequest` for a conversation that the format cannot express."""

@@ -1,0 +1,17 @@
+"""The date that a template writes."""
+
+from datetime import datetime
+
+from tokenway.conversation import Conversation
+from tokenway.errors import InvalidRequest
+
+
+def prompt_date(conversation: Conversation) -> datetime:
+    """Now, unless the request pins it so that its prefix survives midnight."""
+    pinned = conversation.options.get("current_date")
+    try:
+        return datetime.now() if pinned is None else datetime.fromisoformat(pinned)
+    except (TypeError, ValueError):
+        raise InvalidRequest(
+            "current_date must be a date such as 2025-06-28.", "chat_template_kwargs.current_date"
+        ) from None

@@ -1,0 +1,55 @@
+"""Rearrangements of a history that several templates need."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from tokenway.conversation import Message, ToolCall
+from tokenway.tokens.guard import inline_thought
+
+
+def result_runs(
+    messages: Sequence[Message],
+) -> Iterator[tuple[list[Message], Sequence[ToolCall] | None]]:
+    """Runs of tool results with the calls before them, and runs of other messages with None."""
+    calls: Sequence[ToolCall] = ()
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        run = list(group)
+        yield run, calls if is_result else None
+        calls = next((m.calls for m in reversed(run) if m.role == "assistant"), calls)
+
+
+def in_call_order(results: list[Message], calls: Sequence[ToolCall]) -> list[Message]:
+    places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
+    if len(results) < 2 or any(result.call_id not in places for result in results):
+        return results
+    return sorted(results, key=lambda result: places[result.call_id])
+
+
+def sort_results(messages: Sequence[Message]) -> list[Message]:
+    """For formats that pair a result with its call by position alone."""
+    return [m for run, calls in result_runs(messages) for m in in_call_order(run, calls or ())]
+
+
+def fold_late_instructions(messages: Sequence[Message]) -> list[Message]:
+    """For formats whose only system message is the first: later ones join a neighbour."""
+    folded: list[Message] = []
+    waiting = False
+    for message in messages:
+        if not folded or not (message.is_instruction or (waiting and message.role == "user")):
+            folded.append(message)
+            waiting = False
+        elif folded[-1].role == "assistant":
+            folded.append(Message("user", message.parts))
+            waiting = True
+        else:
+            folded[-1] = folded[-1].with_more(message.parts, "\n\n")
+            waiting = waiting and message.is_instruction
+    return folded
+
+
+def lift_inline_thought(message: Message) -> Message:
+    """Moves `<think>...</think>` from the start of the content to the reasoning."""
+    if not (thought := inline_thought(message)):
+        return message
+    return replace(message, reasoning=thought[2], parts=(thought[4] or "", *message.parts[1:]))
