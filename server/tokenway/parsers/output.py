@@ -1,0 +1,128 @@
+"""Where parsers put what they find. It applies the rules that hold for every format."""
+
+import secrets
+
+from tokenway.events import CallArguments, CallStart, Content, Event, Reasoning
+from tokenway.parsers.stops import StopStrings
+from tokenway.tokens.vocabulary import Vocabulary
+
+
+class _Edges:
+    """Removes newlines from both ends of a text that arrives in pieces."""
+
+    def __init__(self, *, at_start: bool) -> None:
+        self._at_start = at_start
+        self._held = 0
+
+    def lead(self, text: str) -> str:
+        if self._at_start:
+            text = text.lstrip("\n")
+            self._at_start = not text
+        return text
+
+    def trail(self, text: str) -> str:
+        body = text.rstrip("\n")
+        if not body:
+            self._held += len(text)
+            return ""
+        held, self._held = self._held, len(text) - len(body)
+        return "\n" * held + body if held else body
+
+
+class Output:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        *,
+        stops: StopStrings | None = None,
+        keep_special: bool = False,
+        one_call: bool = False,
+    ) -> None:
+        self.vocabulary = vocabulary
+        self.stops = stops
+        self.events: list[Event] = []
+        self.calls = 0
+        self.malformed: list[str] = []
+        self.closed = False
+        """A stop string or a call too many has ended the turn."""
+        self._keep_special = keep_special
+        self._one_call = one_call
+        self._thought_edges: _Edges | None = None
+        self._answer_edges: _Edges | None = None
+        self._gap: str | None = None
+        self._has_arguments = False
+
+    def trim_newlines(self, *, thought_started: bool, answer_started: bool) -> None:
+        self._thought_edges = _Edges(at_start=not thought_started)
+        self._answer_edges = _Edges(at_start=not answer_started)
+
+    def take(self) -> list[Event]:
+        events, self.events = self.events, []
+        return events
+
+    def reasoning(self, text: str) -> None:
+        text = self.vocabulary.from_symbols(text, keep_special=self._keep_special)
+        if edges := self._thought_edges:
+            text = edges.trail(edges.lead(text))
+        self._add(Reasoning, text)
+
+    def content(self, text: str) -> None:
+        text = self.vocabulary.from_symbols(text, keep_special=self._keep_special)
+        if self._gap is not None:  # Whitespace after a call is framing, unless text follows.
+            text = self._gap + text
+            if not text.strip():
+                self._gap = text
+                return
+            self._gap = None
+        edges = self._answer_edges
+        if edges:
+            text = edges.lead(text)
+        if (stops := self.stops) and not self.closed:
+            text = stops.feed(text)
+        self._add(Content, edges.trail(text) if edges else text)
+        if stops and stops.matched:
+            self.closed = True
+
+    def start_call(self, name: str) -> None:
+        self.flush()
+        if self._one_call and self.calls:
+            self.closed = True
+        if not self.closed:
+            name = self.vocabulary.from_symbols(name, keep_special=False)
+            self.events.append(CallStart(self.calls, f"call_{secrets.token_hex(12)}", name))
+            self.calls += 1
+        self._gap, self._has_arguments = "", False
+
+    def arguments(self, text: str) -> None:
+        if not text or self.closed:
+            return
+        self._has_arguments = True
+        text = self.vocabulary.from_symbols(text)
+        if self.events and type(last := self.events[-1]) is CallArguments:
+            last.text += text
+        else:
+            self.events.append(CallArguments(self.calls - 1, text))
+
+    def end_call(self) -> None:
+        """For a call that the model finished. One that was cut off is left as it is."""
+        if not self._has_arguments:
+            self.arguments("{}")
+
+    def flag(self, kind: str) -> None:
+        if kind not in self.malformed and not self.closed:
+            self.malformed.append(kind)
+
+    def flush(self) -> None:
+        """Releases text that was held as the possible start of a stop string."""
+        if self.stops:
+            text = self.stops.flush()
+            self._add(Content, self._answer_edges.trail(text) if self._answer_edges else text)
+
+    def _add(self, kind: type[Reasoning] | type[Content], text: str) -> None:
+        if not text or self.closed:
+            return
+        events = self.events
+        if events and isinstance(last := events[-1], kind):
+            last.text += text
+        else:
+            events.append(kind(text))

@@ -1,0 +1,73 @@
+"""What every reasoning parser is, and the one for models that do not reason."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenway.conversation import Tool
+from tokenway.grammar import Grammar, JsonValue, one_of, series
+from tokenway.parsers.constraint import GAP, Constraint
+from tokenway.parsers.output import Output
+from tokenway.parsers.scanner import Reading, Scanner, Sink
+from tokenway.parsers.tools import ToolParser
+from tokenway.tokens.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Where the output begins."""
+
+    tail: str = ""
+    """The end of the prompt, control tokens as symbols."""
+    prefill: Literal["reasoning", "content"] | None = None
+    tools: Sequence[Tool] = ()
+    tool_parser: type[ToolParser] | None = None
+
+
+class ReasoningParser(Scanner):
+    """Reads the whole output, and hands the answer to `self.answer`."""
+
+    def __init__(self, out: Output, start: Start) -> None:
+        super().__init__(out)
+        self.start = start
+        self.thinking = False
+        """True while tokens belong to a thought."""
+        self.answering = False
+        """True once no thought can follow."""
+        self.tool_parser = start.tool_parser if start.tools else None
+        self._calls = self.tool_parser(out, start.tools) if self.tool_parser else None
+        self.answer: Sink = self._calls.feed if self._calls else out.content
+
+    @classmethod
+    def recognise(cls, template: str, vocabulary: Vocabulary) -> str | None:
+        """Why a model with this template source and vocabulary reasons in this format, if so."""
+        return None
+
+    def closing(self) -> str:
+        """What to write for the model when its thinking budget is spent."""
+        return ""
+
+    def grammar(self, constraint: Constraint) -> Grammar:
+        """The rest of the output from here; asked only at the start, in a thought or after one."""
+        return self.answer_grammar(constraint)
+
+    def answer_grammar(self, constraint: Constraint) -> Grammar:
+        calls = self.tool_parser if constraint.tools else None
+        if calls and constraint.must_call:
+            return calls.calls_grammar(constraint)
+        if calls and constraint.schema is None:
+            return calls.text_or_calls_grammar(constraint)
+        content = series(GAP, JsonValue(constraint.schema or {}))
+        return one_of(content, calls.calls_grammar(constraint)) if calls else content
+
+    def finish(self, *, cut_off: bool) -> None:
+        super().finish(cut_off=cut_off)
+        if self._calls:
+            self._calls.finish(cut_off=cut_off)
+        self.out.flush()
+
+
+class NoReasoning(ReasoningParser):
+    def parse(self) -> Reading[None]:
+        self.answering = True
+        yield from self.until(into=self.answer)

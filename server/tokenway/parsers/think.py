@@ -1,0 +1,132 @@
+"""Reasoning between two tags, before the answer.
+
+    <think>7 × 13 = 91.</think>No, it is not prime.
+
+The prompt may have opened the thought already, or closed it. Only the first closing tag counts.
+"""
+
+from contextlib import suppress
+from typing import ClassVar
+
+from tokenway.events import Content
+from tokenway.grammar import Grammar, Maybe, Until, series
+from tokenway.parsers.constraint import Constraint
+from tokenway.parsers.output import Output
+from tokenway.parsers.reasoning import ReasoningParser, Start
+from tokenway.parsers.scanner import Ended, Malformed, Reading
+from tokenway.parsers.tools import ToolParser
+from tokenway.tokens.vocabulary import Vocabulary
+
+
+class ThinkParser(ReasoningParser):
+    opening: ClassVar[str] = "<think>"
+    end: ClassVar[str] = "</think>"
+    trims_newlines: ClassVar[bool] = True
+
+    def __init__(self, out: Output, start: Start) -> None:
+        super().__init__(out, start)
+        tail, symbols = start.tail.rstrip(), out.vocabulary.to_symbols
+        opened, closed = tail.endswith(symbols(self.opening)), tail.endswith(symbols(self.end))
+        self.thinking = opened or start.prefill == "reasoning"
+        self.answering = not self.thinking and (closed or start.prefill == "content")
+        if self.trims_newlines:
+            out.trim_newlines(
+                thought_started=start.prefill == "reasoning" and not opened,
+                answer_started=start.prefill == "content" and not closed,
+            )
+
+    @classmethod
+    def recognise(cls, template: str, vocabulary: Vocabulary) -> str | None:
+        if cls.opening in template or cls.end in template:
+            return f"the template mentions {cls.opening if cls.opening in template else cls.end}"
+        if cls.opening in vocabulary and cls.end in vocabulary:
+            return f"the vocabulary has {cls.opening} and {cls.end}"
+        return None
+
+    def closing(self) -> str:
+        return f"\n{self.end}\n\n" if self.trims_newlines else self.end
+
+    def grammar(self, constraint: Constraint) -> Grammar:
+        answer = self.answer_grammar(constraint)
+        if self.thinking:
+            return series(Until(self.end), answer)
+        if self.answering:
+            return answer
+        return series(Maybe(series(self.opening, Until(self.end))), answer)
+
+    def parse(self) -> Reading[None]:
+        if not self.answering:
+            yield from self._opening()
+        if self.thinking:
+            try:
+                yield from self._thought()
+            except Ended:
+                if self.thinking and not self.cut_off:
+                    self.out.flag("unclosed_reasoning")
+                raise
+        self.thinking, self.answering = False, True
+        self.unclaimed.clear()
+        yield from self.until(into=self.answer)
+
+    def _opening(self) -> Reading[None]:
+        """Models may repeat a tag that the prompt ends in, or close a thought they never opened."""
+        tags = (self.opening,) if self.thinking else (self.opening, self.end)
+        with suppress(Malformed, Ended):
+            self.thinking = (yield from self.expect(*tags)) == self.opening
+            self.unclaimed.clear()
+        (self.out.reasoning if self.thinking else self.answer)(self.give_back())
+
+    def _thought(self) -> Reading[None]:
+        calls = self.tool_parser
+        openers = calls.openers if calls else ()
+        markers = [lead + o for o in openers for lead in ("", *calls.lead_ins)] if calls else []
+        while True:
+            marker = yield from self.until(self.end, *markers, into=self.out.reasoning)
+            if marker == self.end or not calls or (yield from self._call_or_musing(calls, marker)):
+                return
+
+    def _call_or_musing(self, calls: type[ToolParser], opener: str) -> Reading[bool]:
+        """Call markup in a thought is a call only if the turn ends with it, so it is held back.
+
+        Returns whether the thought has closed.
+        """
+        trial = calls(Output(self.out.vocabulary), self.start.tools)
+        held: list[str] = []
+
+        def receive(text: str) -> None:
+            held.append(text)
+            trial.feed(text)
+            if any(isinstance(event, Content) for event in trial.out.take()):
+                raise Malformed
+
+        try:
+            receive(self.out.vocabulary.to_symbols(opener))
+            yield from self.until(self.end, into=receive)
+        except Malformed:
+            return False
+        except Ended:
+            if not self.cut_off and trial.out.calls and not trial.in_call:
+                self.out.flag("call_in_reasoning")
+                self.thinking = False
+                for text in held:
+                    self.answer(text)
+                held.clear()
+            raise
+        finally:
+            self.unclaimed.clear()
+            self.out.reasoning("".join(held))
+        return True
+
+
+class VerbatimThinkParser(ThinkParser):
+    """DeepSeek-V3.2 and V4 put no newlines around their tags, so any that come are text."""
+
+    trims_newlines = False
+
+
+class MistralThinkParser(VerbatimThinkParser):
+    opening, end = "[THINK]", "[/THINK]"
+
+
+class SeedThinkParser(VerbatimThinkParser):
+    opening, end = "<seed:think>", "</seed:think>"
