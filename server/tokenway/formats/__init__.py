@@ -1,0 +1,1 @@
+"""Which template, parsers and stop ids a model gets."""

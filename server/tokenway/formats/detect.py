@@ -1,0 +1,141 @@
+"""Chooses a model's template, parsers, BOS and stop ids from its files, and says why."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from tokenway.errors import SetupError
+from tokenway.formats.probes import Probes
+from tokenway.formats.registries import REASONING_PARSERS, TEMPLATES, TOOL_PARSERS
+from tokenway.parsers.reasoning import ReasoningParser
+from tokenway.parsers.tools import ToolParser
+from tokenway.templates.base import Template
+from tokenway.templates.jinja import JinjaTemplate
+from tokenway.templates.mlc import CONFIG_NAME, MlcTemplate
+from tokenway.tokens.files import ModelFiles
+
+T = TypeVar("T")
+
+
+class Choice(NamedTuple, Generic[T]):
+    value: T
+    name: str
+    reason: str
+
+
+def _from_file(files: ModelFiles, path: Path, reason: str) -> Choice[Template]:
+    if path.suffix.lower() == ".json":
+        return Choice(MlcTemplate.from_file(files, path), f"mlc ({path})", reason)
+    try:
+        source = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return Choice(JinjaTemplate(files, source), f"jinja ({path})", reason)
+
+
+def _own_template(files: ModelFiles) -> Choice[Template] | None:
+    if (path := Path(files.name) / CONFIG_NAME).is_file():
+        return _from_file(files, path, "the model's folder holds it")
+    for name in TEMPLATES:
+        if reason := TEMPLATES[name].recognise(files):
+            return Choice(TEMPLATES[name](files), name, reason)
+    return None
+
+
+def choose_template(files: ModelFiles, wanted: str | None) -> Choice[Template]:
+    ways = f"a .jinja file, an MLC-LLM .json file, or one of: {', '.join(TEMPLATES)}"
+    if wanted is None:
+        if own := _own_template(files):
+            return own
+        raise SetupError(f"{files.name} has no chat template. Give --chat-template {ways}.")
+    if wanted in TEMPLATES:
+        return Choice(TEMPLATES[wanted](files), wanted, "--chat-template names it")
+    with suppress(OSError):
+        return _from_file(files, Path(wanted), "--chat-template names it")
+    raise SetupError(f"Cannot read the template {wanted!r}. --chat-template takes {ways}.")
+
+
+def choose_reasoning_parser(
+    template: Template, wanted: str | None
+) -> Choice[type[ReasoningParser]]:
+    if name := wanted or template.reasoning_parser:
+        reason = "--reasoning-parser names it" if wanted else "it belongs to the template"
+        return Choice(REASONING_PARSERS[name], name, reason)
+    vocabulary = template.files.vocabulary
+    for name in REASONING_PARSERS:
+        if evidence := REASONING_PARSERS[name].recognise(template.source, vocabulary):
+            # One parser has both names; report the one that a vLLM user would expect.
+            label = "qwen3" if name == "deepseek_r1" and "<|im_start|>" in vocabulary else name
+            return Choice(REASONING_PARSERS[name], label, evidence)
+    return Choice(REASONING_PARSERS["none"], "none", "no reasoning markers were found")
+
+
+def choose_tool_parser(template: Template, wanted: str | None) -> Choice[type[ToolParser] | None]:
+    if name := wanted or template.tool_call_parser:
+        reason = "--tool-call-parser names it" if wanted else "it belongs to the template"
+        return Choice(None if name == "none" else TOOL_PARSERS[name], name, reason)
+    if "to=functions." in template.source:
+        return Choice(TOOL_PARSERS["openai"], "openai", "the template writes Harmony recipients")
+    probes = Probes(template)
+    for name in TOOL_PARSERS:
+        if probes.is_read_by(TOOL_PARSERS[name]):
+            return Choice(
+                TOOL_PARSERS[name], name, "it reads back the calls that the template writes"
+            )
+    for name in TOOL_PARSERS:
+        if (hint := TOOL_PARSERS[name].hint) and hint in probes.with_tools():
+            return Choice(TOOL_PARSERS[name], name, "the template asks for its format")
+    return Choice(None, "none", "the template writes no known call format")
+
+
+def tokenizer_adds_bos(files: ModelFiles) -> bool:
+    return bool(files.vocabulary.tokenizer.encode("").ids[:1] == [files.special_id("bos_token")])
+
+
+def template_writes_bos(template: Template) -> bool:
+    bos = template.files.special_tokens.get("bos_token")
+    in_prefix = template.files.special_id("bos_token") in template.prefix_ids
+    return in_prefix or (bos is not None and Probes(template).two_turns().lstrip().startswith(bos))
+
+
+def choose_bos(files: ModelFiles, template: Choice[Template], is_own: bool) -> Choice[int | None]:
+    """Defining a BOS token is no sign that prompts use it: gpt-oss's never do."""
+    bos, text = files.special_id("bos_token"), files.special_tokens.get("bos_token")
+    if bos is None or text is None:
+        return Choice(None, "none", "the tokenizer defines none")
+    if tokenizer_adds_bos(files) or files.asks_for_bos:
+        return Choice(bos, text, "the tokenizer asks for it")
+    own: Choice[Template] | None = template if is_own else None
+    if not is_own:
+        with suppress(SetupError):
+            own = _own_template(files)
+    # A token that opens every turn, as SmolLM2's does, is not the start of a text.
+    if own and template_writes_bos(own.value) and Probes(own.value).two_turns().count(text) <= 1:
+        return Choice(bos, text, "the model's own template starts with it")
+    return Choice(None, "none", f"neither the tokenizer nor the model's template adds {text} once")
+
+
+def _as_ids(value: Any) -> Iterable[int]:
+    return [id for id in (value if isinstance(value, list) else [value]) if isinstance(id, int)]
+
+
+def choose_stop_ids(files: ModelFiles, template: Template) -> dict[int, str]:
+    """Each id with where it came from."""
+    controls = files.vocabulary.controls
+    configured = files.generation_config.get("eos_token_id")
+    sources = {
+        "tokenizer": _as_ids(files.special_id("eos_token")),
+        "generation_config.json": _as_ids(configured),
+        # transformers and vLLM read this one when there is no generation_config.json.
+        "config.json": _as_ids(None if files.generation_config else files.setting("eos_token_id")),
+        "template": [
+            *template.stop_ids,
+            *(controls[s] for s in template.stop_strings if s in controls),
+        ],
+    }
+    return {
+        id: ", ".join(source for source, ids in sources.items() if id in ids)
+        for ids in sources.values()
+        for id in ids
+    }

@@ -1,0 +1,97 @@
+"""Reads one generation, token by token, so that no chunking can change the result."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tokenway.conversation import Conversation
+from tokenway.events import Finish
+from tokenway.formats.model import Model, prefill_of
+from tokenway.parsers.output import Output
+from tokenway.parsers.reasoning import NoReasoning, ReasoningParser, Start
+from tokenway.parsers.stops import StopStrings
+from tokenway.tokens.decoder import Decoder
+
+_TAIL_TOKENS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class TextRules:
+    """How a request wants ids turned into text."""
+
+    stop: Sequence[str] = ()
+    include_stop: bool = False
+    keep_special: bool = False
+
+
+class Reader:
+    """Without a conversation, the output is raw text."""
+
+    def __init__(
+        self,
+        model: Model,
+        conversation: Conversation | None,
+        prompt: Sequence[int],
+        rules: TextRules,
+        stop_ids: Collection[int],
+        min_tokens: int = 0,
+    ) -> None:
+        vocabulary = model.vocabulary
+        strings = [*rules.stop, *(model.stop_strings if conversation else ())]
+        self._stops = StopStrings(strings, include=rules.include_stop) if strings else None
+        self.out = Output(
+            vocabulary,
+            stops=self._stops,
+            keep_special=rules.keep_special,
+            one_call=conversation is not None and not conversation.parallel_calls,
+        )
+        self.parser: ReasoningParser
+        if conversation is None:
+            self.parser = NoReasoning(self.out, Start())
+        else:
+            tail = "".join(map(Decoder(vocabulary).step, prompt[-_TAIL_TOKENS:]))
+            tools = conversation.callable_tools
+            start = Start(tail, prefill_of(conversation), tools, model.calls.value)
+            self.parser = model.reasoning.value(self.out, start)
+        at_start = conversation is not None and not conversation.continue_final_message
+        self.decoder = Decoder(vocabulary, at_start=at_start)
+        self._model = model
+        self._rules = rules
+        self._stop_ids = stop_ids
+        self._min_tokens = min_tokens
+        self.token_ids: list[int] = []
+        self.reasoning_tokens = 0
+        """Those inside a thought, without its tags."""
+        self.has_thought = self.parser.thinking
+        self.stop_id: int | None = None
+
+    def feed(self, token_id: int) -> bool:
+        """Returns whether the turn is over."""
+        self.token_ids.append(token_id)
+        may_stop = len(self.token_ids) > self._min_tokens
+        if may_stop and token_id in self._stop_ids:
+            self.stop_id = token_id
+            return True
+        if self._stops:
+            self._stops.armed = may_stop
+        parser = self.parser
+        was_thinking = parser.thinking
+        if text := self.decoder.step(token_id):
+            parser.feed(text)
+        if parser.thinking:
+            self.has_thought = True
+            self.reasoning_tokens += was_thinking
+        return self.out.closed
+
+    def finish(self, *, cut_off: bool, forced: Sequence[int] = ()) -> Finish:
+        out, stop_id = self.out, self.stop_id
+        if stop_id is not None and self._rules.include_stop:
+            self.parser.feed(self.decoder.step(stop_id))
+        self.parser.feed(self.decoder.flush())
+        self.parser.finish(cut_off=cut_off)
+        matched: str | int | None = self._stops.matched if self._stops else None
+        if matched is None and stop_id is not None and stop_id not in self._model.stop_ids:
+            spelled = self._model.vocabulary.decode([stop_id])
+            matched = spelled if spelled in self._rules.stop else stop_id
+        if cut_off and not out.closed:
+            return Finish("length", None, out.malformed, forced)
+        return Finish("tool_calls" if out.calls else "stop", matched, out.malformed, forced)

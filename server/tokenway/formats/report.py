@@ -1,0 +1,63 @@
+"""What was detected about a model, and what looks wrong: for `tokenway check` and the log."""
+
+from tokenway.formats.detect import template_writes_bos, tokenizer_adds_bos
+from tokenway.formats.model import Model
+from tokenway.formats.probes import Probes
+
+
+def findings(model: Model) -> dict[str, str]:
+    stops = [
+        f"{id} {model.vocabulary.decode([id])} ({model.stop_sources[id]})"
+        for id in sorted(model.stop_ids)
+    ]
+    probes = Probes(model.template.value)
+    return {
+        "template": f"{model.template.name}: {model.template.reason}",
+        "reasoning parser": f"{model.reasoning.name}: {model.reasoning.reason}",
+        "tool-call parser": f"{model.calls.name}: {model.calls.reason}",
+        "stop ids": "; ".join(stops + [repr(text) for text in model.stop_strings]) or "none",
+        "BOS": f"{model.bos.name}: {model.bos.reason}",
+        "BOS written by": _bos_writer(model),
+        "thinking switch": "yes" if model.switches_thinking else "no",
+        "system text": "see below" if probes.system_problem() else "kept",
+        "tools in the prompt": "yes" if probes.shows_tools() else "no",
+        "images": "yes" if model.template.value.takes_images else "no",
+        "encoder": model.encoder.plain.library,
+    }
+
+
+def _bos_writer(model: Model) -> str:
+    if not template_writes_bos(model.template.value):
+        return "nobody" if model.bos.value is None else "tokenway, as the template leaves it out"
+    if tokenizer_adds_bos(model.files):
+        return "the template; a plain encode() would double it"
+    if model.files.asks_for_bos:
+        return (
+            "the template; a plain encode() adds none, but a loader that obeys add_bos_token does"
+        )
+    return "the template; a plain encode() adds none"
+
+
+def warnings(model: Model) -> list[str]:
+    template, probes = model.template.value, Probes(model.template.value)
+    found = []
+    if not probes.two_turns():
+        found.append("The template fails on a plain conversation.")
+    elif problem := probes.system_problem():
+        found.append(problem)
+    if model.calls.value is None:
+        found.append(
+            "No call format is known, so requests with tools are refused. "
+            "Name one with --tool-call-parser."
+        )
+    if not probes.shows_tools():
+        found.append("The template drops tools: the model sees only those described in messages.")
+    if not model.stop_ids and not model.stop_strings:
+        found.append("There is no stop token, so replies run until max_tokens.")
+    lists = {"stop_token_ids": template.stop_ids, "system_prefix_token_ids": template.prefix_ids}
+    for field, ids in lists.items():
+        if outside := [id for id in ids if id >= model.vocabulary_size]:
+            found.append(f"The template's {field} {outside} are not in this vocabulary.")
+    if not model.encoder.splits_exactly:
+        found.append("This tokenizer cannot encode by piece, so every prompt is encoded whole.")
+    return found
