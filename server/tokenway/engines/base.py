@@ -1,0 +1,79 @@
+"""What every engine is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenway.conversation import Image
+from tokenway.errors import Unavailable
+from tokenway.formats.model import Model
+from tokenway.grammar import Grammar
+from tokenway.sampling import Logprob, Sampling
+from tokenway.settings import PipelineSettings
+from tokenway.tokens.encoder import Ids
+
+
+@dataclass(frozen=True, slots=True)
+class EngineRequest:
+    """One sequence. Its sampling values are complete: an engine adds no defaults."""
+
+    id: str
+    prompt: Ids
+    sampling: Sampling
+    grammar: Grammar | None = None
+    images: Sequence[Image] = ()
+    """As `data:` URLs, one for each placeholder in the prompt."""
+    cache_salt: str | None = None
+    priority: int = 0
+    affinity: bytes = b""
+    """Equal for the turns of one conversation."""
+    avoid: Sequence[str | None] = ()
+    """Replicas that have already failed this generation."""
+
+
+@dataclass(slots=True)
+class Step:
+    """The tokens generated since the last step, a stop token included."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[Logprob] | None = None
+    finish: Literal["stop", "length"] | None = None
+    cached_tokens: int | None = None
+    prompt_tokens: int | None = None
+    """Where it differs from the number of ids sent, as it does with images."""
+    prompt_logprobs: Sequence[Logprob] | None = None
+    """For every prompt token but the first."""
+
+
+class Engine(ABC):
+    takes_images = False
+
+    def __init__(self, settings: PipelineSettings, model: Model) -> None:
+        self.settings = settings
+        self.model = model
+        self.context_length = model.context_length
+
+    async def start(self) -> None:  # noqa: B027
+        """Loads the weights, or finds the replicas."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Releases what `start` took."""
+
+    def problem(self) -> str | None:
+        """Why requests cannot be served just now, if they cannot."""
+        return None
+
+    @property
+    def alive(self) -> bool:
+        """False if only a restart can help."""
+        return self.problem() is None
+
+    @abstractmethod
+    def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+        """Ends with a step that has `finish`, or raises. Closing it aborts the generation."""
+
+
+class NoEngine(Engine):
+    def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+        raise Unavailable("This server only renders and tokenises: it runs with --engine none.")

@@ -1,0 +1,120 @@
+"""Grammars for llguidance, which the transformers engine uses."""
+
+import json
+from typing import Any
+
+import llguidance
+
+from tokenway.errors import InvalidRequest
+from tokenway.formats.model import Model
+from tokenway.grammar import (
+    Grammar,
+    JsonValue,
+    Many,
+    Maybe,
+    OneOf,
+    Pattern,
+    Series,
+    Until,
+    Without,
+)
+
+_ANY = "/(?s:.*)/"
+# Free whitespace lets a small model write nothing else until max_tokens.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class _Tokens:
+    """The vocabulary as llguidance wants it: control tokens are special, and match only by id."""
+
+    bos_token_id = None
+
+    def __init__(self, model: Model, size: int) -> None:
+        self._model = model
+        self.eos_token_id = min(model.stop_ids, default=0)
+        controls = model.vocabulary.control_ids
+        self.tokens = [
+            b"\xff" * (id in controls) + model.vocabulary.bytes_of(id) for id in range(size)
+        ]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._model.encoder.plain.encode([text + ""])[0].tolist()
+
+
+class Matchers:
+    def __init__(self, model: Model, size: int) -> None:
+        self._model = model
+        self._tokenizer = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(_Tokens(model, size)),
+            eos_token=sorted(model.stop_ids) or None,
+        )
+
+    def create(self, grammar: Grammar) -> Any:
+        source = llguidance.LLMatcher.grammar_from_lark(_Writer(self._model).write(grammar))
+        matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0)
+        if matcher.is_error():
+            cause = matcher.get_error().partition("\n")[0]
+            raise InvalidRequest(f"The schema cannot be enforced: {cause}", "response_format")
+        return matcher
+
+
+class _Writer:
+    def __init__(self, model: Model) -> None:
+        self._vocabulary = model.vocabulary
+        self._stop_ids = model.stop_ids
+        self._rules: list[str] = []
+
+    def write(self, grammar: Grammar) -> str:
+        start = self._convert(grammar)
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def _define(self, prefix: str, body: str, attributes: str = "") -> str:
+        name = f"{prefix}{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+    def _convert(self, node: Grammar) -> str:
+        match node:
+            case str():
+                pieces = self._vocabulary.control_pattern.split(node)
+                return " ".join(self._literal(piece) for piece in pieces if piece) or '""'
+            case Pattern(regex):
+                return f"/{regex}/"
+            case JsonValue(schema):
+                return self._define(
+                    "json", "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE})
+                )
+            case Until(marker):
+                return self._until(marker)
+            case Without(markers):
+                # Text never matches a control token, so only the other markers need excluding.
+                plain = [m for m in markers if not self._vocabulary.control_pattern.search(m)]
+                banned = "".join(f" & ~({_ANY} {json.dumps(m)} {_ANY})" for m in plain)
+                return self._define("TEXT", _ANY + banned)
+            case Series(items):
+                return f"({' '.join(map(self._convert, items))})"
+            case OneOf(items):
+                return f"({' | '.join(map(self._convert, items))})"
+            case Maybe(item):
+                return f"({self._convert(item)})?"
+            case Many(item):
+                return f"({self._convert(item)})*"
+
+    def _literal(self, text: str) -> str:
+        return (
+            f"<[{self._vocabulary.controls[text]}]>"
+            if text in self._vocabulary
+            else json.dumps(text)
+        )
+
+    def _until(self, marker: str) -> str:
+        before, *rest = self._vocabulary.control_pattern.split(marker)
+        if not rest:
+            return self._define("lazy", f"{_ANY} {json.dumps(marker)}", "[lazy]")
+        text = self._define("TEXT", f"{_ANY} {json.dumps(before)}" if before else _ANY)
+        others = (
+            self._vocabulary.control_ids - self._stop_ids - {self._vocabulary.controls[rest[0]]}
+        )
+        if others and not before:
+            text = f"({text} | <[{','.join(map(str, sorted(others)))}]>)*"
+        return f"({text} {self._convert(''.join(rest))})"

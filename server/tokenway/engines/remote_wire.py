@@ -1,0 +1,108 @@
+"""The bodies that go to a vLLM server, and the replies that come back."""
+
+from typing import Any
+
+import numpy as np
+import orjson
+
+from tokenway.conversation import Json
+from tokenway.engines.base import EngineRequest, Step
+from tokenway.engines.vllm_params import check_finish, sampling_params, to_logprob
+from tokenway.errors import GenerationFailed, Interrupted, InvalidRequest, Overloaded, TokenwayError
+from tokenway.sampling import Logprob
+from tokenway.tokens.vocabulary import Vocabulary
+
+TOKEN_ROUTE = "/inference/v1/generate"
+_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+
+
+def request_body(
+    request: EngineRequest, vocabulary: Vocabulary, rust_model: str | None
+) -> tuple[str, bytes]:
+    """The route and the body. `rust_model` is the model's name on a replica with that frontend."""
+    params = sampling_params(request, vocabulary)
+    ids = np.frombuffer(request.prompt, dtype=np.uint32)
+    body: Json = {"priority": request.priority}
+    if request.cache_salt:
+        body["cache_salt"] = request.cache_salt
+    if request.sampling.prompt_logprobs is None:  # A stream has no field for them.
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+    if rust_model and request.sampling.logit_bias:
+        # Its token route cannot read the keys of logit_bias; its completions route can.
+        if request.grammar is not None or request.images:
+            raise InvalidRequest(
+                "With vLLM's Rust frontend, logit_bias cannot go with a grammar or images.",
+                "logit_bias",
+            )
+        body |= params | {"model": rust_model, "prompt": ids, "add_special_tokens": False}
+        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        return "/v1/completions", orjson.dumps(body, option=_OPTIONS)
+    body |= {
+        "request_id": request.id,
+        "token_ids": ids,
+        "sampling_params": params | {"detokenize": False},
+        "reasoning_ended": True,
+    }
+    if request.images:
+        body["content_parts"] = [{"type": "image_url", "url": i.url} for i in request.images]
+        body["return_token_ids"] = True
+    return TOKEN_ROUTE, orjson.dumps(body, option=_OPTIONS)
+
+
+def failure(status: Any, reply: Any) -> TokenwayError:
+    error = reply.get("error", reply) if isinstance(reply, dict) else None
+    details = error if isinstance(error, dict) else {}
+    message = str(details.get("message") or f"status {status}")
+    if status in (400, 413, 422):
+        return InvalidRequest(f"The engine refused the request: {message}", details.get("param"))
+    if status == 429:
+        return Overloaded(f"The engine is full: {message}")
+    return Interrupted(f"A replica failed: {message}")
+
+
+def absorb(step: Step, reply: Json, request: EngineRequest) -> None:
+    """Adds a stream's event, or a whole reply, to a step whose `token_ids` is a list."""
+    if error := reply.get("error"):
+        raise failure(error.get("code"), reply)
+    sampling = request.sampling
+    for choice in reply["choices"]:
+        ids = choice.get("token_ids") or []
+        if reason := choice.get("finish_reason"):
+            step.finish = check_finish(reason)
+        if sampling.logprobs is not None and ids:
+            step.logprobs = [*(step.logprobs or ()), *_logprobs(ids, choice, sampling.logprobs)]
+        step.token_ids += ids  # type: ignore[operator]
+        if (count := sampling.prompt_logprobs) is not None:
+            rows = reply.get("prompt_logprobs") or choice.get("prompt_logprobs") or [None]
+            step.prompt_logprobs = _prompt_logprobs(request, rows[1:], count)
+    if request.images and (expanded := reply.get("prompt_token_ids")):
+        step.prompt_tokens = len(expanded)
+    if usage := reply.get("usage"):
+        step.prompt_tokens = usage["prompt_tokens"]
+        step.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+
+
+def _logprobs(ids: list[int], choice: Json, count: int) -> list[Logprob]:
+    reported = choice["logprobs"]
+    if "content" in reported:
+        rows = [
+            [(entry["token_id"], entry["logprob"]) for entry in (own, *own["top_logprobs"])]
+            for own in reported["content"]
+        ]
+    else:
+        rows = [
+            [(id, own), *((int(key.partition(":")[2]), value) for key, value in top.items())]
+            for id, own, top in zip(
+                ids, reported["token_logprobs"], reported["top_logprobs"], strict=True
+            )
+        ]
+    return [to_logprob(id, row, count) for id, row in zip(ids, rows, strict=True)]
+
+
+def _prompt_logprobs(request: EngineRequest, rows: list[Json], count: int) -> list[Logprob]:
+    if len(rows) != len(request.prompt) - 1:
+        raise GenerationFailed("The replica returned no prompt logprobs.")
+    return [
+        to_logprob(id, ((int(key), entry["logprob"]) for key, entry in row.items()), count)
+        for id, row in zip(request.prompt[1:], rows, strict=True)
+    ]
