@@ -1,0 +1,1 @@
+"""From a request in neutral terms to a stream of events."""

@@ -1,0 +1,67 @@
+"""Refuses a task that is over a limit or that the model cannot honour."""
+
+from collections.abc import Iterable
+
+from tokenway.conversation import Conversation
+from tokenway.errors import InvalidRequest
+from tokenway.formats.model import Model
+from tokenway.pipeline.task import RawPrompts, Task
+from tokenway.settings import Limits
+
+
+def check_limit(count: int, limits: Limits, name: str, param: str) -> None:
+    if count > (limit := getattr(limits, name)):
+        flag = "--" + name.replace("_", "-")
+        raise InvalidRequest(
+            f"`{param}` is over this server's limit: {count} > {limit} ({flag}).", param
+        )
+
+
+def check_ids(token_ids: Iterable[int], model: Model, param: str) -> None:
+    if (largest := max(token_ids, default=0)) >= model.vocabulary_size:
+        raise InvalidRequest(
+            f"`{param}` holds the token id {largest}; ids end at {model.vocabulary_size - 1}.",
+            param,
+        )
+
+
+def check_task(task: Task, model: Model, limits: Limits) -> None:
+    check_limit(task.n, limits, "max_n", "n")
+    check_limit(len(task.rules.stop), limits, "max_stop_strings", "stop")
+    check_limit(max(map(len, task.rules.stop), default=0), limits, "max_stop_length", "stop")
+    for param in ("logit_bias", "stop_token_ids"):
+        check_ids(task.sampling.get(param, ()), model, param)
+    if isinstance(task.source, RawPrompts):
+        check_limit(task.n * len(task.source.prompts), limits, "max_choices", "prompt")
+    else:
+        _check_conversation(task.source, limits)
+
+
+def _check_conversation(conversation: Conversation, limits: Limits) -> None:
+    if not conversation.messages:
+        raise InvalidRequest("There must be at least one message.", "messages")
+    check_limit(len(conversation.messages), limits, "max_messages", "messages")
+    check_limit(len(conversation.tools), limits, "max_tools", "tools")
+    if len({tool.name for tool in conversation.tools}) < len(conversation.tools):
+        raise InvalidRequest("Two tools have the same name.", "tools")
+    if conversation.tool_choice == "required" and not conversation.callable_tools:
+        wanted = f"the tool {conversation.forced_tool!r}" if conversation.forced_tool else "a tool"
+        raise InvalidRequest(f"tool_choice demands {wanted}, which `tools` lacks.", "tool_choice")
+    last = conversation.messages[-1]
+    if conversation.continue_final_message and (last.role != "assistant" or last.calls):
+        raise InvalidRequest(
+            "Only a final assistant message without tool calls can be continued.",
+            "continue_final_message",
+        )
+
+
+def check_generation(task: Task, conversation: Conversation, model: Model) -> None:
+    """What rendering alone would not need."""
+    if conversation.callable_tools and model.calls.value is None:
+        raise InvalidRequest(
+            "This model has no known tool-call format, so no call could be parsed. "
+            "Leave out `tools`, or start the server with --tool-call-parser.",
+            "tools",
+        )
+    if task.thinking_budget is not None and not model.reasons:
+        raise InvalidRequest("This model has no reasoning to limit.", "thinking_token_budget")

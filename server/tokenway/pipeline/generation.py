@@ -1,0 +1,187 @@
+"""One choice, from its prompt to its finish.
+
+It may take several engine requests. We hold the ids, so after closing a thought that is over
+budget, or after losing a replica, the next request simply starts where the last one ended.
+"""
+
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from tokenway import metrics
+from tokenway.engines.base import Engine, EngineRequest, Step
+from tokenway.errors import GenerationFailed, Interrupted, Unavailable
+from tokenway.events import Event, Finish, Reasoning
+from tokenway.formats.reader import Reader
+from tokenway.parsers.constraint import Constraint
+from tokenway.pipeline.task import Task
+from tokenway.sampling import Logprob
+from tokenway.tokens.encoder import to_ids
+
+_MOST_FAILOVERS = 3
+"""A request that kills its replica must not get to kill them all."""
+_LONGEST_CHARACTER = 4
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in one choice."""
+
+    index: int
+    events: list[Event]
+    token_ids: list[int]
+    logprobs: list[Logprob]
+    finish: Finish | None = None
+    prompt_logprobs: Sequence[Logprob] | None = None
+
+
+class Generation:
+    def __init__(
+        self,
+        index: int,
+        engine: Engine,
+        request: EngineRequest,
+        task: Task,
+        reader: Reader,
+        constraint: Constraint | None,
+        arrival: float,
+    ) -> None:
+        self._engine = engine
+        self._first_request = request
+        self._task = task
+        self._constraint = constraint
+        self._last_step = arrival
+        self._latency = metrics.FIRST_TOKEN
+        self._delta = Delta(index, [], [], [])
+        self._forced: list[int] = []
+        self._lost: list[str | None] = []
+        self.reader = reader
+        self.prompt_tokens = len(request.prompt)
+        self.cached_tokens = 0
+        self.on_delta: Callable[[Delta], None] | None = None
+        """Sees every delta, hidden reasoning included."""
+
+    async def run(self) -> AsyncGenerator[Delta, None]:
+        if self._is_over_budget():
+            self._close_thought()
+        while not self._delta.finish:
+            request = self._next_request()
+            is_first = not self.reader.token_ids
+            forced_before, length_before = len(self._forced), len(self.reader.token_ids)
+            try:
+                async with aclosing(self._engine.generate(request)) as steps:
+                    async for step in steps:
+                        if is_first and (step.prompt_tokens or step.prompt_logprobs is not None):
+                            self._note_prompt(step)
+                        self._read(step)
+                        if self._delta.finish or len(self._forced) > forced_before:
+                            break
+                        yield self._take()
+                    else:
+                        raise GenerationFailed("The engine ended a generation without a reason.")
+            except Interrupted as error:
+                self._lost.append(error.replica)
+                is_untouched = len(self.reader.token_ids) == length_before
+                if self._constraint and not (is_untouched or self.reader.parser.thinking):
+                    raise Unavailable(
+                        f"{error.message} A constrained answer cannot be continued elsewhere."
+                    ) from error
+                if len(self._lost) > _MOST_FAILOVERS:
+                    raise
+                if self._tokens_left() == 0:
+                    self._finish(cut_off=True)
+        yield self._take()
+
+    def _tokens_left(self) -> int | None:
+        limit = self._first_request.sampling.max_tokens
+        return None if limit is None else limit - len(self.reader.token_ids)
+
+    def _next_request(self) -> EngineRequest:
+        request, done = self._first_request, self.reader.token_ids
+        if self._constraint:
+            request = replace(request, grammar=self.reader.parser.grammar(self._constraint))
+        if not done:
+            if (
+                request.sampling.max_tokens == 0
+            ):  # Engines score a prompt only on the way to a token.
+                request = replace(request, sampling=replace(request.sampling, max_tokens=1))
+            return request
+        sampling = replace(
+            request.sampling,
+            max_tokens=self._tokens_left(),
+            min_tokens=max(0, request.sampling.min_tokens - len(done)),
+            prompt_logprobs=None,
+        )
+        return replace(
+            request,
+            id=f"{request.id}-{len(done)}",
+            prompt=request.prompt + to_ids(done),
+            sampling=sampling,
+            avoid=tuple(self._lost),
+        )
+
+    def _note_prompt(self, step: Step) -> None:
+        self.prompt_tokens = step.prompt_tokens or self.prompt_tokens
+        self._delta.prompt_logprobs = step.prompt_logprobs
+
+    def _read(self, step: Step) -> None:
+        now = time.monotonic()
+        self._latency.observe(now - self._last_step)
+        self._latency, self._last_step = metrics.INTER_TOKEN, now
+        if step.cached_tokens and not self._lost and not self._forced:
+            self.cached_tokens = step.cached_tokens
+        if self._first_request.sampling.max_tokens == 0:
+            if step.finish:
+                self._finish(cut_off=True)
+            return
+        delta, feed = self._delta, self.reader.feed
+        has_budget = self._task.thinking_budget is not None
+        for place, token_id in enumerate(step.token_ids):
+            delta.token_ids.append(token_id)
+            if step.logprobs:
+                delta.logprobs.append(step.logprobs[place])
+            if feed(token_id):
+                self._finish(cut_off=False)
+                return
+            if has_budget and self._is_over_budget():
+                self._close_thought()
+                return
+        if step.finish:
+            self._finish(cut_off=step.finish == "length")
+
+    def _is_over_budget(self) -> bool:
+        budget, reader = self._task.thinking_budget, self.reader
+        if budget is None or not reader.parser.thinking:
+            return False
+        grace = _LONGEST_CHARACTER - 1 if reader.decoder.mid_character else 0
+        return reader.reasoning_tokens >= budget + grace
+
+    def _close_thought(self) -> None:
+        reader, spent = self.reader, self.reader.reasoning_tokens
+        closing = self._engine.model.encoder.encode(reader.parser.closing(), at_start=False)
+        if not closing:
+            raise GenerationFailed("The reasoning parser cannot close a thought.")
+        for token_id in closing[: self._tokens_left()]:
+            self._forced.append(len(reader.token_ids))
+            self._delta.token_ids.append(token_id)
+            if self._first_request.sampling.logprobs is not None:
+                self._delta.logprobs.append(Logprob(token_id, 0.0))
+            reader.feed(token_id)
+        reader.reasoning_tokens = spent
+        if self._tokens_left() == 0:
+            self._finish(cut_off=True)
+
+    def _finish(self, *, cut_off: bool) -> None:
+        self._delta.finish = self.reader.finish(cut_off=cut_off, forced=self._forced)
+        for kind in self._delta.finish.malformed:
+            metrics.MALFORMED.labels(kind).inc()
+
+    def _take(self) -> Delta:
+        delta, self._delta = self._delta, Delta(self._delta.index, [], [], [])
+        delta.events = self.reader.out.take()
+        if self.on_delta:
+            self.on_delta(delta)
+        if not self._task.include_reasoning:
+            delta.events = [event for event in delta.events if not isinstance(event, Reasoning)]
+        return delta

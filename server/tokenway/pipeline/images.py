@@ -1,0 +1,98 @@
+"""Checks images against the limits, and fetches those that the operator allows.
+
+Engines only ever get `data:` URLs, so no replica fetches anything on a user's behalf.
+"""
+
+import asyncio
+import base64
+import io
+import warnings
+from dataclasses import replace
+
+import aiohttp
+import PIL.Image
+from yarl import URL
+
+from tokenway.conversation import Conversation, Image
+from tokenway.errors import InvalidRequest
+from tokenway.pipeline.checks import check_limit
+from tokenway.settings import PipelineSettings
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FETCH_SECONDS = 20
+
+# Our own pixel limit applies.
+warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
+
+
+async def with_loaded_images(
+    conversation: Conversation, settings: PipelineSettings
+) -> Conversation:
+    check_limit(len(conversation.images), settings, "max_images", "images")
+    messages = list(conversation.messages)
+    for index, message in enumerate(messages):
+        param = f"messages[{index}].content"
+        parts = [
+            await _load(part.url, settings, param) if isinstance(part, Image) else part
+            for part in message.parts
+        ]
+        messages[index] = replace(message, parts=tuple(parts))
+    return replace(conversation, messages=tuple(messages))
+
+
+async def _load(url: str, settings: PipelineSettings, param: str) -> Image:
+    if url[:5].lower() == "data:":
+        data = await asyncio.to_thread(_decode, url, param)
+    else:
+        data = await _fetch(url, settings, param)
+    check_limit(len(data), settings, "max_image_bytes", param)
+    return await asyncio.to_thread(_inspect, data, settings, param)
+
+
+def _decode(url: str, param: str) -> bytes:
+    header, _, payload = url.partition(",")
+    try:
+        if header.lower().endswith(";base64"):
+            return base64.b64decode("".join(payload.split()), validate=True)
+    except ValueError:
+        pass
+    raise InvalidRequest("An image's data: URL is not valid base64.", param)
+
+
+async def _fetch(address: str, settings: PipelineSettings, param: str) -> bytes:
+    allowed = {host.lower() for host in settings.allowed_image_host}
+    try:
+        url = URL(address)
+        if url.scheme not in ("http", "https") or url.host not in allowed:
+            raise InvalidRequest(
+                "This server does not fetch images from there. Send a data: URL, "
+                "or have the host allowed with --allowed-image-host.",
+                param,
+            )
+        timeout = aiohttp.ClientTimeout(total=_FETCH_SECONDS)
+        # A redirect could lead to a host that is not allowed.
+        async with aiohttp.request("GET", url, timeout=timeout, allow_redirects=False) as response:
+            if response.status != 200:
+                raise InvalidRequest(f"An image's URL gave status {response.status}.", param)
+            data = bytearray()
+            async for chunk in response.content.iter_any():
+                data += chunk
+                check_limit(len(data), settings, "max_image_bytes", param)
+            return bytes(data)
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        raise InvalidRequest(
+            f"An image cannot be fetched ({type(error).__name__}).", param
+        ) from None
+
+
+def _inspect(data: bytes, settings: PipelineSettings, param: str) -> Image:
+    try:
+        with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
+            check_limit(picture.width * picture.height, settings, "max_image_pixels", param)
+            picture.load()
+            kind = picture.get_format_mimetype()
+    except PIL.Image.DecompressionBombError:
+        raise InvalidRequest("An image has too many pixels (--max-image-pixels).", param) from None
+    except (OSError, ValueError, SyntaxError):
+        raise InvalidRequest("An image is damaged, or not PNG, JPEG, WebP or GIF.", param) from None
+    return Image(f"data:{kind};base64,{base64.b64encode(data).decode()}")

@@ -1,0 +1,37 @@
+"""A request, whichever protocol it came by."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenway.conversation import Conversation
+from tokenway.formats.reader import TextRules
+from tokenway.settings import Truncation
+
+
+@dataclass(frozen=True, slots=True)
+class RawPrompts:
+    """Texts or ids whose markup is the caller's own."""
+
+    prompts: Sequence[str | Sequence[int]]
+    add_bos: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    source: Conversation | RawPrompts
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """The `Sampling` fields that the request sets."""
+    n: int = 1
+    rules: TextRules = field(default_factory=TextRules)
+    thinking_budget: int | None = None
+    include_reasoning: bool = True
+    truncation: Truncation | None = None
+    """None leaves it to the server."""
+    max_tokens_is_ceiling: bool = False
+    """Whether `max_tokens` may shrink to the room that is left."""
+    append_only: bool = False
+    """Whether to replay turns even where the template would rewrite them."""
+    cache_salt: str | None = None
+    cache_key: str | None = None
+    priority: int = 0
