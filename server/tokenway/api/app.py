@@ -1,0 +1,55 @@
+"""Puts the application together."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache, partial
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
+
+from tokenway.api import routes
+from tokenway.api.front_door import FrontDoor, Traffic, error_response
+from tokenway.api.keys import Keys
+from tokenway.api.openapi import describe
+from tokenway.api.tracing import Tracing
+from tokenway.errors import MethodNotAllowed, NotFound
+from tokenway.pipeline.core import Pipeline
+from tokenway.settings import Settings
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        response = error_response(path, MethodNotAllowed("This route takes another method."))
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(path, NotFound("There is no such route. /docs lists them."))
+
+
+def create_app(settings: Settings, pipeline: Pipeline, traffic: Traffic) -> FastAPI:
+    tracing = Tracing(str(settings.otlp_endpoint)) if settings.otlp_endpoint else None
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        if tracing:
+            tracing.close()
+
+    app = FastAPI(title="tokenway", version=version("tokenway"), redoc_url=None, lifespan=lifespan)
+    routes.add_generation_routes(app, pipeline, settings)
+    routes.add_tokenizer_routes(app, pipeline, settings)
+    routes.add_status_routes(app, pipeline, traffic)
+    app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
+    app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_middleware(FrontDoor, settings, Keys(settings), traffic, tracing)
+    if settings.cors_origin:  # Outermost, since a preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origin,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    return app

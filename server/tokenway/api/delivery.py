@@ -1,0 +1,118 @@
+"""Sends a job's result, and aborts the job when nobody is there to get it."""
+
+import asyncio
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from tokenway.api.front_door import Visit
+from tokenway.api.writer import Writer, dumps
+from tokenway.settings import Settings
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Delivery(Response):
+    """A stream's status waits for the first token or heartbeat, so early errors can use it."""
+
+    def __init__(self, writer: Writer[Any], visit: Visit, settings: Settings) -> None:
+        self.background = None
+        self.raw_headers = [
+            (f"x-tokenway-{name.replace('_', '-')}".encode(), b"%d" % count)
+            for name, count in writer.prompt_notes().items()
+        ]
+        self._writer = writer
+        self._visit = visit
+        self._settings = settings
+        self._is_open = False
+        self._is_sending = False
+        self._quiet_ticks = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        # The body has been read, so all that can come now is the client's leaving.
+        listener = asyncio.ensure_future(receive())
+        listener.add_done_callback(self._on_leaving)
+        try:
+            await (self._stream() if self._writer.body.stream else self._reply())
+        finally:
+            listener.remove_done_callback(self._on_leaving)
+            listener.cancel()
+            usage = self._writer.job.count()
+            self._visit.notes.update(
+                prompt_tokens=usage.prompt_tokens, output_tokens=usage.output_tokens
+            )
+
+    def _on_leaving(self, listener: object) -> None:
+        self._visit.interrupt(ClientDisconnect())
+
+    async def _reply(self) -> None:
+        choices = await self._writer.job.collect()
+        if sum(len(c.logprobs) + len(c.prompt_logprobs or ()) for c in choices) > 1000:
+            body = await asyncio.to_thread(lambda: dumps(self._writer.reply(choices)))
+        else:
+            body = dumps(self._writer.reply(choices))
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await self._send(
+            {"type": "http.response.start", "status": 200, "headers": headers + self.raw_headers}
+        )
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def _stream(self) -> None:
+        writer, send = self._writer, self._visit.direct_send
+        self._schedule_tick()
+        try:
+            async with aclosing(writer.job.deltas()) as deltas:
+                async for delta in deltas:
+                    frames = (
+                        writer.write(delta)
+                        if self._is_open
+                        else await self._open() + writer.write(delta)
+                    )
+                    if frames:
+                        self._quiet_ticks, self._is_sending = 0, True
+                        await send(
+                            {"type": "http.response.body", "body": frames, "more_body": True}
+                        )
+                        self._is_sending = False
+        finally:
+            self._timer.cancel()
+        await send({"type": "http.response.body", "body": writer.closing()})
+
+    async def _open(self) -> bytes:
+        self._is_open = True
+        self._visit.stream_failure = self._writer.failure
+        headers = _STREAM_HEADERS + self.raw_headers
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        return self._writer.opening()
+
+    def _schedule_tick(self) -> None:
+        """A timer twice an interval costs nothing per token, unlike a timeout around each one."""
+        self._timer: asyncio.Handle | asyncio.Task[None] = asyncio.get_running_loop().call_later(
+            self._settings.heartbeat_interval / 2, self._tick
+        )
+
+    def _tick(self) -> None:
+        self._quiet_ticks += 1
+        quiet = self._quiet_ticks * self._settings.heartbeat_interval / 2
+        if self._is_sending and quiet > self._settings.stall_timeout:
+            self._visit.interrupt(ClientDisconnect())
+        elif not self._is_sending and self._quiet_ticks >= 2:
+            self._timer = asyncio.create_task(self._beat())
+        else:
+            self._schedule_tick()
+
+    async def _beat(self) -> None:
+        self._quiet_ticks = 0
+        self._schedule_tick()
+        frames = (b"" if self._is_open else await self._open()) + self._writer.heartbeat()
+        await self._visit.direct_send(
+            {"type": "http.response.body", "body": frames, "more_body": True}
+        )

@@ -1,0 +1,55 @@
+"""The protocols that generate, each as its three parts. Nothing here knows HTTP."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tokenway.api.chat import convert as chat
+from tokenway.api.chat.schema import ChatBody
+from tokenway.api.chat.writer import ChatWriter
+from tokenway.api.completions import schema as completions
+from tokenway.api.completions.writer import CompletionWriter
+from tokenway.api.fields import GenerationBody
+from tokenway.api.messages import convert as messages
+from tokenway.api.messages.schema import MessagesBody
+from tokenway.api.messages.writer import MessagesWriter, anthropic_error
+from tokenway.api.responses import convert as responses
+from tokenway.api.responses.schema import ResponsesBody
+from tokenway.api.responses.writer import ResponsesWriter
+from tokenway.api.writer import Writer, openai_error
+from tokenway.conversation import Json
+from tokenway.errors import TokenwayError, UnknownModel
+from tokenway.formats.model import Model
+from tokenway.pipeline.task import Task
+
+
+class Endpoint(NamedTuple):
+    schema: type[GenerationBody]
+    to_task: Callable[[Any, Model], Task]
+    writer: type[Writer[Any]]
+    summary: str
+
+
+CHAT = Endpoint(ChatBody, chat.to_task, ChatWriter, "Create a chat completion")
+MESSAGES = Endpoint(MessagesBody, messages.to_task, MessagesWriter, "Create an Anthropic message")
+ENDPOINTS = {
+    "/v1/chat/completions": CHAT,
+    "/v1/completions": Endpoint(
+        completions.CompletionBody,
+        completions.to_task,
+        CompletionWriter,
+        "Complete raw text or ids",
+    ),
+    "/v1/responses": Endpoint(
+        ResponsesBody, responses.to_task, ResponsesWriter, "Create a response"
+    ),
+    "/v1/messages": MESSAGES,
+}
+
+
+def error_body(path: str, error: TokenwayError) -> Json:
+    return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
+
+
+def check_model(wanted: str | None, served: str) -> None:
+    if wanted not in (None, "", served):
+        raise UnknownModel(f"The model {wanted!r} does not exist here; {served!r} does.", "model")

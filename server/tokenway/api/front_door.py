@@ -1,0 +1,165 @@
+"""What happens to every request, on any route: its id, its key, its slot, its errors, its log."""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenway import logs, metrics
+from tokenway.api.endpoints import error_body
+from tokenway.api.keys import Keys
+from tokenway.api.tracing import Tracing
+from tokenway.api.writer import dumps
+from tokenway.errors import Overloaded, TokenwayError, Unavailable
+from tokenway.settings import Settings
+
+logger = logging.getLogger("tokenway.access")
+
+PROBES = frozenset({"/health", "/live"})
+"""The only paths that need no key."""
+_SAFE_ID = re.compile(rb"[\w.:-]{1,128}")
+_CLIENT_LEFT = 499
+
+
+class Visit:
+    """One request's passage. Routes find it in `scope["visit"]`."""
+
+    def __init__(self, scope: Scope, send: Send) -> None:
+        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+        self.id = given.decode() if _SAFE_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
+        self.arrival = time.monotonic()
+        self.owner = ""
+        self.status: int | None = None
+        self.notes: dict[str, Any] = {}
+        self.direct_send = send
+        """For a stream's frames, which need none of the layers in between."""
+        self.stream_failure: Callable[[TokenwayError], bytes] | None = None
+        """Once a stream is open, an error has to be one of its events."""
+        self.cause: Exception | None = None
+        self.limit = asyncio.timeout(None)
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            own = self.id.encode()
+            # OpenAI's SDKs read the first header, Anthropic's the second.
+            message["headers"] = [*message["headers"], (b"x-request-id", own), (b"request-id", own)]
+        await self.direct_send(message)
+
+    def interrupt(self, cause: Exception) -> None:
+        """Cancels the work, wherever it is, as if it had raised `cause`."""
+        if self.cause is None:
+            self.cause = cause
+            self.limit.reschedule(0)
+
+
+class Traffic:
+    """The requests being worked on, and the drain that waits for them."""
+
+    def __init__(self) -> None:
+        self.visits: set[Visit] = set()
+        self.draining = False
+
+    async def drain(self, seconds: float) -> None:
+        self.draining = True
+        deadline = time.monotonic() + seconds
+        while self.visits and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        for visit in self.visits:
+            visit.interrupt(Unavailable("The server shut down before the reply was finished."))
+
+
+class FrontDoor:
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        keys: Keys,
+        traffic: Traffic,
+        tracing: Tracing | None,
+    ) -> None:
+        self._app = app
+        self._settings = settings
+        self._keys = keys
+        self._traffic = traffic
+        self._tracing = tracing
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        visit = scope["visit"] = Visit(scope, send)
+        token = logs.request_id.set(visit.id)
+        try:
+            await self._serve(visit, scope, receive)
+        except ClientDisconnect:
+            visit.status = _CLIENT_LEFT
+        except TokenwayError as error:
+            await self._refuse(visit, error, scope, receive)
+        except Exception:
+            logger.exception("a request failed unexpectedly")
+            await self._refuse(
+                visit, TokenwayError("The server failed on this request."), scope, receive
+            )
+        finally:
+            self._record(visit, scope)
+            logs.request_id.reset(token)
+
+    async def _serve(self, visit: Visit, scope: Scope, receive: Receive) -> None:
+        if scope["path"] not in PROBES:
+            visit.owner = self._keys.owner(scope["headers"])
+        if scope["method"] != "POST":
+            return await self._app(scope, receive, visit.send)
+        visits = self._traffic.visits
+        if self._traffic.draining:
+            raise Unavailable("The server is shutting down.")
+        if len(visits) >= self._settings.max_concurrent_requests:
+            raise Overloaded("The server is at its limit (--max-concurrent-requests). Try again.")
+        try:
+            async with visit.limit:
+                visits.add(visit)
+                metrics.IN_FLIGHT.inc()
+                await self._app(scope, receive, visit.send)
+        except TimeoutError as error:
+            raise visit.cause or error from None
+        finally:
+            visits.discard(visit)
+            metrics.IN_FLIGHT.dec()
+
+    async def _refuse(
+        self, visit: Visit, error: TokenwayError, scope: Scope, receive: Receive
+    ) -> None:
+        visit.notes["error"] = error.code  # The message may quote the request.
+        if visit.stream_failure:
+            await visit.send({"type": "http.response.body", "body": visit.stream_failure(error)})
+        elif visit.status is None:
+            await error_response(scope["path"], error)(scope, receive, visit.send)
+        visit.status = error.status
+
+    def _record(self, visit: Visit, scope: Scope) -> None:
+        # The route's pattern, not the path: that is the caller's text, and has no bound.
+        route = getattr(scope.get("route"), "path", "other")
+        status = visit.status or _CLIENT_LEFT
+        metrics.REQUESTS.labels(route, status).inc()
+        if route in PROBES or (route == "/metrics" and status == 200):
+            return
+        seconds = time.monotonic() - visit.arrival
+        facts = {"method": scope["method"], "route": route, "status": status, **visit.notes}
+        logger.info("request", extra={"fields": {**facts, "seconds": round(seconds, 4)}})
+        if self._tracing:
+            self._tracing.record(
+                scope["headers"], time.time_ns() - int(seconds * 1e9), visit.id, facts
+            )
+
+
+def error_response(path: str, error: TokenwayError) -> Response:
+    headers = {"retry-after": "1"} if error.status in (429, 503) else {}
+    if error.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    return Response(dumps(error_body(path, error)), error.status, headers, "application/json")

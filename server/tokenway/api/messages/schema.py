@@ -1,0 +1,108 @@
+"""The request."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from tokenway.api.chat.schema import Thinking
+from tokenway.api.fields import Body, ConversationBody, Effort, Items, Name, PositiveCount
+from tokenway.api.openai_fields import NamedSchema
+
+
+class TextBlock(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class InlineSource(BaseModel):
+    type: Literal["base64"]
+    data: str
+
+
+class UrlSource(BaseModel):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(BaseModel):
+    type: Literal["image"]
+    source: InlineSource | UrlSource = Field(discriminator="type")
+
+
+class ToolReference(BaseModel):
+    type: Literal["tool_reference"]
+    text: str = Field(alias="tool_name")
+
+
+class ThinkingBlock(BaseModel):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(BaseModel):
+    type: Literal["tool_use"]
+    id: str
+    name: Name
+    input: dict[str, Any]
+
+
+class ToolResult(BaseModel):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: (
+        str
+        | Items[Annotated[TextBlock | ImageBlock | ToolReference, Field(discriminator="type")]]
+        | None
+    ) = None
+
+
+AnyBlock = Annotated[
+    TextBlock | ImageBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")
+]
+
+
+class Turn(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[AnyBlock]
+
+
+class ToolDefinition(BaseModel):
+    type: str | None = None
+    """Anything but `custom` is one of Anthropic's own tools, which the model is not told of."""
+    name: Name
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class OutputFormat(NamedSchema):
+    type: Literal["json_schema"]
+
+
+class OutputConfig(BaseModel):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class CountBody(ConversationBody):
+    unsupported = {**Body.unsupported, "mcp_servers": ([],), "container": ()}
+
+    messages: Annotated[Items[Turn], Field(min_length=1)]
+    system: str | Items[TextBlock] = []
+    max_tokens: PositiveCount | None = None
+    stop_sequences: Items[str] = []
+    tools: Items[ToolDefinition] = []
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+
+
+class MessagesBody(CountBody):
+    max_tokens: PositiveCount

@@ -1,0 +1,46 @@
+"""The OpenAPI description. Routes read their own bodies, so FastAPI has to be told of them."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+_BODIES = "x-bodies"
+_SCHEMAS: dict[str, type[BaseModel]] = {}
+
+
+def takes(*schemas: type[BaseModel], streams: bool = False) -> dict[str, Any]:
+    """A route's arguments, for a body that is one of the schemas."""
+    content: dict[str, Any] = {"text/event-stream": {}} if streams else {}
+    _SCHEMAS.update({schema.__name__: schema for schema in schemas})
+    return {
+        "openapi_extra": {_BODIES: [schema.__name__ for schema in schemas]},
+        "responses": {
+            200: {"content": content},
+            "default": {"description": "An error, in the protocol's own shape."},
+        },
+    }
+
+
+def describe(app: FastAPI) -> dict[str, Any]:
+    document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    references, definitions = models_json_schema(
+        [(schema, "validation") for schema in _SCHEMAS.values()],
+        ref_template="#/components/schemas/{model}",
+    )
+    by_name = {schema.__name__: reference for (schema, _), reference in references.items()}
+    components = document.setdefault("components", {})
+    components.setdefault("schemas", {}).update(definitions["$defs"])
+    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"key": []}, {}]
+    for operations in document["paths"].values():
+        for operation in operations.values():
+            if options := [by_name[name] for name in operation.pop(_BODIES, ())]:
+                schema = {"anyOf": options} if len(options) > 1 else options[0]
+                operation["requestBody"] = {
+                    "required": True,
+                    "content": {"application/json": {"schema": schema}},
+                }
+    return document

@@ -1,0 +1,114 @@
+"""One serving process."""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+import uvloop
+
+from tokenway.api.app import create_app
+from tokenway.api.front_door import Traffic
+from tokenway.errors import SetupError
+from tokenway.pipeline.core import Pipeline, open_pipeline
+from tokenway.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than a load balancer's usual minute, so that it is the one to close."""
+
+
+def bind(settings: Settings, *, shared: bool = False) -> socket.socket:
+    """Takes the port without listening yet, so a clash shows before the model is loaded."""
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        raise SetupError(
+            f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}."
+        ) from None
+    return listener
+
+
+class Server(uvicorn.Server):
+    """uvicorn would close its socket first; while draining, probes must still get an answer."""
+
+    def __init__(self, settings: Settings, pipeline: Pipeline) -> None:
+        self._traffic = Traffic()
+        self._drain_timeout = settings.drain_timeout
+        self._drain: asyncio.Task[None] | None = None
+        config = uvicorn.Config(
+            create_app(settings, pipeline, self._traffic),
+            http="httptools",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=4096,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    def stop(self, *, hurry_if_stopping: bool = False) -> None:
+        if self._drain is None or hurry_if_stopping:
+            seconds = self._drain_timeout if self._drain is None else 0
+            logger.info("draining %d requests for up to %g s", len(self._traffic.visits), seconds)
+            self._drain = asyncio.create_task(self._drain_and_exit(seconds))
+
+    async def _drain_and_exit(self, seconds: float) -> None:
+        await self._traffic.drain(seconds)
+        self.should_exit = True
+
+
+def _settle() -> None:
+    """Gives back what loading took, and hides what stays from the garbage collector."""
+    gc.collect()
+    gc.freeze()
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # Only glibc has it.
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+async def _serve(settings: Settings, listener: socket.socket, parent: int | None) -> None:
+    async with open_pipeline(settings) as pipeline:
+        server = Server(settings, pipeline)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, server.stop)
+        loop.add_signal_handler(signal.SIGINT, lambda: server.stop(hurry_if_stopping=True))
+        if parent is not None:
+
+            def orphaned() -> None:
+                loop.remove_reader(parent)
+                server.stop()
+
+            loop.add_reader(parent, orphaned)
+        _settle()
+        host, port = listener.getsockname()[:2]
+        logger.info("serving %s on http://%s:%d", settings.name, host, port)
+        await server.serve([listener])
+
+
+def run(settings: Settings, listener: socket.socket, parent: int | None = None) -> None:
+    """`parent` is a descriptor that becomes readable when a supervising process is gone."""
+    # A stream takes two descriptors, and the usual soft limit is 1,024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    uvloop.run(_serve(settings, listener, parent))
