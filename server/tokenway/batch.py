@@ -1,0 +1,169 @@
+"""Runs an OpenAI Batch file. The output file is the only state, so any run can be resumed."""
+
+import asyncio
+import fcntl
+import json
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from tokenway.api.decoding import decode_json, validate
+from tokenway.api.endpoints import ENDPOINTS, check_model, error_body
+from tokenway.api.writer import dumps
+from tokenway.conversation import Json
+from tokenway.errors import InvalidRequest, Overloaded, SetupError, TokenwayError, Unavailable
+from tokenway.pipeline.core import Pipeline
+from tokenway.settings import Limits
+
+
+class Line(NamedTuple):
+    number: int
+    custom_id: str | None
+    request: Json | InvalidRequest
+
+    @property
+    def key(self) -> str | int:
+        """An id still names its request after the input is sorted or extended."""
+        return self.number if self.custom_id is None else self.custom_id
+
+
+def read_lines(path: Path, limits: Limits) -> Iterator[Line]:
+    first_use: dict[str, int] = {}
+    # Undecodable bytes survive to fail their own line, not the whole file.
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, text in enumerate(file, 1):
+            if "\0" in text and number == 1:
+                raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+            if not text.strip():
+                continue
+            try:
+                request = decode_json(
+                    text.strip().lstrip("\ufeff").encode(errors="surrogateescape"), limits
+                )
+                custom_id = request.get("custom_id") if isinstance(request, dict) else None
+                if not isinstance(custom_id, str):
+                    raise InvalidRequest(
+                        "It must be an object with a string `custom_id`.", "custom_id"
+                    )
+                if first_use.setdefault(custom_id, number) != number:
+                    raise InvalidRequest(
+                        f"Line {first_use[custom_id]} has the same `custom_id`, {custom_id!r}.",
+                        "custom_id",
+                    )
+            except InvalidRequest as error:
+                yield Line(number, None, error)
+            else:
+                yield Line(number, custom_id, request)
+
+
+class Batch:
+    def __init__(self, source: Path, target: Path, limits: Limits) -> None:
+        self._source, self._limits = source, limits
+        self.outcomes: Counter[str] = Counter()
+        try:
+            keys = [line.key for line in read_lines(source, limits)]
+            if target.exists() and target.samefile(source):
+                raise SetupError("The output file must not be the input file.")
+            self._file: IO[bytes] = target.open("a+b")
+        except OSError as error:
+            raise SetupError(f"Cannot open {error.filename}: {error.strerror}.") from None
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"Another run is writing {target}.") from None
+        self._done = self._recover(target)
+        self.total = len(keys)
+        self.outcomes["done before"] = sum(key in self._done for key in keys)
+
+    def _recover(self, target: Path) -> set[str | int]:
+        """Reads what is finished, and removes a last line that was left half written."""
+        done: set[str | int] = set()
+        self._file.seek(0)
+        size = 0
+        for number, text in enumerate(self._file, 1):
+            if not text.endswith(b"\n") and b'{"id":"batch_req_'.startswith(text[:17]):
+                self._file.truncate(size)
+                break
+            size += len(text)
+            try:
+                if text.strip():
+                    result = json.loads(text)
+                    done.add(
+                        result["error"]["line"]
+                        if result["custom_id"] is None
+                        else result["custom_id"]
+                    )
+            except (ValueError, KeyError, TypeError):
+                raise SetupError(f"Line {number} of {target} is not a batch result.") from None
+        return done
+
+    def close(self) -> None:
+        self._file.close()
+
+    async def run(self, pipeline: Pipeline, concurrency: int, advance: Callable[[], None]) -> None:
+        """Raises if the engine is lost, leaving the unfinished lines for the next run."""
+        lines = (
+            line for line in read_lines(self._source, self._limits) if line.key not in self._done
+        )
+
+        async def work() -> None:
+            for line in lines:
+                result = await _answer(line, pipeline)
+                self._file.write(dumps(result) + b"\n")
+                self._file.flush()
+                self.outcomes["failed" if result["error"] else "succeeded"] += 1
+                advance()
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(concurrency):
+                    group.create_task(work())
+        except* Unavailable as errors:
+            raise errors.exceptions[0] from None
+
+
+async def _answer(line: Line, pipeline: Pipeline) -> Json:
+    token = secrets.token_hex(12)
+    url = str(line.request.get("url")) if isinstance(line.request, dict) else ""
+    problem = None
+    try:
+        status, body = 200, await _reply(line.request, url, pipeline)
+    except Unavailable:
+        raise
+    except TokenwayError as error:
+        status, body = error.status, error_body(url, error)
+        message = f"Line {line.number}: {error.message}"
+        problem = {
+            "code": error.code,
+            "message": message,
+            "param": error.param,
+            "line": line.number,
+        }
+    return {
+        "id": f"batch_req_{token}",
+        "custom_id": line.custom_id,
+        "response": {"status_code": status, "request_id": f"req_{token}", "body": body},
+        "error": problem,
+    }
+
+
+async def _reply(request: Json | InvalidRequest, url: str, pipeline: Pipeline) -> Json:
+    if isinstance(request, InvalidRequest):
+        raise request
+    if url not in ENDPOINTS or request.get("method", "POST") != "POST":
+        raise InvalidRequest(f"It must be a POST to one of {', '.join(ENDPOINTS)}.", "url")
+    endpoint = ENDPOINTS[url]
+    body: Any = validate(endpoint.schema, request.get("body"), pipeline.settings)
+    check_model(body.model, pipeline.settings.name)
+    if body.stream:
+        raise InvalidRequest("A batch cannot stream.", "stream")
+    task = await pipeline.load_images(endpoint.to_task(body, pipeline.model))
+    while True:
+        job = await asyncio.to_thread(pipeline.job, task, "", time.monotonic())
+        try:
+            return endpoint.writer(body, job, pipeline).reply(await job.collect())
+        except Overloaded:
+            await asyncio.sleep(1)

@@ -1,0 +1,65 @@
+"""`tokenway render` and `tokenway check`."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from tokenway.api.decoding import decode_json, validate
+from tokenway.api.endpoints import CHAT
+from tokenway.api.tokenizer import rendered
+from tokenway.api.writer import dumps
+from tokenway.cli.flags import read_settings
+from tokenway.engines.base import NoEngine
+from tokenway.errors import SetupError
+from tokenway.formats import report
+from tokenway.formats.model import Model
+from tokenway.pipeline.core import Pipeline
+from tokenway.settings import PipelineSettings
+from tokenway.tokens.decoder import Decoder
+
+_TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def render(arguments: argparse.Namespace) -> int:
+    settings = read_settings(PipelineSettings, arguments)
+    try:
+        data = (
+            sys.stdin.buffer.read()
+            if arguments.request == "-"
+            else Path(arguments.request).read_bytes()
+        )
+    except OSError as error:
+        raise SetupError(f"Cannot read {arguments.request}: {error.strerror}.") from None
+    body = validate(CHAT.schema, decode_json(data, settings), settings)
+    model = Model(settings)
+    pipeline = Pipeline(settings, model, NoEngine(settings, model))
+    (prompt,) = pipeline.prompts(CHAT.to_task(body, model))
+    if arguments.json:
+        sys.stdout.buffer.write(dumps(rendered(model, prompt)) + b"\n")
+        return 0
+
+    # From the ids, not the text: a typed marker looks the same but is not coloured.
+    vocabulary, text = model.vocabulary, Text()
+    decoder = Decoder(vocabulary)
+    for id in prompt.ids:
+        piece = vocabulary.from_symbols(decoder.step(id))
+        piece = _TERMINAL_CODES.sub(lambda found: ascii(found[0])[1:-1], piece)
+        text.append(piece, "bold cyan" if id in vocabulary.control_ids else None)
+    controls = sum(id in vocabulary.control_ids for id in prompt.ids)
+    console = Console(soft_wrap=True, highlight=False)
+    console.print(text)
+    console.print(f"\n{len(prompt.ids)} tokens, {controls} of them control tokens", style="dim")
+    return 0
+
+
+def check(arguments: argparse.Namespace) -> int:
+    model = Model(read_settings(PipelineSettings, arguments))
+    for topic, finding in report.findings(model).items():
+        print(f"{topic:<20} {finding}")
+    for warning in report.warnings(model):
+        print(f"warning: {warning}")
+    return 0
