@@ -1,0 +1,135 @@
+"""The worker: answers the scheduler as a model runner would, with scripted tokens."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from scripted_vllm import SCRIPT_ENV
+from scripted_vllm.script import CRASH, ScriptFile
+
+KV_CACHE_TOKENS = 1 << 20  # Bookkeeping only; --num-gpu-blocks-override changes it.
+
+
+@dataclass(slots=True)
+class _Request:
+    tokens: Iterator[int]
+    logprobs: int | None
+    prefill_left: int = 0
+    prompt_logprobs: LogprobsTensors | None = None
+
+
+class ScriptedWorker(WorkerBase):
+    def init_device(self) -> None:
+        self._requests: dict[str, _Request] = {}
+        self._last_step = 0.0
+        self._spec = AttentionSpec(
+            block_size=self.cache_config.block_size, num_kv_heads=1, head_size=1, dtype=torch.half
+        )
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        self._script = ScriptFile(Path(os.environ[SCRIPT_ENV]), cache(self._encode))
+        eos = self.model_config.try_get_generation_config().get("eos_token_id") or 0
+        self._fallback_eos: int = eos[0] if isinstance(eos, list) else eos
+
+    def _encode(self, text: str) -> list[int]:
+        tokenizer = cached_tokenizer_from_config(self.model_config)
+        if tokenizer is None:  # --skip-tokenizer-init: emit some valid ids all the same.
+            return list(text.encode())
+        return tokenizer.encode(text, add_special_tokens=False)
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        return {"layer": FullAttentionManager.layer_config(self._spec)}
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBHNC"]
+
+    def determine_available_memory(self) -> int:
+        tokens = max(KV_CACHE_TOKENS, 2 * self.model_config.max_model_len)
+        return tokens // self._spec.block_size * self._spec.page_size_bytes
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        """There is no cache to allocate."""
+
+    def reset_encoder_cache(self) -> None:
+        """There is no encoder."""
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def probe_forward(self) -> str | None:
+        return None
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput:
+        for req_id in scheduler_output.finished_req_ids:
+            self._requests.pop(req_id, None)
+        for new in scheduler_output.scheduled_new_reqs:
+            self._admit(new)
+
+        scheduled = scheduler_output.num_scheduled_tokens
+        per_step = self._script.tokens_per_step
+        sampled: list[list[int]] = []
+        widths: list[int] = []
+        scored_prompts: dict[str, LogprobsTensors | None] = {}
+        for req_id, count in scheduled.items():
+            request = self._requests[req_id]
+            request.prefill_left -= count
+            tokens = [] if request.prefill_left > 0 else list(islice(request.tokens, per_step))
+            if CRASH in tokens:
+                raise RuntimeError("scripted crash")
+            sampled.append(tokens)
+            if tokens and request.prompt_logprobs:
+                scored_prompts[req_id], request.prompt_logprobs = request.prompt_logprobs, None
+            if request.logprobs is not None:
+                widths.append(request.logprobs if request.logprobs >= 0 else self.vocab_size)
+        if scheduled:
+            self._pace()
+        logprobs = _logprobs(sampled, max(widths), self.vocab_size) if widths else None
+        return ModelRunnerOutput(list(scheduled), sampled, logprobs, scored_prompts)
+
+    def _admit(self, new: NewRequestData) -> None:
+        if new.req_id not in self._requests:  # A preempted request keeps its place in the script.
+            params = new.sampling_params
+            assert params is not None, "pooling is not supported"
+            self._script.refresh()
+            eos = self._fallback_eos if params.eos_token_id is None else params.eos_token_id
+            prompt = list(new.prefill_token_ids)
+            tokens = self._script.tokens(params.seed, eos, prompt)
+            request = self._requests[new.req_id] = _Request(tokens, params.logprobs)
+            if params.prompt_logprobs is not None:
+                scores = _logprobs([prompt[1:]], params.prompt_logprobs, self.vocab_size)
+                request.prompt_logprobs = LogprobsTensors(*map(torch.from_numpy, scores[:3]))
+        left = len(new.prefill_token_ids) - new.num_computed_tokens
+        self._requests[new.req_id].prefill_left = left
+
+    def _pace(self) -> None:
+        if (wait := self._last_step + self._script.step_seconds - time.monotonic()) > 0:
+            time.sleep(wait)
+        self._last_step = time.monotonic()
+
+
+def _logprobs(sampled: list[list[int]], top: int, vocab_size: int) -> LogprobsLists:
+    """Made-up but well-formed: the emitted token ranks first, the ids after it follow."""
+    emitted = np.array([token for tokens in sampled for token in tokens], dtype=np.int32)
+    offsets = np.array([0, *range(top)], dtype=np.int32)
+    return LogprobsLists(
+        (emitted[:, None] + offsets) % vocab_size,
+        np.tile(-0.5 - offsets.astype(np.float32), (len(emitted), 1)),
+        np.ones(len(emitted), dtype=np.int32),
+        list(accumulate(map(len, sampled), initial=0)),
+    )
