@@ -1,0 +1,40 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.gateway import in_thread
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def gateway():
+    """`gateway(family, *scripts, **settings)`: a shared server whose engine plays the scripts."""
+    running = {}
+    with ExitStack() as stack:
+
+        def get(family, *scripts, **options):
+            key = repr((family, options))
+            if key not in running:
+                running[key] = stack.enter_context(in_thread(family, **options))
+            running[key].engine.play(*scripts)
+            return running[key]
+
+        yield get
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI skips nothing: {report.longrepr}"
+    return report

@@ -1,0 +1,31 @@
+"""The reference cases in ../shared/golden."""
+
+import json
+
+import pytest
+
+from tests.support.models import SHARED
+
+GOLDEN = SHARED / "golden"
+
+
+def cases(pattern):
+    """Where ../shared is missing, there is one case, and it fails."""
+    lines = [
+        line for path in sorted(GOLDEN.glob(pattern)) for line in path.read_bytes().split(b"\n")
+    ]
+    found = [json.loads(line) for line in lines if line]
+    parameters = [pytest.param(case, id=case["id"]) for case in found]
+    return pytest.mark.parametrize("case", parameters or [pytest.param(None, id="missing")])
+
+
+def model_of(case):
+    assert case, f"{GOLDEN} is missing"
+    return case["id"].partition("/")[0]
+
+
+def request_of(case):
+    request = {key: value for key, value in case["request"].items() if key != "model"}
+    if "current_date" in case:
+        request["chat_template_kwargs"] = {"current_date": case["current_date"]}
+    return request

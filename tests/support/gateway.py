@@ -1,0 +1,191 @@
+"""Gateways on real loopback sockets: in a thread around a scripted engine, or as a process."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import anthropic
+import httpx
+import openai
+import psutil
+import uvloop
+
+from tests.support import models
+from tests.support.engine import ScriptedEngine
+from tests.support.requests import user
+from tokenway.pipeline.core import Pipeline
+from tokenway.serving.server import Server, bind
+from tokenway.settings import Settings
+
+NAME = "test-model"
+TOKENWAY = [sys.executable, "-m", "tokenway"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def events_of(response):
+    assert response.status_code == 200, response.text
+    lines = response.text.split("\n")
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+
+
+class Client:
+    def __init__(self, port, key="unused"):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.key = key
+        self.http = httpx.Client(
+            base_url=self.url, timeout=120, headers={"Authorization": f"Bearer {key}"}
+        )
+
+    @property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+
+    @property
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key, max_retries=0)
+
+    def status(self, path):
+        with suppress(httpx.TransportError):
+            return self.http.get(path).status_code
+
+    def post(self, path, /, **body):
+        return self.http.post(path, json={"model": NAME, **body})
+
+    def ok(self, path, /, **body):
+        response = self.post(path, **body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def try_chat(self, **body):
+        return self.post("/v1/chat/completions", **{"messages": [user("Hi")], **body})
+
+    def chat(self, **body):
+        return self.ok("/v1/chat/completions", **{"messages": [user("Hi")], **body})
+
+    def render(self, **body):
+        return self.ok("/v1/chat/completions/render", **{"messages": [user("Hi")], **body})
+
+    def chunks(self, **body):
+        return events_of(self.try_chat(stream=True, stream_options={"include_usage": True}, **body))
+
+    def metric(self, series):
+        lines = self.http.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(series))
+
+
+@contextmanager
+def in_thread(family, **options):
+    """Yields a `Client` whose `engine` is a `ScriptedEngine`. Options are `Settings` fields."""
+    settings = Settings(model=models.folder(family), served_model_name=NAME, port=0, **options)
+    formats = ("chat_template", "reasoning_parser", "tool_call_parser")
+    model = models.model(family, **{name: options[name] for name in formats if name in options})
+    engine = ScriptedEngine(settings, model)
+    server = Server(settings, Pipeline(settings, model, engine))
+    listener = bind(settings)
+    client = Client(listener.getsockname()[1], *options.get("api_key", ())[:1])
+    client.engine, client.server = engine, server
+    loop = uvloop.new_event_loop()
+    client.stop = lambda: loop.call_soon_threadsafe(server.stop)
+
+    def run():
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(server.serve([listener]))
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    wait_for(lambda: server.started)
+    try:
+        yield client
+    finally:
+        client.http.close()
+        server.should_exit = True
+        thread.join(10)
+
+
+class Process:
+    """A server that is ended, with its children, when the `with` block is left."""
+
+    def __init__(self, command, port, environment=None, **options):
+        inherited = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.popen = subprocess.Popen(
+            list(map(str, command)),
+            env=inherited
+            | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+            | (environment or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            **options,
+        )
+        self.client = Client(port)
+        self._family = {psutil.Process(self.popen.pid)}
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def family(self):
+        """The process and every descendant seen so far."""
+        with suppress(psutil.NoSuchProcess):
+            self._family.update(psutil.Process(self.popen.pid).children(recursive=True))
+        return self._family
+
+    def wait(self, path="/health", seconds=280):
+        def is_up():
+            assert self.popen.poll() is None, self.log
+            return self.client.status(path) == 200
+
+        wait_for(is_up, seconds)
+        self.family()
+        return self
+
+    def kill(self):
+        for process in self.family():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.popen.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.client.http.close()
+
+
+def serve(model, *flags, environment=None):
+    """Starts `tokenway serve`. Call `wait()` on the result."""
+    port = free_port()
+    command = [
+        *TOKENWAY,
+        "serve",
+        models.folder(model),
+        "--port",
+        port,
+        "--served-model-name",
+        NAME,
+    ]
+    return Process([*command, *flags], port, environment)

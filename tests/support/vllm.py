@@ -1,0 +1,57 @@
+"""Official vLLM with scripted tokens in place of a model: see tests/plugins/scripted-vllm."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.support import models
+from tests.support.gateway import NAME, Process, free_port, serve
+
+
+class Script:
+    """An engine's script file and its log."""
+
+    def __init__(self, logged=True):
+        self._directory = Path(tempfile.mkdtemp(dir=models.scratch()))
+        self.path, self._log = self._directory / "script.json", self._directory / "engine.jsonl"
+        self._log.touch()
+        self.environment = {"SCRIPTED_VLLM_SCRIPT": str(self.path)}
+        if logged:
+            self.environment["SCRIPTED_VLLM_LOG"] = str(self._log)
+
+    def play(self, scripts=None, **options):
+        """`scripts` maps a request's seed to a text or to ids."""
+        draft = self._directory / "draft.json"
+        draft.write_text(json.dumps({"scripts": scripts or {}, **options}))
+        draft.replace(self.path)
+
+    def records(self, event):
+        """Without the gateway's health probes."""
+        records = map(json.loads, self._log.read_text().split("\n")[:-1])
+        return [r for r in records if r["event"] == event and "probe-" not in r["request_id"]]
+
+    def added(self, seed):
+        return [r for r in self.records("add") if r["sampling_params"]["seed"] == seed]
+
+    def finish_reason(self, added):
+        finished = {r["request_id"]: r["reason"] for r in self.records("finish")}
+        return finished.get(added["request_id"])
+
+    def running(self):
+        return len(self.records("add")) - len(self.records("finish"))
+
+
+def vllm_server(model, script, *flags, rust=False, port=None, token_route=True):
+    """Starts a stock `vllm serve`. Call `wait()` on the result."""
+    port = port or free_port()
+    command = [Path(sys.executable).with_name("vllm"), "serve", models.folder(model)]
+    command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", NAME]
+    command += ["--enable-prompt-tokens-details", *(["--enable-scale-out"] if token_route else [])]
+    frontend = {"VLLM_USE_RUST_FRONTEND": "1"} if rust else {}
+    return Process([*command, *flags], port, script.environment | frontend)
+
+
+def gateway_with_vllm(model, script, *flags):
+    """Starts tokenway with vLLM in its process. Call `wait()` on the result."""
+    return serve(model, "--engine", "vllm", *flags, environment=script.environment)
