@@ -74,7 +74,8 @@ FAMILIES = {
     "mistral": Family(
         "<s>",
         "</s>",
-        "[INST] [/INST] [TOOL_CALLS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS]",
+        "[INST] [/INST] [TOOL_CALLS] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] "
+        "[TOOL_RESULTS] [/TOOL_RESULTS]",
         template=template("mistral"),
         tokenizer_adds_bos=True,
     ),

@@ -57,7 +57,8 @@ def dsml(name, block="function_calls", **arguments):
 
 
 def hermes(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+    text = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{text}\n</tool_call>"
 
 
 def schema_format(schema):

@@ -57,7 +57,7 @@ def failure(status: Any, reply: Any) -> TokenwayError:
         return InvalidRequest(f"The engine refused the request: {message}", details.get("param"))
     if status == 429:
         return Overloaded(f"The engine is full: {message}")
-    return Interrupted(f"A replica failed: {message}")
+    return Interrupted(f"A replica failed ({message}).")
 
 
 def absorb(step: Step, reply: Json, request: EngineRequest) -> None:

@@ -126,8 +126,8 @@ class TransformersEngine(Engine):
 
     def _forward(self, ids: Any, cache: Any, rows: int) -> tuple[Any, Any]:
         inputs = torch.tensor([list(ids)], device=self._network.device)
-        result = self._network(inputs, past_key_values=cache, use_cache=True, logits_to_keep=rows)
-        return result.logits[0], result.past_key_values
+        result = self._network(inputs, cache=cache, use_cache=True, logits_to_keep=rows)
+        return result.logits[0], result.cache
 
     def _steps(self, request: EngineRequest) -> Iterator[Step | None]:
         """Yields after every forward pass."""

@@ -106,7 +106,7 @@ class HostedTool(BaseModel):
 
 
 def _tool_kind(tool: Any) -> str:
-    kind = tool.get("type") if isinstance(tool, dict) else None
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
     return f"{kind} tool" if kind in ("function", "custom", "namespace") else "hosted tool"
 
 
