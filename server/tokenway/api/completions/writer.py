@@ -1,6 +1,7 @@
 """Events to chunks, or to one reply."""
 
 from collections.abc import Sequence
+from itertools import count
 
 import orjson
 
@@ -20,14 +21,38 @@ from tokenway.tokens.vocabulary import Vocabulary
 class _Logprobs:
     """One choice's logprobs, with each token's place in the text."""
 
-    def __init__(self, vocabulary: Vocabulary, *, at_start: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, *, keep_special: bool) -> None:
         self._vocabulary = vocabulary
-        self._decoder = Decoder(vocabulary, at_start=at_start)
+        self._keep_special = keep_special
+        self._decoder = Decoder(vocabulary)
         self._offset = 0
         self._new: Json = {}
         self.take()
 
-    def add(self, token_id: int, entry: Logprob | None, *, is_shown: bool = True) -> None:
+    def add_prompt(self, ids: Sequence[int], scores: Sequence[Logprob], text: str) -> None:
+        vocabulary = self._vocabulary
+        decoder, shown = Decoder(vocabulary, at_start=True), ids
+        if ids[0] in vocabulary.control_ids:
+            # The ids have one BOS, where the text may have none or several.
+            bos = vocabulary.decode(ids[:1])
+            written = next(n for n in count() if not text.startswith(bos, n * len(bos)))
+            sent = next((n for n, id in enumerate(ids) if id != ids[0]), len(ids))
+            self._offset = max(0, written - sent) * len(bos)
+            shown = ids[max(0, sent - written) :]
+        lengths = [len(vocabulary.from_symbols(decoder.step(id))) for id in shown]
+        lengths[:0] = [0] * (len(ids) - len(shown))
+        # A normaliser can make the tokens longer or shorter than the text that they came from.
+        for token_id, entry, length in zip(ids, (None, *scores), lengths, strict=True):
+            self._note(token_id, entry)
+            self._offset = min(self._offset + length, len(text))
+        self._offset = len(text)
+
+    def add_output(self, entry: Logprob) -> None:
+        self._note(entry.token_id, entry)
+        text = self._decoder.step(entry.token_id)
+        self._offset += len(self._vocabulary.from_symbols(text, keep_special=self._keep_special))
+
+    def _note(self, token_id: int, entry: Logprob | None) -> None:
         vocabulary, new = self._vocabulary, self._new
         new["tokens"].append(token_label(vocabulary, token_id))
         new["text_offset"].append(self._offset)
@@ -38,8 +63,6 @@ class _Logprobs:
         for id, logprob in ranked or ():
             top.setdefault(token_label(vocabulary, id), logprob)
         new["top_logprobs"].append(top or None)
-        if is_shown:
-            self._offset += len(vocabulary.from_symbols(self._decoder.step(token_id)))
 
     def take(self) -> Json:
         names = ("tokens", "text_offset", "token_logprobs", "top_logprobs")
@@ -78,7 +101,9 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         body, prompt = self.body, self.job.prompts[delta.index // self.job.n]
         choice = _bare(delta.index, _text(delta)) | finish_fields(delta.finish)
         if (logprobs := self._started.get(delta.index)) is None:
-            logprobs = self._started[delta.index] = _Logprobs(self.vocabulary, at_start=body.echo)
+            logprobs = self._started[delta.index] = _Logprobs(
+                self.vocabulary, keep_special=not body.skip_special_tokens
+            )
             if body.echo:
                 choice["text"] = (
                     self._echo(prompt, delta.prompt_logprobs, logprobs) + choice["text"]
@@ -87,10 +112,7 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
                 choice["prompt_token_ids"] = prompt.ids.tolist()
         if body.logprobs is not None:
             for entry in delta.logprobs:
-                is_hidden = (
-                    body.skip_special_tokens and entry.token_id in self.vocabulary.special_ids
-                )
-                logprobs.add(entry.token_id, entry, is_shown=not is_hidden)
+                logprobs.add_output(entry)
             choice["logprobs"] = logprobs.take()
         if body.return_token_ids:
             choice["token_ids"] = delta.token_ids
@@ -101,13 +123,7 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         if text is None:
             text = self.vocabulary.decode_text(prompt.ids)
         if self.body.logprobs is not None:
-            first = prompt.ids[0]
-            is_added_bos = first in self.vocabulary.control_ids and not text.startswith(
-                self.vocabulary.decode([first])
-            )
-            logprobs.add(first, None, is_shown=not is_added_bos)
-            for entry in scores or ():
-                logprobs.add(entry.token_id, entry)
+            logprobs.add_prompt(prompt.ids, scores or (), text)
         return text
 
 
