@@ -11,12 +11,14 @@ from dataclasses import replace
 
 import aiohttp
 import PIL.Image
+import PIL.ImageOps
 from yarl import URL
 
 from tokenway.conversation import Conversation, Image
 from tokenway.errors import InvalidRequest
 from tokenway.pipeline.checks import check_limit
 from tokenway.settings import PipelineSettings
+from tokenway.templates.history import sort_results
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FETCH_SECONDS = 20
@@ -37,7 +39,10 @@ async def with_loaded_images(
             for part in message.parts
         ]
         messages[index] = replace(message, parts=tuple(parts))
-    return replace(conversation, messages=tuple(messages))
+    loaded = replace(conversation, messages=tuple(messages))
+    # Most templates put tool results in call order, and the images must match their placeholders.
+    ordered = replace(conversation, messages=tuple(sort_results(messages)))
+    return loaded if ordered.images == loaded.images else ordered
 
 
 async def _load(url: str, settings: PipelineSettings, param: str) -> Image:
@@ -90,9 +95,12 @@ def _inspect(data: bytes, settings: PipelineSettings, param: str) -> Image:
         with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
             check_limit(picture.width * picture.height, settings, "max_image_pixels", param)
             picture.load()
+            PIL.ImageOps.exif_transpose(picture, in_place=True)  # As the engine will.
             kind = picture.get_format_mimetype()
     except PIL.Image.DecompressionBombError:
         raise InvalidRequest("An image has too many pixels (--max-image-pixels).", param) from None
-    except (OSError, ValueError, SyntaxError):
+    except InvalidRequest:
+        raise
+    except Exception:  # Pillow's readers fail in many ways, and only on the caller's bytes.
         raise InvalidRequest("An image is damaged, or not PNG, JPEG, WebP or GIF.", param) from None
     return Image(f"data:{kind};base64,{base64.b64encode(data).decode()}")
