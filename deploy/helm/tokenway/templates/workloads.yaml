@@ -1,0 +1,55 @@
+{{- range $role := ternary (list "gateway" "vllm") (list "gpu") .Values.gateway.enabled }}
+{{- $own := ternary $.Values.gateway $.Values.gpu (eq $role "gateway") }}
+{{- $name := print (include "tokenway.name" $) "-" $role }}
+{{- $labels := include "tokenway.labels" (list $ $role) }}
+{{- $secret := ternary (omit $.Values.secret "apiKeys") $.Values.secret (eq $role "vllm") }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  {{- if not $own.autoscaling.enabled }}
+  replicas: {{ $own.replicas }}
+  {{- end }}
+  # Gateways too are ready only once a model has loaded.
+  progressDeadlineSeconds: {{ add $.Values.timing.startup 600 }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{ toJson $own.rollingUpdate }}
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+      annotations:
+        # Keys are read at start-up, so a change must roll the pods that use them.
+        checksum/secret: {{ toJson $secret | sha256sum | quote }}
+    spec: {{- include "tokenway.pod" (list $ $role) | nindent 6 }}
+{{- if $.Values.podDisruptionBudget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  maxUnavailable: {{ $.Values.podDisruptionBudget.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+{{- end }}
+{{- if $own.autoscaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
+  minReplicas: {{ $own.replicas }}
+  {{- omit $own.autoscaling "enabled" | toYaml | nindent 2 }}
+{{- end }}
+{{- end }}
