@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 
+from pydantic_core import from_json
+
 from tokenway.api.writer import B, Writer, event_frame
 from tokenway.conversation import Json
 from tokenway.events import CallArguments, CallStart, Content, Finish, Reasoning
@@ -20,6 +22,14 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    def values(self) -> Json | None:
+        """A call's arguments, or None if the model broke them or did not get to their end."""
+        try:
+            values = from_json(self.text, allow_inf_nan=False)
+        except ValueError:
+            return None
+        return values if isinstance(values, dict) else None
 
 
 class BlockWriter(Writer[B]):

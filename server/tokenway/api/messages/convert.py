@@ -1,5 +1,6 @@
 """The request to a task."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
@@ -10,6 +11,7 @@ from tokenway.api.messages.schema import (
     InlineSource,
     TextBlock,
     ThinkingBlock,
+    ToolDefinition,
     ToolReference,
     ToolResult,
     ToolUse,
@@ -17,7 +19,7 @@ from tokenway.api.messages.schema import (
 )
 from tokenway.api.thinking import thinking_fields
 from tokenway.api.tools import function_tool
-from tokenway.conversation import Conversation, Image, Message, ToolCall
+from tokenway.conversation import Conversation, Image, Message, Tool, ToolCall
 from tokenway.errors import InvalidRequest
 from tokenway.formats.model import Model
 from tokenway.formats.reader import TextRules
@@ -48,24 +50,29 @@ def _conversation(body: CountBody, model: Model) -> Conversation:
         text for text in texts if not (text.startswith(_ATTRIBUTION) and "\n" not in text.strip())
     )
     messages = [Message("system", system)] if system else []
+    effort = body.output_config.effort
+    last_user = max((i for i, turn in enumerate(body.messages) if turn.role == "user"), default=-1)
     for index, turn in enumerate(body.messages):
+        if turn.role == "system":
+            effort = (turn.output_config and turn.output_config.effort) or effort
+            is_cleared = turn.clear_at == "next_user_message" and index < last_user
+            if is_cleared or (turn.output_config and not turn.content):
+                continue
         messages += _messages(turn, index)
+    if not messages:
+        raise InvalidRequest("No message has content.", "messages")
 
     choice = body.tool_choice
     if choice.type == "tool" and not choice.name:
         raise InvalidRequest("`tool_choice.name`: Field required", "tool_choice.name")
     mode = body.thinking.type if body.thinking else None
     # Here effort is a hint for any reply, not a switch, so it counts only where there is thinking.
-    effort = body.output_config.effort if model.can_think and mode != "disabled" else None
+    effort = effort if model.can_think and mode != "disabled" else None
     wanted = body.output_config.format or body.output_format
     is_prefill = messages[-1].role == "assistant" and not messages[-1].calls
     return Conversation(
         tuple(messages),
-        tuple(
-            function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
-            for tool in body.tools
-            if tool.type in (None, "custom")
-        ),
+        tuple(_tool(tool) for tool in body.tools if tool.type in (None, "custom")),
         tool_choice=_CHOICES[choice.type],
         forced_tool=choice.name if choice.type == "tool" else None,
         parallel_calls=not choice.disable_parallel_tool_use,
@@ -76,6 +83,25 @@ def _conversation(body: CountBody, model: Model) -> Conversation:
     )
 
 
+def _tool(tool: ToolDefinition) -> Tool:
+    examples = [
+        f"Example input: {json.dumps(example, ensure_ascii=False)}"
+        for example in tool.input_examples or ()
+    ]
+    description = "\n".join(filter(None, [tool.description, *examples])) or tool.description
+    return function_tool(tool.name, description, tool.input_schema, tool.strict)
+
+
+def _result(block: ToolResult) -> Message:
+    content = block.content or ""
+    parts = (content,) if isinstance(content, str) else tuple(map(_part, content))
+    result = Message("tool", parts, call_id=block.tool_use_id)
+    # No template has a place for the flag, so the text has to say it.
+    if block.is_error and "error" not in result.text()[:20].lower():
+        return replace(result, parts=("Error: ",)).with_more(parts)
+    return result
+
+
 def _part(block: TextBlock | ImageBlock | ToolReference) -> str | Image:
     if not isinstance(block, ImageBlock):
         return block.text
@@ -84,6 +110,9 @@ def _part(block: TextBlock | ImageBlock | ToolReference) -> str | Image:
 
 
 def _messages(turn: Turn, index: int) -> Iterator[Message]:
+    at = f"messages[{index}].content"
+    if turn.content is None:
+        raise InvalidRequest(f"`{at}`: Field required", at)
     if isinstance(turn.content, str):
         yield Message(turn.role, (turn.content,))
         return
@@ -99,12 +128,9 @@ def _messages(turn: Turn, index: int) -> Iterator[Message]:
                 else replace(message, parts=message.parts + parts)
             )
         elif turn.role != ("user" if isinstance(block, ToolResult) else "assistant"):
-            at = f"messages[{index}].content"
             raise InvalidRequest(f"`{at}`: a {turn.role} message cannot hold {block.type}.", at)
         elif isinstance(block, ToolResult):
-            content = block.content or ""
-            result = (content,) if isinstance(content, str) else tuple(map(_part, content))
-            yield Message("tool", result, call_id=block.tool_use_id)
+            yield _result(block)
             has_results = True
         elif isinstance(block, ToolUse):
             call = ToolCall.of(block.id, block.name, block.input)

@@ -54,6 +54,7 @@ class ToolResult(BaseModel):
         | Items[Annotated[TextBlock | ImageBlock | ToolReference, Field(discriminator="type")]]
         | None
     ) = None
+    is_error: bool | None = None
 
 
 AnyBlock = Annotated[
@@ -61,9 +62,16 @@ AnyBlock = Annotated[
 ]
 
 
+class TurnConfig(BaseModel):
+    effort: Effort | None = None
+
+
 class Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[AnyBlock]
+    content: str | Items[AnyBlock] | None = None
+    """Only a system message that sets `output_config` may have none."""
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: TurnConfig | None = None
 
 
 class ToolDefinition(BaseModel):
@@ -72,7 +80,9 @@ class ToolDefinition(BaseModel):
     name: Name
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: Items[dict[str, Any]] | None = None
     strict: bool | None = None
+    eager_input_streaming: bool | None = None
 
 
 class ToolChoice(BaseModel):
@@ -85,13 +95,40 @@ class OutputFormat(NamedSchema):
     type: Literal["json_schema"]
 
 
-class OutputConfig(BaseModel):
-    effort: Effort | None = None
+class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
+    task_budget: None = None
+
+
+class ContextEdit(BaseModel):
+    type: str = Field(pattern="^clear_thinking")
+    """Claude Code always sends this edit. The template decides which past thinking is kept."""
+
+
+class ContextManagement(BaseModel):
+    edits: Items[ContextEdit] = []
+
+
+_OTHER_SPELLINGS = {
+    "stop": "stop_sequences",
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "response_format": "output_config.format",
+    "reasoning": "output_config.effort",
+    "reasoning_effort": "output_config.effort",
+    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+}
 
 
 class CountBody(ConversationBody):
-    unsupported = {**Body.unsupported, "mcp_servers": ([],), "container": ()}
+    unsupported = {
+        **Body.unsupported,
+        **dict.fromkeys(("container", "compaction", "thread", *_OTHER_SPELLINGS), ()),
+        "mcp_servers": ([],),
+        "logprobs": (False,),
+        "n": (1,),
+    }
+    advice = {**Body.advice, **{name: f"Use `{ours}`." for name, ours in _OTHER_SPELLINGS.items()}}
 
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: str | Items[TextBlock] = []
@@ -102,6 +139,7 @@ class CountBody(ConversationBody):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
+    context_management: ContextManagement | None = None
 
 
 class MessagesBody(CountBody):

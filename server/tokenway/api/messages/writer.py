@@ -5,8 +5,8 @@ import secrets
 
 from tokenway.api.blocks import Block, BlockWriter
 from tokenway.api.messages.schema import MessagesBody
-from tokenway.api.writer import event_frame
-from tokenway.conversation import Json, parse_arguments
+from tokenway.api.writer import dumps, event_frame
+from tokenway.conversation import Json
 from tokenway.errors import ContextOverflow, TokenwayError
 from tokenway.events import CallStart, Content, Reasoning
 from tokenway.pipeline.core import Pipeline
@@ -42,12 +42,17 @@ class MessagesWriter(BlockWriter[MessagesBody]):
     def __init__(self, body: MessagesBody, job: Job, pipeline: Pipeline) -> None:
         super().__init__(body, job, pipeline)
         self._id = f"msg_{secrets.token_hex(12)}"
+        self._eager_tools = {tool.name for tool in body.tools if tool.eager_input_streaming}
+        self._held_call: Block | None = None
+        """The SDKs complete partial JSON, so an input is sent once it is known to be whole."""
 
     def _stop(self) -> Json:
         if self.finish is None:
             return {"stop_reason": None, "stop_sequence": None}
         if self.finish.reason == "stop" and self.finish.matched in self.body.stop_sequences:
             return {"stop_reason": "stop_sequence", "stop_sequence": self.finish.matched}
+        if self.finish.reason == "length" and self.job.usage().output_tokens < self.body.max_tokens:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[self.finish.reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
@@ -57,6 +62,7 @@ class MessagesWriter(BlockWriter[MessagesBody]):
             "cache_read_input_tokens": usage.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
             **self.prompt_notes(),
         }
 
@@ -75,7 +81,9 @@ class MessagesWriter(BlockWriter[MessagesBody]):
         return event_frame({"type": "message_start", "message": self.whole()}) + self.heartbeat()
 
     def heartbeat(self) -> bytes:
-        return event_frame({"type": "ping"})
+        if self._held_call:  # The SDKs hide pings from their callers.
+            self._piece(self._held_call, "")
+        return self.take_frames() + event_frame({"type": "ping"})
 
     def closing(self) -> bytes:
         self.emit({"type": "message_delta", "delta": self._stop(), "usage": self._usage()})
@@ -86,11 +94,17 @@ class MessagesWriter(BlockWriter[MessagesBody]):
         return event_frame(anthropic_error(error))
 
     def open(self, block: Block) -> None:
+        if isinstance(block.start, CallStart) and block.start.name not in self._eager_tools:
+            self._held_call = block
         self.emit(
             {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
         )
 
     def extend(self, block: Block, text: str) -> None:
+        if not self._held_call:
+            self._piece(block, text)
+
+    def _piece(self, block: Block, text: str) -> None:
         kind, field = _DELTAS[type(block.start)]
         self._delta(block, {"type": kind, field: text})
 
@@ -103,6 +117,14 @@ class MessagesWriter(BlockWriter[MessagesBody]):
             # Clients drop thinking that has no signature. Nothing checks this one.
             content["signature"] = hashlib.sha256(block.text.encode()).hexdigest()
             self._delta(block, {"type": "signature_delta", "signature": content["signature"]})
+        elif isinstance(block.start, CallStart):
+            values = block.values()
+            content["input"] = {"INVALID_JSON": block.text} if values is None else values
+            if self._held_call or not block.text:
+                self._piece(
+                    block, dumps(content["input"]).decode() if values is None else block.text
+                )
+            self._held_call = None
         self.emit({"type": "content_block_stop", "index": block.index})
         return content
 
@@ -114,9 +136,4 @@ def _content(block: Block) -> Json:
         case Content():
             return {"type": "text", "text": block.text}
         case CallStart(_, id, name):
-            return {
-                "type": "tool_use",
-                "id": id,
-                "name": name,
-                "input": parse_arguments(block.text),
-            }
+            return {"type": "tool_use", "id": id, "name": name, "input": {}}

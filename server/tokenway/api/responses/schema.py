@@ -131,21 +131,40 @@ class SchemaFormat(NamedSchema):
 
 class TextOptions(BaseModel):
     format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
+    verbosity: Literal["medium"] | None = None
 
 
 class ReasoningOptions(BaseModel):
     effort: Effort | None = None
+    mode: Literal["standard"] | None = None
+    context: Literal["auto"] | None = None
+    """The template decides which past reasoning the model sees."""
+
+
+_OTHER_SPELLINGS = {
+    "messages": "input",
+    "system": "instructions",
+    "max_tokens": "max_output_tokens",
+    "max_completion_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+    "thinking": "reasoning.effort",
+}
 
 
 class ResponsesBody(ConversationBody):
     unsupported = {
         **Body.unsupported,
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "messages"), ()),
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation"), ()),
+        **dict.fromkeys(_OTHER_SPELLINGS, ()),
+        **dict.fromkeys(("context_management", "stop", "stop_sequences"), ([],)),
+        **dict.fromkeys(("logprobs", "continue_final_message"), (False,)),
+        "add_generation_prompt": (True,),
         "background": (False,),
         "top_logprobs": (0,),
         "n": (1,),
-        "stop": ([],),
     }
+    advice = {**Body.advice, **{name: f"Use `{ours}`." for name, ours in _OTHER_SPELLINGS.items()}}
 
     input: str | Items[Item]
     instructions: str | None = None

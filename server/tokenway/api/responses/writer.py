@@ -4,10 +4,10 @@ import secrets
 from typing import Any
 
 from tokenway.api.blocks import Block, BlockWriter
-from tokenway.api.responses.schema import CustomTool, ResponsesBody
+from tokenway.api.responses.schema import CustomTool, HostedTool, ResponsesBody
 from tokenway.api.responses.tools import INPUT, declared_tools
 from tokenway.api.writer import openai_error
-from tokenway.conversation import Json, parse_arguments
+from tokenway.conversation import Json
 from tokenway.errors import TokenwayError
 from tokenway.events import CallStart, Content, Reasoning
 from tokenway.pipeline.core import Pipeline
@@ -22,8 +22,9 @@ _ECHOED = {
     "temperature",
     "top_p",
     "tool_choice",
-    "tools",
 }
+_FAILURE_CODES = ("context_length_exceeded", "rate_limit_exceeded")
+"""Codex acts on these. It retries after any other."""
 
 
 class ResponsesWriter(BlockWriter[ResponsesBody]):
@@ -34,6 +35,11 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
         self._sequence = 0
         self._item: Json = {}
         self._echo = body.model_dump(include=_ECHOED, by_alias=True)
+        self._echo["tools"] = [
+            tool.model_dump(exclude_unset=True)
+            for tool in body.tools
+            if not isinstance(tool, HostedTool)
+        ]
         self._echo["text"] = {"format": {"type": "text"}} | body.text.model_dump(
             by_alias=True, exclude_none=True
         )
@@ -79,6 +85,7 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {
                     "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
                     **self.prompt_notes(),
                 },
                 "output_tokens": usage.output_tokens,
@@ -102,7 +109,8 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
 
     def failure(self, error: TokenwayError) -> bytes:
         # Codex reads the first event; the OpenAI SDKs raise on the second.
-        cause = {"code": "server_error", "message": error.message}
+        code = error.code if error.code in _FAILURE_CODES else "server_error"
+        cause = {"code": code, "message": error.message}
         self._event("response.failed", response=self._response("failed", error=cause))
         self._event(
             "error",
@@ -149,7 +157,11 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
                 self._item_event("function_call_arguments.delta", block, delta=text)
 
     def close(self, block: Block) -> Json:
-        item, text = self._item, block.text
+        item, text, is_whole = self._item, block.text, not self._is_cut_off
+        if isinstance(block.start, CallStart):
+            is_whole = block.values() is not None
+            if not text:  # Clients would run a call with empty arguments.
+                self.extend(block, text := "{")
         match item["type"]:
             case "function_call":
                 item["arguments"] = text
@@ -157,7 +169,7 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
                     "function_call_arguments.done", block, name=item["name"], arguments=text
                 )
             case "custom_tool_call":  # Its input is known only once the JSON around it is whole.
-                value = parse_arguments(text).get(INPUT)
+                value = (block.values() or {}).get(INPUT)
                 item["input"] = value if isinstance(value, str) else text
                 self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
                 self._item_event("custom_tool_call_input.done", block, input=item["input"])
@@ -166,7 +178,7 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
                 logprobs: Json = {"logprobs": []} if kind == "message" else {}
                 self._item_event(f"{part['type']}.done", block, text=text, **logprobs)
                 self._item_event("content_part.done", block, part=part)
-        item["status"] = "incomplete" if self._is_cut_off else "completed"
+        item["status"] = "completed" if is_whole else "incomplete"
         self._event("response.output_item.done", output_index=block.index, item=item)
         return item
 
