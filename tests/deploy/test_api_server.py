@@ -1,0 +1,113 @@
+"""The chart on a real kube-apiserver. There is no node, so no pod runs."""
+
+import json
+import secrets
+import subprocess
+
+import pytest
+
+from tests.deploy.tools import CHART, VARIANTS, attempt, run, tool
+from tests.support.gateway import Process, free_port, wait_for
+
+pytestmark = pytest.mark.deploy
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """A function that runs helm or kubectl against it."""
+    folder = tmp_path_factory.mktemp("cluster")
+    token, port, etcd_port = secrets.token_hex(16), free_port(), free_port()
+    (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
+    subprocess.run(["openssl", "genrsa", "-out", folder / "key.pem", "2048"], check=True)
+    store, peer = f"http://127.0.0.1:{etcd_port}", f"http://127.0.0.1:{free_port()}"
+    etcd = [
+        tool("etcd"),
+        f"--data-dir={folder}/etcd",
+        f"--listen-client-urls={store}",
+        f"--advertise-client-urls={store}",
+        f"--listen-peer-urls={peer}",
+        f"--initial-advertise-peer-urls={peer}",
+        f"--initial-cluster=default={peer}",
+    ]
+    api = [
+        tool("kube-apiserver"),
+        f"--etcd-servers={store}",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        "--endpoint-reconciler-type=none",  # The default refuses a loopback address.
+        f"--secure-port={port}",
+        f"--cert-dir={folder}",
+        f"--token-auth-file={folder}/tokens.csv",
+        "--authorization-mode=RBAC",
+        f"--service-account-key-file={folder}/key.pem",
+        f"--service-account-signing-key-file={folder}/key.pem",
+        "--service-account-issuer=test",
+        "--service-cluster-ip-range=10.0.0.0/24",
+        # These look for objects that a controller or an administrator would have made.
+        "--disable-admission-plugins=ServiceAccount,RuntimeClass",
+    ]
+    server = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "apiserver.crt"}
+    config = {
+        "clusters": [{"name": "test", "cluster": server}],
+        "users": [{"name": "test", "user": {"token": token}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "current-context": "test",
+    }
+    (folder / "config").touch(0o600)
+    (folder / "config").write_text(json.dumps(config))
+    options = {"environment": {"KUBECONFIG": str(folder / "config"), "HOME": str(folder)}}
+
+    def call(name, *arguments, stdin=""):
+        return run(name, *arguments, stdin=stdin, **options)
+
+    with Process(etcd, etcd_port) as etcd, Process(api, port) as api:
+
+        def is_ready():
+            assert etcd.popen.poll() is None, etcd.log
+            assert api.popen.poll() is None, api.log
+            if not (folder / "apiserver.crt").exists():
+                return False
+            return attempt("kubectl", "get", "--raw=/readyz", **options).returncode == 0
+
+        wait_for(is_ready, 90)
+        yield call
+
+
+def install(cluster, namespace, values, release="tokenway"):
+    # The ServiceMonitor kind belongs to an operator that is not here.
+    values = json.dumps({"model": "org/model", **values, "serviceMonitor": {"enabled": False}})
+    place = ["--namespace", namespace, "--create-namespace"]
+    cluster("helm", "upgrade", "--install", release, CHART, *place, "--values=-", stdin=values)
+
+
+def get(cluster, namespace, *what):
+    return json.loads(cluster("kubectl", "get", "--namespace", namespace, *what, "--output=json"))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_chart_installs_and_its_pods_meet_the_restricted_standard(cluster, name):
+    install(cluster, name, VARIANTS[name])
+    cluster("kubectl", "label", "namespace", name, "pod-security.kubernetes.io/enforce=restricted")
+    deployments = get(cluster, name, "deployments")["items"]
+    assert deployments
+    for deployment in deployments:
+        spec = deployment["spec"]["template"]["spec"]
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": spec}
+        cluster("kubectl", "create", "-n", name, "--dry-run=server", "-f-", stdin=json.dumps(pod))
+
+
+def test_an_upgrade_can_add_gateways_and_the_next_keeps_the_generated_key(cluster):
+    install(cluster, "upgraded", {})
+    keys = []
+    for api_key in ("one", "two"):
+        values = {"gateway": {"enabled": True}, "secret": {"apiKeys": [api_key]}}
+        install(cluster, "upgraded", values)
+        keys.append(get(cluster, "upgraded", "secret", "tokenway")["data"])
+    assert keys[0]["api-keys"] != keys[1]["api-keys"]
+    assert keys[0]["upstream-key"] == keys[1]["upstream-key"]
+    names = [each["metadata"]["name"] for each in get(cluster, "upgraded", "deployments")["items"]]
+    assert names == ["tokenway-gateway", "tokenway-vllm"]
+
+
+def test_the_longest_release_name_gives_valid_names(cluster):
+    install(cluster, "long", VARIANTS["gateways-with-everything"], release="a" * 53)

@@ -1,0 +1,57 @@
+"""tokenway's half of the dashboard. test_pods.py runs all its queries on a real Prometheus."""
+
+import re
+from collections import defaultdict
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.deploy.tools import DASHBOARD, QUERIES
+from tests.support.gateway import serve, wait_for
+from tests.support.requests import WEATHER
+
+OURS = re.compile(r"tokenway_\w+")
+ADDED_BY_PROMETHEUS = {"job", "instance"}
+TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
+
+
+@pytest.fixture(scope="module")
+def exposed(gateway):
+    """Label names by series name. A series with labels shows only once its event has happened."""
+    client = gateway("qwen", '<tool_call>\n{"name": oops}\n</tool_call>')
+    client.chat(tools=[WEATHER])
+    pages = [client.http.get("/metrics").text]
+    # Not a vLLM server, but an unfit replica is reported too.
+    with serve("qwen", "--upstream", client.url) as front:
+        front.wait("/live")
+        wait_for(lambda: "tokenway_replica_healthy{" in front.client.http.get("/metrics").text)
+        pages.append(front.client.http.get("/metrics").text)
+    labels = defaultdict(set)
+    for page in pages:
+        for family in text_string_to_metric_families(page):
+            for sample in family.samples:
+                labels[sample.name].update(sample.labels)
+    return dict(labels)
+
+
+def test_every_metric_on_the_dashboard_is_exposed(exposed):
+    variables = [variable["query"] for variable in DASHBOARD["templating"]["list"]]
+    used = set(OURS.findall(" ".join(QUERIES + variables)))
+    assert used
+    assert used <= exposed.keys()
+
+
+def test_every_exposed_metric_is_on_the_dashboard(exposed):
+    derived = ("_created", "_sum", "_count")
+    ours = {name for name in exposed if OURS.match(name) and not name.endswith(derived)}
+    assert ours <= set(OURS.findall(" ".join(QUERIES)))
+
+
+def test_queries_and_legends_use_only_labels_that_exist(exposed):
+    for target in TARGETS:
+        query = target["expr"]
+        grouped = set(re.findall(r"by \((\w+)\)", query))
+        filtered = set(re.findall(r'(\w+)[=!]~?"', query))
+        assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= grouped, query
+        for name in OURS.findall(query):
+            assert grouped | filtered <= exposed[name] | ADDED_BY_PROMETHEUS, query

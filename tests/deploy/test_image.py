@@ -1,0 +1,139 @@
+"""The Dockerfile's own commands, run without a container engine, and the Compose file."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.deploy.tools import CHART, attempt, run, stages
+from tests.support.gateway import Process, free_port
+from tests.support.models import ROOT, SMOL
+from tokenway.cli.flags import read_settings
+from tokenway.cli.main import parse_arguments
+from tokenway.settings import Settings
+
+pytestmark = pytest.mark.deploy
+
+STAGES = stages()
+PINS = set(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+GPU_PACKAGES = ("torch", "vllm", "triton", "nvidia", "cuda")
+COMPOSE = ["--file", ROOT / "deploy" / "compose.yaml", "--profile", "gateway", "config"]
+
+
+def output(command, environment):
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+def normal(name):
+    return re.sub(r"[_.]", "-", name.lower())
+
+
+@pytest.fixture(scope="module")
+def context(tmp_path_factory):
+    """Only what .dockerignore lets through."""
+    folder = tmp_path_factory.mktemp("context")
+    for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
+        copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
+        copy(ROOT / name, folder / name)
+    return folder
+
+
+def clean_python(folder, *options):
+    """The variables under which a new virtual environment stands in for an image's Python."""
+    subprocess.run([sys.executable, "-m", "venv", *options, folder], check=True)
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "VIRTUAL_ENV"))}
+    return inherited | {"PATH": f"{folder / 'bin'}{os.pathsep}{os.defpath}"}
+
+
+@pytest.fixture(scope="module")
+def slim(context, tmp_path_factory):
+    environment = clean_python(tmp_path_factory.mktemp("slim"))
+    # Compiling every module ahead would take most of the time.
+    output(STAGES["gateway"].install(context), environment | {"PIP_COMPILE": "false"})
+    return environment
+
+
+def test_the_slim_target_installs_pinned_versions_and_no_torch(slim):
+    listed = subprocess.check_output(["pip", "list", "--format=json"], env=slim)
+    versions = {normal(each["name"]): each["version"] for each in json.loads(listed)}
+    assert "transformers" in versions
+    assert not [name for name in versions if name.startswith(GPU_PACKAGES)]
+    unpinned = {name for name, _ in versions.items() - PINS}
+    assert unpinned - {"pip", "setuptools"} == {"tokenway"}
+
+
+def test_the_slim_target_starts_and_its_health_check_follows_the_server(slim, tmp_path):
+    stage, port = STAGES["gateway"], free_port()
+    assert stage.environment["TOKENWAY_HOST"] == "0.0.0.0"
+    environment = slim | {
+        name: value.replace("/cache", str(tmp_path)) for name, value in stage.environment.items()
+    }
+    environment |= {"TOKENWAY_HOST": "127.0.0.1", "TOKENWAY_PORT": str(port)}
+
+    def is_healthy():
+        check = subprocess.run(stage.health_check, env=environment, capture_output=True)
+        return check.returncode == 0
+
+    command = [*stage.entrypoint, SMOL, "--api-key=unused"]
+    with Process([*command, "--engine=none"], port, environment, cwd=tmp_path) as server:
+        assert "Hi" in server.wait().client.render(model=SMOL)["prompt"]
+        assert is_healthy()
+        server.popen.terminate()
+        assert server.popen.wait(10) == 0
+    # A gateway is no vLLM server, so with itself as upstream it is alive but not ready.
+    with Process([*command, f"--upstream={server.client.url}"], port, environment) as server:
+        server.wait("/live")
+        assert not is_healthy()
+
+
+def test_the_gpu_target_installs_nothing_that_would_replace_torch_or_cuda(context, tmp_path):
+    environment = clean_python(tmp_path, "--without-pip")
+    program, *arguments = STAGES["gpu"].install(context)
+    command = [Path(sys.executable).with_name(program), *arguments]
+    plan = output([*command, "--dry-run", "--python", tmp_path / "bin" / "python"], environment)
+    added = set(re.findall(r"^ \+ (\S+)==(\S+)", plan, re.MULTILINE))
+    assert "transformers" in dict(added)
+    assert added <= PINS
+    assert not [name for name, _ in added if name.startswith(GPU_PACKAGES)]
+
+
+def test_the_default_target_is_on_the_pinned_vllm_and_runs_like_the_slim_one():
+    name, gpu = list(STAGES.items())[-1]
+    assert name == "gpu"
+    assert gpu.base == f"vllm/vllm-openai:v{dict(PINS)['vllm']}"
+    assert gpu.base == yaml.safe_load((CHART / "values.yaml").read_text())["image"]["vllm"]
+    for keyword in ("USER", "ENV", "EXPOSE", "HEALTHCHECK", "ENTRYPOINT"):
+        assert gpu.all(keyword) == STAGES["gateway"].all(keyword)
+    assert int(gpu.all("USER")[-1].partition(":")[0]) > 0
+
+
+@pytest.mark.parametrize(("name", "engine"), [("gpu", "vllm"), ("gateway", "remote")])
+def test_compose_gives_each_service_settings_that_tokenway_accepts(name, engine, monkeypatch):
+    given = {"TOKENWAY_MODEL": SMOL, "TOKENWAY_API_KEY": "a,b", "TOKENWAY_UPSTREAM": "http://vllm"}
+    config = json.loads(run("docker-compose", *COMPOSE, "--format=json", environment=given))
+    service = config["services"][name]
+    stage = STAGES[service["build"]["target"]]
+    for variable, value in (stage.environment | service["environment"]).items():
+        if variable.startswith("TOKENWAY_"):
+            assert variable.removeprefix("TOKENWAY_").lower() in Settings.model_fields
+            monkeypatch.setenv(variable, value or "")
+    settings = read_settings(Settings, parse_arguments(stage.entrypoint[1:] + service["command"]))
+    assert (settings.model, settings.engine, len(settings.api_key)) == (SMOL, engine, 2)
+    assert bool(settings.upstream) == (engine == "remote")
+    assert [(p["host_ip"], p["target"]) for p in service["ports"]] == [("127.0.0.1", settings.port)]
+    minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", service["stop_grace_period"]).groups()
+    assert 60 * int(minutes) + int(seconds) > settings.drain_timeout
+
+
+def test_compose_asks_for_a_model():
+    result = attempt("docker-compose", *COMPOSE, environment={"TOKENWAY_MODEL": ""})
+    assert result.returncode
+    assert "TOKENWAY_MODEL" in result.stderr

@@ -1,0 +1,126 @@
+"""The deployment files, and the programs that read them."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from typing import NamedTuple
+
+import yaml
+
+from tests.support.models import ROOT
+
+CHART = ROOT / "deploy" / "helm" / "tokenway"
+DASHBOARD = json.loads((ROOT / "deploy" / "grafana-dashboard.json").read_text())
+QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
+
+
+def tool(name):
+    places = os.pathsep.join([str(ROOT / ".venv-deploy" / "bin"), os.environ["PATH"]])
+    path = shutil.which(name, path=places)
+    assert path, f"{name} is missing: run scripts/install-deploy-tools"
+    return path
+
+
+def attempt(name, *arguments, stdin="", environment=None):
+    return subprocess.run(
+        [tool(name), *map(str, arguments)],
+        input=stdin,
+        # Never the developer's own cluster.
+        env={**os.environ, "KUBECONFIG": os.devnull, **(environment or {})},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def run(name, *arguments, **options):
+    result = attempt(name, *arguments, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def render(release="tokenway", **values):
+    """The chart's objects by kind and name."""
+    values = json.dumps({"model": "org/model", **values})
+    text = run("helm", "template", release, CHART, "--values", "-", stdin=values)
+    return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(text) if o}
+
+
+def pod_of(objects, role):
+    """The pod's spec and its only container."""
+    spec = objects["Deployment", f"tokenway-{role}"]["spec"]["template"]["spec"]
+    (container,) = spec["containers"]
+    return spec, container
+
+
+class Stage(NamedTuple):
+    instructions: list[tuple[str, str]]
+
+    def all(self, keyword):
+        return [rest for word, rest in self.instructions if word == keyword]
+
+    @property
+    def base(self):
+        return self.all("FROM")[0].split()[0]
+
+    @property
+    def environment(self):
+        return dict(pair.split("=", 1) for line in self.all("ENV") for pair in shlex.split(line))
+
+    @property
+    def entrypoint(self):
+        return json.loads(self.all("ENTRYPOINT")[-1])
+
+    @property
+    def health_check(self):
+        return json.loads(self.all("HEALTHCHECK")[-1].partition(" CMD ")[2])
+
+    def install(self, context):
+        """The command that installs the package, with the build context at `context`."""
+        (line,) = [line for line in self.all("RUN") if "pip install" in line]
+        mount, *words = shlex.split(line)
+        target = mount.removeprefix("--mount=type=bind,target=")
+        return [word.replace(target, str(context)) for word in words]
+
+
+def stages():
+    """The Dockerfile's stages by name, in order."""
+    text = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+    found = {}
+    for keyword, rest in re.findall(r"^([A-Z]+) (.*)", text, re.MULTILINE):
+        if keyword == "FROM":
+            stage = found[rest.split()[-1]] = Stage([])
+        stage.instructions.append((keyword, rest))
+    return found
+
+
+# Between them these take every branch of the templates.
+_PLACED = {"nodeSelector": {"pool": "a"}, "autoscaling": {"enabled": True}}
+_EVERYTHING = {
+    "servedModelName": "chat",
+    "revision": "main",
+    "maxModelLen": 1048576,
+    "trustRemoteCode": True,
+    "args": ["--max-body-bytes", 67108864],
+    "vllmArgs": ["--gpu-memory-utilization", 0.8],
+    "env": [{"name": "TOKENWAY_LOG_LEVEL", "value": "debug"}],
+    "image": {"repository": "registry.example/tokenway", "pullSecrets": [{"name": "pull"}]},
+    "gpu": {"count": 8, "replicas": 2, "runtimeClassName": "nvidia", **_PLACED},
+    "cache": {"existingClaim": "models"},
+    "service": {"port": 80, "annotations": {"example.com/note": "a"}},
+    "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+}
+VARIANTS = {
+    "gpu": {},
+    "gateways": {"gateway": {"enabled": True}},
+    "gpu-with-everything": _EVERYTHING | {"secret": {"existing": "mine"}},
+    "gateways-with-everything": _EVERYTHING
+    | {
+        "gateway": {"enabled": True, **_PLACED},
+        "secret": {"apiKeys": ["one", "two"], "hfToken": "token", "upstreamKey": "inner"},
+    },
+    "bare": {"podDisruptionBudget": {"enabled": False}, "timing": {"preStop": 0}},
+}
