@@ -14,6 +14,7 @@ from tokenway.api.responses.schema import (
     ResponsesBody,
     ResultItem,
 )
+from tokenway.api.responses.thoughts import unpack
 from tokenway.api.responses.tools import INPUT, declared_tools, flat_name
 from tokenway.api.thinking import thinking_fields
 from tokenway.conversation import Conversation, Image, Message, ToolCall
@@ -79,7 +80,10 @@ def _with_item(turn: Message, item: MessageItem | ReasoningItem | CallItem) -> M
     if isinstance(item, MessageItem):
         return turn.with_more(_parts(item.content))
     if isinstance(item, ReasoningItem):
-        text = "".join(part.text for part in item.content or item.summary or ())
+        content, summary = (
+            "".join(p.text for p in ps or ()) for ps in (item.content, item.summary)
+        )
+        text = content or unpack(item.encrypted_content) or summary
         return replace(turn, reasoning=(turn.reasoning or "") + text or None)
     name = flat_name(item.name, item.namespace)
     if item.type == "custom_tool_call":

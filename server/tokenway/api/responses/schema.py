@@ -43,6 +43,7 @@ class ReasoningItem(BaseModel):
     type: Literal["reasoning"]
     content: Items[TextPart] | None = None
     summary: Items[TextPart] | None = None
+    encrypted_content: str | None = None
 
 
 class CallItem(BaseModel):

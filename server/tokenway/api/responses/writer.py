@@ -5,6 +5,7 @@ from typing import Any
 
 from tokenway.api.blocks import Block, BlockWriter
 from tokenway.api.responses.schema import CustomTool, HostedTool, ResponsesBody
+from tokenway.api.responses.thoughts import pack
 from tokenway.api.responses.tools import INPUT, declared_tools
 from tokenway.api.writer import openai_error
 from tokenway.conversation import Json
@@ -175,6 +176,8 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
                 self._item_event("custom_tool_call_input.done", block, input=item["input"])
             case kind:
                 item["content"] = [part := _part(block)]
+                if kind == "reasoning" and "reasoning.encrypted_content" in self.body.include:
+                    item["encrypted_content"] = pack(text)
                 logprobs: Json = {"logprobs": []} if kind == "message" else {}
                 self._item_event(f"{part['type']}.done", block, text=text, **logprobs)
                 self._item_event("content_part.done", block, part=part)
