@@ -1,0 +1,122 @@
+"""The real Codex CLI against a gateway. It needs npm."""
+
+import json
+import os
+import select
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import models
+from tests.support.gateway import NAME
+from tests.support.requests import dsml
+
+pytestmark = pytest.mark.external
+
+VERSION = "0.177.3"
+FOLDER = models.ROOT / ".venv-external" / "codex"
+KEY = "codex-key"
+CONFIG = """
+model = "{model}"
+model_provider = "tokenway"
+model_context_window = 32768
+model_reasoning_effort = "high"
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+
+[model_providers.tokenway]
+name = "tokenway"
+base_url = "{url}/v1"
+env_key = "TOKENWAY_KEY"
+request_max_retries = 0
+stream_max_retries = 0
+stream_idle_timeout_ms = {idle_ms}
+
+[features]
+"""
+FEATURES_OFF = """
+api_key_model_discovery apps daemon_auto_start daemon_updates in_app_updates plugins remote_plugin
+skill_mcp_dependency_install system_proxy_fallback tool_suggest unbounded_connection_retries
+workspace_dependencies shell_snapshot
+""".split()
+
+
+@pytest.fixture(scope="module")
+def program():
+    manifest = FOLDER / "node_modules/@openai/codex/package.json"
+    if not manifest.exists() or json.loads(manifest.read_text())["version"] != VERSION:
+        flags = ["--no-audit", "--no-fund", "--ignore-scripts", "--prefix", FOLDER]
+        subprocess.run(["npm", "install", *flags, f"@openai/codex@{VERSION}"], check=True)
+    return FOLDER / "node_modules/.bin/codex"
+
+
+@pytest.fixture
+def codex(program, tmp_path):
+    """`codex(client, prompt)` runs one turn in `tmp_path`, and returns the events it printed."""
+
+    def run(client, prompt, idle_ms=60_000):
+        # Codex makes no helper programs for a home under the system's temporary folder.
+        with (
+            tempfile.TemporaryDirectory(dir=FOLDER) as home,
+            socket.create_server(("127.0.0.1", 0)) as dead_end,
+        ):
+            config = CONFIG.format(model=NAME, url=client.url, idle_ms=idle_ms)
+            config += "".join(f"{name} = false\n" for name in FEATURES_OFF)
+            Path(home, "config.toml").write_text(config)
+            proxy = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
+            environment = {
+                **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), proxy),
+                **dict.fromkeys(("HOME", "CODEX_HOME"), home),
+                "NO_PROXY": "127.0.0.1",
+                "PATH": os.environ["PATH"],
+                "TOKENWAY_KEY": KEY,
+            }
+            flags = ["--json", "--strict-config", "--skip-git-repo-check", "--sandbox", "read-only"]
+            done = subprocess.run(
+                [program, "exec", *flags, prompt],
+                cwd=tmp_path,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=120,
+            )
+            assert not select.select([dead_end], [], [], 0)[0], "Codex tried to reach another host"
+        assert done.returncode == 0, done.stdout + done.stderr
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    return run
+
+
+def items(events, kind):
+    done = [event["item"] for event in events if event["type"] == "item.completed"]
+    return [item for item in done if item["type"] == kind]
+
+
+def test_codex_completes_a_turn_with_a_command_and_a_namespaced_call(gateway, codex, tmp_path):
+    (tmp_path / "note.txt").write_text("seven herons")
+    read = "I must read it.</think>" + dsml("exec_command", cmd="cat note.txt")
+    ask = "Is there a goal?</think>" + dsml("goals__get_goal")
+    client = gateway("v32", read, ask, "Now I know.</think>Seven.", api_key=[KEY])
+    events = codex(client, "How many herons?")
+
+    [command] = items(events, "command_execution")
+    assert (command["exit_code"], command["aggregated_output"]) == (0, "seven herons")
+    assert [message["text"] for message in items(events, "agent_message")] == ["Seven."]
+    assert events[-1]["type"] == "turn.completed"
+    *_, last = (client.engine.model.vocabulary.decode(r.prompt) for r in client.engine.requests)
+    assert f"<think>{read}" in last
+    assert "seven herons</result>" in last
+    assert "<think>Is there a goal?</think>" in last
+    assert '"goal":null' in last.rpartition("<result>")[2]
+
+
+def test_heartbeats_keep_codex_waiting_past_its_idle_limit(gateway, codex):
+    script = [4.0, "Hm.</think>Still", 4.0, " here."]
+    client = gateway("v32", script, api_key=[KEY], heartbeat_interval=0.2)
+    [message] = items(codex(client, "Hello?", idle_ms=2500), "agent_message")
+    assert message["text"] == "Still here."
