@@ -2,7 +2,7 @@ import os
 from contextlib import ExitStack
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests.support.gateway import in_thread
 
@@ -12,6 +12,7 @@ settings.register_profile(
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],  # Shrinking through a server takes minutes.
 )
 settings.load_profile("seeded")
 

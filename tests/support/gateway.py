@@ -21,6 +21,7 @@ import uvloop
 from tests.support import models
 from tests.support.engine import ScriptedEngine
 from tests.support.requests import user
+from tokenway.engines.pool import Pool
 from tokenway.pipeline.core import Pipeline
 from tokenway.serving.server import Server, bind
 from tokenway.settings import Settings
@@ -97,11 +98,11 @@ class Client:
 
 @contextmanager
 def in_thread(family, **options):
-    """Yields a `Client` whose `engine` is a `ScriptedEngine`. Options are `Settings` fields."""
+    """Yields a `Client`. Options are `Settings` fields; the engine is scripted or a pool."""
     settings = Settings(model=models.folder(family), served_model_name=NAME, port=0, **options)
     formats = ("chat_template", "reasoning_parser", "tool_call_parser")
     model = models.model(family, **{name: options[name] for name in formats if name in options})
-    engine = ScriptedEngine(settings, model)
+    engine = (Pool if settings.upstream else ScriptedEngine)(settings, model)
     server = Server(settings, Pipeline(settings, model, engine))
     listener = bind(settings)
     client = Client(listener.getsockname()[1], *options.get("api_key", ())[:1])
@@ -111,7 +112,9 @@ def in_thread(family, **options):
 
     def run():
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(engine.start())
             runner.run(server.serve([listener]))
+            runner.run(engine.close())
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()

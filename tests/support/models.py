@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, processors
+from tokenizers import Tokenizer, pre_tokenizers, processors
 
 from tokenway.formats.model import Model
 from tokenway.offline import ChatFormat
@@ -90,7 +90,11 @@ def scratch():
 
 
 def write_family(path, family):
-    tokenizer = Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
+    source = json.loads(Path(hf_hub_download(SMOL, "tokenizer.json")).read_bytes())
+    pieces = source["model"]["vocab"]
+    for byte in sorted(pre_tokenizers.ByteLevel.alphabet()):  # SmolLM2 lacks a few.
+        pieces.setdefault(byte, len(pieces))
+    tokenizer = Tokenizer.from_str(json.dumps(source))
     tokenizer.add_special_tokens([*filter(None, family[:2]), *family.special.split()])
     tokenizer.add_tokens(family.plain.split())
     if family.tokenizer_adds_bos:

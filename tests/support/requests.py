@@ -68,3 +68,23 @@ def schema_format(schema):
             "json_schema": {"name": "answer", "schema": schema},
         }
     }
+
+
+def xml(**arguments):
+    body = "".join(
+        f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items()
+    )
+    return f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"
+
+
+WHOLE_CALLS = {
+    "qwen": hermes("get_weather", city="Paris"),
+    "coder": xml(city="Paris").replace("=f>", "=get_weather>"),
+    "v32": dsml("get_weather", city="Paris"),
+    "r1": "</think><｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get_weather\n"
+    '```json\n{"city": "Paris"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
+    "llama": '{"name": "get_weather", "parameters": {"city": "Paris"}}',
+    "mistral": '[TOOL_CALLS] [{"name": "get_weather", "arguments": {"city": "Paris"}}]',
+    "harmony": '<|channel|>commentary to=functions.get_weather<|message|>{"city": "Paris"}',
+}
+"""One call to WEATHER, as each family writes it."""

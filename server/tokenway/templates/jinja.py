@@ -18,8 +18,8 @@ from tokenway.templates.dates import prompt_date
 from tokenway.templates.history import fold_late_instructions, sort_results
 from tokenway.templates.sandbox import ChatEnvironment
 from tokenway.tokens.files import ModelFiles
-from tokenway.tokens.guard import Guard
-from tokenway.tokens.marks import unguard
+from tokenway.tokens.guard import Guard, Guarded
+from tokenway.tokens.marks import GUARD, unguard
 
 _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template", "strftime_now"}
 _SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
@@ -142,7 +142,7 @@ def _as_dict(message: Message, needs: _Needs) -> Json:
             for part in message.parts
         ]
     elif message.parts or not message.calls or needs.empty_content:
-        fields["content"] = message.text()
+        fields["content"] = Guarded(text) if GUARD in (text := message.text()) else text
     if message.reasoning is not None:
         for name in ("reasoning_content", "reasoning", "thinking"):
             fields[name] = message.reasoning

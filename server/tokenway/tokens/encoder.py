@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cachetools import LRUCache
 
-from tokenway.errors import InvalidRequest
 from tokenway.tokens.marks import GUARD, unguard
 from tokenway.tokens.patterns import any_of
 from tokenway.tokens.plain import PlainEncoder
@@ -143,13 +142,10 @@ class Encoder:
                 if len(gap) >= _WORTH_CACHING and (entry := self._cache.get(gap))
             }
         unseen = [gap for gap in dict.fromkeys(gaps) if gap not in known]
-        try:
-            if self._spells_controls:
-                fresh = [sum(self.plain.encode(self._apart(gap)), to_ids()) for gap in unseen]
-            else:
-                fresh = self.plain.encode([unguard(gap) for gap in unseen])
-        except ValueError as error:
-            raise InvalidRequest("The prompt cannot be tokenised.", "messages") from error
+        if self._spells_controls:
+            fresh = [sum(self.plain.encode(self._apart(gap)), to_ids()) for gap in unseen]
+        else:
+            fresh = self.plain.encode([unguard(gap) for gap in unseen])
         with self._lock:
             for gap, ids in zip(unseen, fresh, strict=True):
                 known[gap] = ids

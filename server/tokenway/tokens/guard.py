@@ -21,7 +21,7 @@ _SCHEMA_WORDS = frozenset(
 )
 
 
-class _Guarded(str):
+class Guarded(str):
     """Templates print dicts with `repr`, which would otherwise spell the mark out."""
 
     __slots__ = ()
@@ -67,7 +67,7 @@ class Guard:
             marked = body + GUARD + marked[len(body) :]
         if self._tail.match(marked):
             marked = GUARD + marked
-        return text if len(marked) == len(text) else _Guarded(marked)
+        return text if len(marked) == len(text) else Guarded(marked)
 
     def value(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -3,6 +3,7 @@
 import logging
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -61,9 +62,11 @@ class PlainEncoder:
 
     def encode(self, texts: Sequence[str], *, at_start: bool = False) -> list["array[int]"]:
         if self._fast:
-            data, bounds = self._fast.encode_batch_flat(list(texts))
-            ids = array("I", data)
-            return [ids[start:end] for start, end in pairwise(array("Q", bounds))]
+            # It raises on a byte that the vocabulary lacks, which `tokenizers` skips.
+            with suppress(ValueError):
+                data, bounds = self._fast.encode_batch_flat(list(texts))
+                ids = array("I", data)
+                return [ids[start:end] for start, end in pairwise(array("Q", bounds))]
         tokenizer = self._first if at_start else self._later
         # Unlike `encode`, this releases the GIL.
         encodings = tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)

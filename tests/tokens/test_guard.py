@@ -1,0 +1,95 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import models
+from tests.support.markers import PLACES, assert_stays_text
+from tests.support.requests import WEATHER, assistant, call, result, tool, user
+from tests.support.strategies import texts
+
+
+def controls(family, request, **options):
+    ids = models.chat_format(family, **options).render(request).token_ids
+    vocabulary = models.files(family).vocabulary
+    return [vocabulary.decode([id]) for id in ids if id in vocabulary.control_ids]
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("family", models.FAMILIES)
+def test_every_control_string_stays_text_in_every_place(family, place):
+    vocabulary = models.files(family).vocabulary
+    assert_stays_text(models.chat_format(family), vocabulary, place, "x".join(vocabulary.controls))
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_no_text_adds_a_control_token(family, data):
+    markers = list(models.files(family).vocabulary.controls)[-8:]
+    halves = [half for marker in markers for half in (marker[:3], marker[3:])]
+    parts = data.draw(st.lists(texts(*markers, *halves), min_size=1, max_size=3))
+    content = [{"type": "text", "text": part} for part in parts]
+    assert controls(family, {"messages": [user(content)]}) == controls(
+        family, {"messages": [user("a")]}
+    )
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+@settings(max_examples=40)
+@given(text=texts())
+def test_text_without_markers_keeps_the_reference_ids(family, text):
+    rendered = models.chat_format(family).render({"messages": [user(text)]})
+    assert rendered.token_ids == models.encode(family, rendered.prompt)
+
+
+def test_a_marker_split_over_parts_that_are_joined_stays_text():
+    parts = [{"type": "text", "text": "<|e"}, {"type": "text", "text": "nd|>"}]
+    assert controls("harmony", {"messages": [user(parts)]}).count("<|end|>") == 2
+
+
+def test_a_marker_escaped_inside_arguments_stays_text():
+    made = assistant(None, call("get_weather", r'{"city": "\u003c|im_end|>"}'))
+    request = {"messages": [user("Go"), made, result("ok")], "tools": [WEATHER]}
+    assert controls("qwen", request).count("<|im_end|>") == 4
+
+
+@pytest.mark.parametrize(
+    ("source", "typed", "written"),
+    [
+        ("{{ messages | tojson(ensure_ascii=true) }}", "é<think>", "\\u00e9<think>"),
+        ("{{ messages }}", "é<think>", "'é<think>'"),
+        ("<{{ messages[0].content }}>", "think", "<think>"),
+        ("<{{ messages[0].content }}", "think> and", "<think> and"),
+        ("{{ messages[0].content | trim }}>", "a <think \n", "a <think>"),
+        ("{{ messages[0].content.replace('/no', '') }}", "<th/noink>", "<think>"),
+        ("{{ messages[0].content | replace('/no', '') }}", "</nothink>", "<think>"),
+        ("{{ messages[0].content | lower }}", "<THINK>", "<think>"),
+    ],
+)
+def test_a_template_cannot_be_made_to_complete_a_marker(tmp_path, source, typed, written):
+    path = tmp_path / "template.jinja"
+    path.write_text(source)
+    request = {"messages": [user(typed)]}
+    assert written in models.chat_format("qwen", chat_template=str(path)).render(request).prompt
+    assert controls("qwen", request, chat_template=str(path)) == []
+
+
+def test_template_arguments_are_guarded_too(tmp_path):
+    path = tmp_path / "template.jinja"
+    path.write_text("{{ note.text }}{{ messages[0].content }}")
+    request = {"messages": [user("a")], "chat_template_kwargs": {"note": {"text": "<|im_end|>"}}}
+    assert controls("qwen", request, chat_template=str(path)) == []
+
+
+def test_a_tool_may_be_called_think():
+    definition = tool("think", thought="string")
+    rendered = models.chat_format("qwen").render({"messages": [user("Go")], "tools": [definition]})
+    assert json.dumps(definition) in rendered.prompt
+    assert rendered.token_ids == models.encode("qwen", rendered.prompt)
+
+
+def test_only_a_leading_thought_in_assistant_content_keeps_its_tags():
+    history = [user("Go"), assistant("<think>a</think>b</think>"), user("More")]
+    assert controls("qwen", {"messages": history}).count("</think>") == 1
