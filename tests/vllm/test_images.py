@@ -116,3 +116,4 @@ def test_images_that_overflow_the_context_are_a_bad_request(stack, stream):
     response, added = stack.ask(user(images), stream=stream)
     assert (response.status_code, added) == (400, [])
     assert str(CONTEXT) in response.json()["error"]["message"]
+    assert response.json()["error"]["code"] == "context_length_exceeded"

@@ -65,11 +65,15 @@ class Pool(Engine):
         return True
 
     def problem(self) -> str | None:
-        problems = {replica.problem for replica in self._watchers}
+        # Copied first, since this is also asked from the thread that prepares large requests.
+        problems = {replica.problem for replica in list(self._watchers) if replica.is_listed}
         if None in problems:
             return None
         causes = " ".join(sorted(filter(None, problems))) or "No upstream name resolves."
         return f"No replica is available. {causes}"
+
+    def _in_rotation(self) -> list[Replica]:
+        return [r for r in self._watchers if r.is_listed and r.problem is None]
 
     async def _find(self, url: URL) -> None:
         members = self._members[url]
@@ -78,11 +82,13 @@ class Pool(Engine):
                 addresses = await resolve(url)
             except OSError as error:  # A DNS outage is no reason to drop working replicas.
                 logger.warning("%s does not resolve: %s", url.host, error)
-                addresses = list(members)
-            for address in members.keys() - addresses:
-                gone = members.pop(address)
-                self._watchers.pop(gone).cancel()
-                metrics.forget_replica(gone.name)
+                addresses = [address for address, known in members.items() if known.is_listed]
+            for address, replica in list(members.items()):
+                # One that has left the name gets no new requests, but is watched while it has any.
+                replica.is_listed = address in addresses
+                if not replica.is_listed and not replica.in_flight:
+                    self._watchers.pop(members.pop(address)).cancel()
+                    metrics.forget_replica(replica.name)
             for address in addresses:
                 if address not in members:
                     replica = members[address] = Replica(self._http, self.model, url, address)
@@ -92,7 +98,7 @@ class Pool(Engine):
     async def _watch(self, replica: Replica) -> None:
         while True:
             await replica.check(self.settings.health_timeout)
-            lengths = [r.context_length for r in self._watchers if r.problem is None]
+            lengths = [each.context_length for each in self._in_rotation()]
             self.context_length = min(filter(None, lengths), default=self.context_length)
             if all(each.was_checked for each in self._watchers):
                 self._ready.set()
@@ -104,7 +110,7 @@ class Pool(Engine):
         """Tries each replica until one yields. After that, going on is the caller's decision."""
         tried = list(request.avoid)
         last_error: TokenwayError | None = None
-        while replicas := [r for r in self._watchers if r.problem is None and r.name not in tried]:
+        while replicas := [r for r in self._in_rotation() if r.name not in tried]:
             trusted = [replica for replica in replicas if not replica.is_suspect]
             chosen = pick(trusted or replicas, request.affinity)
             if tried:

@@ -50,6 +50,7 @@ class Replica:
         self.problem: str | None = _UNCHECKED
         self.context_length: int | None = None
         self.in_flight = 0
+        self.is_listed = True
         self.suspected = asyncio.Event()
         """Set from a failed request until the next check: the fault may be the request's own."""
 

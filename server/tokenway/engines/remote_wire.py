@@ -7,7 +7,7 @@ import orjson
 
 from tokenway.conversation import Json
 from tokenway.engines.base import EngineRequest, Step
-from tokenway.engines.vllm_params import check_finish, sampling_params, to_logprob
+from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
 from tokenway.errors import GenerationFailed, Interrupted, InvalidRequest, Overloaded, TokenwayError
 from tokenway.sampling import Logprob
 from tokenway.tokens.vocabulary import Vocabulary
@@ -54,7 +54,7 @@ def failure(status: Any, reply: Any) -> TokenwayError:
     details = error if isinstance(error, dict) else {}
     message = str(details.get("message") or f"status {status}")
     if status in (400, 413, 422):
-        return InvalidRequest(f"The engine refused the request: {message}", details.get("param"))
+        return refusal(message, details.get("param"))
     if status == 429:
         return Overloaded(f"The engine is full: {message}")
     return Interrupted(f"A replica failed ({message}).")

@@ -18,7 +18,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from tokenway.conversation import Image
 from tokenway.engines.base import Engine, EngineRequest, Step
-from tokenway.engines.vllm_params import check_finish, sampling_params, to_logprob
+from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
 from tokenway.errors import (
     GenerationFailed,
     InvalidRequest,
@@ -143,5 +143,5 @@ def _translate(error: Exception) -> TokenwayError:
     if isinstance(error, GracefulHTTPError):
         return Overloaded(str(error))
     if isinstance(error, VLLMClientError | ValueError):
-        return InvalidRequest(str(error), getattr(error, "parameter", None))
+        return refusal(str(error), getattr(error, "parameter", None))
     return GenerationFailed("The engine failed on this request.")

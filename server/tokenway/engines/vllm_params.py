@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from tokenway.conversation import Json
 from tokenway.engines.base import EngineRequest
-from tokenway.errors import GenerationFailed, Interrupted
+from tokenway.errors import ContextOverflow, GenerationFailed, Interrupted, InvalidRequest
 from tokenway.grammar import (
     Grammar,
     JsonValue,
@@ -39,7 +39,13 @@ def sampling_params(request: EngineRequest, vocabulary: Vocabulary) -> Json:
 
 
 def structural_tag(grammar: Grammar, vocabulary: Vocabulary) -> Json:
-    """xgrammar's form. Control tokens go by id, so that spelling one out does not pass for it."""
+    """xgrammar's form.
+
+    Control tokens go by id, so that a model pushed towards one cannot spell it out instead. Where
+    free text is allowed nothing pushes, and they go by spelling: xgrammar loses track when one
+    token matches both ways.
+    """
+    ids = {} if _allows_free_text(grammar) else vocabulary.controls
 
     def convert(node: Grammar) -> Json:
         match node:
@@ -50,8 +56,8 @@ def structural_tag(grammar: Grammar, vocabulary: Vocabulary) -> Json:
                 return {"type": "regex", "pattern": regex}
             case JsonValue(schema):
                 return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 64}
-            case Until(marker) if marker in vocabulary:
-                text = {"type": "any_tokens", "exclude_tokens": [vocabulary.controls[marker]]}
+            case Until(marker) if marker in ids:
+                text = {"type": "any_tokens", "exclude_tokens": [ids[marker]]}
                 return {"type": "sequence", "elements": [text, literal(marker)]}
             case Until(marker):
                 return {"type": "tag", "begin": "", "content": {"type": "any_text"}, "end": marker}
@@ -67,11 +73,17 @@ def structural_tag(grammar: Grammar, vocabulary: Vocabulary) -> Json:
                 return {"type": "star", "content": convert(item)}
 
     def literal(text: str) -> Json:
-        if text in vocabulary:
-            return {"type": "token", "token": vocabulary.controls[text]}
+        if text in ids:
+            return {"type": "token", "token": ids[text]}
         return {"type": "const_string", "value": text}
 
     return convert(grammar)
+
+
+def _allows_free_text(grammar: Grammar) -> bool:
+    if isinstance(grammar, Series | OneOf):
+        return any(map(_allows_free_text, grammar.items))
+    return isinstance(grammar, Without)
 
 
 def to_logprob(
@@ -84,6 +96,14 @@ def to_logprob(
     }
     top = sorted(values.items(), key=lambda item: -item[1])[:count]
     return Logprob(token_id, values[token_id], tuple(top))
+
+
+def refusal(message: str, param: str | None) -> InvalidRequest:
+    """Only the engine can tell that images overflow the context, and clients look for the code."""
+    error = InvalidRequest(f"The engine refused the request: {message}", param)
+    if "maximum model length" in message or "maximum context length" in message:
+        error.code = ContextOverflow.code
+    return error
 
 
 def check_finish(reason: str | None) -> Any:

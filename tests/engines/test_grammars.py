@@ -1,0 +1,228 @@
+"""Both grammar libraries must accept and reject the same outputs, token by token."""
+
+import json
+from functools import cache
+
+import pytest
+
+import tokenway
+from tests.support import models
+from tests.support.requests import (
+    THINK,
+    WEATHER,
+    WHOLE_CALLS,
+    assistant,
+    dsml,
+    hermes,
+    schema_format,
+    tool,
+    user,
+    xml,
+)
+from tokenway.api.chat.convert import to_task
+from tokenway.api.chat.schema import ChatBody
+from tokenway.engines.lark import Matchers
+from tokenway.engines.vllm_params import structural_tag
+from tokenway.formats.reader import Reader
+from tokenway.grammar import JsonValue
+from tokenway.parsers.constraint import constraint_of
+
+NUMBER = schema_format(
+    {
+        "type": "object",
+        "properties": {"n": {"type": "integer"}},
+        "required": ["n"],
+        "additionalProperties": False,
+    }
+)
+STRICT = tool("get_weather", strict=True, city="string")
+ANALYSIS = "<|channel|>analysis<|message|>{hm<|end|><|start|>assistant"
+
+
+@cache
+def matchers(family):
+    return Matchers(models.model(family), models.model(family).vocabulary_size)
+
+
+def llguidance_accepts(family, grammar, ids):
+    return matchers(family).create(grammar).consume_tokens(ids)
+
+
+@cache
+def xgrammar_compiler(family):
+    import xgrammar
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(models.folder(family))
+    stops = sorted(models.model(family).stop_ids)
+    return xgrammar.GrammarCompiler(
+        xgrammar.TokenizerInfo.from_huggingface(tokenizer, stop_token_ids=stops)
+    )
+
+
+def xgrammar_accepts(family, grammar, ids):
+    import xgrammar
+
+    tag = {
+        "type": "structural_tag",
+        "format": structural_tag(grammar, models.files(family).vocabulary),
+    }
+    matcher = xgrammar.GrammarMatcher(
+        xgrammar_compiler(family).compile_structural_tag(json.dumps(tag))
+    )
+    return all(map(matcher.accept_token, ids))
+
+
+@pytest.fixture(params=[llguidance_accepts, pytest.param(xgrammar_accepts, marks=pytest.mark.vllm)])
+def allows(request):
+    def check(family, output, **fields):
+        model = models.model(family)
+        task = to_task(ChatBody.model_validate({"messages": [user("Go")], **fields}), model)
+        reader = Reader(model, task.source, model.encode(model.write(task.source)), task.rules, ())
+        grammar = reader.parser.grammar(constraint_of(task.source))
+        ids = models.encode(family, output) if isinstance(output, str) else output
+        return request.param(family, grammar, [*ids, model.files.special_id("eos_token")])
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "before"),
+    [
+        ("v32", THINK, "free {text <think>\n</think>"),
+        ("v32", {}, ""),
+        ("qwen", {}, "<think>\nhm\n</think>\n\n"),
+        ("qwen", {}, ""),
+        ("llama", {}, ""),
+        ("harmony", {}, f"{ANALYSIS}<|channel|>final<|message|>"),
+        ("harmony", {}, "<|channel|>final <|constrain|>json<|message|>"),
+    ],
+)
+def test_reasoning_is_free_and_the_answer_is_bound(allows, family, fields, before):
+    assert allows(family, before + '{"n": 1}', **NUMBER, **fields)
+    for bad in ('{"n": "x"}', 'Sure: {"n": 1}', '{"n": 1} Done', '{"n": 1', ""):
+        assert not allows(family, before + bad, **NUMBER, **fields)
+
+
+def test_a_thought_cannot_be_ended_by_eos_or_by_spelling_its_tag(allows):
+    assert not allows("v32", "hm", **NUMBER, **THINK)
+    spelled = models.spell_out("v32", 'hm</think>{"n": 1}')
+    assert not allows("v32", spelled, **NUMBER, **THINK)
+
+
+def test_json_object_takes_any_object(allows):
+    wanted = {"response_format": {"type": "json_object"}}
+    assert allows("llama", '{"a": [1, {"b": null}]}', **wanted)
+    assert not allows("llama", "[1]", **wanted)
+
+
+@pytest.mark.parametrize("family", WHOLE_CALLS)
+def test_a_required_call_follows_its_schema(allows, family):
+    fields, good = {"tools": [WEATHER, tool("ls")], "tool_choice": "required"}, WHOLE_CALLS[family]
+    thought = (
+        "</think>"
+        if family == "r1"
+        else "<|channel|>final<|message|>"
+        if family == "harmony"
+        else ""
+    )
+    assert allows(family, good, **fields)
+    assert not allows(family, good.replace("city", "town"), **fields)
+    assert not allows(family, good.replace("get_weather", "unknown"), **fields)
+    assert not allows(family, thought + "No.", **fields)
+    named = {"type": "function", "function": {"name": "ls"}}
+    assert not allows(family, good, **fields | {"tool_choice": named})
+
+
+@pytest.mark.parametrize("family", WHOLE_CALLS)
+def test_a_strict_tool_leaves_the_choice_free_but_binds_the_arguments(allows, family):
+    thought = (
+        "</think>"
+        if family == "r1"
+        else "<|channel|>final<|message|>"
+        if family == "harmony"
+        else ""
+    )
+    assert allows(family, thought + "No need: 1 < 2 {.", tools=[STRICT])
+    assert allows(family, WHOLE_CALLS[family], tools=[STRICT])
+    assert not allows(family, WHOLE_CALLS[family].replace("city", "town"), tools=[STRICT])
+
+
+def test_text_may_come_before_a_strict_call(allows):
+    assert allows("v32", "hm</think>On it." + WHOLE_CALLS["v32"], tools=[STRICT], **THINK)
+    for thought in ("", "<think>hm</think>", "<think>a <tool_call>?</think>"):
+        assert allows("qwen", f"{thought}On it.\n{WHOLE_CALLS['qwen']}", tools=[STRICT])
+        assert not allows("qwen", f"{thought}On it.\n{hermes('get_weather')}", tools=[STRICT])
+
+
+def test_parallel_calls_can_be_ruled_out(allows):
+    two, fields = (
+        f"{hermes('ls')}\n{hermes('ls')}",
+        {"tools": [tool("ls")], "tool_choice": "required"},
+    )
+    assert allows("qwen", two, **fields)
+    assert not allows("qwen", two, parallel_tool_calls=False, **fields)
+
+
+def test_with_tools_and_a_schema_either_will_do(allows):
+    assert allows("qwen", WHOLE_CALLS["qwen"], tools=[WEATHER], **NUMBER)
+    assert allows("qwen", '{"n": 1}', tools=[WEATHER], **NUMBER)
+    assert not allows("qwen", "Hello", tools=[WEATHER], **NUMBER)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "integer"}, 12, 1.5),
+        ({"enum": ["a", "b"]}, "a", "c"),
+        ({"type": "string", "maxLength": 3}, "abc", "abcd"),
+        ({"type": ["integer", "null"]}, 3, True),
+        ({"type": "array", "items": {"$ref": "#/$defs/count"}}, [1, 2], ["x"]),
+    ],
+)
+def test_tagged_values_follow_their_schema(allows, schema, good, bad):
+    definition = tool("f", strict=True, x=schema, text="string")
+    definition["function"]["parameters"]["$defs"] = {"count": {"type": "integer"}}
+    for value, expected in ((good, True), (bad, False)):
+        assert allows("v32", dsml("f", x=value, text="a</b\n"), tools=[definition]) == expected
+        written = value if isinstance(value, str) else json.dumps(value)
+        assert allows("coder", xml(x=written, text="a</b\n"), tools=[definition]) == expected
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "foo"},
+        {"type": "array", "uniqueItems": True},
+        {"properties": {"a": {"not": {}}}},
+        {"$ref": "other.json"},
+        {"type": "string", "format": "colour"},
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_a_400(gateway, schema):
+    client = gateway("qwen")
+    assert client.try_chat(**schema_format(schema)).json()["error"]["param"] == "response_format"
+    assert (
+        client.try_chat(tools=[tool("f", strict=True, x=schema)]).json()["error"]["param"]
+        == "tools"
+    )
+    assert client.try_chat(tools=[tool("f", x=schema)], tool_choice="required").status_code == 200
+
+
+def test_a_property_may_be_named_like_a_keyword(gateway):
+    assert (
+        gateway("qwen").try_chat(**schema_format({"properties": {"not": {}, "if": {}}})).status_code
+        == 200
+    )
+
+
+def test_a_schema_that_only_the_library_finds_wrong_is_refused_too():
+    with pytest.raises(tokenway.InvalidRequest, match="cannot be enforced"):
+        matchers("llama").create(JsonValue({"type": "string", "pattern": "("}))
+
+
+def test_a_half_written_answer_cannot_be_bound(gateway):
+    response = gateway("qwen").try_chat(
+        messages=[user("Go"), assistant('{"n"')], continue_final_message=True, **NUMBER
+    )
+    assert response.json()["error"]["param"] == "continue_final_message"

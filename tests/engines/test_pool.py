@@ -1,0 +1,214 @@
+import asyncio
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+from yarl import URL
+
+from tests.support.gateway import events_of, free_port, in_thread, wait_for
+from tests.support.replica import FakeReplica
+from tests.support.replies import joined
+from tests.support.requests import THINK, assistant, schema_format, system, user
+from tokenway.engines import pool
+from tokenway.engines.routing import pick
+
+THOUGHT, ANSWER = "One two 🦉 three four five six seven", '{"numbers": [1, 2, 3, 4, 5, 6, 7]}'
+SCRIPT = f"{THOUGHT}</think>{ANSWER}"
+QUICK = {"health_interval": 0.1, "health_timeout": 1}
+
+
+@contextmanager
+def cluster(**options):
+    """A gateway, the replica that the test conversation goes to, and the other one."""
+    with (
+        FakeReplica("v32", SCRIPT) as one,
+        FakeReplica("v32", SCRIPT) as two,
+        in_thread("v32", upstream=[one.url, two.url + "/v1"], **QUICK | options) as client,
+    ):
+        client.chat()
+        first, second = (one, two) if one.requests else (two, one)
+        first.requests.clear()
+        yield client, first, second
+
+
+@pytest.mark.parametrize("fault", ["reset", "clean end", "abort", "silence", 500])
+def test_a_stream_outlives_its_replica(fault):
+    with cluster() as (client, first, second):
+        failovers = client.metric("tokenway_failovers_total")
+        first.fault, first.fault_after = fault, 4  # In the middle of the owl.
+        reply = joined(client.chunks(max_tokens=100, min_tokens=9, return_token_ids=True, **THINK))
+        (choice,), usage = reply["choices"], reply["usage"]
+        assert (choice["reasoning"], choice["content"], choice["token_ids"]) == (
+            THOUGHT,
+            ANSWER,
+            first.script,
+        )
+        (original,), (resumed,) = first.requests, second.requests
+        assert resumed["token_ids"] == original["token_ids"] + first.script[:4]
+        assert (
+            resumed["sampling_params"]["max_tokens"],
+            resumed["sampling_params"]["min_tokens"],
+        ) == (96, 5)
+        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (
+            len(original["token_ids"]),
+            len(first.script),
+        )
+        assert client.metric("tokenway_failovers_total") == failovers + 1
+
+
+def test_the_thinking_budget_is_not_reset_by_a_failover():
+    with cluster() as (client, first, _):
+        first.fault, first.fault_after = "reset", 6
+        usage = client.chat(thinking_token_budget=8, **THINK)["usage"]
+        assert usage["completion_tokens_details"]["reasoning_tokens"] == 8
+
+
+@pytest.mark.parametrize(("tokens", "survives"), [(3, True), (20, False)])
+def test_under_a_grammar_only_a_thought_can_be_continued(tokens, survives):
+    with cluster() as (client, first, second):
+        first.fault, first.fault_after = "reset", tokens
+        events = events_of(
+            client.try_chat(stream=True, **THINK, **schema_format({"type": "object"}))
+        )
+        assert ("error" not in events[-1]) == survives == bool(second.requests)
+
+
+def test_with_no_replica_left_a_stream_ends_in_an_error():
+    with cluster() as (client, first, second):
+        first.fault = second.fault = "clean end"
+        first.fault_after = second.fault_after = 3
+        *chunks, last = events_of(client.try_chat(stream=True))
+        assert last["error"]["code"] == "engine_unavailable"
+        assert not any(choice["finish_reason"] for chunk in chunks for choice in chunk["choices"])
+
+
+@pytest.mark.parametrize("fault", ["reset", "frozen", 429])
+def test_a_request_that_gets_no_token_is_tried_elsewhere(fault):
+    with cluster() as (client, first, _):
+        first.fault = fault
+        reply = client.chat(**THINK)
+        assert reply["choices"][0]["message"]["content"] == ANSWER
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 2
+
+
+def test_a_refusal_inside_a_200_stream_becomes_a_400():
+    with cluster(health_interval=60) as (client, first, second):
+        first.fault = 400
+        assert client.try_chat(stream=True).status_code == 400
+        assert second.requests == []
+
+
+@pytest.mark.parametrize("fault", ["clean end", "silence"])
+def test_a_replica_that_yields_no_tokens_leaves_the_rotation_and_returns(fault):
+    with FakeReplica("v32") as replica, in_thread("v32", upstream=[replica.url], **QUICK) as client:
+        series = f'tokenway_replica_healthy{{replica="{replica.url}"}}'
+        assert (client.status("/health"), client.metric(series)) == (200, 1)
+        replica.fault = fault
+        wait_for(lambda: client.status("/health") == 503)
+        assert (client.status("/live"), client.try_chat().status_code, client.metric(series)) == (
+            200,
+            503,
+            0,
+        )
+        replica.fault = None
+        wait_for(lambda: client.status("/health") == 200)
+        assert client.openai.models.list().data[0].max_model_len == 2000
+
+
+def test_a_replica_that_starts_later_is_picked_up():
+    port = free_port()
+    with in_thread("v32", upstream=[f"http://127.0.0.1:{port}"], **QUICK) as client:
+        assert client.status("/health") == 503
+        with FakeReplica("v32", port=port):
+            wait_for(lambda: client.status("/health") == 200)
+
+
+@pytest.mark.parametrize(
+    ("family", "fault", "key", "cause"),
+    [
+        ("r1", None, None, "another vocabulary"),
+        ("v32", "no route", None, "--enable-scale-out"),
+        ("v32", None, "k", "--upstream-api-key"),
+    ],
+)
+def test_an_unfit_replica_is_refused_with_the_cause(family, fault, key, cause):
+    with FakeReplica(family, key=key) as replica:
+        replica.fault = fault
+        with in_thread("v32", upstream=[replica.url]) as client:
+            response = client.try_chat()
+    assert (response.status_code, replica.requests) == (503, [])
+    assert cause in response.json()["error"]["message"]
+
+
+def test_replicas_get_their_own_key_not_the_clients():
+    with (
+        FakeReplica("v32", key="theirs") as replica,
+        in_thread(
+            "v32", upstream=[replica.url], upstream_api_key="theirs", api_key=["ours"]
+        ) as client,
+    ):
+        assert client.try_chat().status_code == 200
+
+
+def test_the_turns_of_a_conversation_stay_together_and_conversations_spread():
+    with cluster() as (client, first, _):
+        homes = set()
+        for number in range(16):
+            history, before = (
+                [system("Shared rules."), user(f"Topic {number}")],
+                len(first.requests),
+            )
+            for _ in range(3):
+                client.chat(messages=history, max_tokens=1)
+                history += [assistant("So."), user("More")]
+            homes.add(len(first.requests) - before)
+        assert homes == {0, 3}
+
+
+def test_a_name_with_many_addresses_is_many_replicas_and_may_change(monkeypatch):
+    addresses = ["127.0.0.2", "127.0.0.3"]
+
+    async def resolve(url):
+        return list(addresses)
+
+    monkeypatch.setattr(pool, "resolve", resolve)
+    with (
+        FakeReplica("v32", SCRIPT, addresses[0]) as one,
+        FakeReplica("v32", SCRIPT, addresses[1], one.port) as two,
+        in_thread("v32", upstream=[f"http://localhost:{one.port}"], **QUICK) as client,
+        ThreadPoolExecutor(16) as threads,
+    ):
+        one.delay = two.delay = 0.05
+        replies = [threads.submit(client.chat, messages=[user(str(n))], **THINK) for n in range(16)]
+        wait_for(lambda: len(one.requests) + len(two.requests) == 16)
+        assert one.requests
+        assert two.requests
+        addresses.pop(0)
+        one.fault = "silence"
+        assert {reply.result()["choices"][0]["message"]["content"] for reply in replies} == {ANSWER}
+        wait_for(lambda: one.url not in client.http.get("/metrics").text)
+
+
+def test_a_host_with_both_kinds_of_address_is_one_replica():
+    assert asyncio.run(pool.resolve(URL("http://localhost:1"))) == ["127.0.0.1"]
+
+
+def replicas(count):
+    return [SimpleNamespace(name=f"replica-{number}", in_flight=0) for number in range(count)]
+
+
+def test_losing_a_replica_moves_only_its_own_conversations():
+    group, keys = replicas(5), [b"%d" % number for number in range(500)]
+    before = {key: pick(group, key).name for key in keys}
+    after = {key: pick(group[:0:-1], key).name for key in keys}
+    assert {before[key] for key in keys if before[key] != after[key]} == {"replica-0"}
+    assert min(Counter(before.values()).values()) > 70
+
+
+def test_an_overloaded_replica_is_passed_over():
+    group = replicas(2)
+    for _ in range(200):
+        pick(group, b"one popular prefix").in_flight += 1
+    assert 100 < max(replica.in_flight for replica in group) <= 126

@@ -1,0 +1,191 @@
+"""Official vLLM, in process and as an upstream with either frontend."""
+
+import asyncio
+from contextlib import ExitStack
+from itertools import count
+from typing import NamedTuple
+
+import aiohttp
+import pytest
+
+from tests.support import models
+from tests.support.gateway import Client, Process, events_of, serve, wait_for
+from tests.support.replies import joined, summary
+from tests.support.requests import THINK, WEATHER, dsml, schema_format, user
+from tests.support.vllm import Script, gateway_with_vllm, vllm_server
+
+pytestmark = pytest.mark.vllm
+
+MODEL = "deepseek-v3.2"
+NUMBER = schema_format(
+    {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+)
+SEEDS = count(100, 10)
+
+
+class Stack(NamedTuple):
+    gateway: Process
+    script: Script
+
+    @property
+    def client(self) -> Client:
+        return self.gateway.client
+
+    def play(self, *scripts, **options):
+        """Returns a new seed, which plays the first script; the next seed plays the second."""
+        seed = next(SEEDS)
+        self.script.play(dict(enumerate(scripts, seed)), **options)
+        return seed
+
+
+@pytest.fixture(scope="module", params=["in process", "Python frontend", "Rust frontend"])
+def stack(request):
+    script = Script()
+    with ExitStack() as processes:
+        if request.param == "in process":
+            gateway = gateway_with_vllm(MODEL, script, "--", "--block-size", "32")
+        else:
+            rust = request.param == "Rust frontend"
+            replica = processes.enter_context(
+                vllm_server(MODEL, script, "--block-size", "32", rust=rust)
+            )
+            gateway = serve(MODEL, "--upstream", replica.client.url, "--health-interval", 1)
+        yield Stack(processes.enter_context(gateway).wait(), script)
+
+
+def test_the_engine_gets_the_rendered_ids_with_one_bos_and_every_value(stack):
+    values = {
+        "min_tokens": 1,
+        "top_k": 7,
+        "min_p": 0.125,
+        "presence_penalty": 0.5,
+        "frequency_penalty": 0.25,
+        "repetition_penalty": 1.5,
+        "temperature": 0.5,
+        "max_tokens": 9,
+    }
+    for extra in ({}, {"logit_bias": {"5": 2.0}}):
+        seed = stack.play("Hello there")
+        reply = stack.client.chat(
+            seed=seed, cache_salt="s", priority=3, logprobs=True, top_logprobs=2, **values, **extra
+        )
+        (added,) = stack.script.added(seed)
+        assert added["prompt_token_ids"] == stack.client.render()["token_ids"]
+        assert (added["prompt_token_ids"][0], added["prompt_token_ids"].count(0)) == (0, 1)
+        assert {name: added["sampling_params"][name] for name in values | extra} == values | extra
+        assert added["sampling_params"]["top_p"] == pytest.approx(0.95)
+        assert (added["cache_salt"], added["priority"]) == ("s", 3)
+        entries = reply["choices"][0]["logprobs"]["content"]
+        assert [entry["token"] for entry in entries[:2]] == ["Hello", " there"]
+        assert [top["logprob"] for top in entries[0]["top_logprobs"]] == [-0.5, -1.5]
+
+
+@pytest.mark.parametrize("tokens_per_step", [1, 3])
+def test_streamed_and_buffered_choices_agree(stack, tokens_per_step):
+    seed = stack.play(
+        "hm 🦉</think>On it." + dsml("get_weather", city="Paris"),
+        "no</think>Six",
+        tokens_per_step=tokens_per_step,
+    )
+    request = {"seed": seed, "n": 2, "tools": [WEATHER], "logprobs": True, **THINK}
+    first, second = whole = summary(stack.client.chat(**request))["choices"]
+    assert joined(stack.client.chunks(**request))["choices"] == whole
+    assert (first["reasoning"], first["calls"]) == ("hm 🦉", [("get_weather", '{"city": "Paris"}')])
+    assert (second["content"], second["finish_reason"]) == ("Six", "stop")
+
+
+def test_cached_tokens_are_reported_in_blocks_of_the_size_given_to_vllm(stack):
+    def cached(salt):
+        usage = stack.client.chat(messages=[user("word " * 110)], max_tokens=2, cache_salt=salt)[
+            "usage"
+        ]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached("a"), cached("a"), cached("b")] == [0, 96, 0]
+
+
+def test_prompt_logprobs_come_back(stack):
+    reply = stack.client.ok(
+        "/v1/completions", prompt=[0, 671, 12334], echo=True, logprobs=1, max_tokens=0
+    )
+    assert reply["choices"][0]["logprobs"]["token_logprobs"] == [None, -0.5, -0.5]
+
+
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        (NUMBER, '{"n": 1}', '{"n": "one"}'),
+        ({"tools": [WEATHER], "tool_choice": "required"}, dsml("get_weather", city="Paris"), "No."),
+    ],
+    ids=["schema", "required"],
+)
+def test_the_grammar_accepts_free_reasoning_and_then_only_what_is_valid(stack, fields, good, bad):
+    seed = stack.play(f"not JSON {{</think>{good}", f"not JSON {{</think>{bad}")
+    (choice,) = summary(stack.client.chat(seed=seed, **fields, **THINK))["choices"]
+    assert choice["reasoning"] == "not JSON {"
+    assert choice["content"] == good or choice["calls"]
+    assert stack.client.try_chat(seed=seed + 1, **fields, **THINK).status_code >= 500
+    assert stack.script.finish_reason(stack.script.added(seed + 1)[0]) == "error"
+
+
+def test_a_schema_that_vllm_cannot_compile_is_a_400_even_for_a_stream(stack):
+    assert (
+        stack.client.try_chat(
+            stream=True, **schema_format({"type": "string", "pattern": "("})
+        ).status_code
+        == 400
+    )
+
+
+def test_the_thinking_budget_needs_no_engine_set_up(stack):
+    seed = stack.play(" on" * 999, steps_per_second=200)
+    reply = stack.client.chat(
+        seed=seed, thinking_token_budget=8, max_tokens=200, stop=" on on", **THINK
+    )
+    first, second = stack.script.added(seed)
+    assert second["prompt_token_ids"] == first["prompt_token_ids"] + models.encode(
+        MODEL, " on" * 8 + "</think>"
+    )
+    assert reply["choices"][0]["message"]["reasoning"] == " on" * 8
+    wait_for(
+        lambda: [stack.script.finish_reason(added) for added in (first, second)] == ["abort"] * 2
+    )
+
+
+def test_a_thousand_clients_that_leave_leave_nothing_running(stack):
+    seed = stack.play(steps_per_second=10)
+
+    async def leave(http, number):
+        body = {"messages": [user(str(number))], "seed": seed, "stream": bool(number % 2)}
+        async with http.post(f"{stack.client.url}/v1/chat/completions", json=body) as response:
+            await response.read()
+
+    async def crowd():
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+            clients = [asyncio.create_task(leave(http, number)) for number in range(1000)]
+            await asyncio.to_thread(wait_for, lambda: len(stack.script.added(seed)) == 1000, 90)
+            for client in clients:
+                client.cancel()
+            await asyncio.wait(clients)
+
+    asyncio.run(crowd())
+    wait_for(lambda: stack.script.running() == 0, 60)
+    ids = {added["request_id"] for added in stack.script.added(seed)}
+    assert {r["reason"] for r in stack.script.records("finish") if r["request_id"] in ids} == {
+        "abort"
+    }
+    assert stack.client.metric("tokenway_requests_in_flight") == 0
+
+
+def test_a_crash_is_an_error_event_and_fails_the_right_probes(stack):
+    """Last, since it kills the engine."""
+    in_process = "--engine" in stack.gateway.popen.args
+    assert ("vllm:num_requests_running" in stack.client.http.get("/metrics").text) == in_process
+    seed = stack.play([100, 101, 102, -1], steps_per_second=10)
+    assert (
+        events_of(stack.client.try_chat(seed=seed, stream=True))[-1]["error"]["code"]
+        == "engine_unavailable"
+    )
+    wait_for(lambda: stack.client.status("/health") == 503, 30)
+    assert stack.client.try_chat().status_code == 503
+    assert stack.client.status("/live") == (503 if in_process else 200)
