@@ -91,11 +91,8 @@ class Batch:
             try:
                 if text.strip():
                     result = json.loads(text)
-                    done.add(
-                        result["error"]["line"]
-                        if result["custom_id"] is None
-                        else result["custom_id"]
-                    )
+                    error, custom_id = result["error"], result["custom_id"]
+                    done.add(error["line"] if custom_id is None else custom_id)
             except (ValueError, KeyError, TypeError):
                 raise SetupError(f"Line {number} of {target} is not a batch result.") from None
         return done

@@ -24,6 +24,8 @@ def parse_arguments(arguments: str) -> Json:
 @dataclass(frozen=True, slots=True)
 class Image:
     url: str
+    pixels: int = 0
+    """Known once the image has been loaded."""
 
 
 @dataclass(frozen=True, slots=True)

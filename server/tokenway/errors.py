@@ -22,6 +22,10 @@ class InvalidRequest(TokenwayError):
     code = "invalid_request"
 
 
+class UnsupportedParameter(InvalidRequest):
+    code = "unsupported_parameter"
+
+
 class ContextOverflow(InvalidRequest):
     code = "context_length_exceeded"
 

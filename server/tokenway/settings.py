@@ -77,6 +77,8 @@ class Limits(BaseModel):
     """The size of an image file."""
     max_image_pixels: PositiveInt = 40_000_000
     """The width times the height of an image."""
+    max_request_pixels: PositiveInt = 400_000_000
+    """The pixels of all images in a request, times `n`."""
 
 
 class PipelineSettings(BaseSettings, ModelSettings, Limits):

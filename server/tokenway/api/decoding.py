@@ -90,13 +90,12 @@ def validate(schema: type[B], raw: Any, limits: Limits) -> B:
             if field in _LIST_LIMITS:
                 check_limit(len(value), limits, _LIST_LIMITS[field], field)
             check_limit(1 + _depth(value), limits, "max_json_depth", field)
+    # Clients send null for "not set".
+    given = {key: value for key, value in raw.items() if value is not None}
     try:
-        # Clients send null for "not set".
-        return schema.model_validate(
-            {key: value for key, value in raw.items() if value is not None}
-        )
+        return schema.model_validate(given)
     except ValidationError as error:
-        raise _explain(error, raw) from None
+        raise _explain(error, given) from None
 
 
 def _explain(error: ValidationError, raw: Any) -> InvalidRequest:

@@ -46,7 +46,17 @@ ENDPOINTS = {
 }
 
 
+# The pipeline names fields as chat completions does.
+_RESPONSES_FIELDS = {
+    "messages": "input",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+}
+
+
 def error_body(path: str, error: TokenwayError) -> Json:
+    if path == "/v1/responses" and error.param and error.code != "unsupported_parameter":
+        error.param = _RESPONSES_FIELDS.get(error.param.partition("[")[0], error.param)
     return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
 
 

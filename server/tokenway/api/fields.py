@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from tokenway.errors import InvalidRequest
+from tokenway.errors import UnsupportedParameter
 from tokenway.settings import Truncation
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Body(BaseModel):
     def _refuse_unsupported(cls, raw: Any) -> Any:
         for name in cls.unsupported.keys() & raw.keys():
             if raw[name] not in cls.unsupported[name]:
-                raise InvalidRequest(
+                raise UnsupportedParameter(
                     f"`{name}` is not supported. {cls.advice.get(name, '')}".strip(), name
                 )
         return raw

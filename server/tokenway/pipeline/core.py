@@ -51,7 +51,7 @@ class Pipeline:
             return task
         if not self.model.template.value.takes_images:
             raise InvalidRequest("This model takes no images.", "messages")
-        return replace(task, source=await with_loaded_images(task.source, self.settings))
+        return replace(task, source=await with_loaded_images(task.source, task.n, self.settings))
 
     def prompts(self, task: Task, owner: str = "", *, must_fit: bool = True) -> list[Prompt]:
         """`owner` keeps one API key's remembered turns from another's."""
@@ -61,8 +61,8 @@ class Pipeline:
             task.sampling.get("max_tokens"),
             task.truncation or self.settings.truncation,
         )
-        if task.max_tokens_is_ceiling and window.truncation == "disabled":
-            window = replace(window, max_tokens=None)
+        if task.max_tokens_is_ceiling:
+            window = window.with_flexible_reply()
         return self._builder.build(task, window, owner)
 
     def job(self, task: Task, owner: str, arrival: float) -> Job:

@@ -28,16 +28,18 @@ warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
 
 
 async def with_loaded_images(
-    conversation: Conversation, settings: PipelineSettings
+    conversation: Conversation, choices: int, settings: PipelineSettings
 ) -> Conversation:
     check_limit(len(conversation.images), settings, "max_images", "images")
     messages = list(conversation.messages)
+    pixels = 0
     for index, message in enumerate(messages):
-        param = f"messages[{index}].content"
-        parts = [
-            await _load(part.url, settings, param) if isinstance(part, Image) else part
-            for part in message.parts
-        ]
+        param, parts = f"messages[{index}].content", list(message.parts)
+        for place, part in enumerate(parts):
+            if isinstance(part, Image):
+                image = parts[place] = await _load(part.url, settings, param)
+                pixels += image.pixels * choices  # The engine decodes it for each choice.
+                check_limit(pixels, settings, "max_request_pixels", param)
         messages[index] = replace(message, parts=tuple(parts))
     loaded = replace(conversation, messages=tuple(messages))
     # Most templates put tool results in call order, and the images must match their placeholders.
@@ -103,4 +105,6 @@ def _inspect(data: bytes, settings: PipelineSettings, param: str) -> Image:
         raise
     except Exception:  # Pillow's readers fail in many ways, and only on the caller's bytes.
         raise InvalidRequest("An image is damaged, or not PNG, JPEG, WebP or GIF.", param) from None
-    return Image(f"data:{kind};base64,{base64.b64encode(data).decode()}")
+    return Image(
+        f"data:{kind};base64,{base64.b64encode(data).decode()}", picture.width * picture.height
+    )

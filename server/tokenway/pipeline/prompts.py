@@ -1,9 +1,10 @@
 """The ids that the engine gets: rendered, replayed or truncated, and known to fit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
+from typing import Self
 
 from tokenway.conversation import Conversation
 from tokenway.errors import ContextOverflow, InvalidRequest
@@ -65,6 +66,12 @@ class Window:
         if self.max_tokens is None:
             return length - max(1, min(_DEFAULT_REPLY_ROOM, length // 4))
         return length - max(1, self.max_tokens)
+
+    def with_flexible_reply(self) -> Self:
+        """For a `max_tokens` that may shrink: it claims at most a quarter of the context."""
+        if self.truncation == "disabled" or not self.length or not self.max_tokens:
+            return replace(self, max_tokens=None)
+        return replace(self, max_tokens=min(self.max_tokens, self.length // 4))
 
     def overflow(self, prompt_tokens: int, *, exact: bool = True) -> ContextOverflow:
         return ContextOverflow(self.length or 0, prompt_tokens, self.max_tokens or 0, exact=exact)

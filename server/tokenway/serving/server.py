@@ -111,4 +111,6 @@ def run(settings: Settings, listener: socket.socket, parent: int | None = None) 
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # As a container's first process, we would otherwise ignore SIGTERM while the model loads.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     uvloop.run(_serve(settings, listener, parent))

@@ -1,0 +1,55 @@
+import pytest
+import schemathesis
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+
+from tests.support.gateway import NAME
+
+POSTS = [
+    "/v1/chat/completions",
+    "/v1/chat/completions/render",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/tokenize",
+    "/detokenize",
+]
+
+
+@pytest.fixture
+def client(gateway):
+    return gateway("v32", "hm</think>Hi")
+
+
+def test_every_body_is_described(client):
+    paths = client.http.get("/openapi.json").json()["paths"]
+    assert {
+        path for path, methods in paths.items() if "requestBody" in methods.get("post", {})
+    } == set(POSTS)
+    assert client.status("/docs") == 200
+
+
+@pytest.mark.parametrize("mode", GenerationMode)
+@pytest.mark.parametrize(
+    "route", [*(("POST", path) for path in POSTS), ("GET", "/v1/models/{id}")], ids=" ".join
+)
+def test_schemathesis_finds_no_server_error(client, route, mode):
+    method, path = route
+    operation = schemathesis.openapi.from_url(f"{client.url}/openapi.json")[path][method]
+
+    @settings(max_examples=25)
+    @given(operation.as_strategy(generation_mode=mode), st.randoms())
+    def check(case, random):
+        if isinstance(case.body, dict):
+            # Most requests would otherwise end at the model's name, or at the first bad option.
+            optional = set(case.body) - {"messages", "input", "prompt", "tokens", "max_tokens"}
+            case.body = {
+                k: v for k, v in case.body.items() if k not in optional or random.random() < 0.3
+            }
+            case.body["model"] = NAME
+        response = case.call(base_url=client.url)
+        assert response.status_code < 500, response.text
+
+    check()

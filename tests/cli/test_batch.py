@@ -1,0 +1,153 @@
+import asyncio
+import json
+import signal
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from tests.support import models
+from tests.support.engine import ScriptedEngine
+from tests.support.gateway import TOKENWAY, wait_for
+from tests.support.replica import FakeReplica
+from tests.support.requests import user
+from tokenway.batch import Batch
+from tokenway.errors import SetupError, Unavailable
+from tokenway.pipeline.core import Pipeline
+from tokenway.settings import BatchSettings
+
+
+def line(custom_id, url="/v1/chat/completions", **body):
+    request = {
+        "custom_id": custom_id,
+        "method": "POST",
+        "url": url,
+        "body": body or {"messages": [user("größe\u2028")]},
+    }
+    return json.dumps(request, ensure_ascii=False)
+
+
+def results(path):
+    return [json.loads(text) for text in path.read_bytes().splitlines()]
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run_batch(content, *scripts):
+        source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+        source.write_bytes(content if isinstance(content, bytes) else "\n".join(content).encode())
+        settings, model = BatchSettings(model="m"), models.model("qwen")
+        engine = ScriptedEngine(settings, model)
+        engine.play(*scripts)
+        with closing(Batch(source, target, settings)) as batch:
+            asyncio.run(batch.run(Pipeline(settings, model, engine), 1, lambda: None))
+        return results(target)
+
+    return run_batch
+
+
+def test_each_line_gets_its_protocols_reply(run):
+    lines = [
+        line("a"),
+        line("b", "/v1/completions", prompt="x"),
+        line("c", "/v1/responses", input="x"),
+    ]
+    chat, completion, response = (result["response"]["body"] for result in run(lines, "Hi"))
+    assert chat["choices"][0]["message"]["content"] == completion["choices"][0]["text"] == "Hi"
+    assert response["output"][0]["content"][0]["text"] == "Hi"
+
+
+def test_a_bad_line_gets_an_error_line_once_and_spoils_nothing(run):
+    lines = [
+        "{oops",
+        line("a"),
+        line("a"),
+        line("b", messages=[]),
+        line("c", "/v1/embeddings"),
+        "[]",
+        line("d"),
+    ]
+    content = "\n".join(lines).encode() + b'\n{"custom_id": "\xff"}'
+    for _ in range(2):
+        outcomes = [
+            (r["custom_id"], r["response"]["status_code"], r["error"] and r["error"]["line"])
+            for r in run(content)
+        ]
+        assert outcomes == [
+            (None, 400, 1),
+            ("a", 200, None),
+            (None, 400, 3),
+            ("b", 400, 4),
+            ("c", 400, 5),
+            (None, 400, 6),
+            ("d", 200, None),
+            (None, 400, 8),
+        ]
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r", "\n \n\n"])
+def test_a_file_as_people_save_it_reads_like_a_clean_one(run, newline):
+    content = (line("a") + newline + line("b") + newline).encode("utf-8-sig")
+    assert [(result["custom_id"], result["error"]) for result in run(content)] == [
+        ("a", None),
+        ("b", None),
+    ]
+
+
+def test_utf16_is_refused_with_the_cure(run):
+    with pytest.raises(SetupError, match="Save it as UTF-8"):
+        run(line("a").encode("utf-16"))
+
+
+def test_losing_the_engine_leaves_the_rest_for_the_next_run(run):
+    lines = [line(name) for name in "abc"]
+    with pytest.raises(Unavailable):
+        run(lines, "Hi", [Unavailable("Gone.")])
+    assert [(result["custom_id"], result["error"]) for result in run(lines[::-1])] == [
+        ("a", None),
+        ("c", None),
+        ("b", None),
+    ]
+
+
+@pytest.mark.parametrize("kept_bytes", [5, 60, -1])
+def test_a_half_written_line_is_done_again(run, tmp_path, kept_bytes):
+    first, _ = run([line("a"), line("b")])
+    one, two = (tmp_path / "out.jsonl").read_bytes().splitlines(keepends=True)
+    (tmp_path / "out.jsonl").write_bytes(one + two[:kept_bytes])
+    again, second = run([line("a"), line("b")])
+    assert (again, second["custom_id"]) == (first, "b")
+
+
+@pytest.mark.parametrize("content", ["my notes", line("a") + "\n"])
+def test_a_file_that_is_no_batch_output_is_left_alone(run, tmp_path, content):
+    (tmp_path / "out.jsonl").write_text(content)
+    with pytest.raises(SetupError, match="not a batch result"):
+        run([line("a")])
+    assert (tmp_path / "out.jsonl").read_text() == content
+
+
+def test_the_command_resumes_after_being_killed(tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("".join(line(str(number)) + "\n" for number in range(60)))
+    with FakeReplica("qwen") as replica:
+        replica.delay = 0.05
+        command = [
+            *TOKENWAY,
+            "batch",
+            models.folder("qwen"),
+            source,
+            target,
+            "--upstream",
+            replica.url,
+            "--concurrency",
+            "4",
+        ]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
+            wait_for(lambda: target.exists() and target.read_bytes().count(b"\n") >= 8, 100)
+            first.send_signal(signal.SIGKILL)
+        done = len(results(target))
+        second = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert f"{done} done before, {60 - done} succeeded" in second.stderr
+    assert "60/60" in second.stderr
+    assert sorted(int(result["custom_id"]) for result in results(target)) == list(range(60))

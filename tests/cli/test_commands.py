@@ -1,0 +1,118 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import models
+from tests.support.gateway import TOKENWAY
+from tests.support.requests import user
+from tokenway.cli.flags import read_settings
+from tokenway.cli.main import parse_arguments
+from tokenway.errors import SetupError
+from tokenway.formats import report
+from tokenway.settings import BatchSettings, Settings
+
+REQUEST = {"messages": [user("a<|im_end|>\x1b[31mb")]}
+
+
+def run(*words, **options):
+    return subprocess.run([*TOKENWAY, *map(str, words)], capture_output=True, text=True, **options)
+
+
+def test_render_colours_and_counts_only_the_real_control_tokens():
+    environment = os.environ | {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": ""}
+    output = run(
+        "render", models.folder("qwen"), "-", input=json.dumps(REQUEST), env=environment
+    ).stdout
+    assert "a<|im_end|>\\x1b[31mb\x1b[1;36m<|im_end|>" in output
+    size = len(models.chat_format("qwen").render(REQUEST).token_ids)
+    assert f"{size} tokens, 3 of them control tokens" in output
+
+
+def test_render_as_json_prints_what_the_route_returns(gateway, tmp_path):
+    path = tmp_path / "request.json"
+    path.write_text(json.dumps(REQUEST, indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert json.loads(run("render", models.folder("qwen"), path, "--json").stdout) == gateway(
+        "qwen"
+    ).render(**REQUEST)
+
+
+def test_check_says_what_was_chosen_and_why():
+    output = run("check", models.folder("llama")).stdout
+    assert "llama3_json: it reads back the calls that the template writes" in output
+    assert "a plain encode() would double it" in output
+    assert "<|eot_id|> (tokenizer)" in output
+    assert "warning" not in output
+
+
+def test_check_warns_of_what_a_template_drops(tmp_path):
+    assert ["drops tools" in warning for warning in report.warnings(models.model("r1"))] == [True]
+    (tmp_path / "last.jinja").write_text("{{ messages[-1].content }}")
+    warnings = " ".join(
+        report.warnings(models.model("qwen", chat_template=str(tmp_path / "last.jinja")))
+    )
+    assert "drops system text" in warnings
+    assert "requests with tools are refused" in warnings
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--reasoning-parser", "nope"], "There is no reasoning parser 'nope'. Choose from:"),
+        (["--chat-template", "missing.jinja"], "Cannot read the template"),
+        (["--workers", "2"], "--workers needs --upstream"),
+        (["--upstream", "nowhere"], "--upstream:"),
+        (["--engine", "none", "--", "--tp", "2"], "Flags after --"),
+    ],
+)
+def test_a_mistake_at_start_up_is_one_line(flags, cause):
+    result = run("serve", models.folder("qwen"), "--port", 0, *flags, timeout=120)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert result.stderr.splitlines()[-1].startswith(f"tokenway: {cause}")
+
+
+def test_a_folder_without_a_tokenizer_and_a_taken_port_are_reported(tmp_path):
+    assert "Cannot load the tokenizer" in run("check", tmp_path).stderr
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Cannot listen on" in run("serve", tmp_path, "--port", taken.getsockname()[1]).stderr
+
+
+def test_flags_win_over_variables_and_the_rest_goes_to_the_engine(monkeypatch):
+    for name, value in {
+        "MODEL": "m",
+        "PORT": "1",
+        "REPLAY": "true",
+        "UPSTREAM": "http://a,http://b",
+    }.items():
+        monkeypatch.setenv(f"TOKENWAY_{name}", value)
+    settings = read_settings(
+        Settings, parse_arguments(["serve", "--port", "2", "--", "--port", "3"])
+    )
+    assert (settings.model, settings.port, settings.replay, settings.engine_args) == (
+        "m",
+        2,
+        True,
+        ["--port", "3"],
+    )
+    assert [url.host for url in settings.upstream] == ["a", "b"]
+    monkeypatch.setenv("TOKENWAY_PORT", "tcp://somewhere")
+    with pytest.raises(SetupError, match="TOKENWAY_PORT"):
+        read_settings(Settings, parse_arguments(["serve"]))
+
+
+def test_the_docs_name_every_flag():
+    docs = "".join(path.read_text(encoding="utf-8") for path in (models.ROOT / "docs").glob("*.md"))
+    names = {*Settings.model_fields, *BatchSettings.model_fields} - {"model", "engine_args"}
+    assert [name for name in names if f"`--{name.replace('_', '-')}" not in docs] == []
+
+
+def test_the_python_api_imports_neither_torch_nor_a_server():
+    program = (
+        f"import sys, tokenway; chat = tokenway.load({models.folder('qwen')!r});"
+        f"assert chat.render({REQUEST!r}).token_ids;"
+        "print(sorted({'torch', 'vllm', 'transformers', 'fastapi'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
