@@ -261,3 +261,10 @@ def test_a_text_only_model_refuses_images_without_fetching_them(gateway, site, f
 def test_a_text_only_engine_refuses_images(client, monkeypatch):
     monkeypatch.setattr(client.engine, "takes_images", False)
     assert "engine takes no images" in refusal(client, RED)
+
+
+def test_the_pixels_of_a_whole_request_are_limited(gateway):
+    client, square = gateway(vision.folder(), max_request_pixels=250), image(picture(size=(10, 10)))
+    assert client.try_chat(messages=[user([square] * 2)]).status_code == 200
+    for fields in ({"messages": [user([square] * 3)]}, {"messages": [user([square])], "n": 3}):
+        assert "--max-request-pixels" in client.try_chat(**fields).text

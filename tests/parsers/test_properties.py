@@ -12,8 +12,8 @@ from tests.support.strategies import json_values, texts
 
 FRAGMENTS = [
     *'{ } [ ] " : , ; \\ {"name": "get_weather" "arguments": "parameters":'.split(),
-    *["```", "```json"],
-    *"<function=get_weather> </function> <parameter=city> </parameter> to=functions.ls final".split(),
+    *["```", "```json", "final"],
+    *"<function=get_weather> </function> <parameter=city> </parameter> to=functions.ls".split(),
     *["\n", "\n\n", " ", "analysis", "function", "<｜DSML｜function_calls>", "</｜DSML｜invoke>"],
     *[
         '<｜DSML｜invoke name="f">',

@@ -42,14 +42,14 @@ class Script:
         return len(self.records("add")) - len(self.records("finish"))
 
 
-def vllm_server(model, script, *flags, rust=False, port=None, token_route=True):
+def vllm_server(model, script, *flags, rust=False, port=None, token_route=True, environment=None):
     """Starts a stock `vllm serve`. Call `wait()` on the result."""
     port = port or free_port()
     command = [Path(sys.executable).with_name("vllm"), "serve", models.folder(model)]
     command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", NAME]
     command += ["--enable-prompt-tokens-details", *(["--enable-scale-out"] if token_route else [])]
     frontend = {"VLLM_USE_RUST_FRONTEND": "1"} if rust else {}
-    return Process([*command, *flags], port, script.environment | frontend)
+    return Process([*command, *flags], port, script.environment | frontend | (environment or {}))
 
 
 def gateway_with_vllm(model, script, *flags):

@@ -90,6 +90,15 @@ def test_a_tool_may_be_called_think():
     assert rendered.token_ids == models.encode("qwen", rendered.prompt)
 
 
+def test_a_key_that_resembles_a_marker_is_still_sorted_and_looked_up_as_it_is(tmp_path):
+    path = tmp_path / "template.jinja"
+    path.write_text("{% for key, _ in words | dictsort %}{{ key }} {% endfor %}{{ words.think }}")
+    words = {"z": 1, "think_hard": 2, "think": 3, "a": 4}
+    request = {"messages": [user("a")], "chat_template_kwargs": {"words": words}}
+    prompt = models.chat_format("qwen", chat_template=str(path)).render(request).prompt
+    assert prompt == "a think think_hard z 3"
+
+
 def test_only_a_leading_thought_in_assistant_content_keeps_its_tags():
     history = [user("Go"), assistant("<think>a</think>b</think>"), user("More")]
     assert controls("qwen", {"messages": history}).count("</think>") == 1

@@ -43,6 +43,7 @@ class Visit:
         self.stream_failure: Callable[[TokenwayError], bytes] | None = None
         """Once a stream is open, an error has to be one of its events."""
         self.cause: Exception | None = None
+        self.is_over = False
         self.limit = asyncio.timeout(None)
 
     async def send(self, message: Message) -> None:
@@ -55,7 +56,7 @@ class Visit:
 
     def interrupt(self, cause: Exception) -> None:
         """Cancels the work, wherever it is, as if it had raised `cause`."""
-        if self.cause is None:
+        if self.cause is None and not self.is_over:
             self.cause = cause
             self.limit.reschedule(0)
 
@@ -129,6 +130,7 @@ class FrontDoor:
         except TimeoutError as error:
             raise visit.cause or error from None
         finally:
+            visit.is_over = True
             visits.discard(visit)
             metrics.IN_FLIGHT.dec()
 

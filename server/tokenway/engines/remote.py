@@ -113,8 +113,8 @@ class Replica:
         reply = None
         with suppress(ValueError):
             reply = orjson.loads(await response.read())
-        if response.status in (401, 403, 404, 405):
-            raise Interrupted(_BAD_KEY if response.status < 404 else _NO_TOKEN_ROUTE)
+        if response.status in (401, 403, 404):  # Without the flag, Rust says 403 and Python 404.
+            raise Interrupted(_BAD_KEY if response.status == 401 else _NO_TOKEN_ROUTE)
         if response.status != 200 or reply is None:
             raise failure(response.status, reply)
         step = Step([])

@@ -9,22 +9,36 @@ from dataclasses import replace
 from typing import Any
 
 from tokenway.conversation import Conversation, Message, ResponseFormat, Tool, ToolCall
-from tokenway.tokens.marks import GUARD
+from tokenway.tokens.marks import GUARD, unguard
 from tokenway.tokens.patterns import any_of, prefixes
 from tokenway.tokens.vocabulary import Vocabulary
 
 INLINE_THOUGHT = re.compile(r"(\s*<think>)(.*?)(?:(</think>)(.*))?", re.DOTALL)
-# Templates look these up by name, so they must stay unmarked even beside a `<name>` token.
-_SCHEMA_WORDS = frozenset(
-    {"type", "name", "description", "parameters", "properties", "required", "items", "enum"}
-    | {"function", "string", "object", "array"}
-)
 
 
 class Guarded(str):
-    """Templates print dicts with `repr`, which would otherwise spell the mark out."""
+    """A marked string that templates compare, look up, sort and print as if it had no marks."""
 
     __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and unguard(self) == unguard(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(unguard(self))
+
+    def __lt__(self, other: str) -> bool:
+        return unguard(self) < unguard(other)
+
+    def __gt__(self, other: str) -> bool:
+        return unguard(self) > unguard(other)
+
+    def lower(self) -> str:
+        """Jinja sorts by this."""
+        return Guarded(super().lower())
 
     def __repr__(self) -> str:
         stand_in = next(c for c in map(chr, range(0x20000, 0x2A6D6)) if c not in self)
@@ -44,7 +58,7 @@ class Guard:
         self._head_ends = {head[-1] for head in self._heads}
         self._longest = max(map(len, controls), default=0)
         tails = {control[cut:] for control in controls for cut in (1, 2) if len(control) > cut + 1}
-        cores = {tail[:-1] for tail in tails} - _SCHEMA_WORDS
+        cores = {tail[:-1] for tail in tails}
         self._tail = re.compile(rf"{any_of(tails)}|{any_of(cores)}\Z")
 
     @staticmethod
