@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from tests.support.strategies import texts
 from tokenway.tokens.decoder import Decoder
 from tokenway.tokens.encoder import Encoder
 from tokenway.tokens.guard import Guard
+from tokenway.tokens.patterns import Splitter
 from tokenway.tokens.vocabulary import Vocabulary
 
 MAKERS = ["qwen3", "deepseek-v3.2", "gpt-oss", "llama-3.1", "mistral-7b-instruct-v0.3"]
@@ -128,3 +131,9 @@ def test_a_model_whose_pieces_spell_a_control_token_is_guarded():
     vocabulary = Vocabulary(tokenizer)
     ids = Encoder(vocabulary, 1 << 16).encode("<x>" + Guard(vocabulary).text("a<x>a"))
     assert ids.tolist() == [0, 4, 1, 2, 3, 4]
+
+
+@given(strings=st.sets(st.text("ab<", min_size=1, max_size=3)), text=st.text("ab<c"))
+def test_splitting_takes_the_leftmost_longest_string(strings, text):
+    longest_first = "|".join(sorted(strings, key=len, reverse=True)) or "(?!)"
+    assert Splitter(strings).split(text) == re.split(f"({longest_first})", text)

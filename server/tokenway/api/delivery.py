@@ -41,7 +41,9 @@ class Delivery(Response):
         listener = asyncio.ensure_future(receive())
         listener.add_done_callback(self._on_leaving)
         try:
-            await (self._stream() if self._writer.body.stream else self._reply())
+            # In a task of its own, so that a token does not resume every layer of the framework.
+            work = self._stream() if self._writer.body.stream else self._reply()
+            await asyncio.create_task(work)
         finally:
             listener.remove_done_callback(self._on_leaving)
             listener.cancel()

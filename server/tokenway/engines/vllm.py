@@ -6,6 +6,7 @@ import io
 from collections.abc import AsyncGenerator
 from typing import Any
 
+import numpy as np
 import PIL.Image
 import PIL.ImageOps
 from vllm import AsyncEngineArgs, SamplingParams
@@ -18,7 +19,8 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from tokenway.conversation import Image
 from tokenway.engines.base import Engine, EngineRequest, Step
-from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
+from tokenway.engines.vllm_outputs import Inbox, OutputLoop
+from tokenway.engines.vllm_params import refusal, sampling_params
 from tokenway.errors import (
     GenerationFailed,
     InvalidRequest,
@@ -27,7 +29,6 @@ from tokenway.errors import (
     TokenwayError,
     Unavailable,
 )
-from tokenway.sampling import Logprob
 
 _DEAD = "The vLLM engine has died."
 # These would change the prompt or the defaults behind the gateway's back, or do nothing.
@@ -56,8 +57,8 @@ class VllmEngine(Engine):
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(arguments))
         self.context_length = self._llm.model_config.max_model_len
         self.takes_images = self._llm.model_config.is_multimodal_model
-        # This also starts vLLM's output loop, which is what notices a dead engine.
-        await self._llm.get_supported_tasks()
+        self._outputs = OutputLoop(self._llm)
+        self._tasks = await self._llm.get_supported_tasks()
 
     async def close(self) -> None:
         if self._llm:
@@ -67,53 +68,63 @@ class VllmEngine(Engine):
         return _DEAD if self._llm.errored else None
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        sampling = request.sampling
-        outputs, finish = None, None
+        llm, inbox, core_id = self._llm, Inbox(request.sampling), None
         try:
-            # The queue behind `AsyncLLM.generate`, which saves a generator hop on every token.
-            outputs = await self._llm.add_request(
-                request.id,
-                await self._input(request),
-                self._params(request),
-                priority=request.priority,
-                reasoning_ended=True,
-            )
-            is_first = True
-            while not finish:
-                output = outputs.get_nowait() or await outputs.get()
-                choice = output.outputs[0]
-                finish = choice.finish_reason
-                step = Step(choice.token_ids, None, finish and check_finish(finish))
-                if sampling.logprobs is not None:
-                    step.logprobs = _logprobs(choice.token_ids, choice.logprobs, sampling.logprobs)
-                if is_first:
-                    is_first = False
-                    step.cached_tokens = output.num_cached_tokens
-                    step.prompt_tokens = len(output.prompt_token_ids)
-                    if (count := sampling.prompt_logprobs) is not None:
-                        ids, rows = output.prompt_token_ids[1:], output.prompt_logprobs[1:]
-                        step.prompt_logprobs = _logprobs(ids, rows, count)
+            core_request = await self._core_request(request)
+            if llm.errored:
+                raise EngineDeadError
+            llm.check_admission(request_id=core_request.request_id)
+            core_id, prompt_tokens = core_request.request_id, len(core_request.prompt_token_ids)
+            self._outputs.inboxes[core_id] = inbox
+            llm.output_processor.add_request(core_request, None, None, 0, inbox)
+            # As an array the ids are sent without becoming a Python object each.
+            core_request.prompt_token_ids = np.asarray(core_request.prompt_token_ids, np.int32)
+            await llm.engine_core.add_request_async(core_request)
+            while True:
+                if news := inbox.news():
+                    await news
+                step = inbox.take()
+                if request.images:
+                    step.prompt_tokens = prompt_tokens
                 yield step
+                if step.finish:
+                    return
         except (VLLMError, EngineDeadError, ValueError) as error:
             raise _translate(error) from error
         finally:
-            if outputs is not None and not finish and not self._llm.errored:
-                await self._llm.abort(outputs.request_id, internal=True)
+            if core_id is not None:
+                del self._outputs.inboxes[core_id]
+                if not inbox.is_done and not llm.errored:
+                    await llm.abort(core_id, internal=True)
+
+    async def _core_request(self, request: EngineRequest) -> Any:
+        if request.images:
+            prompt = await self._expand_images(request)
+        else:
+            # vLLM checks ids one by one. We have checked the length, and the largest id will do.
+            largest = int(np.asarray(request.prompt).max())
+            prompt = tokens_input([largest], cache_salt=request.cache_salt)
+        processor = self._llm.input_processor
+        core_request = processor.process_inputs(
+            request.id, prompt, self._params(request), self._tasks, priority=request.priority
+        )
+        processor.assign_request_id(core_request)
+        core_request.reasoning_ended = True
+        if not request.images:
+            core_request.prompt_token_ids = request.prompt
+        return core_request
 
     def _params(self, request: EngineRequest) -> Any:
         params = {"max_tokens": None, **sampling_params(request, self.model.vocabulary)}
         if wanted := params.get("structured_outputs"):
             params["structured_outputs"] = StructuredOutputsParams(**wanted)
         return SamplingParams(
-            **params, detokenize=False, output_kind=RequestOutputKind.DELTA, skip_clone=True
+            **params, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, skip_clone=True
         )
 
-    async def _input(self, request: EngineRequest) -> Any:
-        ids = request.prompt.tolist()
-        if not request.images:
-            return tokens_input(ids, cache_salt=request.cache_salt)
+    async def _expand_images(self, request: EngineRequest) -> Any:
         images = await asyncio.to_thread(lambda: [_open(image) for image in request.images])
-        prompt = {"prompt_token_ids": ids, "multi_modal_data": {"image": images}}
+        prompt = {"prompt_token_ids": list(request.prompt), "multi_modal_data": {"image": images}}
         salt = {"cache_salt": request.cache_salt} if request.cache_salt else {}
         (expanded,) = await self._llm.renderer.render_cmpl_async([prompt | salt])
         return expanded
@@ -128,13 +139,6 @@ def _open(image: Image) -> PIL.Image.Image:
     # Transparency becomes white, as it does on a vLLM server.
     white = PIL.Image.new("RGBA", picture.size, "white")
     return PIL.Image.alpha_composite(white, picture).convert("RGB")
-
-
-def _logprobs(token_ids: list[int], rows: Any, count: int) -> list[Logprob]:
-    return [
-        to_logprob(token_id, ((id, entry.logprob) for id, entry in row.items()), count)
-        for token_id, row in zip(token_ids, rows or (), strict=False)
-    ]
 
 
 def _translate(error: Exception) -> TokenwayError:

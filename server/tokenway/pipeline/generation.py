@@ -123,7 +123,7 @@ class Generation:
 
     def _note_prompt(self, step: Step) -> None:
         self.prompt_tokens = step.prompt_tokens or self.prompt_tokens
-        self._delta.prompt_logprobs = step.prompt_logprobs
+        self._delta.prompt_logprobs = step.prompt_logprobs or self._delta.prompt_logprobs
 
     def _read(self, step: Step) -> None:
         now = time.monotonic()

@@ -18,10 +18,11 @@ from tokenway.api.app import create_app
 from tokenway.api.front_door import Traffic
 from tokenway.errors import SetupError
 from tokenway.pipeline.core import Pipeline, open_pipeline
-from tokenway.settings import Settings
+from tokenway.settings import MIB, Settings
 
 logger = logging.getLogger(__name__)
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEEP_ALIVE_SECONDS = 75
 """Longer than a load balancer's usual minute, so that it is the one to close."""
 
@@ -78,12 +79,17 @@ class Server(uvicorn.Server):
 
 
 def _settle() -> None:
-    """Gives back what loading took, and hides what stays from the garbage collector."""
+    """Gives back what loading took, and tunes memory for short-lived megabyte strings."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)  # At the default of 700, one long history triggers several passes.
     if sys.platform == "linux":
-        with suppress(AttributeError):  # Only glibc has it.
-            ctypes.CDLL(None).malloc_trim(0)
+        with suppress(AttributeError):  # Only glibc has these.
+            libc = ctypes.CDLL(None)
+            libc.malloc_trim(0)
+            # Otherwise each prompt's pages go back to the kernel, to be faulted in for the next.
+            libc.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+            libc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
 
 
 async def _serve(settings: Settings, listener: socket.socket, parent: int | None) -> None:

@@ -79,7 +79,7 @@ class _DeepSeek(Template):
         messages = list(conversation.messages)
         if not messages[0].is_instruction:
             messages.insert(0, Message("system"))
-        return BOS + "".join(self._write(conversation, messages))
+        return "".join([BOS, *self._write(conversation, messages)])
 
     @abstractmethod
     def _write(self, conversation: Conversation, messages: Sequence[Message]) -> list[str]:

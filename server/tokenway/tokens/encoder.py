@@ -1,6 +1,5 @@
 """Guarded prompt text to token ids."""
 
-import re
 import sys
 import threading
 from array import array
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cachetools import LRUCache
 
 from tokenway.tokens.marks import GUARD, unguard
-from tokenway.tokens.patterns import any_of
+from tokenway.tokens.patterns import Splitter
 from tokenway.tokens.plain import PlainEncoder
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -50,12 +49,7 @@ class Encoder:
         self._strip_before = {token.content for token in added.values() if token.lstrip}
         self._strip_after = {token.content for token in added.values() if token.rstrip}
         # A token of one character has no inside, so the guard's mark follows it.
-        singles = any_of(text for text in self._ids if len(text) == 1)
-        longer = any_of(text for text in self._ids if len(text) > 1)
-        has_singles = any(len(text) == 1 for text in self._ids)
-        self._split = re.compile(
-            f"({longer}|{singles}(?!{GUARD}))" if has_singles else f"({longer})"
-        )
+        self._split = Splitter(self._ids, single_suffix=f"(?!{GUARD})")
         self._cache: LRUCache[str, tuple[Ids, int]] = LRUCache(cache_bytes, lambda entry: entry[1])
         self._lock = threading.Lock()
         self._spells_controls = any(

@@ -54,8 +54,7 @@ class Guard:
             for first in sorted({control[0] for control in controls})
         ]
         # A value can also complete a control string with what the template puts around it.
-        self._heads = prefixes(controls)
-        self._head_ends = {head[-1] for head in self._heads}
+        self._head = re.compile(rf"{any_of(prefixes(controls))}\Z")
         self._longest = max(map(len, controls), default=0)
         tails = {control[cut:] for control in controls for cut in (1, 2) if len(control) > cut + 1}
         cores = {tail[:-1] for tail in tails}
@@ -75,9 +74,7 @@ class Guard:
     def text(self, text: str) -> str:
         marked = self.inside(text)
         body = marked.rstrip()
-        if body[-1:] in self._head_ends and any(
-            body[-length:] in self._heads for length in range(1, self._longest)
-        ):
+        if self._head.search(body, max(0, len(body) - self._longest)):
             marked = body + GUARD + marked[len(body) :]
         if self._tail.match(marked):
             marked = GUARD + marked

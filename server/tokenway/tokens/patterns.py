@@ -1,4 +1,4 @@
-"""A regular expression for many literal strings."""
+"""Searching for many literal strings at once."""
 
 import re
 from collections.abc import Iterable
@@ -22,3 +22,35 @@ def any_of(strings: Iterable[str]) -> str:
 def prefixes(strings: Iterable[str]) -> set[str]:
     """Every beginning of the strings that is neither empty nor the whole."""
     return {string[:end] for string in strings for end in range(1, len(string))}
+
+
+class Splitter:
+    """Splits a text at literal strings, as `re.split` with one group would."""
+
+    _MOST_PASSES = 4
+
+    def __init__(self, strings: Iterable[str], single_suffix: str = "") -> None:
+        """`single_suffix` is a pattern that must follow a string of one character."""
+        groups = [list(group) for _, group in groupby(sorted(strings), lambda string: string[0])]
+        sources = [
+            any_of(group)
+            if len(group[0]) > 1
+            else f"{any_of(group[1:])}|{re.escape(group[0])}{single_suffix}"
+            for group in groups
+        ]
+        self._all = re.compile(f"({'|'.join(sources) or '(?!)'})")
+        # `re` searches for one first character many times faster than for any of several.
+        is_worth_it = 1 < len(sources) <= self._MOST_PASSES
+        self._passes = [re.compile(source) for source in sources] if is_worth_it else []
+
+    def split(self, text: str) -> list[str]:
+        if not self._passes:
+            return self._all.split(text)
+        pieces: list[str] = []
+        position = 0
+        for start, end in sorted([m.span() for one in self._passes for m in one.finditer(text)]):
+            if start < position:  # Two strings overlap, and only one search can say which wins.
+                return self._all.split(text)
+            pieces += (text[position:start], text[start:end])
+            position = end
+        return [*pieces, text[position:]]

@@ -1,0 +1,129 @@
+"""Takes tokens straight from vLLM's engine core.
+
+`AsyncLLM` builds several objects for every token and updates dozens of metrics on every step. This
+replaces its output loop. vLLM's output processor still sees everything, so its bookkeeping and its
+metrics stay right, but it is asked for no output until the end. These are internals of vLLM 0.35.
+"""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.metrics.stats import IterationStats
+
+from tokenway.engines.base import Step
+from tokenway.engines.vllm_params import check_finish, to_logprob
+from tokenway.sampling import Logprob, Sampling
+
+logger = logging.getLogger(__name__)
+
+_METRICS_SECONDS = 0.2
+"""Recording many steps in one go takes a fraction of the time of recording each as it comes."""
+
+
+class Inbox:
+    """One request's unread tokens, merged while the reader is behind."""
+
+    __slots__ = ("_error", "_finish", "_sampling", "_step", "_waiter", "is_done")
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._step: Step | None = None
+        self._finish: str | None = None
+        self._error: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self.is_done = False
+        """Whether the engine has finished with the request."""
+
+    def receive(self, output: Any) -> None:
+        step = self._step = self._step or Step([])
+        step.token_ids += output.new_token_ids
+        if (count := self._sampling.logprobs) is not None and output.new_logprobs is not None:
+            step.logprobs = [*(step.logprobs or ()), *_logprobs(output.new_logprobs, count)]
+        if (scores := output.new_prompt_logprobs_tensors) is not None:
+            step.prompt_logprobs = _logprobs(scores, self._sampling.prompt_logprobs or 0)
+        if output.prefill_stats is not None:
+            step.cached_tokens = output.prefill_stats.num_cached_tokens
+        if output.finish_reason is not None:
+            self._finish, self.is_done = str(output.finish_reason), True
+        self._wake()
+
+    def put(self, final: Any) -> None:
+        """Called by vLLM's output processor, with an error or with a last output that we have."""
+        if isinstance(final, Exception):
+            self._error, self.is_done = final, True
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def news(self) -> "asyncio.Future[None] | None":
+        """What to wait for, if there is nothing to take yet."""
+        if self._step or self._error:
+            return None
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def take(self) -> Step:
+        step, self._step = self._step, None
+        if step is None or (self._error and self._finish):
+            raise self._error or RuntimeError("there is nothing to take")
+        if self._finish:
+            step.finish = check_finish(self._finish)
+        return step
+
+
+def _logprobs(table: Any, count: int) -> Sequence[Logprob]:
+    """Each row holds the token itself and then the likeliest ones."""
+    rows = zip(table.logprob_token_ids.tolist(), table.logprobs.tolist(), strict=True)
+    return [to_logprob(ids[0], zip(ids, values, strict=True), count) for ids, values in rows]
+
+
+class OutputLoop:
+    def __init__(self, llm: Any) -> None:
+        self._llm = llm
+        self._unrecorded: list[tuple[Any, Any, int]] = []
+        self.inboxes: dict[str, Inbox] = {}
+        # Replacing it before it has first run. `llm.errored` goes by this task.
+        llm.output_handler.cancel()
+        llm.output_handler = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        llm = self._llm
+        try:
+            while True:
+                batch = await llm.engine_core.get_output_async()
+                if unwanted := self._process(batch):
+                    await llm.engine_core.abort_requests_async(unwanted)
+        except Exception as error:
+            if not isinstance(error, EngineDeadError):
+                logger.exception("reading vLLM's outputs failed")
+            llm.output_processor.propagate_error(EngineDeadError())
+
+    def _process(self, batch: Any) -> Any:
+        llm, inboxes, outputs = self._llm, self.inboxes, batch.outputs
+        for output in outputs:
+            if inbox := inboxes.get(output.request_id):
+                inbox.receive(output)
+            if output.mm_cache_miss_hashes:
+                llm.renderer.queue_mm_cache_invalidations(output.mm_cache_miss_hashes)
+            # We have them; the processor would only build its own copy.
+            output.new_logprobs = output.new_prompt_logprobs_tensors = None
+        stats = IterationStats() if outputs and llm.collect_stats else None
+        processed = llm.output_processor.process_outputs(outputs, batch.timestamp, stats)
+        llm.output_processor.update_scheduler_stats(batch.scheduler_stats)
+        if llm.logger_manager:
+            if not self._unrecorded:
+                asyncio.get_running_loop().call_later(_METRICS_SECONDS, self._record)
+            self._unrecorded.append((batch.scheduler_stats, stats, batch.engine_index))
+        return processed.reqs_to_abort
+
+    def _record(self) -> None:
+        steps, self._unrecorded = self._unrecorded, []
+        image_cache = self._llm.renderer.stat_mm_cache()
+        for scheduler_stats, stats, engine in steps:
+            self._llm.logger_manager.record(scheduler_stats, stats, image_cache, engine)
+            image_cache = None
