@@ -25,7 +25,7 @@ FIRST_TOKEN = Histogram(
 )
 INTER_TOKEN = Histogram(
     "tokenway_inter_token_latency_seconds",
-    "Between two deliveries of tokens from the engine.",
+    "Between two tokens. Tokens that arrive together count once, with their average.",
     buckets=(0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 1, 5, 30),
 )
 PROMPT_TOKENS = Counter("tokenway_prompt_tokens_total", "Prompt tokens, cached ones included.")

@@ -91,6 +91,7 @@ class GenerationBody(Body):
         sampling |= {name: getattr(self, name) for name in _SAMPLING}
         return {
             "sampling": {name: value for name, value in sampling.items() if value is not None},
+            "is_streamed": self.stream,
             "cache_salt": self.cache_salt,
             "cache_key": self.prompt_cache_key,
             "priority": self.priority,

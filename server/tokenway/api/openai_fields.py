@@ -9,7 +9,7 @@ from tokenway.conversation import ResponseFormat
 from tokenway.formats.reader import TextRules
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(BaseModel, frozen=True):  # pydantic copies a default that is not frozen.
     include_usage: bool | None = None
 
 

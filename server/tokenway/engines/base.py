@@ -28,6 +28,8 @@ class EngineRequest:
     priority: int = 0
     affinity: bytes = b""
     """Equal for the turns of one conversation."""
+    is_watched: bool = True
+    """If false, nobody needs the tokens between the first and the last as they come."""
     avoid: Sequence[str | None] = ()
     """Replicas that have already failed this generation."""
 

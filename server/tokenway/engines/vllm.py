@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
-from vllm import AsyncEngineArgs, SamplingParams
+from vllm import AsyncEngineArgs, SamplingParams, envs
 from vllm.exceptions import GracefulHTTPError, VLLMClientError, VLLMError
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -57,6 +57,7 @@ class VllmEngine(Engine):
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(arguments))
         self.context_length = self._llm.model_config.max_model_len
         self.takes_images = self._llm.model_config.is_multimodal_model
+        envs.enable_envs_cache()
         self._outputs = OutputLoop(self._llm)
         self._tasks = await self._llm.get_supported_tasks()
 
@@ -68,7 +69,7 @@ class VllmEngine(Engine):
         return _DEAD if self._llm.errored else None
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        llm, inbox, core_id = self._llm, Inbox(request.sampling), None
+        llm, inbox, core_id = self._llm, Inbox(request), None
         try:
             core_request = await self._core_request(request)
             if llm.errored:

@@ -13,9 +13,9 @@ from typing import Any
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.stats import IterationStats
 
-from tokenway.engines.base import Step
+from tokenway.engines.base import EngineRequest, Step
 from tokenway.engines.vllm_params import check_finish, to_logprob
-from tokenway.sampling import Logprob, Sampling
+from tokenway.sampling import Logprob
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +26,10 @@ _METRICS_SECONDS = 0.2
 class Inbox:
     """One request's unread tokens, merged while the reader is behind."""
 
-    __slots__ = ("_error", "_finish", "_sampling", "_step", "_waiter", "is_done")
-
-    def __init__(self, sampling: Sampling) -> None:
-        self._sampling = sampling
+    def __init__(self, request: EngineRequest) -> None:
+        self._sampling = request.sampling
+        self._is_watched = request.is_watched
+        self._is_awaited = True
         self._step: Step | None = None
         self._finish: str | None = None
         self._error: Exception | None = None
@@ -48,7 +48,9 @@ class Inbox:
             step.cached_tokens = output.prefill_stats.num_cached_tokens
         if output.finish_reason is not None:
             self._finish, self.is_done = str(output.finish_reason), True
-        self._wake()
+        if self._is_awaited or self.is_done:
+            self._is_awaited = self._is_watched
+            self._wake()
 
     def put(self, final: Any) -> None:
         """Called by vLLM's output processor, with an error or with a last output that we have."""
@@ -124,6 +126,27 @@ class OutputLoop:
     def _record(self) -> None:
         steps, self._unrecorded = self._unrecorded, []
         image_cache = self._llm.renderer.stat_mm_cache()
+        latest = {
+            engine: scheduler_stats for scheduler_stats, _, engine in steps if scheduler_stats
+        }
         for scheduler_stats, stats, engine in steps:
+            if scheduler_stats is not latest.get(engine) and _only_sets_gauges(scheduler_stats):
+                scheduler_stats = None
             self._llm.logger_manager.record(scheduler_stats, stats, image_cache, engine)
             image_cache = None
+
+
+def _only_sets_gauges(stats: Any) -> bool:
+    """True of most decoding steps, whose figures the next step overwrites."""
+    return stats is None or not (
+        stats.prefix_cache_stats.queries
+        or stats.num_preempted_reqs
+        or stats.connector_prefix_cache_stats
+        or stats.kv_cache_eviction_events
+        or stats.iteration_records
+        or stats.spec_decoding_stats
+        or stats.kv_connector_stats
+        or stats.ec_connector_stats
+        or stats.cudagraph_stats
+        or stats.perf_stats
+    )

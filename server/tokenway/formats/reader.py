@@ -38,11 +38,14 @@ class Reader:
         vocabulary = model.vocabulary
         strings = [*rules.stop, *(model.stop_strings if conversation else ())]
         self._stops = StopStrings(strings, include=rules.include_stop) if strings else None
+        one_call = conversation is not None and not conversation.parallel_calls
+        self.may_end_early = bool(strings) or one_call
+        """Whether the turn can be over before the engine thinks so."""
         self.out = Output(
             vocabulary,
             stops=self._stops,
             keep_special=rules.keep_special,
-            one_call=conversation is not None and not conversation.parallel_calls,
+            one_call=one_call,
         )
         self.parser: ReasoningParser
         if conversation is None:

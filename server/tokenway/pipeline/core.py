@@ -79,6 +79,14 @@ class Pipeline:
             affinity = task.cache_key.encode() if task.cache_key else prompt.affinity()
             for choice in range(task.n):
                 index = len(generations)
+                reader = Reader(
+                    self.model,
+                    prompt.conversation,
+                    prompt.ids,
+                    task.rules,
+                    frozenset(sampling.stop_token_ids),
+                    sampling.min_tokens,
+                )
                 request = EngineRequest(
                     f"{job_id}-{index}",
                     prompt.ids,
@@ -87,14 +95,9 @@ class Pipeline:
                     cache_salt=task.cache_salt,
                     priority=task.priority,
                     affinity=affinity,
-                )
-                reader = Reader(
-                    self.model,
-                    prompt.conversation,
-                    prompt.ids,
-                    task.rules,
-                    frozenset(sampling.stop_token_ids),
-                    sampling.min_tokens,
+                    is_watched=task.is_streamed
+                    or task.thinking_budget is not None
+                    or reader.may_end_early,
                 )
                 generation = Generation(
                     index, self.engine, request, task, reader, constraint, arrival

@@ -52,7 +52,7 @@ class Generation:
         self._task = task
         self._constraint = constraint
         self._last_step = arrival
-        self._latency = metrics.FIRST_TOKEN
+        self._has_started = False
         self._delta = Delta(index, [], [], [])
         self._forced: list[int] = []
         self._lost: list[str | None] = []
@@ -127,8 +127,11 @@ class Generation:
 
     def _read(self, step: Step) -> None:
         now = time.monotonic()
-        self._latency.observe(now - self._last_step)
-        self._latency, self._last_step = metrics.INTER_TOKEN, now
+        if self._has_started:
+            metrics.INTER_TOKEN.observe((now - self._last_step) / (len(step.token_ids) or 1))
+        else:
+            metrics.FIRST_TOKEN.observe(now - self._last_step)
+        self._has_started, self._last_step = True, now
         if step.cached_tokens and not self._lost and not self._forced:
             self.cached_tokens = step.cached_tokens
         if self._first_request.sampling.max_tokens == 0:

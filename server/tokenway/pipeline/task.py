@@ -23,6 +23,7 @@ class Task:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """The `Sampling` fields that the request sets."""
     n: int = 1
+    is_streamed: bool = False
     rules: TextRules = field(default_factory=TextRules)
     thinking_budget: int | None = None
     include_reasoning: bool = True

@@ -11,6 +11,8 @@ from tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_WORTH_THREADS = 2048
+"""Characters; a batch goes to a thread pool, which costs more than a short text does."""
 PROBE = (
     "It's 1234567.89  degrees,\tWE'LL see\r\n\n\n  def f(x):\n\treturn {'a': [1]}  \n",
     " größe Café Cafe\u0301 ﬁn\u00a0こんにちは 안녕 مرحبا नमस्ते 𠮷野家 🦙 👩‍👩‍👧 \x00\x7f\u200b",
@@ -64,6 +66,8 @@ class PlainEncoder:
         if self._fast:
             # It raises on a byte that the vocabulary lacks, which `tokenizers` skips.
             with suppress(ValueError):
+                if sum(map(len, texts)) < _WORTH_THREADS:
+                    return [array("I", self._fast.encode(text).ids) for text in texts]
                 data, bounds = self._fast.encode_batch_flat(list(texts))
                 ids = array("I", data)
                 return [ids[start:end] for start, end in pairwise(array("Q", bounds))]

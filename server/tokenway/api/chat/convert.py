@@ -38,7 +38,7 @@ def _conversation(body: ChatBody, model: Model) -> Conversation:
     mode = body.thinking.type if body.thinking else None
     return Conversation(
         tuple(_message(message, index) for index, message in enumerate(body.messages)),
-        tuple(tool.function.tool() for tool in body.tools),
+        tuple(tool.function for tool in body.tools),
         tool_choice="required" if isinstance(choice, NamedChoice) else choice,
         forced_tool=choice.function.name if isinstance(choice, NamedChoice) else None,
         parallel_calls=body.parallel_tool_calls,

@@ -1,8 +1,14 @@
 """The request."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    GetPydanticSchema,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from tokenway.api.fields import (
     MOST_LOGPROBS,
@@ -63,29 +69,24 @@ class ChatMessage(BaseModel):
     tool_call_id: str | None = None
 
 
-class Function(BaseModel, extra="allow"):
+class Function(BaseModel):
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    _as_sent: dict[str, Any]
 
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keep_as_sent(cls, raw: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        function = validate(raw)
-        function._as_sent = raw
-        return function
 
-    def tool(self) -> Tool:
-        """Templates print the definition, so it keeps the client's key order and gains no field."""
-        definition = {k: v for k, v in self._as_sent.items() if v is not None and k != "strict"}
-        return Tool(definition, bool(self.strict))
+def _as_sent(raw: Any, validate: ValidatorFunctionWrapHandler) -> Tool:
+    """Templates print the definition, so it keeps the client's key order and gains no field."""
+    strict = bool(validate(raw).strict)
+    return Tool({k: v for k, v in raw.items() if v is not None and k != "strict"}, strict)
 
 
 class ChatTool(BaseModel):
     type: Literal["function"] = "function"
-    function: Function
+    function: Annotated[
+        Tool, GetPydanticSchema(lambda _, schema_of: schema_of(Function)), WrapValidator(_as_sent)
+    ]
 
 
 class FunctionName(BaseModel):

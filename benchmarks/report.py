@@ -1,0 +1,76 @@
+"""The measured costs as tables and a chart."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+PYTHON, RUST = "vLLM Python", "vLLM Rust"
+IN_PROCESS, REMOTE = "tokenway in process", "tokenway remote"
+ROWS = {
+    "per streamed token, 64 streams": ("streams", "cpu_us_per_token", "µs"),
+    "per small request": ("small", "cpu_ms_per_request", "ms"),
+    "new turn on a 100k-token history": ("conversation", "turn_cpu_ms", "ms"),
+    "unseen 90k-token prompt": ("conversation", "cold_cpu_ms", "ms"),
+}
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [head, ["---"] * len(head), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def ratio(costs: dict, name: str, row: str) -> float:
+    workload, figure, _ = ROWS[row]
+    return costs[name][workload][figure] / costs[PYTHON][workload][figure]
+
+
+def costs_table(costs: dict) -> str:
+    rows = [
+        [
+            row,
+            *(
+                f"{ratio(costs, n, row):.3f} ({costs[n][workload][figure]:.1f} {unit})"
+                for n in costs
+            ),
+        ]
+        for row, (workload, figure, unit) in ROWS.items()
+    ]
+    # A frontend that lags merges tokens and looks cheap; one that does not parse, too.
+    for label, figure in (
+        ("events per token", "events_per_token"),
+        ("reasoning characters parsed", "reasoning_chars"),
+    ):
+        rows.append([label, *(f"{costs[name]['streams'][figure]:g}" for name in costs)])
+    return table(["CPU, as a ratio to vLLM Python", *costs], rows)
+
+
+def growth_table(costs: dict) -> str:
+    def growth(name: str, kind: str) -> str:
+        short, long = (costs[name][f"{kind}_{size}"] for size in ("1k", "16k"))
+        change = long["cpu_us_per_token"] / short["cpu_us_per_token"]
+        return f"{change:.2f} ({long['events_per_token']:g} events per token)"
+
+    names = (IN_PROCESS, REMOTE)
+    rows = [
+        ["per reasoning token, 16k against 1k", *(growth(name, "reasoning") for name in names)],
+        ["per argument token, 16k against 1k", *(growth(name, "argument") for name in names)],
+        [
+            "a prompt ten times as long",
+            *(f"{costs[name]['prompt_sizes']['growth']:.1f}" for name in names),
+        ],
+    ]
+    return table(["CPU, as a ratio", *names], rows)
+
+
+def draw(costs: dict, path: Path) -> None:
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    names = list(costs)[::-1]
+    colours = ["#1f77b4" if name.startswith("tokenway") else "#999999" for name in names]
+    for axes, row in zip(figure.subplots(2, 2, sharey=True).flat, ROWS, strict=True):
+        bars = axes.barh(names, [ratio(costs, name, row) for name in names], color=colours)
+        axes.bar_label(bars, fmt="%.2f", padding=3)
+        axes.set(title=row, xlim=(0, 1.15), xticks=[])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle("Frontend CPU as a ratio to vLLM's Python frontend (less is better)")
+    figure.savefig(path, dpi=110)
