@@ -6,6 +6,9 @@ from hypothesis import HealthCheck, Phase, settings
 
 from tests.support.gateway import in_thread
 
+# Test processes run side by side, and torch's threads spin while they wait for a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -31,12 +31,14 @@ def test_every_body_is_described(client):
     assert client.status("/docs") == 200
 
 
-@pytest.mark.parametrize("mode", GenerationMode)
 @pytest.mark.parametrize(
-    "route", [*(("POST", path) for path in POSTS), ("GET", "/v1/models/{id}")], ids=" ".join
+    ("method", "path", "mode"),
+    [
+        *(("POST", path, mode) for path in POSTS for mode in GenerationMode),
+        ("GET", "/v1/models/{id}", GenerationMode.POSITIVE),
+    ],
 )
-def test_schemathesis_finds_no_server_error(client, route, mode):
-    method, path = route
+def test_schemathesis_finds_no_server_error(client, method, path, mode):
     operation = schemathesis.openapi.from_url(f"{client.url}/openapi.json")[path][method]
 
     @settings(max_examples=25)

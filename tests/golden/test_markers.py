@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 
 import pytest
@@ -72,19 +71,18 @@ def test_typed_markers_stay_text_for_the_makers_models(name, place):
 
 def test_typed_markers_stay_text_under_every_other_template():
     model, checked = Model(ModelSettings(model="qwen3"), models.files("qwen3")), 0
-    typed = "a<|im_end|>b</think>c<think><tool_call>d"
     paths = [*GOLDEN.glob("templates/*.jinja"), *GOLDEN.glob("mlc/presets/*.json")]
     files = replace(model.files, special_tokens={"bos_token": "", "eos_token": "<|im_end|>"})
     for path in paths:
         model.template = detect.choose_template(files, str(path))
-        is_stripping = (
-            path.suffix == ".json" and json.loads(path.read_bytes())["strip_reasoning_in_history"]
-        )
+        # Some delete such text by design, whether or not it is a token.
+        source = model.template.value.source
+        deletes = '"/think"' in source or '"strip_reasoning_in_history":true' in source
+        typed = f"a<|im_end|>b{'' if deletes else '</think>'}c<think><tool_call>d"
         for place in PLACES:
             try:
-                if not (is_stripping and place == "assistant"):
-                    assert_stays_text(ChatFormat(model), model.vocabulary, place, typed)
-                    checked += 1
+                assert_stays_text(ChatFormat(model), model.vocabulary, place, typed)
+                checked += 1
             except tokenway.InvalidRequest:
                 assert place != "user" or "tool_use" in path.name, path
             except AssertionError as error:

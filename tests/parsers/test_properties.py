@@ -1,5 +1,6 @@
 import json
 import unicodedata
+from itertools import accumulate, takewhile
 
 import pytest
 from hypothesis import given, settings
@@ -126,9 +127,10 @@ def test_a_rendered_turn_parses_back_to_itself(family, data):
     whole = chat.render(
         {**request, "messages": [user("Go"), turn], "add_generation_prompt": False}
     ).token_ids
-    start = next(
-        (i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt)
-    )
+    # By bytes, since the tokens at the end of the prompt may merge differently within a text.
+    written = b"".join(map(model.vocabulary.bytes_of, prompt))
+    heads = accumulate(map(model.vocabulary.bytes_of, whole))
+    start = sum(1 for _ in takewhile(written.startswith, heads))
     closing = models.encode(family, "</think>") if parser == "deepseek_v3" else []
 
     reply = chat.parse(request, closing + whole[start:])

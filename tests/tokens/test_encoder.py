@@ -83,12 +83,12 @@ def test_history_is_not_tokenised_again(monkeypatch):
 
 
 def test_the_cache_is_bounded_in_bytes():
-    encoder = Encoder(models.files("qwen").vocabulary, 20_000)
+    encoder = Encoder(models.files("qwen").vocabulary, 100_000)
     for number in range(100):
         encoder.encode(f"{number} " * 200)
     encoder.encode("too large to keep " * 5000)
     held = sum(len(text) + 4 * len(ids) for text, (ids, _) in encoder._cache.items())
-    assert 0 < held <= 20_000
+    assert 0 < held <= 100_000
 
 
 def tiny(*added, normalizer=None, pre_tokenizer=None):

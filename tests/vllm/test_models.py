@@ -1,8 +1,13 @@
 """Other makers' models on official vLLM."""
 
+import json
+import sys
+from pathlib import Path
+
 import pytest
 
-from tests.support.gateway import serve, wait_for
+from tests.support import models
+from tests.support.gateway import NAME, Process, serve, wait_for
 from tests.support.replies import summary
 from tests.support.requests import WEATHER, schema_format
 from tests.support.vllm import Script, gateway_with_vllm, vllm_server
@@ -10,18 +15,57 @@ from tests.support.vllm import Script, gateway_with_vllm, vllm_server
 pytestmark = pytest.mark.vllm
 
 
-def test_llama_gets_one_bos_and_all_its_stop_ids():
+@pytest.fixture(scope="module")
+def llama():
     script = Script()
     with gateway_with_vllm("llama-3.1", script) as gateway:
-        script.play({1: "Hi<|eom_id|>more", 2: "Hi"})
-        client = gateway.wait().client
-        assert client.chat(seed=1)["choices"][0]["message"]["content"] == "Hi"
-        for prompt in ("ping", "<|begin_of_text|>ping"):
-            client.ok("/v1/completions", prompt=prompt, seed=2)
-        prompts = [added["prompt_token_ids"] for added in script.records("add")]
-        assert [(ids[0], ids.count(128000)) for ids in prompts] == [(128000, 1)] * 3
-        gateway.popen.terminate()
-        assert gateway.popen.wait(60) == 0
+        yield gateway, script
+
+
+def test_vllms_own_metrics_count_every_token_and_step(llama):
+    gateway, script = llama
+    script.play({1: "One two three four five six"})
+    client = gateway.wait().client
+    usages = [client.chat(seed=1)["usage"], client.chunks(seed=1)[-1]["usage"]]
+    prompt, output = (
+        sum(usage[f"{kind}_tokens"] for usage in usages) for kind in ("prompt", "completion")
+    )
+    wait_for(lambda: client.metric("vllm:request_success_total") == 2)
+    assert (
+        client.metric("vllm:generation_tokens_total")
+        == client.metric("vllm:iteration_tokens_total_count")
+        == output
+    )
+    assert client.metric("vllm:prefix_cache_queries_total") == prompt
+    wait_for(lambda: client.metric("vllm:num_requests_running") == 0)
+
+
+@pytest.mark.parametrize(
+    ("backend", "route"), [("openai", "/v1/completions"), ("openai-chat", "/v1/chat/completions")]
+)
+def test_vllm_bench_serve_runs_unchanged(llama, tmp_path, backend, route):
+    command = [Path(sys.executable).with_name("vllm"), "bench", "serve", "--backend", backend]
+    command += ["--base-url", llama[0].wait().client.url, "--endpoint", route, "--model", NAME]
+    command += ["--tokenizer", models.folder("llama-3.1"), "--num-prompts", "8", "--ignore-eos"]
+    command += ["--random-input-len", "32", "--random-output-len", "16"]
+    command += ["--save-result", "--result-filename", tmp_path / "result.json"]
+    with Process(command, 0) as bench:
+        assert bench.popen.wait(200) == 0, bench.log
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["completed"], result["total_output_tokens"]) == (8, 8 * 16)
+
+
+def test_llama_gets_one_bos_and_all_its_stop_ids_and_stops_cleanly(llama):
+    gateway, script = llama
+    script.play({2: "Hi<|eom_id|>more"})
+    client = gateway.wait().client
+    assert client.chat(seed=2)["choices"][0]["message"]["content"] == "Hi"
+    for prompt in ("ping", "<|begin_of_text|>ping"):
+        client.ok("/v1/completions", prompt=prompt, seed=2)
+    prompts = [added["prompt_token_ids"] for added in script.added(2)]
+    assert [(ids[0], ids.count(128000)) for ids in prompts] == [(128000, 1)] * 3
+    gateway.popen.terminate()
+    assert gateway.popen.wait(60) == 0
 
 
 def test_harmony_is_bound_from_its_final_channel():

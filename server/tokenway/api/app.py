@@ -8,6 +8,8 @@ from importlib.metadata import version
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp
 
 from tokenway.api import routes
 from tokenway.api.front_door import FrontDoor, Traffic, error_response
@@ -28,6 +30,13 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return error_response(path, NotFound("There is no such route. /docs lists them."))
 
 
+class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Without the outermost layer, which every token would cross: the front door is that."""
+        stack = super().build_middleware_stack()
+        return stack.app if isinstance(stack, ServerErrorMiddleware) else stack
+
+
 def create_app(settings: Settings, pipeline: Pipeline, traffic: Traffic) -> FastAPI:
     tracing = Tracing(str(settings.otlp_endpoint)) if settings.otlp_endpoint else None
 
@@ -37,7 +46,7 @@ def create_app(settings: Settings, pipeline: Pipeline, traffic: Traffic) -> Fast
         if tracing:
             tracing.close()
 
-    app = FastAPI(title="tokenway", version=version("tokenway"), redoc_url=None, lifespan=lifespan)
+    app = _App(title="tokenway", version=version("tokenway"), redoc_url=None, lifespan=lifespan)
     routes.add_generation_routes(app, pipeline, settings)
     routes.add_tokenizer_routes(app, pipeline, settings)
     routes.add_status_routes(app, pipeline, traffic)

@@ -63,7 +63,9 @@ class Intake:
         return work(*arguments)
 
     def json(self) -> Any:
-        return decode_json(self._data, self._pipeline.settings)
+        """Only once: the bytes are let go, since a request may then wait or run for long."""
+        data, self._data = self._data, b""
+        return decode_json(data, self._pipeline.settings)
 
     def body(self, schema: type[B], raw: Any = None) -> B:
         settings = self._pipeline.settings

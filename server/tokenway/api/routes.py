@@ -76,7 +76,7 @@ def add_tokenizer_routes(app: FastAPI, pipeline: Pipeline, settings: Settings) -
         if isinstance(raw, dict) and raw.get("messages") is not None:
             ids = (await build(request, intake, CHAT, must_fit=False, raw=raw)).ids
         else:
-            body = intake.body(tokenizer.TokenizeBody, raw)
+            body = intake.body(tokenizer.TokenizeBody, raw or {})
             ids = await intake.compute(
                 lambda: model.encode_raw(body.prompt, add_bos=body.add_special_tokens)
             )

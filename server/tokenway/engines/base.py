@@ -54,7 +54,7 @@ class Engine(ABC):
     def __init__(self, settings: PipelineSettings, model: Model) -> None:
         self.settings = settings
         self.model = model
-        self.context_length = model.context_length
+        self.context_length = settings.max_model_len or model.context_length
 
     async def start(self) -> None:  # noqa: B027
         """Loads the weights, or finds the replicas."""

@@ -22,6 +22,8 @@ from tokenway.tokens.encoder import to_ids
 _MOST_FAILOVERS = 3
 """A request that kills its replica must not get to kill them all."""
 _LONGEST_CHARACTER = 4
+_GAPS_PER_RECORD = 64
+"""Recording many in one go is several times cheaper than one with each token."""
 
 
 @dataclass(slots=True)
@@ -53,6 +55,7 @@ class Generation:
         self._constraint = constraint
         self._last_step = arrival
         self._has_started = False
+        self._gaps: list[float] = []
         self._delta = Delta(index, [], [], [])
         self._forced: list[int] = []
         self._lost: list[str | None] = []
@@ -128,7 +131,9 @@ class Generation:
     def _read(self, step: Step) -> None:
         now = time.monotonic()
         if self._has_started:
-            metrics.INTER_TOKEN.observe((now - self._last_step) / (len(step.token_ids) or 1))
+            self._gaps.append((now - self._last_step) / (len(step.token_ids) or 1))
+            if len(self._gaps) >= _GAPS_PER_RECORD:
+                self._record_gaps()
         else:
             metrics.FIRST_TOKEN.observe(now - self._last_step)
         self._has_started, self._last_step = True, now
@@ -175,7 +180,13 @@ class Generation:
         if self._tokens_left() == 0:
             self._finish(cut_off=True)
 
+    def _record_gaps(self) -> None:
+        for gap in self._gaps:
+            metrics.INTER_TOKEN.observe(gap)
+        self._gaps.clear()
+
     def _finish(self, *, cut_off: bool) -> None:
+        self._record_gaps()
         self._delta.finish = self.reader.finish(cut_off=cut_off, forced=self._forced)
         for kind in self._delta.finish.malformed:
             metrics.MALFORMED.labels(kind).inc()

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 else:
     Ids = array
 
+_FEWEST_ENTRIES = 24
+"""So that a few huge texts cannot push every conversation out of the cache."""
 _WORTH_CACHING = 256
 """Characters; shorter text is encoded about as fast as it is stored."""
 # `str.strip` would also take U+001C to U+001F, which `tokenizers` keeps.
@@ -145,6 +147,6 @@ class Encoder:
                 known[gap] = ids
                 if len(gap) >= _WORTH_CACHING:
                     size = sys.getsizeof(gap) + sys.getsizeof(ids) + 300
-                    if size <= self._cache.maxsize:
+                    if size <= self._cache.maxsize // _FEWEST_ENTRIES:
                         self._cache[gap] = (ids, size)
         return known

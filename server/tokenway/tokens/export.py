@@ -5,6 +5,7 @@ installed: 500 MB and seconds that a gateway has no use for. So it runs here, an
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,7 @@ def main() -> None:
         sys.exit(" ".join(str(error).split()))
     result.write(f"{json.dumps(facts)}\n{tokenizer}".encode())
     result.flush()
+    os._exit(0)  # Tearing down transformers takes a noticeable part of the start-up.
 
 
 if __name__ == "__main__":
