@@ -37,6 +37,8 @@ def read_lines(path: Path, limits: Limits) -> Iterator[Line]:
         for number, text in enumerate(file, 1):
             if "\0" in text and number == 1:
                 raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+            if number == 1 and text.lstrip().startswith("["):
+                raise SetupError(f"{path} is a JSON array. Write one request a line.")
             if not text.strip():
                 continue
             try:
@@ -54,6 +56,7 @@ def read_lines(path: Path, limits: Limits) -> Iterator[Line]:
                         "custom_id",
                     )
             except InvalidRequest as error:
+                error.message = error.message.replace("at line 1 column", "at column")
                 yield Line(number, None, error)
             else:
                 yield Line(number, custom_id, request)

@@ -94,9 +94,17 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(run, newline):
     ]
 
 
-def test_utf16_is_refused_with_the_cure(run):
-    with pytest.raises(SetupError, match="Save it as UTF-8"):
-        run(line("a").encode("utf-16"))
+@pytest.mark.parametrize(
+    ("content", "cure"),
+    [
+        (line("a").encode("utf-16"), "Save it as UTF-8"),
+        (["[", line("a"), "]"], "one request a line"),
+    ],
+    ids=["UTF-16", "array"],
+)
+def test_a_file_in_another_format_is_refused_with_the_cure(run, content, cure):
+    with pytest.raises(SetupError, match=cure):
+        run(content)
 
 
 def test_losing_the_engine_leaves_the_rest_for_the_next_run(run):
