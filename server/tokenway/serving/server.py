@@ -79,10 +79,12 @@ class Server(uvicorn.Server):
 
 
 def _settle() -> None:
-    """Gives back what loading took, and tunes memory for short-lived megabyte strings."""
+    """Gives back what loading took, and tunes the process for megabyte prompts."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)  # At the default of 700, one long history triggers several passes.
+    # While a large prompt is prepared, the event loop waits this long after every socket call.
+    sys.setswitchinterval(0.0005)
     if sys.platform == "linux":
         with suppress(AttributeError):  # Only glibc has these.
             libc = ctypes.CDLL(None)
