@@ -78,8 +78,7 @@ class ThinkParser(ReasoningParser):
 
     def _thought(self) -> Reading[None]:
         calls = self.tool_parser
-        openers = calls.openers if calls else ()
-        markers = [lead + o for o in openers for lead in ("", *calls.lead_ins)] if calls else []
+        markers = calls.opening_markers() if calls else []
         while True:
             marker = yield from self.until(self.end, *markers, into=self.out.reasoning)
             if marker == self.end or not calls or (yield from self._call_or_musing(calls, marker)):

@@ -47,8 +47,12 @@ class ToolParser(Scanner):
         calls = series(Until(cls.openers[0]), cls.block_grammar(constraint))
         return one_of(Without(cls.openers), calls)
 
+    @classmethod
+    def opening_markers(cls) -> list[str]:
+        return [lead + opener for opener in cls.openers for lead in ("", *cls.lead_ins)]
+
     def parse(self) -> Reading[None]:
-        markers = [lead + opener for opener in self.openers for lead in ("", *self.lead_ins)]
+        markers = self.opening_markers()
         while True:
             self.unclaimed.clear()
             marker = yield from self.until(*markers, into=self.out.content)
