@@ -22,6 +22,7 @@ from tokenway.settings import ModelSettings
 from tokenway.tokens.files import read_model_files
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL3 = "HuggingFaceTB/SmolLM3-3B"
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 TEMPLATES = Path(__file__).parent / "templates"
@@ -123,7 +124,7 @@ def folder(name):
     """A family's folder, a maker's from ../shared, or else the name as it is."""
     if name in FAMILIES:
         return str(write_family(scratch() / name, FAMILIES[name]))
-    if name == SMOL or Path(name).is_absolute():
+    if name in (SMOL, SMOL3) or Path(name).is_absolute():
         return name
     with tarfile.open(SHARED / "models" / f"{name}.tar.xz") as archive:
         archive.extractall(scratch(), filter="data")

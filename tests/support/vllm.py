@@ -1,4 +1,4 @@
-"""Official vLLM with scripted tokens in place of a model: see tests/plugins/scripted-vllm."""
+"""Official vLLM without a GPU: see tests/plugins/scripted-vllm."""
 
 import json
 import sys
@@ -40,6 +40,14 @@ class Script:
 
     def running(self):
         return len(self.records("add")) - len(self.records("finish"))
+
+
+class Weights(Script):
+    """The same log, from an engine that runs the model's real forward pass."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.environment["SCRIPTED_VLLM_WEIGHTS"] = dtype
 
 
 def vllm_server(model, script, *flags, rust=False, port=None, token_route=True, environment=None):

@@ -1,4 +1,4 @@
-"""The worker: answers the scheduler as a model runner would, with scripted tokens."""
+"""The worker that answers the scheduler as a model runner would, with scripted tokens."""
 
 import os
 import time
@@ -12,15 +12,11 @@ import numpy as np
 import torch
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
-from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from scripted_vllm import SCRIPT_ENV
+from scripted_vllm.base_worker import BaseWorker, check_as_the_gpu_sampler_does
 from scripted_vllm.script import CRASH, ScriptFile
-
-KV_CACHE_TOKENS = 1 << 20  # Bookkeeping only; --num-gpu-blocks-override changes it.
 
 
 @dataclass(slots=True)
@@ -31,15 +27,10 @@ class _Request:
     prompt_logprobs: LogprobsTensors | None = None
 
 
-class ScriptedWorker(WorkerBase):
-    def init_device(self) -> None:
+class ScriptedWorker(BaseWorker):
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self._requests: dict[str, _Request] = {}
         self._last_step = 0.0
-        self._spec = AttentionSpec(
-            block_size=self.cache_config.block_size, num_kv_heads=1, head_size=1, dtype=torch.half
-        )
-
-    def load_model(self, *, load_dummy_weights: bool = False) -> None:
         self._script = ScriptFile(Path(os.environ[SCRIPT_ENV]), cache(self._encode))
         eos = self.model_config.try_get_generation_config().get("eos_token_id") or 0
         self._fallback_eos: int = eos[0] if isinstance(eos, list) else eos
@@ -49,31 +40,6 @@ class ScriptedWorker(WorkerBase):
         if tokenizer is None:  # --skip-tokenizer-init: emit some valid ids all the same.
             return list(text.encode())
         return tokenizer.encode(text, add_special_tokens=False)
-
-    def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
-
-    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
-        return {"layer": FullAttentionManager.layer_config(self._spec)}
-
-    def get_supported_kv_cache_layouts(self) -> list[str]:
-        return ["LBHNC"]
-
-    def determine_available_memory(self) -> int:
-        tokens = max(KV_CACHE_TOKENS, 2 * self.model_config.max_model_len)
-        return tokens // self._spec.block_size * self._spec.page_size_bytes
-
-    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
-        """There is no cache to allocate."""
-
-    def reset_encoder_cache(self) -> None:
-        """There is no encoder."""
-
-    def compile_or_warm_up_model(self) -> CompilationTimes:
-        return CompilationTimes(language_model=0.0, encoder=0.0)
-
-    def probe_forward(self) -> str | None:
-        return None
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput:
         for req_id in scheduler_output.finished_req_ids:
@@ -106,6 +72,7 @@ class ScriptedWorker(WorkerBase):
         if new.req_id not in self._requests:  # A preempted request keeps its place in the script.
             params = new.sampling_params
             assert params is not None, "pooling is not supported"
+            check_as_the_gpu_sampler_does(params)
             self._script.refresh()
             eos = self._fallback_eos if params.eos_token_id is None else params.eos_token_id
             prompt = list(new.prefill_token_ids)

@@ -1,0 +1,51 @@
+"""What both workers tell vLLM of a device that is not there."""
+
+from unittest.mock import MagicMock
+
+import torch
+from vllm.sampling_params import SamplingParams
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+KV_CACHE_TOKENS = 1 << 20  # Bookkeeping only; --num-gpu-blocks-override changes it.
+
+
+def check_as_the_gpu_sampler_does(params: SamplingParams) -> None:
+    """Runs vLLM's own code for admitting a request. If that raises, the engine dies."""
+    if params.logit_bias or params.min_tokens:
+        from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
+
+        LogitBiasState.add_request(MagicMock(), 0, params)
+
+
+class BaseWorker(WorkerBase):
+    def init_device(self) -> None:
+        self._spec = AttentionSpec(
+            block_size=self.cache_config.block_size, num_kv_heads=1, head_size=1, dtype=torch.half
+        )
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, KVCacheLayerConfig]:
+        return {"layer": FullAttentionManager.layer_config(self._spec)}
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBHNC"]
+
+    def determine_available_memory(self) -> int:
+        tokens = max(KV_CACHE_TOKENS, 2 * self.model_config.max_model_len)
+        return tokens // self._spec.block_size * self._spec.page_size_bytes
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        """There is no cache to allocate."""
+
+    def reset_encoder_cache(self) -> None:
+        """There is no encoder."""
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def probe_forward(self) -> str | None:
+        return None
