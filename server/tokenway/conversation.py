@@ -116,6 +116,11 @@ class Conversation:
         return tuple(tool for tool in self.tools if self.forced_tool in (None, tool.name))
 
     @property
+    def needs_grammar(self) -> bool:
+        is_strict = any(tool.strict for tool in self.callable_tools)
+        return bool(self.response_format) or self.tool_choice == "required" or is_strict
+
+    @property
     def images(self) -> list[Image]:
         return [p for message in self.messages for p in message.parts if isinstance(p, Image)]
 

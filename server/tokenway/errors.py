@@ -6,6 +6,8 @@ class TokenwayError(Exception):
 
     status = 500
     code = "internal_error"
+    should_retry = True
+    """If false, clients are told not to send the request again, whatever the status."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -73,6 +75,10 @@ class TooLarge(TokenwayError):
     code = "request_too_large"
 
 
+class HeadersTooLarge(TooLarge):
+    status = 431
+
+
 class UnsupportedEncoding(TokenwayError):
     status = 415
     code = "unsupported_encoding"
@@ -94,7 +100,24 @@ class Unavailable(TokenwayError):
     code = "engine_unavailable"
 
 
+class ReplicaLost(Unavailable):
+    """This request's replica is gone and it cannot go on, though others may be served."""
+
+
+class Quarantined(InvalidRequest):
+    """The request may be what killed two replicas."""
+
+    status = 422
+    code = "request_quarantined"
+
+
 class Interrupted(Unavailable):
-    """A replica was lost in mid-generation; another may be able to go on."""
+    """A generation was broken off; a further engine request may be able to go on with it."""
 
     replica: str | None = None
+    outcome: type[TokenwayError] = ReplicaLost
+    """The kind of error for the client, if nothing can."""
+
+
+class Aborted(Interrupted):
+    """Not at our request: the engine is being paused or shut down."""

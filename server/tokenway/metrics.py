@@ -35,6 +35,9 @@ REASONING_TOKENS = Counter("tokenway_reasoning_tokens_total", "Output tokens spe
 MALFORMED = Counter(
     "tokenway_malformed_outputs_total", "Outputs that broke the model's format.", ["kind"]
 )
+ADJUSTED = Counter(
+    "tokenway_adjusted_requests_total", "Requests not served exactly as written.", ["field"]
+)
 FAILOVERS = Counter("tokenway_failovers_total", "Generations moved to another replica.")
 REPLICA_HEALTHY = Gauge(
     "tokenway_replica_healthy",

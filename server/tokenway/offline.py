@@ -45,7 +45,7 @@ class ChatFormat:
 
     def render(self, request: Mapping[str, Any]) -> Rendered:
         result = rendered(self._model, self._build(request)[1])
-        return Rendered(result["token_ids"], result["prompt"])
+        return Rendered(list(result["token_ids"]), result["prompt"])
 
     def parse(self, request: Mapping[str, Any], token_ids: Iterable[int]) -> Reply:
         """Reads the ids sampled for a request. Without a stop token, they count as cut off."""

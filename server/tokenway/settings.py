@@ -1,7 +1,8 @@
 """Every option. Each field is a flag and a `TOKENWAY_*` variable."""
 
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -12,6 +13,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    model_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -59,10 +61,16 @@ class Limits(BaseModel):
     """The nesting of a request's JSON, schemas included."""
     max_json_values: PositiveInt = 3_000_000
     """The values in a request's JSON, token ids included."""
+    max_json_fields: PositiveInt = 400_000
+    """Those of them that are objects, lists or fields, or are in tools, schemas and arguments."""
     max_messages: PositiveInt = 10_000
     """The messages in a request."""
     max_tools: PositiveInt = 1024
     """The tools in a request."""
+    max_schema_size: PositiveInt = 100_000
+    """The parts of all schemas that a request's grammar holds to, with references expanded."""
+    max_pattern_length: PositiveInt = 4096
+    """The characters in a `pattern` of such a schema."""
     max_n: PositiveInt = 128
     """The choices for one prompt."""
     max_choices: PositiveInt = 2048
@@ -71,6 +79,12 @@ class Limits(BaseModel):
     """The stop strings in a request."""
     max_stop_length: PositiveInt = 1024
     """The characters in a stop string."""
+    max_listed_ids: PositiveInt = 65_536
+    """The entries of `logit_bias`, and those of `stop_token_ids`."""
+    max_request_bytes: PositiveInt = 256 * MIB
+    """What all choices of a request send to the engine: each has its ids, images and grammar."""
+    max_reply_bytes: PositiveInt = 256 * MIB
+    """The size of a reply that is not streamed, and of a prompt's logprobs in any reply."""
     max_images: PositiveInt = 64
     """The images in a request."""
     max_image_bytes: PositiveInt = 20 * MIB
@@ -79,6 +93,8 @@ class Limits(BaseModel):
     """The width times the height of an image."""
     max_request_pixels: PositiveInt = 400_000_000
     """The pixels of all images in a request, times `n`."""
+    max_decoded_pixels: PositiveInt = 140_000_000
+    """The pixels of all images in a request, each counted once."""
 
 
 class PipelineSettings(BaseSettings, ModelSettings, Limits):
@@ -98,6 +114,12 @@ class PipelineSettings(BaseSettings, ModelSettings, Limits):
     """Seconds between checks of an idle replica."""
     health_timeout: PositiveFloat = 15
     """Seconds without any token after which a checked replica counts as failed."""
+    busy_timeout: PositiveFloat = 900
+    """The same, for one whose engine shows that it is at work, as during a long prefill."""
+    quarantine: PositiveFloat = 300
+    """Seconds that a request which lost two replicas, or a replica with bad ids, is kept out."""
+    upstream_model: Annotated[list[str], NoDecode, _Commas] = []
+    """The `root` or `id` in a replica's /v1/models, where it is not named like MODEL."""
     served_model_name: str | None = None
     """The name that requests use. MODEL by default."""
     allowed_image_host: Annotated[list[str], NoDecode, _Commas] = []
@@ -111,9 +133,23 @@ class PipelineSettings(BaseSettings, ModelSettings, Limits):
     engine_args: list[str] = []
     """The flags after `--`."""
 
+    @model_validator(mode="after")
+    def _take_name_from_engine_args(self) -> Self:
+        """Users of `vllm serve` put it among the engine's flags."""
+        words = [part for word in self.engine_args for part in word.split("=", 1)]
+        for flag, value in pairwise(words):
+            if flag.replace("_", "-") == "--served-model-name":
+                self.served_model_name = self.served_model_name or value
+        return self
+
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def isolates_keys(self) -> bool:
+        """Whether each key has a prefix cache of its own."""
+        return False
 
 
 class BatchSettings(PipelineSettings):
@@ -134,15 +170,29 @@ class Settings(PipelineSettings):
     """A file of such keys, one a line."""
     cors_origin: Annotated[list[str], NoDecode, _Commas] = []
     """An origin that browsers may call from."""
+    share_prefix_cache: bool = False
+    """Let all keys use one prefix cache. Each can then test guesses at the others' prompts."""
+    max_header_bytes: PositiveInt = 64 * 1024
+    """The size of a request's first line and headers."""
+    header_timeout: PositiveFloat = 30
+    """Seconds in which they must arrive."""
+    max_pending_body_bytes: PositiveInt = 512 * MIB
+    """The large bodies that one worker is receiving, or has not yet turned into prompts."""
+    max_unread_bytes: PositiveInt = 512 * MIB
+    """The replies that one worker holds for clients that are slow to read them."""
     max_concurrent_requests: PositiveInt = 2048
     """The POST requests that one worker handles at a time."""
     heartbeat_interval: PositiveFloat = 15
     """Seconds of silence after which a stream gets a heartbeat."""
     stall_timeout: PositiveFloat = 300
-    """Seconds for which a client may leave a request unsent or a stream unread."""
+    """Seconds for which a client may leave a request unsent or a reply unread."""
     drain_timeout: NonNegativeFloat = 120
     """Seconds that requests get to finish after SIGTERM."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least level to log."""
     otlp_endpoint: HttpUrl | None = None
     """An OTLP/HTTP collector for traces. Needs the otel extra."""
+
+    @property
+    def isolates_keys(self) -> bool:
+        return bool(self.api_key or self.api_key_file) and not self.share_prefix_cache

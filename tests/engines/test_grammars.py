@@ -1,7 +1,6 @@
 """Both grammar libraries must accept and reject the same outputs, token by token."""
 
 import json
-from functools import cache
 
 import pytest
 
@@ -19,13 +18,8 @@ from tests.support.requests import (
     user,
     xml,
 )
-from tokenway.api.chat.convert import to_task
-from tokenway.api.chat.schema import ChatBody
-from tokenway.engines.lark import Matchers
-from tokenway.engines.vllm_params import structural_tag
-from tokenway.formats.reader import Reader
+from tests.support.walks import LlguidanceMasks, VllmMasks, matchers, start
 from tokenway.grammar import JsonValue
-from tokenway.parsers.constraint import constraint_of
 
 NUMBER = schema_format(
     {
@@ -39,49 +33,13 @@ STRICT = tool("get_weather", strict=True, city="string")
 ANALYSIS = "<|channel|>analysis<|message|>{hm<|end|><|start|>assistant"
 
 
-@cache
-def matchers(family):
-    return Matchers(models.model(family), models.model(family).vocabulary_size)
-
-
-def llguidance_accepts(family, grammar, ids):
-    return matchers(family).create(grammar).consume_tokens(ids)
-
-
-@cache
-def xgrammar_compiler(family):
-    import xgrammar
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(models.folder(family))
-    stops = sorted(models.model(family).stop_ids)
-    return xgrammar.GrammarCompiler(
-        xgrammar.TokenizerInfo.from_huggingface(tokenizer, stop_token_ids=stops)
-    )
-
-
-def xgrammar_accepts(family, grammar, ids):
-    import xgrammar
-
-    tag = {
-        "type": "structural_tag",
-        "format": structural_tag(grammar, models.files(family).vocabulary),
-    }
-    matcher = xgrammar.GrammarMatcher(
-        xgrammar_compiler(family).compile_structural_tag(json.dumps(tag))
-    )
-    return all(map(matcher.accept_token, ids))
-
-
-@pytest.fixture(params=[llguidance_accepts, pytest.param(xgrammar_accepts, marks=pytest.mark.vllm)])
+@pytest.fixture(params=[LlguidanceMasks, pytest.param(VllmMasks, marks=pytest.mark.vllm)])
 def allows(request):
     def check(family, output, **fields):
-        model = models.model(family)
-        task = to_task(ChatBody.model_validate({"messages": [user("Go")], **fields}), model)
-        reader = Reader(model, task.source, model.encode(model.write(task.source)), task.rules, ())
-        grammar = reader.parser.grammar(constraint_of(task.source))
+        reader, constraint = start(family, **fields)
+        masks = request.param(family, reader.parser.grammar(constraint))
         ids = models.encode(family, output) if isinstance(output, str) else output
-        return request.param(family, grammar, [*ids, model.files.special_id("eos_token")])
+        return all(map(masks.accept, [*ids, models.files(family).special_id("eos_token")]))
 
     return check
 
@@ -108,6 +66,31 @@ def test_a_thought_cannot_be_ended_by_eos_or_by_spelling_its_tag(allows):
     assert not allows("v32", "hm", **NUMBER, **THINK)
     spelled = models.spell_out("v32", 'hm</think>{"n": 1}')
     assert not allows("v32", spelled, **NUMBER, **THINK)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "number"}, ["0.5", "-1e-3", "10"], ["01", "1.", "1e"]),
+        ({"type": "string"}, ['"a <b> \\n <thing>"'], ['"<think>"', '"<|im_end|>"', '"\t"']),
+        ({"type": "string", "maxLength": 4}, ['"鱻 ab"'], ['"a\tb"', '"abcde"']),
+        ({"type": "string", "pattern": "^https://"}, ['"https://a.b/c"'], ['"http://a"']),
+        ({"type": "object", "required": ["a"]}, ['{"a": [1, {}]}'], ["{}"]),
+        (
+            {"properties": {"a": {"type": "null"}}, "additionalProperties": {"type": "integer"}},
+            ['{"a": null, "bad": 1}', '{"b": 1}'],
+            ['{"a": 1}', '{"a": null, "a": 1}'],
+        ),
+        (
+            {"properties": {"a": {}, "b": {}}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
+            ['{"a": 1}', '{"b": 1}', '{"a": 1, "b": 2}'],
+            ["{}"],
+        ),
+    ],
+)
+def test_a_schema_allows_what_it_should_and_no_more(allows, schema, good, bad):
+    verdicts = {text: allows("qwen", text, **schema_format(schema)) for text in good + bad}
+    assert verdicts == {text: text in good for text in good + bad}
 
 
 def test_json_object_takes_any_object(allows):
@@ -174,6 +157,8 @@ def test_with_tools_and_a_schema_either_will_do(allows):
     ("schema", "good", "bad"),
     [
         ({"type": "integer"}, 12, 1.5),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, 0.25, 0),
+        ({"type": "string", "minLength": 1}, "<html>", ""),
         ({"enum": ["a", "b"]}, "a", "c"),
         ({"type": "string", "maxLength": 3}, "abc", "abcd"),
         ({"type": ["integer", "null"]}, 3, True),

@@ -8,12 +8,22 @@ from aiohttp import web
 
 from tests.support import models
 
+POISON = 666
+"""A seed on which a replica dies, after `dies_after` tokens."""
+# In vLLM's own words.
+FULL = "The engine is currently busy and cannot accept new requests. Please try again later."
+PAUSED = "Generation is paused. Please retry after it resumes."
+
 
 class FakeReplica:
     """Generates `script`, going on from wherever the prompt has got to in it."""
 
-    def __init__(self, family, script="Hello.", host="127.0.0.1", port=0, key=None):
-        self.family, self.key = family, key
+    def __init__(self, family, script="Hello.", host="127.0.0.1", port=0, key=None, root=None):
+        self.family, self.key, self.root = family, key, root
+        self.dies_after, self.is_dead, self.fails_on = 0, False, None
+        self.pause = None
+        """As vLLM's modes, "keep" and "abort"; or "loading", when the engine answers nothing."""
+        self._open = set()
         self.script = [*models.encode(family, script), models.files(family).special_id("eos_token")]
         self.fault, self.fault_after, self.delay = None, 0, 0.0
         self.requests = []
@@ -37,10 +47,15 @@ class FakeReplica:
         async def check_key(request, handler):
             if request.headers.get("Authorization") != (self.key and f"Bearer {self.key}"):
                 raise web.HTTPUnauthorized
+            if self.is_dead:
+                request.transport.abort()
+                raise web.HTTPServiceUnavailable
+            self._open.add(request.transport)
             return await handler(request)
 
-        app = web.Application(middlewares=[check_key])
+        app = web.Application(middlewares=[check_key], client_max_size=1 << 30)
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health_generate", self._health)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/inference/v1/generate", self._generate)
         self._runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
@@ -49,7 +64,16 @@ class FakeReplica:
         return self._runner.addresses[0][1]
 
     async def _models(self, request):
-        return web.json_response({"data": [{"id": "theirs", "max_model_len": 2000}]})
+        card = {"id": "theirs", "root": self.root, "max_model_len": 2000}
+        return web.json_response({"data": [card]})
+
+    async def _health(self, request):
+        if self.fault in ("frozen", "silence") or self.pause == "loading":
+            await asyncio.sleep(float(request.query["timeout_s"]))
+            return web.json_response({"reason": "probe_timeout"}, status=503)
+        if self.pause:
+            return web.json_response({"reason": "sleeping"}, status=503)
+        return web.Response()
 
     async def _tokenize(self, request):
         return web.json_response(
@@ -64,7 +88,11 @@ class FakeReplica:
             raise web.HTTPNotFound
         if self.fault == "frozen":
             await asyncio.sleep(60)
-        prompt = body["token_ids"]
+        if self.fault == "full":
+            return web.json_response({"error": {"message": FULL, "code": 503}}, status=503)
+        while self.fault == "prefill":
+            await asyncio.sleep(0.02)
+        prompt, seed = body["token_ids"], body["sampling_params"].get("seed", -1)
         done = max(
             n for n in range(len(self.script)) if prompt[len(prompt) - n :] == self.script[:n]
         )
@@ -75,8 +103,19 @@ class FakeReplica:
         async def send(event):
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
 
+        if self.pause == "abort" or seed == self.fails_on:
+            message, code = (PAUSED, 503) if self.pause else ("Internal server error", 500)
+            await send({"error": {"message": message, "code": code}})
+            return response
         for place, id in enumerate(ids):
             await asyncio.sleep(self.delay)
+            while self.pause in ("keep", "loading"):
+                await asyncio.sleep(0.02)
+            if self.pause == "abort":
+                await send({"choices": [{"index": 0, "token_ids": [], "finish_reason": "abort"}]})
+                return response
+            if POISON <= seed < POISON + 200 and place >= self.dies_after:
+                return await self._die(response)
             if self.fault and place >= self.fault_after:
                 return await self._fail(request, response, send)
             finish = None if place < len(ids) - 1 else "stop" if id == self.script[-1] else "length"
@@ -92,6 +131,13 @@ class FakeReplica:
         )
         return response
 
+    async def _die(self, response):
+        await asyncio.sleep(0.05)
+        self.is_dead = True
+        for transport in self._open:
+            transport.abort()
+        return response
+
     async def _fail(self, request, response, send):
         await asyncio.sleep(0.05)
         if self.fault == "reset":
@@ -101,6 +147,8 @@ class FakeReplica:
             await asyncio.sleep(60)
         elif self.fault == "abort":
             await send({"choices": [{"index": 0, "token_ids": [], "finish_reason": "abort"}]})
+        elif isinstance(self.fault, list):
+            await send({"choices": [{"index": 0, "token_ids": self.fault}]})
         elif self.fault != "clean end":
             await send({"error": {"message": "Refused", "code": self.fault}})
         return response

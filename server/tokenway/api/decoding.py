@@ -1,8 +1,7 @@
 """Bytes to a validated request body, with errors that name the field."""
 
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -15,41 +14,66 @@ from tokenway.settings import Limits
 from tokenway.tokens.marks import SURROGATE
 
 B = TypeVar("B", bound=BaseModel)
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_SLICE = 1 << 20
 _CONTAINERS = (dict, list)
-_LIST_LIMITS = {"messages": "max_messages", "input": "max_messages", "tools": "max_tools"}
+_LIST_LIMITS = {
+    **dict.fromkeys(("messages", "input"), "max_messages"),
+    **dict.fromkeys(("logit_bias", "stop_token_ids"), "max_listed_ids"),
+    "tools": "max_tools",
+}
+_TOKEN_IDS = ("prompt", "tokens")
 
 
 def decode_json(data: bytes, limits: Limits) -> Any:
     """Refuses lone surrogates, which the guard relies on."""
-    _check_size(data, limits)
+    if len(data) > min(limits.max_json_values, limits.max_json_fields):
+        # Parsed, a value takes many times the bytes that it took to write, so count first.
+        values, fields = _count(data, limits)
+        check_limit(values, limits, "max_json_values", "body")
+        check_limit(fields, limits, "max_json_fields", "body")
     try:
         return from_json(
             data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys"
         )
     except ValueError as error:
-        with suppress(ValueError, RecursionError):
-            if place := _find_surrogate(json.loads(data), ()):
-                raise InvalidRequest(
-                    f"`{place}` holds a lone surrogate, which is not text.", place
-                ) from None
-        if "recursion" in str(error):
-            raise InvalidRequest("The JSON is nested too deeply (--max-json-depth).") from None
-        raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
+        raise _explain_syntax(data, str(error)) from None
 
 
-def _check_size(data: bytes, limits: Limits) -> None:
-    """Parsed, a value takes many times the bytes that it took to write, so count first."""
+def _explain_syntax(data: bytes, cause: str) -> InvalidRequest:
+    if "recursion" in cause:
+        return InvalidRequest("The JSON is nested too deeply (--max-json-depth).")
+    with suppress(ValueError, RecursionError):
+        # The hook is Python, so the event loop gets its turns during this second reading.
+        if place := _find_surrogate(json.loads(data, object_hook=lambda fields: fields), ()):
+            return InvalidRequest(f"`{place}` holds a lone surrogate, which is not text.", place)
+    with suppress(UnicodeDecodeError):
+        if "\0" not in data.decode()[:2]:
+            return InvalidRequest(f"The body is not valid JSON: {cause}.")
+    return InvalidRequest("The body is not valid JSON: it is in another encoding than UTF-8.")
 
-    def values(text: bytes) -> int:
-        return sum(map(text.count, (b",", b"{", b"[")))
 
-    most = limits.max_json_values
-    if len(data) > most and values(data) > most:
-        # Commas inside strings do not count. With more strings than that, the rest hardly matters.
-        check_limit(
-            values(_STRING.sub(b"", data, count=most // 8)), limits, "max_json_values", "body"
-        )
+def _count(data: bytes, limits: Limits) -> tuple[int, int]:
+    """At least the values and the fields, and exactly where either may be over its limit."""
+
+    def count(text: bytes) -> tuple[int, int]:
+        containers = text.count(b"{") + text.count(b"[")
+        return containers + text.count(b","), containers + text.count(b":")
+
+    values, fields = count(data)
+    if values <= limits.max_json_values and fields <= limits.max_json_fields:
+        return values, fields
+    counts = list(map(count, _outside_strings(data)))
+    return sum(values for values, _ in counts), sum(fields for _, fields in counts)
+
+
+def _outside_strings(data: bytes) -> Iterator[bytes]:
+    is_inside, backslash = False, b""
+    for start in range(0, len(data), _SLICE):
+        text = (backslash + data[start : start + _SLICE]).replace(b"\\\\", b"")
+        backslash = b"\\" if text.endswith(b"\\") else b""
+        pieces = text.replace(b'\\"', b"").split(b'"')
+        yield b"".join(pieces[is_inside::2])
+        is_inside ^= len(pieces) % 2 == 0
 
 
 def _path(steps: Sequence[str | int]) -> str:
@@ -69,27 +93,45 @@ def _find_surrogate(value: Any, steps: tuple[str | int, ...]) -> str | None:
     return None
 
 
-def _depth(value: Any) -> int:
-    depth, level = 0, [value] if isinstance(value, _CONTAINERS) else []
+def _measure(value: Any) -> tuple[int, int, list[str]]:
+    """Its depth, the values in it, and its calls' arguments, which are JSON inside strings."""
+    depth, size, arguments, level = 0, 0, [], [value]
     while level:
         depth += 1
+        size += sum(map(len, level))
+        arguments += [
+            text
+            for node in level
+            if type(node) is dict and type(text := node.get("arguments")) is str
+        ]
         level = [
             item
             for container in level
             for item in (container.values() if type(container) is dict else container)
             if type(item) in _CONTAINERS
         ]
-    return depth
+    return depth, size, arguments
 
 
 def validate(schema: type[B], raw: Any, limits: Limits) -> B:
     if not isinstance(raw, dict):
         raise InvalidRequest("The body must be a JSON object.")
+    fields = 0
     for field, value in raw.items():
         if isinstance(value, _CONTAINERS):
             if field in _LIST_LIMITS:
                 check_limit(len(value), limits, _LIST_LIMITS[field], field)
-            check_limit(1 + _depth(value), limits, "max_json_depth", field)
+            depth, size, arguments = _measure(value)
+            check_limit(1 + depth, limits, "max_json_depth", field)
+            if field not in _TOKEN_IDS:
+                fields += size
+                if fields + sum(map(len, arguments)) > limits.max_json_fields:
+                    fields += sum(
+                        sum(map(text.count, (b",", b"{", b"[")))
+                        for inner in arguments
+                        for text in _outside_strings(inner.encode())
+                    )
+                check_limit(fields, limits, "max_json_fields", field)
     # Clients send null for "not set".
     given = {key: value for key, value in raw.items() if value is not None}
     try:

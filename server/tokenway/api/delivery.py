@@ -1,14 +1,18 @@
 """Sends a job's result, and aborts the job when nobody is there to get it."""
 
 import asyncio
+import re
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from tokenway import metrics
 from tokenway.api.front_door import Visit
+from tokenway.api.lanes import in_lane
 from tokenway.api.writer import Writer, dumps
 from tokenway.settings import Settings
 
@@ -28,6 +32,12 @@ class Delivery(Response):
             (f"x-tokenway-{name.replace('_', '-')}".encode(), b"%d" % count)
             for name, count in writer.prompt_notes().items()
         ]
+        if adjusted := writer.job.adjusted:
+            # Proxies refuse long headers, and the log and the metric have the rest.
+            self.raw_headers.append((b"x-tokenway-adjusted", ",".join(adjusted[:32]).encode()))
+            visit.notes["adjusted"] = adjusted
+            for field in {re.sub(r"\[\d+\]", "", name) for name in adjusted}:
+                metrics.ADJUSTED.labels(field).inc()
         self._writer = writer
         self._visit = visit
         self._settings = settings
@@ -56,11 +66,10 @@ class Delivery(Response):
         self._visit.interrupt(ClientDisconnect())
 
     async def _reply(self) -> None:
-        choices = await self._writer.job.collect()
-        if sum(len(c.logprobs) + len(c.prompt_logprobs or ()) for c in choices) > 1000:
-            body = await asyncio.to_thread(lambda: dumps(self._writer.reply(choices)))
-        else:
-            body = dumps(self._writer.reply(choices))
+        writer = self._writer
+        choices = await writer.job.collect(self._settings)
+        size = sum(map(writer.size_of, choices))
+        body = await in_lane(size, lambda: dumps(writer.reply(choices)))
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await self._send(
             {"type": "http.response.start", "status": 200, "headers": headers + self.raw_headers}
@@ -73,11 +82,11 @@ class Delivery(Response):
         try:
             async with aclosing(writer.job.deltas()) as deltas:
                 async for delta in deltas:
-                    frames = (
-                        writer.write(delta)
-                        if self._is_open
-                        else await self._open() + writer.write(delta)
-                    )
+                    frames = b"" if self._is_open else await self._open()
+                    if writer.has_large_deltas:
+                        frames += await in_lane(writer.size_of(delta), partial(writer.write, delta))
+                    else:
+                        frames += writer.write(delta)
                     if frames:
                         self._quiet_ticks, self._is_sending = 0, True
                         await send(
@@ -103,10 +112,7 @@ class Delivery(Response):
 
     def _tick(self) -> None:
         self._quiet_ticks += 1
-        quiet = self._quiet_ticks * self._settings.heartbeat_interval / 2
-        if self._is_sending and quiet > self._settings.stall_timeout:
-            self._visit.interrupt(ClientDisconnect())
-        elif not self._is_sending and self._quiet_ticks >= 2:
+        if not self._is_sending and self._quiet_ticks >= 2:
             self._timer = asyncio.create_task(self._beat())
         else:
             self._schedule_tick()

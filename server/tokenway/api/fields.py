@@ -9,8 +9,10 @@ from tokenway.errors import UnsupportedParameter
 from tokenway.settings import Truncation
 
 T = TypeVar("T")
+K = TypeVar("K")
 Items = Annotated[list[T], Field(fail_fast=True)]
 """A list that reports its first bad item, not a million of them."""
+Entries = Annotated[dict[K, T], Field(fail_fast=True)]
 TokenId = Annotated[int, Field(ge=0, strict=True)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 PositiveCount = Annotated[int, Field(ge=1, lt=2**31)]
@@ -75,7 +77,7 @@ class GenerationBody(Body):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    logit_bias: dict[Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: Entries[Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
     min_tokens: Count | None = None
     stop_token_ids: Items[TokenId] | None = None
@@ -85,6 +87,11 @@ class GenerationBody(Body):
     """Requests with the same key go to the same replica."""
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     truncation: Truncation | None = None
+
+    def forget_input(self) -> None:
+        """Once the prompt is ids, a request that runs for long need not hold its history."""
+        for name in self.model_fields_set & {"messages", "input", "prompt", "system"}:
+            setattr(self, name, [])
 
     def task_fields(self, **sampling: Any) -> dict[str, Any]:
         """The arguments for `Task` that these fields decide."""

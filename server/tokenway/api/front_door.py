@@ -26,12 +26,14 @@ PROBES = frozenset({"/health", "/live"})
 """The only paths that need no key."""
 _SAFE_ID = re.compile(rb"[\w.:-]{1,128}")
 _CLIENT_LEFT = 499
+_ALWAYS_ROOM = 128 * 1024
+"""Bytes. Such bodies are bounded by their number, and large ones cannot crowd them out."""
 
 
 class Visit:
     """One request's passage. Routes find it in `scope["visit"]`."""
 
-    def __init__(self, scope: Scope, send: Send) -> None:
+    def __init__(self, scope: Scope, send: Send, bodies: "PendingBodies") -> None:
         given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
         self.id = given.decode() if _SAFE_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
         self.arrival = time.monotonic()
@@ -45,6 +47,14 @@ class Visit:
         self.cause: Exception | None = None
         self.is_over = False
         self.limit = asyncio.timeout(None)
+        self._bodies = bodies
+        self._held = 0
+
+    def hold(self, size: int) -> None:
+        """Says how many bytes of its body the request now keeps in memory."""
+        counted = size if size > _ALWAYS_ROOM else 0
+        self._bodies.change(counted - self._held)
+        self._held = counted
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -59,6 +69,19 @@ class Visit:
         if self.cause is None and not self.is_over:
             self.cause = cause
             self.limit.reschedule(0)
+
+
+class PendingBodies:
+    def __init__(self, settings: Settings) -> None:
+        self._room = max(settings.max_pending_body_bytes, settings.max_body_bytes)
+
+    def change(self, size: int) -> None:
+        if size > self._room:
+            raise Overloaded(
+                "The server holds as many large bodies as it may (--max-pending-body-bytes). "
+                "Try again."
+            )
+        self._room -= size
 
 
 class Traffic:
@@ -91,11 +114,12 @@ class FrontDoor:
         self._keys = keys
         self._traffic = traffic
         self._tracing = tracing
+        self._bodies = PendingBodies(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        visit = scope["visit"] = Visit(scope, send)
+        visit = scope["visit"] = Visit(scope, send, self._bodies)
         token = logs.request_id.set(visit.id)
         try:
             await self._serve(visit, scope, receive)
@@ -131,6 +155,7 @@ class FrontDoor:
             raise visit.cause or error from None
         finally:
             visit.is_over = True
+            visit.hold(0)
             visits.discard(visit)
             metrics.IN_FLIGHT.dec()
 
@@ -162,6 +187,8 @@ class FrontDoor:
 
 def error_response(path: str, error: TokenwayError) -> Response:
     headers = {"retry-after": "1"} if error.status in (429, 503) else {}
+    if not error.should_retry:  # OpenAI's and Anthropic's SDKs obey this header.
+        headers = {"x-should-retry": "false"}
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     return Response(dumps(error_body(path, error)), error.status, headers, "application/json")

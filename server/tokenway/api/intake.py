@@ -1,9 +1,8 @@
-"""Reads a request's body, and does the work on large ones off the event loop."""
+"""Reads a request's body, and takes it to a prompt off the event loop where that takes long."""
 
 import asyncio
 import zlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -11,6 +10,8 @@ from fastapi import Request
 from tokenway.api.decoding import decode_json, validate
 from tokenway.api.endpoints import Endpoint, check_model
 from tokenway.api.fields import Body
+from tokenway.api.lanes import SMALL, in_lane
+from tokenway.conversation import Conversation
 from tokenway.errors import InvalidRequest, RequestTimeout, TooLarge, UnsupportedEncoding
 from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.task import Task
@@ -19,13 +20,9 @@ from tokenway.settings import Settings
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
-_LARGE_BODY = 32 * 1024
-# Every further thread would take its turn at the GIL before the event loop gets it back.
-_THREADS = ThreadPoolExecutor(max_workers=1, thread_name_prefix="prompts")
-
 
 async def read_body(request: Request, settings: Settings) -> bytes:
-    limit = settings.max_body_bytes
+    limit, visit = settings.max_body_bytes, request.scope["visit"]
     too_large = f"The body is over this server's limit of {limit} bytes (--max-body-bytes)."
     if int(request.headers.get("content-length", 0)) > limit:
         raise TooLarge(too_large)
@@ -38,10 +35,13 @@ async def read_body(request: Request, settings: Settings) -> bytes:
         async with asyncio.timeout(settings.stall_timeout):
             async for chunk in request.stream():
                 received += len(chunk)
-                chunks.append(inflater.decompress(chunk, limit + 1 - size) if inflater else chunk)
-                size += len(chunks[-1])
+                if inflater:
+                    chunk = await asyncio.to_thread(inflater.decompress, chunk, limit + 1 - size)
+                chunks.append(chunk)
+                size += len(chunk)
                 if max(size, received) > limit:
                     raise TooLarge(too_large)
+                visit.hold(size)
     except zlib.error:
         raise InvalidRequest(f"The body is not valid {encoding}.") from None
     except TimeoutError:
@@ -54,29 +54,40 @@ class Intake:
 
     def __init__(self, data: bytes, pipeline: Pipeline) -> None:
         self._data = data
-        self._is_large = len(data) > _LARGE_BODY
         self._pipeline = pipeline
-
-    async def compute(self, work: Callable[..., T], *arguments: Any) -> T:
-        if self._is_large:
-            return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
-        return work(*arguments)
+        self.size = len(data)
+        self.image_bytes = 0
 
     def json(self) -> Any:
         """Only once: the bytes are let go, since a request may then wait or run for long."""
         data, self._data = self._data, b""
         return decode_json(data, self._pipeline.settings)
 
-    def body(self, schema: type[B], raw: Any = None) -> B:
+    def body(self, schema: type[B], raw: Any) -> B:
         settings = self._pipeline.settings
-        body = validate(schema, self.json() if raw is None else raw, settings)
+        body = validate(schema, raw, settings)
         check_model(body.model, settings.name)
         return body
 
-    async def task(self, endpoint: Endpoint, raw: Any = None) -> tuple[Any, Task]:
-        def convert() -> tuple[Any, Task]:
-            body = self.body(endpoint.schema, raw)
-            return body, endpoint.to_task(body, self._pipeline.model)
+    def task(self, endpoint: Endpoint, raw: Any) -> tuple[Any, Task]:
+        body = self.body(endpoint.schema, raw)
+        return body, endpoint.to_task(body, self._pipeline.model)
 
-        body, task = await self.compute(convert)
-        return body, await self._pipeline.load_images(task)
+    async def prepare(
+        self, read: Callable[[Any], tuple[Any, Task]], finish: Callable[[Any, Task], T]
+    ) -> T:
+        """Both steps take one turn in a lane if they can, so that waiting bodies stay unparsed."""
+
+        def begin() -> list[T] | tuple[Any, Task]:
+            body, task = read(self.json())
+            has_images = isinstance(task.source, Conversation) and task.source.images
+            if has_images or (self.size <= SMALL and not task.is_light):
+                return body, task
+            return [finish(body, task)]
+
+        if isinstance(begun := await in_lane(self.size, begin), list):
+            return begun[0]
+        body, task = begun[0], await self._pipeline.load_images(begun[1])
+        if isinstance(task.source, Conversation):
+            self.image_bytes = sum(len(image.url) for image in task.source.images)
+        return await in_lane(max(self.size, SMALL + 1), lambda: finish(body, task))

@@ -2,27 +2,35 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from tokenway.errors import SetupError, Unauthorized
 from tokenway.settings import Settings
+from tokenway.text_files import read_text
+
+_COMMENT = re.compile(r"(?:^|\s)#.*")
 
 
 def _digest(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
 
+def _read(path: Path) -> list[str]:
+    try:
+        # Where files were joined, the mark of the second one's encoding is left at its start.
+        lines = read_text(path).replace("\ufeff", "\n").splitlines()
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    return [key for line in lines if (key := _COMMENT.sub("", line).strip())]
+
+
 class Keys:
     def __init__(self, settings: Settings) -> None:
         keys = [key.get_secret_value().strip() for key in settings.api_key]
         if path := settings.api_key_file:
-            try:
-                lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
-            except (OSError, UnicodeDecodeError) as error:
-                raise SetupError(
-                    f"Cannot read {path} as UTF-8 text ({type(error).__name__})."
-                ) from None
-            keys += (listed := [line for line in lines if line and not line.startswith("#")])
+            keys += (listed := _read(path))
             if not listed:  # Serving everyone is not what a missing secret should lead to.
                 raise SetupError(f"{path} holds no API key.")
         if not all(keys):

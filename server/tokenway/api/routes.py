@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -13,12 +14,15 @@ from tokenway.api.delivery import Delivery
 from tokenway.api.endpoints import CHAT, ENDPOINTS, MESSAGES, Endpoint, check_model
 from tokenway.api.front_door import Traffic
 from tokenway.api.intake import Intake, read_body
+from tokenway.api.lanes import in_lane
 from tokenway.api.messages.schema import CountBody
 from tokenway.api.openapi import takes
-from tokenway.api.writer import dumps
+from tokenway.api.writer import Writer, dumps
 from tokenway.errors import Unavailable
+from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.prompts import Prompt
+from tokenway.pipeline.task import RawPrompts, Task
 from tokenway.settings import Settings
 
 
@@ -30,10 +34,16 @@ def add_generation_routes(app: FastAPI, pipeline: Pipeline, settings: Settings) 
     def handler(endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
             visit = request.scope["visit"]
+
+            def start(body: Any, task: Task) -> Writer[Any]:
+                job = pipeline.job(task, visit.owner, visit.arrival)
+                body.forget_input()
+                return endpoint.writer(body, job, pipeline)
+
             intake = Intake(await read_body(request, settings), pipeline)
-            body, task = await intake.task(endpoint)
-            job = await intake.compute(pipeline.job, task, visit.owner, visit.arrival)
-            return Delivery(endpoint.writer(body, job, pipeline), visit, settings)
+            writer = await intake.prepare(partial(intake.task, endpoint), start)
+            visit.hold(intake.image_bytes)  # They are kept for a failover.
+            return Delivery(writer, visit, settings)
 
         return generate
 
@@ -49,50 +59,58 @@ def add_tokenizer_routes(app: FastAPI, pipeline: Pipeline, settings: Settings) -
     async def receive(request: Request) -> Intake:
         return Intake(await read_body(request, settings), pipeline)
 
-    async def build(
-        request: Request, intake: Intake, endpoint: Endpoint, must_fit: bool, raw: Any = None
-    ) -> Prompt:
-        _, task = await intake.task(endpoint, raw)
-        owner = request.scope["visit"].owner
-        return (await intake.compute(lambda: pipeline.prompts(task, owner, must_fit=must_fit)))[0]
+    def prompt_of(request: Request, task: Task, *, must_fit: bool) -> Prompt:
+        return pipeline.prompts(task, request.scope["visit"].owner, must_fit=must_fit)[0]
 
     @app.post("/v1/chat/completions/render", **takes(CHAT.schema))
     async def render(request: Request) -> Response:
         """The ids that the engine would get for a chat request, and their text."""
+
+        def answer(body: Any, task: Task) -> Response:
+            return _json(tokenizer.rendered(model, prompt_of(request, task, must_fit=True)))
+
         intake = await receive(request)
-        prompt = await build(request, intake, CHAT, must_fit=True)
-        return await intake.compute(lambda: _json(tokenizer.rendered(model, prompt)))
+        return await intake.prepare(partial(intake.task, CHAT), answer)
 
     @app.post("/v1/messages/count_tokens", **takes(CountBody))
     async def count_tokens(request: Request) -> Response:
-        endpoint = MESSAGES._replace(schema=CountBody)
-        prompt = await build(request, await receive(request), endpoint, must_fit=False)
-        return _json({"input_tokens": len(prompt.ids)})
+        def answer(body: Any, task: Task) -> Response:
+            return _json({"input_tokens": len(prompt_of(request, task, must_fit=False).ids)})
+
+        intake = await receive(request)
+        return await intake.prepare(
+            partial(intake.task, MESSAGES._replace(schema=CountBody)), answer
+        )
 
     @app.post("/tokenize", **takes(tokenizer.TokenizeBody, CHAT.schema))
     async def tokenize(request: Request) -> Response:
+        def read(raw: Any) -> tuple[bool, Task]:
+            if isinstance(raw, dict) and raw.get("messages") is not None:
+                task = intake.task(CHAT, raw)[1]
+            else:
+                body = intake.body(tokenizer.TokenizeBody, raw or {})
+                task = Task(RawPrompts([body.prompt], body.add_special_tokens))
+            return bool(raw.get("return_token_strs")), task
+
+        def answer(with_strings: bool, task: Task) -> Response:
+            if isinstance(source := task.source, RawPrompts):
+                ids = model.encode_raw(str(source.prompts[0]), add_bos=source.add_bos)
+            else:
+                ids = prompt_of(request, task, must_fit=False).ids
+            check_limit(len(ids) * (8 + 8 * with_strings), settings, "max_reply_bytes", "prompt")
+            return _json(tokenizer.tokenized(model, ids, pipeline.context_length, with_strings))
+
         intake = await receive(request)
-        raw = await intake.compute(intake.json)
-        if isinstance(raw, dict) and raw.get("messages") is not None:
-            ids = (await build(request, intake, CHAT, must_fit=False, raw=raw)).ids
-        else:
-            body = intake.body(tokenizer.TokenizeBody, raw or {})
-            ids = await intake.compute(
-                lambda: model.encode_raw(body.prompt, add_bos=body.add_special_tokens)
-            )
-        with_strings = bool(raw.get("return_token_strs"))
-        return await intake.compute(
-            lambda: _json(
-                tokenizer.tokenized(model, ids.tolist(), pipeline.context_length, with_strings)
-            )
-        )
+        return await intake.prepare(read, answer)
 
     @app.post("/detokenize", **takes(tokenizer.DetokenizeBody))
     async def detokenize(request: Request) -> Response:
+        def answer() -> Response:
+            body = intake.body(tokenizer.DetokenizeBody, intake.json())
+            return _json(tokenizer.detokenized(model, body, settings))
+
         intake = await receive(request)
-        return await intake.compute(
-            lambda: _json(tokenizer.detokenized(model, intake.body(tokenizer.DetokenizeBody)))
-        )
+        return await in_lane(intake.size, answer)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:

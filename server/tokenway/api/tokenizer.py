@@ -1,10 +1,13 @@
 """Replies that need no engine: rendered prompts and the tokenizer, in vLLM's shapes."""
 
 from tokenway.api.fields import Body, Items, TokenId
+from tokenway.api.writer import as_array
 from tokenway.conversation import Json
 from tokenway.formats.model import Model
-from tokenway.pipeline.checks import check_ids
+from tokenway.pipeline.checks import check_ids, check_limit
 from tokenway.pipeline.prompts import Prompt
+from tokenway.settings import Limits
+from tokenway.tokens.encoder import Ids
 
 
 class TokenizeBody(Body):
@@ -26,7 +29,7 @@ def rendered(model: Model, prompt: Prompt) -> Json:
         else model.spell(prompt.text, prompt.ids)
     )
     reply = {
-        "token_ids": prompt.ids.tolist(),
+        "token_ids": as_array(prompt.ids),
         "prompt": text,
         "truncated_tokens": prompt.truncated_tokens,
     }
@@ -38,18 +41,19 @@ def rendered(model: Model, prompt: Prompt) -> Json:
     return reply
 
 
-def tokenized(model: Model, ids: list[int], context_length: int | None, with_strings: bool) -> Json:
-    strings = list(map(model.vocabulary.tokenizer.id_to_token, ids)) if with_strings else None
+def tokenized(model: Model, ids: Ids, context_length: int | None, with_strings: bool) -> Json:
+    strings = as_array(ids, model.vocabulary.tokenizer.id_to_token) if with_strings else None
     return {
         "count": len(ids),
         "max_model_len": context_length,
-        "tokens": ids,
+        "tokens": as_array(ids),
         "token_strs": strings,
     }
 
 
-def detokenized(model: Model, body: DetokenizeBody) -> Json:
+def detokenized(model: Model, body: DetokenizeBody, limits: Limits) -> Json:
     check_ids(body.tokens, model, "tokens")
+    check_limit(model.vocabulary.decoded_size(body.tokens), limits, "max_body_bytes", "tokens")
     return {"prompt": model.vocabulary.decode_text(body.tokens)}
 
 

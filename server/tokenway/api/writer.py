@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from pydantic_core import to_json
@@ -11,15 +12,27 @@ from tokenway.conversation import Json
 from tokenway.errors import TokenwayError
 from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.generation import Delta
-from tokenway.pipeline.job import Job
+from tokenway.pipeline.job import Job, reply_bytes
 
 B = TypeVar("B", bound=GenerationBody)
+T = TypeVar("T")
+_LONG_ARRAY = 1 << 18
 _OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def dumps(payload: Any) -> bytes:
     """Unlike orjson, this keeps every digit of a long integer in a schema or an argument."""
     return to_json(payload, inf_nan_mode="null")
+
+
+def as_array(items: Sequence[T], convert: Callable[[T], Any] | None = None) -> Iterable[Any]:
+    """A JSON array for `dumps`, made piece by piece if it is long.
+
+    That takes no memory but the text's, and lets go of the GIL, which `dumps` alone does not.
+    """
+    if len(items) <= _LONG_ARRAY and convert is None:
+        return list(items)
+    return (item if convert is None else convert(item) for item in items)
 
 
 def data_frame(payload: Any) -> bytes:
@@ -40,6 +53,9 @@ def openai_error(error: TokenwayError) -> Json:
 
 class Writer(ABC, Generic[B]):
     """Turns a job's deltas into server-sent events, or its whole choices into one reply."""
+
+    has_large_deltas = False
+    """Whether a single event of a stream can be too large to write on the event loop."""
 
     def __init__(self, body: B, job: Job, pipeline: Pipeline) -> None:
         self.body = body
@@ -67,6 +83,10 @@ class Writer(ABC, Generic[B]):
 
     @abstractmethod
     def reply(self, choices: list[Delta]) -> Json: ...
+
+    def size_of(self, delta: Delta) -> int:
+        """About the bytes that writing it makes."""
+        return reply_bytes(delta)
 
     def prompt_notes(self) -> dict[str, int]:
         """What the gateway did to the prompt, for the usage and for headers."""

@@ -1,8 +1,10 @@
 """What every engine is."""
 
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from tokenway.conversation import Image
@@ -12,6 +14,18 @@ from tokenway.grammar import Grammar
 from tokenway.sampling import Logprob, Sampling
 from tokenway.settings import PipelineSettings
 from tokenway.tokens.encoder import Ids
+
+
+class RequestGroup:
+    """Stands for a client's request in all its engine requests: choices and continuations."""
+
+    def __init__(self, describe: Callable[[], bytes] = secrets.token_bytes) -> None:
+        self._describe = describe
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Equal for a request and its retries."""
+        return self._describe()
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +46,7 @@ class EngineRequest:
     """If false, nobody needs the tokens between the first and the last as they come."""
     avoid: Sequence[str | None] = ()
     """Replicas that have already failed this generation."""
+    group: RequestGroup = field(default_factory=RequestGroup)
 
 
 @dataclass(slots=True)
@@ -60,7 +75,7 @@ class Engine(ABC):
         """Loads the weights, or finds the replicas."""
 
     async def close(self) -> None:  # noqa: B027
-        """Releases what `start` took."""
+        """Releases what `start` took. It is also called after a `start` that raised."""
 
     def problem(self) -> str | None:
         """Why requests cannot be served just now, if they cannot."""
@@ -68,7 +83,7 @@ class Engine(ABC):
 
     @property
     def alive(self) -> bool:
-        """False if only a restart can help."""
+        """False if only a restart can help. The server then exits."""
         return self.problem() is None
 
     @abstractmethod

@@ -1,6 +1,8 @@
 """Which engine the settings ask for."""
 
 import logging
+import subprocess
+import sys
 from importlib.util import find_spec
 
 from tokenway.engines.base import Engine
@@ -25,10 +27,9 @@ _NEEDS = {"vllm": ("vllm", "vllm"), "transformers": ("torch", "local")}
 
 
 def _sees_gpu() -> bool:
-    import torch
-
-    # Counting devices does not initialise CUDA, which vLLM must do itself.
-    return bool(torch.cuda.device_count())
+    # In a process of its own: counting can initialise CUDA, which vLLM must do itself.
+    program = "import sys, torch; sys.exit(not torch.cuda.device_count())"
+    return not subprocess.run([sys.executable, "-c", program], check=False).returncode
 
 
 def _choose(settings: PipelineSettings) -> tuple[str, str]:

@@ -10,18 +10,40 @@ from tokenway.formats.model import Model
 from tokenway.grammar import (
     Grammar,
     JsonValue,
+    Literal,
     Many,
     Maybe,
     OneOf,
     Pattern,
     Series,
+    Thought,
     Until,
     Without,
+    not_spellable,
 )
+from tokenway.schemas.lookup import as_object
+from tokenway.schemas.parts import Fault
 
 _ANY = "/(?s:.*)/"
 # Free whitespace lets a small model write nothing else until max_tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def _banned(text: str) -> str:
+    return f" & ~({_ANY} {json.dumps(text)} {_ANY})"
+
+
+def _check_counts(node: Any) -> None:
+    """llguidance counts properties only where all the declared ones are required."""
+    path = as_object(node).get("$comment")
+    if isinstance(path, str) and len(node["required"]) < len(node["properties"]):
+        keyword = "minProperties" if "minProperties" in node else "maxProperties"
+        fault = Fault(keyword, path, "this engine cannot count optional properties")
+        raise InvalidRequest(f"The schema cannot be enforced: {fault}.", "response_format")
+    if isinstance(node, dict) and not isinstance(node.get("enum"), list):
+        node = list(node.values())
+    for child in node if isinstance(node, list) else ():
+        _check_counts(child)
 
 
 class _Tokens:
@@ -78,19 +100,25 @@ class _Writer:
             case str():
                 pieces = self._vocabulary.control_pattern.split(node)
                 return " ".join(self._literal(piece) for piece in pieces if piece) or '""'
+            case Literal(text):
+                if found := self._vocabulary.control_pattern.search(text):
+                    raise not_spellable(found[0])
+                return json.dumps(text, ensure_ascii=False)
             case Pattern(regex):
                 return f"/{regex}/"
             case JsonValue(schema):
+                _check_counts(schema)
                 return self._define(
                     "json", "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE})
                 )
-            case Until(marker):
-                return self._until(marker)
+            case Until():
+                return self._until(node)
+            case Thought(marker, without):
+                return self._thought(marker, without)
             case Without(markers):
                 # Text never matches a control token, so only the other markers need excluding.
                 plain = [m for m in markers if not self._vocabulary.control_pattern.search(m)]
-                banned = "".join(f" & ~({_ANY} {json.dumps(m)} {_ANY})" for m in plain)
-                return self._define("TEXT", _ANY + banned)
+                return self._define("TEXT", _ANY + "".join(map(_banned, plain)))
             case Series(items):
                 return f"({' '.join(map(self._convert, items))})"
             case OneOf(items):
@@ -107,14 +135,22 @@ class _Writer:
             else json.dumps(text)
         )
 
-    def _until(self, marker: str) -> str:
-        before, *rest = self._vocabulary.control_pattern.split(marker)
+    def _until(self, node: Until) -> str:
+        before, *rest = self._vocabulary.control_pattern.split(node.marker)
+        text = f"/(?s:.{{{node.shortest},{'' if node.longest is None else node.longest}}})/"
         if not rest:
-            return self._define("lazy", f"{_ANY} {json.dumps(marker)}", "[lazy]")
-        text = self._define("TEXT", f"{_ANY} {json.dumps(before)}" if before else _ANY)
-        others = (
-            self._vocabulary.control_ids - self._stop_ids - {self._vocabulary.controls[rest[0]]}
-        )
-        if others and not before:
-            text = f"({text} | <[{','.join(map(str, sorted(others)))}]>)*"
+            text = self._define("TEXT", text + _banned(before.strip() or before))
+            return self._define("lazy", f"{text} {json.dumps(before)}", "[lazy]")
+        text = self._define("TEXT", f"{text} {json.dumps(before)}" if before else text)
         return f"({text} {self._convert(''.join(rest))})"
+
+    def _thought(self, marker: str, without: tuple[str, ...]) -> str:
+        controls = self._vocabulary.controls
+        if marker not in controls:
+            return self._until(Until(marker))
+        others = self._vocabulary.control_ids - self._stop_ids
+        others -= {controls.get(text) for text in (marker, *without)}
+        text = self._define("TEXT", _ANY)
+        if others:
+            text = f"({text} | <[{','.join(map(str, sorted(others)))}]>)*"
+        return f"({text} {self._literal(marker)})"

@@ -3,17 +3,35 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from weakref import WeakKeyDictionary
 
 import aiohttp
 from yarl import URL
 
 from tokenway import metrics
-from tokenway.engines.base import Engine, EngineRequest, Step
-from tokenway.engines.remote import Replica
+from tokenway.engines.base import Engine, EngineRequest, RequestGroup, Step
+from tokenway.engines.identity import ModelChoice
+from tokenway.engines.losses import MOST_LOSSES, Losses
+from tokenway.engines.placement import Placement
+from tokenway.engines.remote import NotReached
+from tokenway.engines.remote_wire import ErrorReply, ImpossibleIds, Paused
+from tokenway.engines.replica import Replica
 from tokenway.engines.routing import pick
-from tokenway.errors import Interrupted, Overloaded, TokenwayError, Unavailable
+from tokenway.engines.structural_tag import structural_tag
+from tokenway.engines.vllm_params import SharedGrammars, check_for_vllm
+from tokenway.errors import (
+    Aborted,
+    GenerationFailed,
+    Interrupted,
+    Overloaded,
+    Quarantined,
+    ReplicaLost,
+    TokenwayError,
+    Unavailable,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +63,10 @@ class Pool(Engine):
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=["Accept-Encoding"],
         )
+        self._losses = Losses(self.settings.quarantine)
+        self._placements: WeakKeyDictionary[RequestGroup, Placement] = WeakKeyDictionary()
+        self._tags = SharedGrammars(lambda grammar: structural_tag(grammar, self.model.vocabulary))
+        self._model_choice = ModelChoice(self.settings)
         self._watchers: dict[Replica, asyncio.Task[None]] = {}
         urls = {URL(str(url).rstrip("/").removesuffix("/v1")) for url in self.settings.upstream}
         self._members: dict[URL, dict[str, Replica]] = {url: {} for url in urls}
@@ -59,6 +81,7 @@ class Pool(Engine):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._http.close()
+        self._losses.close()
 
     @property
     def alive(self) -> bool:
@@ -91,45 +114,116 @@ class Pool(Engine):
                     metrics.forget_replica(replica.name)
             for address in addresses:
                 if address not in members:
-                    replica = members[address] = Replica(self._http, self.model, url, address)
+                    replica = Replica(self._http, self.settings, self.model, url, address)
+                    members[address] = replica
                     self._watchers[replica] = asyncio.create_task(self._watch(replica))
             await asyncio.sleep(self.settings.health_interval)
 
     async def _watch(self, replica: Replica) -> None:
-        while True:
-            await replica.check(self.settings.health_timeout)
-            lengths = [each.context_length for each in self._in_rotation()]
-            self.context_length = min(filter(None, lengths), default=self.context_length)
-            if all(each.was_checked for each in self._watchers):
-                self._ready.set()
-            await asyncio.sleep(_SOONEST_RECHECK)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(replica.suspected.wait(), self.settings.health_interval)
+        try:
+            while True:
+                await replica.check()
+                self._take_stock()
+                await asyncio.sleep(_SOONEST_RECHECK)
+                if replica.problem or not replica.is_paused:  # Requests wait for it to resume.
+                    with suppress(TimeoutError):
+                        interval = self.settings.health_interval
+                        await asyncio.wait_for(replica.suspected.wait(), interval)
+        finally:
+            replica.close()
+
+    def _take_stock(self) -> None:
+        well = {r: r.served for r in self._watchers if r.served and not r.fault}
+        self._model_choice.update([served for r, served in well.items() if r.is_listed])
+        for replica in self._watchers:
+            replica.objection = (
+                self._model_choice.objection(well[replica]) if replica in well else None
+            )
+            replica.report()
+        lengths = [replica.context_length for replica in self._in_rotation()]
+        self.context_length = min(filter(None, lengths), default=self.context_length)
+        if all(replica.was_checked for replica in self._watchers):
+            self._ready.set()
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        """Tries each replica until one yields. After that, going on is the caller's decision."""
-        tried = list(request.avoid)
-        last_error: TokenwayError | None = None
-        while replicas := [r for r in self._in_rotation() if r.name not in tried]:
-            trusted = [replica for replica in replicas if not replica.is_suspect]
-            chosen = pick(trusted or replicas, request.affinity)
-            if tried:
+        """Tries replicas until one yields. After that, going on is the caller's decision."""
+        check_for_vllm(request, self.model, self.context_length)
+        tag = None if request.grammar is None else await self._tags.get(request.grammar)
+        placement = self._placements.setdefault(request.group, Placement())
+        declined: dict[Replica, TokenwayError] = {}
+        is_failover = bool(request.avoid)
+        while True:
+            replica = await self._choose(request, placement, declined)
+            if is_failover:
                 metrics.FAILOVERS.inc()
-            tried.append(chosen.name)
-            has_yielded = False
+            is_failover, has_yielded = True, False
+            replica.in_flight += 1
+            placement.running[replica.name] += 1
             try:
-                async with aclosing(chosen.generate(request)) as steps:
+                async with aclosing(replica.connection.generate(request, tag)) as steps:
                     async for step in steps:
                         has_yielded = True
                         yield step
                 return
-            except (Interrupted, Overloaded) as error:
+            except Overloaded as error:
                 if has_yielded:
-                    lost = Interrupted(error.message)
-                    lost.replica = chosen.name
-                    raise lost from error
-                last_error = error
-        if isinstance(last_error, Overloaded):
-            raise last_error
-        cause = last_error.message if last_error else self.problem()
-        raise Unavailable(cause or "A replica failed, and there is no other.")
+                    raise Aborted(error.message) from error
+                declined[replica] = error
+            except Interrupted as error:
+                replica.suspected.set()
+                if isinstance(error, NotReached):
+                    declined[replica] = Unavailable(error.message)
+                elif isinstance(error, Paused):
+                    replica.is_paused = True
+                elif isinstance(error, Aborted):
+                    raise
+                else:
+                    await self._note_failure(request.group, placement, replica, error)
+                if has_yielded:
+                    raise
+            finally:
+                replica.in_flight -= 1
+                placement.running[replica.name] -= 1
+
+    async def _choose(
+        self, request: EngineRequest, placement: Placement, declined: dict[Replica, TokenwayError]
+    ) -> Replica:
+        """Waits while the only replicas left are paused."""
+        while True:
+            losses = self._losses.count(request.group)
+            if losses >= MOST_LOSSES:
+                raise self._barred(placement)
+            left = [r for r in placement.allowed(self._in_rotation(), losses) if r not in declined]
+            if awake := [replica for replica in left if not replica.is_paused]:
+                return pick(placement.preferred(awake), request.affinity)
+            full = next(
+                (error for error in declined.values() if isinstance(error, Overloaded)), None
+            )
+            if full or not left:
+                cause = full or placement.error or next(iter(declined.values()), None)
+                raise cause or Unavailable(self.problem() or "No replica can take the request.")
+            await asyncio.sleep(_SOONEST_RECHECK)
+
+    def _barred(self, placement: Placement) -> TokenwayError:
+        message = (
+            f"{MOST_LOSSES} replicas were lost while they ran this request, so it is refused for "
+            f"up to {self._losses.seconds:g} s (--quarantine). A changed request is taken."
+        )
+        error = ReplicaLost(message) if placement.error else Quarantined(message)
+        error.should_retry = False
+        return error
+
+    async def _note_failure(
+        self, group: RequestGroup, placement: Placement, replica: Replica, error: Interrupted
+    ) -> None:
+        # Noted before the replica is checked, since the client may leave and send it again.
+        since, error.replica = time.time(), replica.name
+        self._losses.add(group, replica.name)
+        placement.failed.add(replica.name)
+        placement.error = ReplicaLost(error.message)
+        if isinstance(error, ImpossibleIds):
+            replica.exclude(error.message)
+        elif isinstance(error, ErrorReply) and await replica.is_well():
+            self._losses.withdraw(group, replica.name, since)
+            placement.error = GenerationFailed(error.message)
+        error.outcome = type(placement.error)

@@ -1,5 +1,6 @@
 """The bodies that go to a vLLM server, and the replies that come back."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,33 @@ from tokenway.engines.base import EngineRequest, Step
 from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
 from tokenway.errors import GenerationFailed, Interrupted, InvalidRequest, Overloaded, TokenwayError
 from tokenway.sampling import Logprob
-from tokenway.tokens.vocabulary import Vocabulary
 
 TOKEN_ROUTE = "/inference/v1/generate"
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+_FULL = ("currently busy", "backlog limit")
+"""A full vLLM answers 503, as a broken one does, and only the message tells them apart."""
+
+
+class Paused(Interrupted):
+    """The replica takes no request until it is resumed."""
+
+
+class ErrorReply(Interrupted):
+    """The replica reported an error, which may be the request's alone."""
+
+
+class ImpossibleIds(Interrupted):
+    def __init__(self) -> None:
+        super().__init__("A replica sent token ids that the model does not have.")
 
 
 def request_body(
-    request: EngineRequest, vocabulary: Vocabulary, rust_model: str | None
+    request: EngineRequest, tag: str | None, rust_model: str | None
 ) -> tuple[str, bytes]:
     """The route and the body. `rust_model` is the model's name on a replica with that frontend."""
-    params = sampling_params(request, vocabulary)
+    params = sampling_params(request.sampling)
+    if tag is not None:
+        params["structured_outputs"] = {"structural_tag": tag}
     ids = np.frombuffer(request.prompt, dtype=np.uint32)
     body: Json = {"priority": request.priority}
     if request.cache_salt:
@@ -55,26 +72,43 @@ def failure(status: Any, reply: Any) -> TokenwayError:
     message = str(details.get("message") or f"status {status}")
     if status in (400, 413, 422):
         return refusal(message, details.get("param"))
-    if status == 429:
+    if status == 429 or (status == 503 and any(words in message for words in _FULL)):
         return Overloaded(f"The engine is full: {message}")
-    return Interrupted(f"A replica failed ({message}).")
+    if status == 503 and "is paused" in message:
+        return Paused(message)
+    return ErrorReply(f"A replica failed ({message}).")
 
 
-def absorb(step: Step, reply: Json, request: EngineRequest) -> None:
+def slim_logprob(fields: Json) -> Any:
+    """An `object_hook` that keeps only the number of a prompt's logprob entry."""
+    return fields["logprob"] if "logprob" in fields and "token_id" not in fields else fields
+
+
+def _check_ids(ids: Iterable[Any], size: int) -> None:
+    for id in ids:
+        if type(id) is not int or not 0 <= id < size:
+            raise ImpossibleIds
+
+
+def absorb(step: Step, reply: Json, request: EngineRequest, size: int) -> None:
     """Adds a stream's event, or a whole reply, to a step whose `token_ids` is a list."""
     if error := reply.get("error"):
         raise failure(error.get("code"), reply)
     sampling = request.sampling
     for choice in reply["choices"]:
         ids = choice.get("token_ids") or []
+        _check_ids(ids, size)
         if reason := choice.get("finish_reason"):
             step.finish = check_finish(reason)
         if sampling.logprobs is not None and ids:
-            step.logprobs = [*(step.logprobs or ()), *_logprobs(ids, choice, sampling.logprobs)]
+            entries = _logprobs(ids, choice, sampling.logprobs)
+            _check_ids((id for entry in entries for id, _ in entry.top), size)
+            step.logprobs = [*(step.logprobs or ()), *entries]
         step.token_ids += ids  # type: ignore[operator]
         if (count := sampling.prompt_logprobs) is not None:
             rows = reply.get("prompt_logprobs") or choice.get("prompt_logprobs") or [None]
             step.prompt_logprobs = _prompt_logprobs(request, rows[1:], count)
+            _check_ids((id for entry in step.prompt_logprobs for id, _ in entry.top), size)
     if request.images and (expanded := reply.get("prompt_token_ids")):
         step.prompt_tokens = len(expanded)
     if usage := reply.get("usage"):
@@ -103,6 +137,6 @@ def _prompt_logprobs(request: EngineRequest, rows: list[Json], count: int) -> li
     if len(rows) != len(request.prompt) - 1:
         raise GenerationFailed("The replica returned no prompt logprobs.")
     return [
-        to_logprob(id, ((int(key), entry["logprob"]) for key, entry in row.items()), count)
+        to_logprob(id, ((int(key), logprob) for key, logprob in row.items()), count)
         for id, row in zip(request.prompt[1:], rows, strict=True)
     ]

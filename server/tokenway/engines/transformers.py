@@ -38,6 +38,8 @@ class _Job:
 
 
 class TransformersEngine(Engine):
+    _thread: threading.Thread | None = None
+
     async def start(self) -> None:
         parser = argparse.ArgumentParser(prog="tokenway serve MODEL --")
         parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -65,11 +67,13 @@ class TransformersEngine(Engine):
         self._thread.start()
 
     async def close(self) -> None:
-        self._arrivals.put(None)
-        await asyncio.to_thread(self._thread.join)
+        if self._thread:
+            self._arrivals.put(None)
+            await asyncio.to_thread(self._thread.join)
 
     def problem(self) -> str | None:
-        return None if self._thread.is_alive() else "The transformers engine has stopped."
+        is_running = self._thread and self._thread.is_alive()
+        return None if is_running else "The transformers engine has stopped."
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         results: asyncio.Queue[Step | TokenwayError] = asyncio.Queue()

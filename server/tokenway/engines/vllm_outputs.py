@@ -2,14 +2,17 @@
 
 `AsyncLLM` builds several objects for every token and updates dozens of metrics on every step. This
 replaces its output loop. vLLM's output processor still sees everything, so its bookkeeping and its
-metrics stay right, but it is asked for no output until the end. These are internals of vLLM 0.35.
+metrics stay right, but it is asked for no output until the end. These are internals of the
+tested release.
 """
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
+import numpy as np
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.stats import IterationStats
 
@@ -19,18 +22,20 @@ from tokenway.sampling import Logprob
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_STEP = 64
+"""Tokens. A step is parsed in one go, and many choices can get theirs at the same time."""
 _METRICS_SECONDS = 0.2
 """Recording many steps in one go takes a fraction of the time of recording each as it comes."""
 
 
 class Inbox:
-    """One request's unread tokens, merged while the reader is behind."""
+    """One request's unread tokens, merged into few steps while the reader is behind."""
 
     def __init__(self, request: EngineRequest) -> None:
         self._sampling = request.sampling
         self._is_watched = request.is_watched
         self._is_awaited = True
-        self._step: Step | None = None
+        self._steps: deque[Step] = deque()
         self._finish: str | None = None
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -38,17 +43,20 @@ class Inbox:
         """Whether the engine has finished with the request."""
 
     def receive(self, output: Any) -> None:
-        step = self._step = self._step or Step([])
+        steps = self._steps
+        if not steps or len(steps[-1].token_ids) >= _LONGEST_STEP:
+            steps.append(Step([]))
+        step = steps[-1]
         step.token_ids += output.new_token_ids
         if (count := self._sampling.logprobs) is not None and output.new_logprobs is not None:
-            step.logprobs = [*(step.logprobs or ()), *_logprobs(output.new_logprobs, count)]
+            step.logprobs = _Logprobs(output.new_logprobs, count, step.logprobs)
         if (scores := output.new_prompt_logprobs_tensors) is not None:
-            step.prompt_logprobs = _logprobs(scores, self._sampling.prompt_logprobs or 0)
+            step.prompt_logprobs = _Logprobs(scores, self._sampling.prompt_logprobs or 0)
         if output.prefill_stats is not None:
             step.cached_tokens = output.prefill_stats.num_cached_tokens
         if output.finish_reason is not None:
             self._finish, self.is_done = str(output.finish_reason), True
-        if self._is_awaited or self.is_done:
+        if self._is_awaited or self.is_done or len(steps) > 1:
             self._is_awaited = self._is_watched
             self._wake()
 
@@ -62,26 +70,47 @@ class Inbox:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def news(self) -> "asyncio.Future[None] | None":
-        """What to wait for, if there is nothing to take yet."""
-        if self._step or self._error:
+    def news(self) -> Awaitable[None] | None:
+        """What to wait for before taking a step: one to come, or other requests' turns."""
+        if len(self._steps) > 1:
+            return asyncio.sleep(0)
+        if self._steps or self._error:
             return None
         self._waiter = asyncio.get_running_loop().create_future()
         return self._waiter
 
     def take(self) -> Step:
-        step, self._step = self._step, None
-        if step is None or (self._error and self._finish):
+        step = self._steps.popleft() if self._steps else None
+        is_last = self._finish and not self._steps
+        if step is None or (self._error and is_last):
             raise self._error or RuntimeError("there is nothing to take")
-        if self._finish:
+        if is_last:
             step.finish = check_finish(self._finish)
         return step
 
 
-def _logprobs(table: Any, count: int) -> Sequence[Logprob]:
-    """Each row holds the token itself and then the likeliest ones."""
-    rows = zip(table.logprob_token_ids.tolist(), table.logprobs.tolist(), strict=True)
-    return [to_logprob(ids[0], zip(ids, values, strict=True), count) for ids, values in rows]
+class _Logprobs(Sequence[Logprob]):
+    """Kept as vLLM's arrays until they are read: as objects they take ten times the memory.
+
+    Each row holds the token itself and then the likeliest ones.
+    """
+
+    def __init__(self, table: Any, count: int, earlier: Any = None) -> None:
+        self._ids: Any = np.asarray(table.logprob_token_ids)
+        self._values: Any = np.asarray(table.logprobs)
+        self._count = count
+        # The rows are as wide as any request of the batch has asked for.
+        self._ids, self._values = self._ids[:, : count + 1], self._values[:, : count + 1]
+        if earlier is not None:
+            self._ids = np.concatenate([earlier._ids, self._ids])
+            self._values = np.concatenate([earlier._values, self._values])
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, place: Any) -> Any:
+        ids, values = self._ids[place].tolist(), self._values[place].tolist()
+        return to_logprob(ids[0], zip(ids, values, strict=True), self._count)
 
 
 class OutputLoop:

@@ -1,89 +1,82 @@
 """A request in vLLM's terms, for the engine in this process and for replicas alike."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Callable, Iterable
 from dataclasses import fields
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from pydantic_core import to_json
+from cachetools import LRUCache
 
 from tokenway.conversation import Json
 from tokenway.engines.base import EngineRequest
-from tokenway.errors import ContextOverflow, GenerationFailed, Interrupted, InvalidRequest
-from tokenway.grammar import (
-    Grammar,
-    JsonValue,
-    Many,
-    Maybe,
-    OneOf,
-    Pattern,
-    Series,
-    Until,
-    Without,
-)
+from tokenway.errors import Aborted, ContextOverflow, GenerationFailed, InvalidRequest
+from tokenway.formats.model import Model
+from tokenway.grammar import Grammar
 from tokenway.sampling import LOWEST_LOGPROB, Logprob, Sampling
-from tokenway.tokens.vocabulary import Vocabulary
+
+T = TypeVar("T")
 
 _FIELDS = [field.name for field in fields(Sampling)]
+_MOST_BIASES = 1024
+_MOST_STOP_IDS = 128
+_SMALLEST_TOP_P = 1e-30
+"""It keeps the likeliest token alone. In single precision less could be 0, which is forbidden."""
 
 
-def sampling_params(request: EngineRequest, vocabulary: Vocabulary) -> Json:
+def check_for_vllm(request: EngineRequest, model: Model, context_length: int | None) -> None:
+    """Refuses what vLLM's frontends let through, and what then kills its engine.
+
+    The GPU sampler has tables of fixed sizes. The engine also validates sampling values as it
+    decodes them, and the Rust frontend does not validate all of them before.
+    """
+    sampling, stop_ids = request.sampling, {*request.sampling.stop_token_ids}
+    if len(sampling.logit_bias or ()) > _MOST_BIASES:
+        raise InvalidRequest(
+            f"vLLM takes at most {_MOST_BIASES} `logit_bias` entries.", "logit_bias"
+        )
+    # With `min_tokens`, the model's own stop ids are masked even under `ignore_eos`.
+    if len(stop_ids | model.stop_ids if sampling.min_tokens else stop_ids) > _MOST_STOP_IDS:
+        raise InvalidRequest(
+            f"vLLM takes at most {_MOST_STOP_IDS} `stop_token_ids`, the model's own "
+            f"{len(model.stop_ids)} included.",
+            "stop_token_ids",
+        )
+    if context_length and sampling.min_tokens > context_length - len(request.prompt):
+        raise InvalidRequest("`min_tokens` is more than the context has room for.", "min_tokens")
+    # A tokenizer can have more tokens than the model has rows, and vLLM lets a prompt hold them.
+    rows = model.files.setting("vocab_size") or model.vocabulary_size
+    used: dict[str, Iterable[int]] = {
+        "logit_bias": sampling.logit_bias or (),
+        "stop_token_ids": stop_ids - model.stop_ids,
+        "prompt": request.prompt if rows < model.vocabulary_size and not request.images else (),
+    }
+    for param, ids in used.items():
+        if (largest := max(ids, default=0)) >= rows:
+            message = f"`{param}` holds the token id {largest}; the model's ids end at {rows - 1}."
+            raise InvalidRequest(message, param)
+
+
+def sampling_params(sampling: Sampling) -> Json:
     """Every value is explicit: vLLM's frontends disagree on what an omitted one means."""
-    sampling = request.sampling
     params = {name: value for name in _FIELDS if (value := getattr(sampling, name)) is not None}
     params["stop_token_ids"] = list(sampling.stop_token_ids)
-    if request.grammar is not None:
-        # A structural tag spans the reasoning, so the engine needs no reasoning parser of its own.
-        tag = {"type": "structural_tag", "format": structural_tag(request.grammar, vocabulary)}
-        params["structured_outputs"] = {"structural_tag": to_json(tag).decode()}
+    params["top_p"] = max(sampling.top_p, _SMALLEST_TOP_P)
     return params
 
 
-def structural_tag(grammar: Grammar, vocabulary: Vocabulary) -> Json:
-    """xgrammar's form.
+class SharedGrammars(Generic[T]):
+    """Converts a grammar off the event loop, and once for all the choices that have it."""
 
-    Control tokens go by id, so that a model pushed towards one cannot spell it out instead. Where
-    free text is allowed nothing pushes, and they go by spelling: xgrammar loses track when one
-    token matches both ways.
-    """
-    ids = {} if _allows_free_text(grammar) else vocabulary.controls
+    def __init__(self, convert: Callable[[Grammar], T]) -> None:
+        self._convert = convert
+        # Each entry holds its grammar, so that no other can come to have the same id.
+        self._recent: LRUCache[int, tuple[Grammar, asyncio.Future[T]]] = LRUCache(8)
 
-    def convert(node: Grammar) -> Json:
-        match node:
-            case str():
-                pieces = [piece for piece in vocabulary.control_pattern.split(node) if piece]
-                return {"type": "sequence", "elements": [literal(p) for p in pieces or [""]]}
-            case Pattern(regex):
-                return {"type": "regex", "pattern": regex}
-            case JsonValue(schema):
-                return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": 64}
-            case Until(marker) if marker in ids:
-                text = {"type": "any_tokens", "exclude_tokens": [ids[marker]]}
-                return {"type": "sequence", "elements": [text, literal(marker)]}
-            case Until(marker):
-                return {"type": "tag", "begin": "", "content": {"type": "any_text"}, "end": marker}
-            case Without(markers):
-                return {"type": "any_text", "excludes": list(markers)}
-            case Series(items):
-                return {"type": "sequence", "elements": [convert(item) for item in items]}
-            case OneOf(items):
-                return {"type": "or", "elements": [convert(item) for item in items]}
-            case Maybe(item):
-                return {"type": "optional", "content": convert(item)}
-            case Many(item):
-                return {"type": "star", "content": convert(item)}
-
-    def literal(text: str) -> Json:
-        if text in ids:
-            return {"type": "token", "token": ids[text]}
-        return {"type": "const_string", "value": text}
-
-    return convert(grammar)
-
-
-def _allows_free_text(grammar: Grammar) -> bool:
-    if isinstance(grammar, Series | OneOf):
-        return any(map(_allows_free_text, grammar.items))
-    return isinstance(grammar, Without)
+    async def get(self, grammar: Grammar) -> T:
+        if (entry := self._recent.get(id(grammar))) is None:
+            work = asyncio.get_running_loop().run_in_executor(None, self._convert, grammar)
+            entry = self._recent[id(grammar)] = (grammar, work)
+        return await asyncio.shield(entry[1])
 
 
 def to_logprob(
@@ -110,6 +103,6 @@ def check_finish(reason: str | None) -> Any:
     """Returns the reasons that are ordinary ends, and raises for the others."""
     if reason in (None, "stop", "length"):
         return reason
-    if reason == "abort":  # Not at our request: the engine is being paused or shut down.
-        raise Interrupted("The engine aborted the generation.")
+    if reason == "abort":
+        raise Aborted("The engine aborted the generation.")
     raise GenerationFailed(f"The engine ended the generation with {reason!r}.")

@@ -13,6 +13,7 @@ from tokenway.parsers.tools import ToolParser
 from tokenway.templates.base import Template
 from tokenway.templates.jinja import JinjaTemplate
 from tokenway.templates.mlc import CONFIG_NAME, MlcTemplate
+from tokenway.text_files import read_text
 from tokenway.tokens.files import ModelFiles
 
 T = TypeVar("T")
@@ -27,11 +28,7 @@ class Choice(NamedTuple, Generic[T]):
 def _from_file(files: ModelFiles, path: Path, reason: str) -> Choice[Template]:
     if path.suffix.lower() == ".json":
         return Choice(MlcTemplate.from_file(files, path), f"mlc ({path})", reason)
-    try:
-        source = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return Choice(JinjaTemplate(files, source), f"jinja ({path})", reason)
+    return Choice(JinjaTemplate(files, read_text(path)), f"jinja ({path})", reason)
 
 
 def _own_template(files: ModelFiles) -> Choice[Template] | None:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal
 
 from tokenway.conversation import Conversation
@@ -14,10 +15,20 @@ from tokenway.parsers.reasoning import NoReasoning
 from tokenway.settings import ModelSettings
 from tokenway.tokens.encoder import Encoder, Ids, to_ids
 from tokenway.tokens.files import ModelFiles, read_model_files
-from tokenway.tokens.guard import Guard, inline_thought
+from tokenway.tokens.guard import inline_thought
 from tokenway.tokens.marks import CUT, unguard
+from tokenway.tokens.provenance import Defuser, keep_as_text
 
-_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SAMPLING_DEFAULTS = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+"""Each with its range. Outside it, a value kills an engine behind vLLM's Rust frontend."""
 
 
 def prefill_of(conversation: Conversation) -> Literal["reasoning", "content"] | None:
@@ -36,7 +47,7 @@ class Model:
             settings.model, settings.revision, settings.trust_remote_code
         )
         self.vocabulary = vocabulary = files.vocabulary
-        self.guard = Guard(vocabulary)
+        self.guard = files.guard
         self.template = template = detect.choose_template(files, settings.chat_template)
         self.reasoning = detect.choose_reasoning_parser(template.value, settings.reasoning_parser)
         self.calls = detect.choose_tool_parser(template.value, settings.tool_call_parser)
@@ -53,6 +64,8 @@ class Model:
         self.stop_strings = [s for s in template.value.stop_strings if s not in vocabulary]
         self.context_length: int | None = files.setting("max_position_embeddings")
         probes = Probes(template.value)
+        if probes.writes_nothing():
+            raise SetupError(f"The template {template.name} writes no text. Is its file empty?")
         self.switches_thinking = probes.switches_thinking()
         self.always_thinks = probes.always_thinks(self.reasoning.value)
         self.reasons = self.reasoning.value is not NoReasoning
@@ -64,6 +77,12 @@ class Model:
     def sampling_defaults(self) -> dict[str, Any]:
         config = self.files.generation_config
         defaults = {key: config[key] for key in _SAMPLING_DEFAULTS if config.get(key) is not None}
+        for key, value in defaults.items():
+            lowest, highest = _SAMPLING_DEFAULTS[key]
+            if not (isinstance(value, int | float) and lowest <= value <= highest):
+                raise SetupError(f"generation_config.json: `{key}` must be {lowest} to {highest}.")
+        if "top_k" in defaults:
+            defaults["top_k"] = int(defaults["top_k"])
         if config.get("do_sample") is False:
             defaults["temperature"] = 0.0
         return defaults
@@ -97,9 +116,8 @@ class Model:
         return bisect_left(range(len(conversation.messages) - 1), True, key=fails)
 
     def _render(self, conversation: Conversation) -> str:
-        template = self.template.value
         if not (prefill := prefill_of(conversation)):
-            return template.render(conversation)
+            return self._render_as_text(conversation)
         # The space shows whether the template trims, in which case the prefill is trimmed too.
         *earlier, last = conversation.messages
         if prefill == "reasoning" and last.reasoning:
@@ -108,10 +126,24 @@ class Model:
             *parts, text = last.parts or ("",)
             last = replace(last, parts=(*parts, f"{text}{CUT} "))
         whole = replace(conversation, messages=(*earlier, last), add_generation_prompt=False)
-        before, found, after = template.render(whole).rpartition(CUT)
+        before, found, after = self._render_as_text(whole).rpartition(CUT)
         if not found or CUT in before:
             raise InvalidRequest("The template does not let this message be continued.", "messages")
         return before if after.startswith(" ") else before.rstrip()
+
+    def _render_as_text(self, conversation: Conversation) -> str:
+        render = self.template.value.render
+        if self.template.value.keeps_text:
+            return render(conversation)
+        return keep_as_text(
+            self.guard,
+            render(conversation),
+            lambda: render(self._defuser.conversation(conversation)),
+        )
+
+    @cached_property
+    def _defuser(self) -> Defuser:
+        return Defuser(self.vocabulary)
 
     def encode(self, text: str) -> Ids:
         """The ids of a written prompt."""

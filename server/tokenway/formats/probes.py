@@ -46,6 +46,14 @@ class Probes:
     def two_turns(self) -> str:
         return self._render(_QUESTION, _ANSWER, _QUESTION)
 
+    def writes_nothing(self) -> bool:
+        """Whether a conversation comes out as no more than control tokens."""
+        try:
+            text = self._template.render(Conversation((_QUESTION,)))
+        except InvalidRequest:
+            return False
+        return not self._template.files.vocabulary.control_pattern.sub("", text).strip()
+
     def with_tools(self) -> str:
         return self._render(_QUESTION, tools=(_TOOL,))
 

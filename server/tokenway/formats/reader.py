@@ -10,6 +10,7 @@ from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import NoReasoning, ReasoningParser, Start
 from tokenway.parsers.stops import StopStrings
 from tokenway.tokens.decoder import Decoder
+from tokenway.tokens.encoder import to_ids
 
 _TAIL_TOKENS = 16
 
@@ -61,7 +62,7 @@ class Reader:
         self._rules = rules
         self._stop_ids = stop_ids
         self._min_tokens = min_tokens
-        self.token_ids: list[int] = []
+        self.token_ids = to_ids()
         self.reasoning_tokens = 0
         """Those inside a thought, without its tags."""
         self.has_thought = self.parser.thinking

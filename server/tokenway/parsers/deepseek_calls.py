@@ -8,7 +8,7 @@
 <｜tool▁call▁begin｜>get_weather<｜tool▁sep｜>{"city": "Paris"}<｜tool▁call▁end｜>
 """
 
-from tokenway.grammar import Grammar, JsonValue, Many, Maybe, one_of, series
+from tokenway.grammar import Grammar, JsonValue, Literal, Many, Maybe, one_of, series
 from tokenway.parsers.constraint import Constraint, Signature
 from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.scanner import Reading
@@ -36,7 +36,7 @@ class DeepSeekV31Parser(JsonToolParser):
 
     @classmethod
     def _call_grammar(cls, tool: Signature) -> Grammar:
-        return series(tool.name + _SEPARATOR, JsonValue(tool.parameters))
+        return series(Literal(tool.name), _SEPARATOR, JsonValue(tool.parameters))
 
     @classmethod
     def block_grammar(cls, constraint: Constraint) -> Grammar:
@@ -58,5 +58,5 @@ class DeepSeekV3Parser(DeepSeekV31Parser):
 
     @classmethod
     def _call_grammar(cls, tool: Signature) -> Grammar:
-        opening = f"function{_SEPARATOR}{tool.name}\n```json\n"
+        opening = series(f"function{_SEPARATOR}", Literal(tool.name), "\n```json\n")
         return series(opening, JsonValue(tool.parameters), "\n```")

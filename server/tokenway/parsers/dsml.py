@@ -23,7 +23,6 @@ class DsmlV32Parser(TaggedToolParser):
     closer = "</｜DSML｜function_calls>"
     lead_ins = ("\n\n",)
     value_ends = ("</｜DSML｜parameter>",)
-    not_in_bounded_strings = "｜"
 
     def block(self, opener: str) -> Reading[None]:
         if opener == _INVOKE:
@@ -54,7 +53,10 @@ class DsmlV32Parser(TaggedToolParser):
 
     @classmethod
     def block_grammar(cls, constraint: Constraint) -> Grammar:
-        calls = (series(f'{t.name}">\n', cls.parameters_grammar(t)) for t in constraint.tools)
+        calls = (
+            series(cls.name_grammar(tool.name, tool), '">\n', cls.parameters_grammar(tool))
+            for tool in constraint.tools
+        )
         invoke = series(_INVOKE, one_of(*calls), Maybe("\n"), f"{_END_INVOKE}\n")
         return series("\n", invoke, Many(invoke) if constraint.parallel else "", cls.closer)
 

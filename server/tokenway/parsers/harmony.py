@@ -10,7 +10,17 @@ message follows them, and otherwise as reasoning, so that they spoil neither an 
 import re
 from typing import NamedTuple
 
-from tokenway.grammar import Grammar, JsonValue, Many, Maybe, Until, Without, one_of, series
+from tokenway.grammar import (
+    Grammar,
+    JsonValue,
+    Literal,
+    Many,
+    Maybe,
+    Thought,
+    Without,
+    one_of,
+    series,
+)
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import ReasoningParser, Start
@@ -140,10 +150,10 @@ class HarmonyParser(ReasoningParser):
             [] if constraint.must_call else [series(f"{CHANNEL}final", json_type, MESSAGE, content)]
         )
         for tool in constraint.tools:
-            to, channel = f" to=functions.{tool.name}", f"{CHANNEL}commentary"
-            header = one_of(channel + to, to + channel)
+            to, channel = series(" to=functions.", Literal(tool.name)), f"{CHANNEL}commentary"
+            header = one_of(series(channel, to), series(to, channel))
             endings.append(series(header, json_type, MESSAGE, JsonValue(tool.parameters)))
-        rest_of_message = series(Until(END), f"{START}assistant")
+        rest_of_message = series(Thought(END, (START, CHANNEL, *_ENDS)), f"{START}assistant")
         channels = [] if self._times_closed else ["analysis"]
         if schema is None:  # A preamble is content, which a schema would forbid.
             channels.append("commentary")

@@ -4,7 +4,7 @@ import json
 
 from pydantic_core import from_json
 
-from tokenway.grammar import Grammar, JsonValue, one_of, series
+from tokenway.grammar import Grammar, JsonValue, Literal, one_of, series
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.scanner import Malformed, Reading, Sink
 from tokenway.parsers.tools import ToolParser
@@ -16,7 +16,7 @@ def call_object_grammar(constraint: Constraint, key: str = "arguments") -> Gramm
     return one_of(
         *(
             series(
-                f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{key}": ',
+                Literal(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{key}": '),
                 JsonValue(tool.parameters),
                 "}",
             )

@@ -4,7 +4,7 @@
 [TOOL_CALLS]get_weather[ARGS]{"city": "Paris"}
 """
 
-from tokenway.grammar import Grammar, JsonValue, Many, Maybe, one_of, series
+from tokenway.grammar import Grammar, JsonValue, Literal, Many, Maybe, one_of, series
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.json_calls import JsonToolParser, call_object_grammar
 from tokenway.parsers.scanner import Reading
@@ -35,7 +35,7 @@ class MistralParser(JsonToolParser):
         item = call_object_grammar(constraint)
         named = one_of(
             *(
-                series(tool.name + _ARGUMENTS, JsonValue(tool.parameters))
+                series(Literal(tool.name), _ARGUMENTS, JsonValue(tool.parameters))
                 for tool in constraint.tools
             )
         )

@@ -17,7 +17,7 @@ from tokenway.grammar import Grammar, Many, one_of, series
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.scanner import Ended, Reading
 from tokenway.parsers.tagged_calls import TaggedToolParser, is_json
-from tokenway.schemas import alternatives, as_object, types_of
+from tokenway.schemas.lookup import alternatives, as_object, types_of
 
 _FUNCTION, _PARAMETER = "<function=", "<parameter="
 # The template prints scalars as Python does.
@@ -30,7 +30,6 @@ class QwenXmlParser(TaggedToolParser):
     lead_ins = ("\n", "\n\n")
     hint = "<tool_call>\n<function="
     value_ends = ("\n</parameter>", "</parameter>\n")
-    not_in_bounded_strings = "<"
 
     def block(self, opener: str) -> Reading[None]:
         if opener != _FUNCTION:
@@ -52,8 +51,10 @@ class QwenXmlParser(TaggedToolParser):
 
     def _types(self, name: str, key: str) -> set[str]:
         root = (self.tools[name].parameters if name in self.tools else None) or {}
-        schemas = (as_object(s.get("properties")).get(key) for s in alternatives(root, root))
-        return {kind for schema in schemas for kind in types_of(schema, root)}
+        objects = alternatives(root, root, "properties")
+        declared = [as_object(schema.get("properties")).get(key) for schema in objects]
+        further = [schema.get("additionalProperties") for schema in objects]
+        return types_of({"anyOf": declared if any(declared) else further}, root)
 
     def _optional_string(self) -> Reading[None]:
         """Streams as soon as the value is too long to be null."""
@@ -98,6 +99,9 @@ class QwenXmlParser(TaggedToolParser):
 
     @classmethod
     def block_grammar(cls, constraint: Constraint) -> Grammar:
-        calls = (series(f"{t.name}>\n", cls.parameters_grammar(t)) for t in constraint.tools)
+        calls = (
+            series(cls.name_grammar(tool.name, tool), ">\n", cls.parameters_grammar(tool))
+            for tool in constraint.tools
+        )
         call = series(f"\n{_FUNCTION}", one_of(*calls), "</function>\n</tool_call>")
         return series(call, Many(series("\n<tool_call>", call)) if constraint.parallel else "")

@@ -1,5 +1,6 @@
 """For formats that write each argument between tags, strings raw and unescaped."""
 
+import re
 from abc import abstractmethod
 from json.encoder import encode_basestring
 from typing import ClassVar
@@ -7,12 +8,24 @@ from typing import ClassVar
 from pydantic_core import from_json
 
 from tokenway.conversation import Json
-from tokenway.errors import InvalidRequest
-from tokenway.grammar import Grammar, JsonValue, Many, Maybe, Pattern, Until, one_of, series
+from tokenway.grammar import (
+    Grammar,
+    JsonValue,
+    Literal,
+    Many,
+    Maybe,
+    Pattern,
+    Until,
+    one_of,
+    series,
+)
 from tokenway.parsers.constraint import Signature
-from tokenway.parsers.scanner import Ended, Reading
+from tokenway.parsers.scanner import LONGEST_NAME, Ended, Reading
 from tokenway.parsers.tools import ToolParser
-from tokenway.schemas import alternatives, as_list, as_object, types_of
+from tokenway.schemas.parts import Fault
+from tokenway.schemas.soundness import options
+
+_NAME = re.compile(rf'[^">\n]{{1,{LONGEST_NAME}}}')
 
 
 def is_json(text: str) -> bool:
@@ -27,8 +40,6 @@ class TaggedToolParser(ToolParser):
     """Builds the arguments' JSON. Strings stream; other values are checked once they are whole."""
 
     value_ends: ClassVar[tuple[str, ...]]
-    not_in_bounded_strings: ClassVar[str]
-    """A character of the closing tag, which keeps a string of bounded length from running on."""
 
     def start_call(self, name: str) -> None:
         super().start_call(name)
@@ -76,57 +87,63 @@ class TaggedToolParser(ToolParser):
     def parameter_opening(cls, name: Grammar, is_string: bool) -> Grammar: ...
 
     @classmethod
-    def parameters_grammar(cls, tool: Signature) -> Grammar:
-        root = tool.parameters
-        schema, *others = alternatives(root, root) or [{}]
-        if others and tool.strict:
-            raise InvalidRequest(f"Tool {tool.name!r} cannot be strict: it is a union.", "tools")
-        if others or ("properties" not in schema and schema.get("additionalProperties") != False):  # noqa: E712
-            extra = as_object(schema.get("additionalProperties"))
-            return Many(cls._parameter(Pattern(r'[^"<>\n]{1,64}'), extra, tool))
-        required = as_list(schema.get("required"))
-        return series(
-            *(
-                parameter if name in required else Maybe(parameter)
-                for name, value in as_object(schema.get("properties")).items()
-                for parameter in [cls._parameter(name, as_object(value), tool)]
-            )
-        )
+    def name_grammar(cls, name: str, tool: Signature, path: str = "#") -> Grammar:
+        if not _NAME.fullmatch(name):
+            cause = "this model's call format cannot spell such a name"
+            raise tool.refusal(Fault("name", path, cause))
+        return Literal(name)
 
     @classmethod
-    def _parameter(cls, name: Grammar, schema: Json, tool: Signature) -> Grammar:
-        root, end = tool.parameters, cls.value_ends[0]
-        definitions: Json = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        choices: list[Grammar] = []
-        for option in alternatives(schema, root) or [{}]:
-            types = types_of(option, root)
-            if not types or "string" in types:
-                opening = cls.parameter_opening(name, is_string=True)
-                choices.append(series(opening, cls._raw_string(option, tool)))
-            if not types or types - {"string"}:
-                rest: Json = {**option, **definitions}
-                if "string" in types:
-                    rest["type"] = sorted(types - {"string"})
-                    if "enum" in rest:
-                        rest["enum"] = [v for v in as_list(rest["enum"]) if not isinstance(v, str)]
-                if rest.get("enum") != []:
-                    opening = cls.parameter_opening(name, is_string=False)
-                    choices.append(series(opening, JsonValue(rest), end))
+    def parameters_grammar(cls, tool: Signature) -> Grammar:
+        definitions = tool.parameters.get("$defs", {})
+        objects = [o for o in options(tool.parameters, definitions) if o.get("type") == "object"]
+        if not objects:
+            raise tool.refusal(Fault("type", "#", "arguments are an object"))
+        return one_of(*(cls._object(schema, tool) for schema in objects))
+
+    @classmethod
+    def _object(cls, schema: Json, tool: Signature) -> Grammar:
+        for keyword in schema.keys() & {"minProperties", "maxProperties"}:
+            tool.give_up(Fault(keyword, "#", "this model's call format cannot count parameters"))
+        if not schema["properties"] and (extra := schema["additionalProperties"]) is not False:
+            name = Pattern(r'[^"<>\n]{1,64}')
+            return Many(cls._parameter(name, extra, tool, "#/additionalProperties"))
+        required, parameters = set(schema["required"]), []
+        for key, value in schema["properties"].items():
+            path = f"#/properties/{key}"
+            parameter = cls._parameter(cls.name_grammar(key, tool, path), value, tool, path)
+            parameters.append(parameter if key in required else Maybe(parameter))
+        return series(*parameters)
+
+    @classmethod
+    def _parameter(cls, name: Grammar, schema: Json, tool: Signature, path: str) -> Grammar:
+        definitions, end = tool.parameters.get("$defs", {}), cls.value_ends[0]
+        strings: list[Grammar] = []
+        others: list[Json] = []
+        for option in options(schema, definitions):
+            if "enum" in option:
+                texts = [value for value in option["enum"] if isinstance(value, str)]
+                if any(end.strip() in text for text in texts):
+                    raise tool.refusal(
+                        Fault("enum", path, "a value holds this model's closing tag")
+                    )
+                strings += [series(Literal(text), end) for text in texts]
+                if values := [value for value in option["enum"] if not isinstance(value, str)]:
+                    others.append({"enum": values})
+                continue
+            if option.get("type", "string") == "string":
+                strings.append(cls._raw_string(option, tool, path))
+            if option.get("type") != "string":
+                others.append(option)
+        choices = [series(cls.parameter_opening(name, True), one_of(*strings))] if strings else []
+        if others:
+            value = JsonValue({"anyOf": others, "$defs": definitions})
+            choices.append(series(cls.parameter_opening(name, False), value, end))
         return series(one_of(*choices), "\n")
 
     @classmethod
-    def _raw_string(cls, schema: Json, tool: Signature) -> Grammar:
-        end = cls.value_ends[0]
-        values = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
-        if texts := [value + end for value in values if isinstance(value, str)]:
-            return one_of(*texts)
-        if tool.strict and schema.keys() & {"format", "pattern"}:
-            raise InvalidRequest(
-                f"Tool {tool.name!r} cannot be strict: this model writes strings raw, where "
-                "`format` and `pattern` cannot be enforced.",
-                "tools",
-            )
-        if tool.strict and schema.keys() & {"minLength", "maxLength"}:
-            bounds = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
-            return series(Pattern(f"[^{cls.not_in_bounded_strings}]{{{bounds}}}"), end)
-        return Until(end)
+    def _raw_string(cls, schema: Json, tool: Signature, path: str) -> Grammar:
+        if "pattern" in schema:
+            cause = "this model writes strings raw, where no `pattern` or `format` can be held to"
+            tool.give_up(Fault("pattern", path, cause))
+        return Until(cls.value_ends[0], schema.get("minLength", 0), schema.get("maxLength"))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import ClassVar
 
 from tokenway.events import Content
-from tokenway.grammar import Grammar, Maybe, Until, series
+from tokenway.grammar import Grammar, Maybe, Thought, series
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import ReasoningParser, Start
@@ -49,10 +49,10 @@ class ThinkParser(ReasoningParser):
     def grammar(self, constraint: Constraint) -> Grammar:
         answer = self.answer_grammar(constraint)
         if self.thinking:
-            return series(Until(self.end), answer)
+            return series(Thought(self.end), answer)
         if self.answering:
             return answer
-        return series(Maybe(series(self.opening, Until(self.end))), answer)
+        return series(Maybe(series(self.opening, Thought(self.end))), answer)
 
     def parse(self) -> Reading[None]:
         if not self.answering:

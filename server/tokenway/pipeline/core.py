@@ -1,13 +1,14 @@
 """Joins a model's format to an engine."""
 
+import hashlib
 import logging
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from tokenway.conversation import Conversation
-from tokenway.engines.base import Engine, EngineRequest
+from tokenway.engines.base import Engine, EngineRequest, RequestGroup
 from tokenway.engines.choose import create_engine
 from tokenway.errors import InvalidRequest, Unavailable
 from tokenway.events import Event, fold
@@ -21,9 +22,12 @@ from tokenway.pipeline.images import with_loaded_images
 from tokenway.pipeline.job import Job
 from tokenway.pipeline.prompts import Prompt, PromptBuilder, Window
 from tokenway.pipeline.replay import Origin, Replay
+from tokenway.pipeline.salt import cache_salt
+from tokenway.pipeline.sizes import check_sizes
 from tokenway.pipeline.task import Task
 from tokenway.sampling import Sampling
 from tokenway.settings import PipelineSettings
+from tokenway.tokens.encoder import Ids
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +36,7 @@ class Pipeline:
     """`prompts` and `job` only compute, so they may run on any thread."""
 
     def __init__(self, settings: PipelineSettings, model: Model, engine: Engine) -> None:
+        self._isolates_owners = settings.isolates_keys
         self.settings = settings
         self.model = model
         self.engine = engine
@@ -70,12 +75,17 @@ class Pipeline:
             self._constraint(task, task.source) if isinstance(task.source, Conversation) else None
         )
         prompts = self.prompts(task, owner)
+        check_sizes(task, prompts, constraint, self.settings)
         if problem := self.engine.problem():
             raise Unavailable(problem)
         job_id = secrets.token_hex(12)
+        salt = cache_salt(owner if self._isolates_owners else "", task.cache_salt)
+        shared = self._shared_sampling(task)
+        stop_ids = frozenset(shared.stop_token_ids)
+        group = _group(task, prompts, salt, constraint)
         generations: list[Generation] = []
         for prompt in prompts:
-            sampling = self._sampling(task, prompt)
+            sampling, images = self._within_context(shared, prompt), prompt.images
             affinity = task.cache_key.encode() if task.cache_key else prompt.affinity()
             for choice in range(task.n):
                 index = len(generations)
@@ -84,15 +94,16 @@ class Pipeline:
                     prompt.conversation,
                     prompt.ids,
                     task.rules,
-                    frozenset(sampling.stop_token_ids),
+                    stop_ids,
                     sampling.min_tokens,
                 )
                 request = EngineRequest(
                     f"{job_id}-{index}",
                     prompt.ids,
                     _for_choice(sampling, choice),
-                    images=prompt.conversation.images if prompt.conversation else (),
-                    cache_salt=task.cache_salt,
+                    images=images,
+                    cache_salt=salt,
+                    group=group,
                     priority=task.priority,
                     affinity=affinity,
                     is_watched=task.is_streamed
@@ -103,15 +114,18 @@ class Pipeline:
                     index, self.engine, request, task, reader, constraint, arrival
                 )
                 if self._replay and prompt.origin and not reader.parser.start.prefill:
-                    _remember_when_done(self._replay, prompt.origin, prompt, generation)
+                    _remember_when_done(self._replay, prompt.origin, prompt.ids, generation)
                 generations.append(generation)
-        return Job(prompts, generations)
+        if constraint:  # Here, off the event loop, and before anything has been sent.
+            generations[0].grammar(constraint)
+        adjusted = constraint.unenforced if constraint else []
+        return Job([prompt.without_history() for prompt in prompts], generations, adjusted)
 
     def _constraint(self, task: Task, conversation: Conversation) -> Constraint | None:
         check_generation(task, conversation, self.model)
         if conversation.images and not self.engine.takes_images:
             raise InvalidRequest("This engine takes no images.", "messages")
-        constraint = constraint_of(conversation)
+        constraint = constraint_of(conversation, self.settings)
         if (
             constraint
             and prefill_of(conversation) == "content"
@@ -123,7 +137,7 @@ class Pipeline:
             )
         return constraint
 
-    def _sampling(self, task: Task, prompt: Prompt) -> Sampling:
+    def _shared_sampling(self, task: Task) -> Sampling:
         values = {**self._defaults, **task.sampling}
         model = self.model
         # Special tokens leave no text to match, so a stop string that spells one stops on its id.
@@ -136,18 +150,36 @@ class Pipeline:
             sorted(stop_ids if values.get("ignore_eos") else stop_ids | model.stop_ids)
         )
         values["top_k"] = max(0, values.get("top_k", 0))
+        values.setdefault("max_tokens", model.files.generation_config.get("max_new_tokens"))
+        return Sampling(**values)
 
-        limits = [values.get("max_tokens", model.files.generation_config.get("max_new_tokens"))]
-        has_images = prompt.conversation and prompt.conversation.images
+    def _within_context(self, sampling: Sampling, prompt: Prompt) -> Sampling:
+        limits = [sampling.max_tokens]
         # Only the engine knows how many tokens images take.
-        if self.context_length and not (has_images and limits == [None]):
+        if self.context_length and not (limits == [None] and prompt.images):
             limits.append(self.context_length - len(prompt.ids))
-        values["max_tokens"] = most = min((n for n in limits if n is not None), default=None)
-        if most is not None and values.get("min_tokens", 0) > most:
+        most = min((n for n in limits if n is not None), default=None)
+        if most is not None and sampling.min_tokens > most:
             raise InvalidRequest(
                 f"min_tokens is more than the {most} tokens allowed.", "min_tokens"
             )
-        return Sampling(**values)
+        return sampling if most == sampling.max_tokens else replace(sampling, max_tokens=most)
+
+
+def _group(
+    task: Task, prompts: Sequence[Prompt], salt: str | None, constraint: Constraint | None
+) -> RequestGroup:
+    ids = [prompt.ids for prompt in prompts]
+    facts = (task.sampling, task.n, salt, constraint and constraint.size)
+    images = [image.url for prompt in prompts for image in prompt.images]
+
+    def describe() -> bytes:
+        digest = hashlib.sha256(repr(facts).encode())
+        for part in (*map(Ids.tobytes, ids), *map(str.encode, images)):
+            digest.update(part)
+        return digest.digest()
+
+    return RequestGroup(describe)
 
 
 def _for_choice(sampling: Sampling, choice: int) -> Sampling:
@@ -157,7 +189,7 @@ def _for_choice(sampling: Sampling, choice: int) -> Sampling:
 
 
 def _remember_when_done(
-    replay: Replay, origin: Origin, prompt: Prompt, generation: Generation
+    replay: Replay, origin: Origin, prompt: Ids, generation: Generation
 ) -> None:
     events: list[Event] = []
     reader = generation.reader
@@ -170,7 +202,7 @@ def _remember_when_done(
         # In these cases the ids hold more than the client got, or stop in the middle of markup.
         is_ragged = finish.reason == "length" and (answer.tool_calls or not answer.content)
         if not (reader.out.closed or finish.matched is not None or is_ragged):
-            replay.remember(origin, prompt.ids, reader.token_ids, answer, reader.has_thought)
+            replay.remember(origin, prompt, reader.token_ids, answer, reader.has_thought)
 
     generation.on_delta = watch
 
@@ -182,8 +214,8 @@ async def open_pipeline(settings: PipelineSettings) -> AsyncIterator[Pipeline]:
     for warning in report.warnings(model):
         logger.warning(warning)
     engine = create_engine(settings, model)
-    await engine.start()
     try:
+        await engine.start()
         yield Pipeline(settings, model, engine)
     finally:
         await engine.close()

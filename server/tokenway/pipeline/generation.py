@@ -4,23 +4,26 @@ It may take several engine requests. We hold the ids, so after closing a thought
 budget, or after losing a replica, the next request simply starts where the last one ended.
 """
 
+import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, MutableSequence, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from tokenway import metrics
 from tokenway.engines.base import Engine, EngineRequest, Step
-from tokenway.errors import GenerationFailed, Interrupted, Unavailable
+from tokenway.errors import GenerationFailed, Interrupted, Overloaded
 from tokenway.events import Event, Finish, Reasoning
 from tokenway.formats.reader import Reader
+from tokenway.grammar import Grammar
 from tokenway.parsers.constraint import Constraint
 from tokenway.pipeline.task import Task
 from tokenway.sampling import Logprob
-from tokenway.tokens.encoder import to_ids
 
-_MOST_FAILOVERS = 3
-"""A request that kills its replica must not get to kill them all."""
+_MOST_IDLE_TRIES = 3
+"""In a row without a token. An engine that is being paused aborts a generation once each time."""
+_ROOM_TRIES, _ROOM_SECONDS = 60, 0.25
+"""A generation that has begun waits for room on a full engine, rather than be lost."""
 _LONGEST_CHARACTER = 4
 _GAPS_PER_RECORD = 64
 """Recording many in one go is several times cheaper than one with each token."""
@@ -32,7 +35,7 @@ class Delta:
 
     index: int
     events: list[Event]
-    token_ids: list[int]
+    token_ids: MutableSequence[int]
     logprobs: list[Logprob]
     finish: Finish | None = None
     prompt_logprobs: Sequence[Logprob] | None = None
@@ -51,13 +54,15 @@ class Generation:
     ) -> None:
         self._engine = engine
         self._first_request = request
-        self._task = task
+        self._budget = task.thinking_budget
+        self._include_reasoning = task.include_reasoning
         self._constraint = constraint
         self._last_step = arrival
         self._has_started = False
         self._gaps: list[float] = []
         self._delta = Delta(index, [], [], [])
         self._forced: list[int] = []
+        self._closings = 0
         self._lost: list[str | None] = []
         self.reader = reader
         self.prompt_tokens = len(request.prompt)
@@ -68,6 +73,7 @@ class Generation:
     async def run(self) -> AsyncGenerator[Delta, None]:
         if self._is_over_budget():
             self._close_thought()
+        idle_tries = room_tries = 0
         while not self._delta.finish:
             request = self._next_request()
             is_first = not self.reader.token_ids
@@ -83,15 +89,19 @@ class Generation:
                         yield self._take()
                     else:
                         raise GenerationFailed("The engine ended a generation without a reason.")
+            except Overloaded:
+                if not self._has_started or (room_tries := room_tries + 1) > _ROOM_TRIES:
+                    raise
+                await asyncio.sleep(_ROOM_SECONDS)
             except Interrupted as error:
                 self._lost.append(error.replica)
                 is_untouched = len(self.reader.token_ids) == length_before
                 if self._constraint and not (is_untouched or self.reader.parser.thinking):
-                    raise Unavailable(
+                    raise error.outcome(
                         f"{error.message} A constrained answer cannot be continued elsewhere."
                     ) from error
-                if len(self._lost) > _MOST_FAILOVERS:
-                    raise
+                if (idle_tries := idle_tries + 1 if is_untouched else 0) > _MOST_IDLE_TRIES:
+                    raise error.outcome(error.message) from error
                 if self._tokens_left() == 0:
                     self._finish(cut_off=True)
         yield self._take()
@@ -100,14 +110,22 @@ class Generation:
         limit = self._first_request.sampling.max_tokens
         return None if limit is None else limit - len(self.reader.token_ids)
 
+    def grammar(self, constraint: Constraint) -> Grammar:
+        parser = self.reader.parser
+        state = (parser.thinking, parser.answering, self._closings)
+        if state not in constraint.grammars:
+            constraint.grammars[state] = parser.grammar(constraint)
+        return constraint.grammars[state]
+
     def _next_request(self) -> EngineRequest:
         request, done = self._first_request, self.reader.token_ids
         if self._constraint:
-            request = replace(request, grammar=self.reader.parser.grammar(self._constraint))
+            request = replace(request, grammar=self.grammar(self._constraint))
+        if self._lost:
+            request = replace(request, avoid=tuple(self._lost))
         if not done:
-            if (
-                request.sampling.max_tokens == 0
-            ):  # Engines score a prompt only on the way to a token.
+            # Engines score a prompt only on the way to a token.
+            if request.sampling.max_tokens == 0:
                 request = replace(request, sampling=replace(request.sampling, max_tokens=1))
             return request
         sampling = replace(
@@ -119,9 +137,8 @@ class Generation:
         return replace(
             request,
             id=f"{request.id}-{len(done)}",
-            prompt=request.prompt + to_ids(done),
+            prompt=request.prompt + done,
             sampling=sampling,
-            avoid=tuple(self._lost),
         )
 
     def _note_prompt(self, step: Step) -> None:
@@ -144,7 +161,7 @@ class Generation:
                 self._finish(cut_off=True)
             return
         delta, feed = self._delta, self.reader.feed
-        has_budget = self._task.thinking_budget is not None
+        has_budget = self._budget is not None
         for place, token_id in enumerate(step.token_ids):
             delta.token_ids.append(token_id)
             if step.logprobs:
@@ -159,7 +176,7 @@ class Generation:
             self._finish(cut_off=step.finish == "length")
 
     def _is_over_budget(self) -> bool:
-        budget, reader = self._task.thinking_budget, self.reader
+        budget, reader = self._budget, self.reader
         if budget is None or not reader.parser.thinking:
             return False
         grace = _LONGEST_CHARACTER - 1 if reader.decoder.mid_character else 0
@@ -168,6 +185,7 @@ class Generation:
     def _close_thought(self) -> None:
         reader, spent = self.reader, self.reader.reasoning_tokens
         closing = self._engine.model.encoder.encode(reader.parser.closing(), at_start=False)
+        self._closings += 1
         if not closing:
             raise GenerationFailed("The reasoning parser cannot close a thought.")
         for token_id in closing[: self._tokens_left()]:
@@ -196,6 +214,6 @@ class Generation:
         delta.events = self.reader.out.take()
         if self.on_delta:
             self.on_delta(delta)
-        if not self._task.include_reasoning:
+        if not self._include_reasoning:
             delta.events = [event for event in delta.events if not isinstance(event, Reasoning)]
         return delta

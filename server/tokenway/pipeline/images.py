@@ -32,14 +32,17 @@ async def with_loaded_images(
 ) -> Conversation:
     check_limit(len(conversation.images), settings, "max_images", "images")
     messages = list(conversation.messages)
-    pixels = 0
+    pixels = size = 0
     for index, message in enumerate(messages):
         param, parts = f"messages[{index}].content", list(message.parts)
         for place, part in enumerate(parts):
             if isinstance(part, Image):
                 image = parts[place] = await _load(part.url, settings, param)
-                pixels += image.pixels * choices  # The engine decodes it for each choice.
+                pixels += image.pixels * choices  # A replica decodes it for each choice.
                 check_limit(pixels, settings, "max_request_pixels", param)
+                check_limit(pixels // choices, settings, "max_decoded_pixels", param)
+                size += len(image.url) * choices  # A short URL can lead to a large file.
+                check_limit(size, settings, "max_request_bytes", param)
         messages[index] = replace(message, parts=tuple(parts))
     loaded = replace(conversation, messages=tuple(messages))
     # Most templates put tool results in call order, and the images must match their placeholders.
@@ -60,7 +63,7 @@ def _decode(url: str, param: str) -> bytes:
     header, _, payload = url.partition(",")
     try:
         if header.lower().endswith(";base64"):
-            return base64.b64decode("".join(payload.split()), validate=True)
+            return base64.b64decode(payload.encode().translate(None, b" \t\r\n"), validate=True)
     except ValueError:
         pass
     raise InvalidRequest("An image's data: URL is not valid base64.", param)

@@ -3,11 +3,20 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle
 
 from tokenway import metrics
+from tokenway.errors import InvalidRequest
+from tokenway.events import CallStart, Event
 from tokenway.pipeline.generation import Delta, Generation
 from tokenway.pipeline.prompts import Prompt
+from tokenway.pipeline.sizes import LOGPROB_BYTES, TOKEN_BYTES
+from tokenway.settings import Limits
+from tokenway.tokens.encoder import to_ids
+
+_DELTAS_PER_TURN = 16
+_LONGEST_MERGED_TEXT = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +30,11 @@ class Usage:
 class Job:
     """Choice `i` belongs to prompt `i // n`."""
 
-    def __init__(self, prompts: Sequence[Prompt], generations: Sequence[Generation]) -> None:
+    def __init__(
+        self, prompts: Sequence[Prompt], generations: Sequence[Generation], adjusted: Sequence[str]
+    ) -> None:
+        self.adjusted = adjusted
+        """The fields that are not served exactly as the request wrote them."""
         self.prompts = prompts
         self.generations = generations
         self.n = len(generations) // len(prompts)
@@ -42,10 +55,17 @@ class Job:
             except Exception as error:
                 await arrivals.put(error)
 
-        tasks = [asyncio.create_task(forward(generation)) for generation in self.generations]
+        tasks: list[asyncio.Task[None]] = []
         try:
-            running = len(tasks)
+            # Starting a choice, or writing a delta, takes up to some milliseconds of the event
+            # loop. So the other requests get their turns in between.
+            for generation in self.generations:
+                tasks.append(asyncio.create_task(forward(generation)))
+                await asyncio.sleep(0)
+            running, turns = len(tasks), cycle(range(_DELTAS_PER_TURN))
             while running:
+                if not next(turns):
+                    await asyncio.sleep(0)
                 if isinstance(arrival := await arrivals.get(), Exception):
                     raise arrival
                 running -= arrival.finish is not None
@@ -55,14 +75,21 @@ class Job:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    async def collect(self) -> list[Delta]:
+    async def collect(self, limits: Limits) -> list[Delta]:
         """Runs to the end, and returns each choice as a single delta."""
-        wholes = [Delta(index, [], [], []) for index in range(len(self.generations))]
+        wholes = [Delta(index, [], to_ids(), []) for index in range(len(self.generations))]
+        size = 0
         async with aclosing(self.deltas()) as deltas:
             async for delta in deltas:
+                if (size := size + reply_bytes(delta)) > limits.max_reply_bytes:
+                    raise InvalidRequest(
+                        f"The reply has grown past this server's limit of {limits.max_reply_bytes} "
+                        "bytes (--max-reply-bytes). Stream it, or ask for fewer logprobs.",
+                        "stream",
+                    )
                 whole = wholes[delta.index]
-                whole.events += delta.events
-                whole.token_ids += delta.token_ids
+                _merge(whole.events, delta.events)
+                whole.token_ids.extend(delta.token_ids)
                 whole.logprobs += delta.logprobs
                 whole.finish = delta.finish
                 whole.prompt_logprobs = whole.prompt_logprobs or delta.prompt_logprobs
@@ -87,3 +114,27 @@ class Job:
         metrics.OUTPUT_TOKENS.inc(usage.output_tokens)
         metrics.REASONING_TOKENS.inc(usage.reasoning_tokens)
         return usage
+
+
+def reply_bytes(delta: Delta) -> int:
+    """About what the delta takes as JSON."""
+    size = TOKEN_BYTES * len(delta.token_ids)
+    for entries in (delta.logprobs, delta.prompt_logprobs):
+        if entries:
+            size += LOGPROB_BYTES * len(entries) * (1 + len(entries[0].top))
+    return size
+
+
+def _merge(events: list[Event], more: list[Event]) -> None:
+    """An event for each token would take twenty times the memory of the text."""
+    for event in more:
+        last = events[-1] if events else None
+        if (
+            last is None
+            or isinstance(last, CallStart)
+            or type(event) is not type(last)
+            or len(last.text) > _LONGEST_MERGED_TEXT
+        ):
+            events.append(event)
+        else:
+            events[-1] = replace(last, text=last.text + event.text)

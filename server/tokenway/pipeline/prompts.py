@@ -6,7 +6,7 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import Self
 
-from tokenway.conversation import Conversation
+from tokenway.conversation import Conversation, Image
 from tokenway.errors import ContextOverflow, InvalidRequest
 from tokenway.formats.model import Model
 from tokenway.pipeline import truncation
@@ -35,6 +35,16 @@ class Prompt:
     @property
     def replayed_tokens(self) -> int:
         return self.origin.replayed_tokens if self.origin else 0
+
+    @property
+    def images(self) -> list[Image]:
+        return self.conversation.images if self.conversation else []
+
+    def without_history(self) -> Self:
+        """What a reply needs. A history takes several times the memory of its ids."""
+        if self.conversation is None:
+            return self
+        return replace(self, conversation=replace(self.conversation, messages=()), text=None)
 
     def affinity(self) -> bytes:
         """What stays the same as a conversation grows, yet differs between conversations."""

@@ -118,16 +118,14 @@ class Replay:
         return Built(ids, _origin(history, len(messages), text), diverged_at)
 
     def remember(
-        self, origin: Origin, prompt: Ids, sampled: list[int], answer: Answer, has_thought: bool
+        self, origin: Origin, prompt: Ids, sampled: Ids, answer: Answer, has_thought: bool
     ) -> None:
         stop_id = sampled[-1] if sampled and sampled[-1] in self._model.stop_ids else None
         body = sampled if stop_id is None else sampled[:-1]
         reasoning = _digest((answer.reasoning or "").strip())
         turn = _Turn(origin.position, has_thought or bool(origin.opener), reasoning)
         call_ids = frozenset(call.id for call in answer.tool_calls)
-        record = _Record(
-            origin, (*origin.turns, turn), prompt + to_ids(body), len(body), stop_id, call_ids
-        )
+        record = _Record(origin, (*origin.turns, turn), prompt + body, len(body), stop_id, call_ids)
         calls = tuple(ToolCall.parse(c.id, c.name, c.arguments) for c in answer.tool_calls)
         key = _extend(origin.history, Message("assistant", (answer.content or "",), calls=calls))
         with self._lock:

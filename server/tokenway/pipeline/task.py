@@ -36,3 +36,11 @@ class Task:
     cache_salt: str | None = None
     cache_key: str | None = None
     priority: int = 0
+
+    @property
+    def is_light(self) -> bool:
+        """Whether, from a small body, it is sure to be prepared in a few milliseconds."""
+        source = self.source
+        if isinstance(source, RawPrompts):
+            return self.n * len(source.prompts) <= 16
+        return self.n <= 16 and len(source.messages) <= 64 and not source.needs_grammar

@@ -1,9 +1,12 @@
 """Makes a prompt fit. Ids are dropped, or turns are: nothing is decoded and encoded again."""
 
 import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left
 from dataclasses import replace
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenway.conversation import Conversation, Message
 from tokenway.formats.model import Model
@@ -12,6 +15,8 @@ from tokenway.tokens.guard import inline_thought
 from tokenway.tokens.marks import SPAN_END, SPAN_START, enclose, unguard
 
 _SPAN_MARK = re.compile(f"([{SPAN_START}{SPAN_END}])")
+_STAYS, _FIRST, _GOES_ON = range(3)
+"""What may be dropped is a character's first token together with those that go on from it."""
 
 
 def drop_oldest_turns(
@@ -40,52 +45,54 @@ def drop_middle_of_content(model: Model, conversation: Conversation, room: int) 
     guarded = model.guard.conversation(conversation)
     marked = replace(guarded, messages=tuple(map(_mark_content, guarded.messages)))
     text, starts, ends = _take_spans(model.trim_before_bos(model.write_guarded(marked)))
-    tokens = list(model.encoder.locate(text))
-    ids = to_ids(token.id for token in tokens)
-    excess = len(model.with_one_bos(ids, model.prefix_ids)) - room
-
-    plain = unguard(text)
-    characters: list[list[int]] = []  # Tokens that share a character go or stay together.
-    for index, (id, start, end) in enumerate(tokens):
-        span = bisect_right(starts, end - 1) - 1
-        if span < 0 or end > ends[span] or id in model.vocabulary.control_ids:
+    plain, controls = unguard(text), list(model.vocabulary.control_ids)
+    span_starts, span_ends = np.array([0, *starts]), np.array([0, *ends])
+    ids, kinds, previous_end = to_ids(), bytearray(), 0
+    for part in model.encoder.locate(text):
+        if not len(part.ids):
             continue
-        if plain[start : starts[span]].strip(" "):
-            continue
-        if characters and start < tokens[characters[-1][-1]].end:
-            characters[-1].append(index)
-        else:
-            characters.append([index])
-    shorter = _without(ids, characters, excess, middle=True)
+        span = np.maximum(np.searchsorted(span_starts, part.ends - 1, side="right") - 1, 0)
+        is_inside = (part.ends <= span_ends[span]) & ~np.isin(part.ids, controls)
+        for index in np.flatnonzero(is_inside & (part.starts < span_starts[span])):
+            is_inside[index] = not plain[part.starts[index] : span_starts[span[index]]].strip(" ")
+        shares_character = part.starts < np.append(previous_end, part.ends[:-1])
+        kinds += (is_inside * np.where(shares_character, _GOES_ON, _FIRST)).astype(np.uint8).data
+        ids.frombytes(part.ids.tobytes())
+        previous_end = part.ends[-1]
+    added = len(model.with_one_bos(ids[:64], model.prefix_ids)) - len(ids[:64])
+    shorter = _without(ids, np.frombuffer(kinds, np.uint8), len(ids) + added - room, middle=True)
     return None if shorter is None else model.with_one_bos(shorter, model.prefix_ids)
 
 
 def drop_raw(model: Model, ids: Ids, room: int, *, middle: bool) -> Ids | None:
     """A raw prompt has no turns: its control tokens and its last token stay."""
-    vocabulary = model.vocabulary
-    characters: list[list[int]] = []
-    for index, id in enumerate(ids[:-1]):
-        if id in vocabulary.control_ids:
-            continue
-        continues = b"\x80" <= vocabulary.bytes_of(id)[:1] < b"\xc0"
-        if continues and characters:
-            characters[-1].append(index)
-        else:
-            characters.append([index])
-    return _without(ids, characters, len(ids) - room, middle=middle)
+    kinds = _kinds_by_id(model)[np.frombuffer(ids, np.uint32)]
+    kinds[-1] = _STAYS
+    return _without(ids, kinds, len(ids) - room, middle=middle)
 
 
-def _without(ids: Ids, groups: Sequence[list[int]], excess: int, *, middle: bool) -> Ids | None:
-    spare = sum(map(len, groups)) - excess
-    if spare <= 0:
+@cache
+def _kinds_by_id(model: Model) -> NDArray[np.uint8]:
+    vocabulary, size = model.vocabulary, model.vocabulary_size
+    goes_on = [b"\x80" <= vocabulary.bytes_of(id)[:1] < b"\xc0" for id in range(size)]
+    kinds = np.where(goes_on, _GOES_ON, _FIRST).astype(np.uint8)
+    kinds[list(vocabulary.control_ids)] = _STAYS
+    return kinds
+
+
+def _without(ids: Ids, kinds: NDArray[np.uint8], excess: int, *, middle: bool) -> Ids | None:
+    """Drops at least `excess` ids in one run, and whole characters only."""
+    ranks = np.cumsum(kinds != _STAYS, dtype=np.uint32)
+    if not len(ranks) or (spare := int(ranks[-1]) - excess) <= 0:
         return None
-    head = spare // 2 if middle else 0
-    dropped: set[int] = set()
-    for group in groups:
-        head -= len(group)
-        if head < 0 and len(dropped) < excess:
-            dropped.update(group)
-    return to_ids(id for index, id in enumerate(ids) if index not in dropped)
+    first = int(np.searchsorted(ranks, np.uint32(spare // 2 + 1 if middle else 1)))
+    while first and kinds[first] == _GOES_ON and kinds[first - 1] != _STAYS:
+        first -= 1
+    end = int(np.searchsorted(ranks, np.uint32(int(ranks[first]) + excess - 1))) + 1
+    while end < len(ids) and kinds[end] == _GOES_ON:
+        end += 1
+    staying = np.frombuffer(ids, np.uint32)[first:end][kinds[first:end] == _STAYS]
+    return ids[:first] + to_ids(staying.tolist()) + ids[end:]
 
 
 def _mark_content(message: Message) -> Message:

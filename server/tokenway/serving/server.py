@@ -4,25 +4,30 @@ import asyncio
 import ctypes
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import uvicorn
 import uvloop
 
 from tokenway.api.app import create_app
 from tokenway.api.front_door import Traffic
-from tokenway.errors import SetupError
+from tokenway.engines.base import Engine
+from tokenway.errors import SetupError, Unavailable
 from tokenway.pipeline.core import Pipeline, open_pipeline
+from tokenway.serving.connection import LimitedConnection, SlowReaders
 from tokenway.settings import MIB, Settings
 
 logger = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LAST_ERRORS_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 75
 """Longer than a load balancer's usual minute, so that it is the one to close."""
 
@@ -49,9 +54,10 @@ class Server(uvicorn.Server):
         self._traffic = Traffic()
         self._drain_timeout = settings.drain_timeout
         self._drain: asyncio.Task[None] | None = None
+        self._was_interrupted = False
         config = uvicorn.Config(
             create_app(settings, pipeline, self._traffic),
-            http="httptools",
+            http=partial(LimitedConnection, settings, SlowReaders(settings.max_unread_bytes)),  # type: ignore[arg-type]
             ws="none",
             log_config=None,
             access_log=False,
@@ -67,9 +73,22 @@ class Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield
 
-    def stop(self, *, hurry_if_stopping: bool = False) -> None:
-        if self._drain is None or hurry_if_stopping:
-            seconds = self._drain_timeout if self._drain is None else 0
+    def interrupt(self) -> None:
+        """Only a second Ctrl-C hurries: a worker gets the first from its supervisor as well."""
+        self.stop(0 if self._was_interrupted else None)
+        self._was_interrupted = True
+
+    async def stop_when_dead(self, engine: Engine) -> None:
+        """Supervisors restart a process that has exited, not one that answers 503 for ever."""
+        while engine.alive:
+            await asyncio.sleep(0.25)
+        logger.error("stopping: %s", engine.problem())
+        self.stop(_LAST_ERRORS_SECONDS)
+
+    def stop(self, seconds: float | None = None) -> None:
+        """With `seconds`, it also cuts short a drain that has begun."""
+        if self._drain is None or seconds is not None:
+            seconds = self._drain_timeout if seconds is None else seconds
             logger.info("draining %d requests for up to %g s", len(self._traffic.visits), seconds)
             self._drain = asyncio.create_task(self._drain_and_exit(seconds))
 
@@ -99,7 +118,7 @@ async def _serve(settings: Settings, listener: socket.socket, parent: int | None
         server = Server(settings, pipeline)
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, server.stop)
-        loop.add_signal_handler(signal.SIGINT, lambda: server.stop(hurry_if_stopping=True))
+        loop.add_signal_handler(signal.SIGINT, server.interrupt)
         if parent is not None:
 
             def orphaned() -> None:
@@ -110,7 +129,10 @@ async def _serve(settings: Settings, listener: socket.socket, parent: int | None
         _settle()
         host, port = listener.getsockname()[:2]
         logger.info("serving %s on http://%s:%d", settings.name, host, port)
+        watch = asyncio.create_task(server.stop_when_dead(pipeline.engine))
         await server.serve([listener])
+        if not watch.cancel():
+            raise Unavailable(pipeline.engine.problem() or "The engine has died.")
 
 
 def run(settings: Settings, listener: socket.socket, parent: int | None = None) -> None:
@@ -121,4 +143,6 @@ def run(settings: Settings, listener: socket.socket, parent: int | None = None) 
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # As a container's first process, we would otherwise ignore SIGTERM while the model loads.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    # An engine that is told to fork must not keep the port after we are gone.
+    os.register_at_fork(after_in_child=listener.close)
     uvloop.run(_serve(settings, listener, parent))

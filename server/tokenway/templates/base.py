@@ -26,6 +26,8 @@ class Template(ABC):
     source: str = ""
     """The template's text, if it has one."""
     takes_images = False
+    keeps_text = False
+    """True if it cannot make a control string out of typed text, which spares checking that."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files

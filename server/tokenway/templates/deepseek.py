@@ -43,6 +43,7 @@ def _parameter(name: str, value: Any) -> str:
 
 
 class _DeepSeek(Template):
+    keeps_text = True
     stop_strings = (EOS,)
     reasoning_parser = "deepseek_v3"
     version: str

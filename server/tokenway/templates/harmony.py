@@ -27,6 +27,7 @@ def _message(header: str, text: str, end: str = "<|end|>") -> str:
 
 
 class Harmony(Template):
+    keeps_text = True
     stop_strings = ("<|return|>", "<|call|>")
     turn_ends = ("<|end|>",)
     reasoning_parser = "openai_gptoss"

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenway.conversation import Json, Tool
-from tokenway.schemas import as_list, as_object
+from tokenway.schemas.lookup import as_list, as_object
 
 
 def namespace(tools: Iterable[Tool]) -> str:

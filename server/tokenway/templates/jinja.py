@@ -18,8 +18,9 @@ from tokenway.templates.dates import prompt_date
 from tokenway.templates.history import fold_late_instructions, sort_results
 from tokenway.templates.sandbox import ChatEnvironment
 from tokenway.tokens.files import ModelFiles
-from tokenway.tokens.guard import Guard, Guarded
-from tokenway.tokens.marks import GUARD, unguard
+from tokenway.tokens.guard import Guarded, inline_thought
+from tokenway.tokens.marks import GUARD, OWN, unguard
+from tokenway.tokens.provenance import keep_as_text, without_typed_text
 
 _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template", "strftime_now"}
 _SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
@@ -37,14 +38,20 @@ class _Needs:
 
 
 class JinjaTemplate(Template):
+    keeps_text = True
+
     def __init__(self, files: ModelFiles, source: str | None = None) -> None:
         super().__init__(files)
         own = files.templates if source is None else {"default": source}
         if "default" not in own:
             raise SetupError(f"{files.name} has no Jinja template.")
         self.source = own["default"]
+        self._special_tokens = {
+            name: self._own(text) if isinstance(text, str) else list(map(self._own, text))
+            for name, text in files.special_tokens.items()
+        }
         try:
-            self._template = ChatEnvironment(Guard(files.vocabulary)).from_string(self.source)
+            self._template = ChatEnvironment().with_marked_text(self.source, self._own)
         except TemplateSyntaxError as error:
             raise SetupError(f"Chat template, line {error.lineno}: {error.message}") from None
         self._for_tools = JinjaTemplate(files, own["tool_use"]) if "tool_use" in own else None
@@ -61,7 +68,20 @@ class JinjaTemplate(Template):
             return self._for_tools.render(conversation)
         for name in (_RESERVED | self.files.special_tokens.keys()) & conversation.options.keys():
             raise InvalidRequest(f"A request cannot set `{name}`.", f"chat_template_kwargs.{name}")
-        return self._render(conversation, self._needs)
+        return keep_as_text(
+            self.files.guard,
+            self._render(conversation, self._needs),
+            lambda: self._render(without_typed_text(conversation), self._needs),
+        )
+
+    def _own(self, text: str) -> str:
+        return self.files.guard.inside(text, OWN)
+
+    def _with_own_thought_tags(self, message: Message) -> Message:
+        """The guard has left only those two control strings of a message as they were."""
+        if not (thought := inline_thought(message)):
+            return message
+        return replace(message, parts=(self._own(thought[0]), *message.parts[1:]))
 
     def _render(self, conversation: Conversation, needs: _Needs) -> str:
         messages: Sequence[Message] = conversation.messages
@@ -71,10 +91,10 @@ class JinjaTemplate(Template):
             messages = fold_late_instructions(messages)
         tools = [{"type": "function", "function": tool.definition} for tool in conversation.tools]
         variables = {
-            **self.files.special_tokens,
+            **self._special_tokens,
             "documents": None,
             **conversation.options,
-            "messages": [_as_dict(message, needs) for message in messages],
+            "messages": [_as_dict(self._with_own_thought_tags(m), needs) for m in messages],
             "tools": tools or None,
             "add_generation_prompt": conversation.add_generation_prompt,
             "strftime_now": prompt_date(conversation).strftime,
@@ -91,7 +111,7 @@ class JinjaTemplate(Template):
 
     def _try(self, needs: _Needs, *messages: Message, tools: tuple[Tool, ...] = ()) -> str:
         try:
-            return self._render(Conversation(messages, tools), needs)
+            return self._render(Conversation(messages, tools), needs).replace(OWN, "")
         except InvalidRequest:
             return ""
 

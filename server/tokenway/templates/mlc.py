@@ -54,6 +54,8 @@ class ConvTemplate(BaseModel):
 
 
 class MlcTemplate(Template):
+    keeps_text = True
+
     def __init__(self, files: ModelFiles, config: ConvTemplate) -> None:
         super().__init__(files)
         self._config = config

@@ -5,13 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from tokenway.tokens.guard import Guard
 
 _ESCAPED_IN_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]+")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -51,31 +48,22 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 class ChatEnvironment(ImmutableSandboxedEnvironment):
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self) -> None:
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
-        self._guard = guard
         self.globals["raise_exception"] = _raise_exception
         self.filters["tojson"] = _to_json
-        self.filters["upper"] = lambda text: self._edit(str(text), str.upper)
-        self.filters["lower"] = lambda text: self._edit(str(text), str.lower)
-        self.filters["replace"] = lambda text, old, new, count=-1: self._edit(
-            str(text), str.replace, str(old), str(new), count
-        )
 
-    def _edit(self, text: str, method: Callable[..., str], *arguments: Any) -> str:
-        """Deleting from typed text or changing its case must not make a control string."""
-        edited = method(text, *arguments)
-        inserts = len(arguments) > 1 and arguments[1].strip()
-        is_markup = len(self._guard.inside(text)) != len(text)
-        return edited if inserts or is_markup else self._guard.inside(edited)
-
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        owner = getattr(function, "__self__", None)
-        if isinstance(owner, str) and function.__name__ in ("replace", "upper", "lower"):
-            return self._edit(owner, getattr(str, function.__name__), *args)
-        return super().call(context, function, *args, **kwargs)
+    def with_marked_text(self, source: str, mark: Callable[[str], str]) -> Template:
+        """Compiles a template, each of whose own strings first goes through `mark`."""
+        tree = self.parse(source)
+        for data in tree.find_all(nodes.TemplateData):
+            data.data = mark(data.data)
+        for constant in tree.find_all(nodes.Const):
+            if isinstance(constant.value, str):
+                constant.value = mark(constant.value)
+        return self.from_string(tree)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Jinja would first try `message.role` as an attribute, at the price of an exception.

@@ -4,14 +4,17 @@ import sys
 import threading
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import zip_longest
+from typing import TYPE_CHECKING
 
+import numpy as np
 from cachetools import LRUCache
 
 from tokenway.tokens.marks import GUARD, unguard
 from tokenway.tokens.patterns import Splitter
 from tokenway.tokens.plain import PlainEncoder
 from tokenway.tokens.vocabulary import Vocabulary
+from tokenway.tokens.windows import Located, joined, windows
 
 if TYPE_CHECKING:
     Ids = array[int]
@@ -28,14 +31,6 @@ _WHITESPACE = "".join(c for c in map(chr, range(0x3001)) if c.isspace() and not 
 
 def to_ids(token_ids: Iterable[int] = ()) -> Ids:
     return array("I", token_ids)
-
-
-class Located(NamedTuple):
-    """A token and its place in the text without marks."""
-
-    id: int
-    start: int
-    end: int
 
 
 class Encoder:
@@ -85,49 +80,62 @@ class Encoder:
         return whole if all(id in remaining for id in filter(is_control, whole)) else ids
 
     def locate(self, text: str) -> Iterator[Located]:
-        plain, position = unguard(text), 0
-        gaps, tokens = self._pieces(text)
-        for index, (gap, token) in enumerate(zip(gaps, [*tokens, ""], strict=True)):
-            for piece in self._apart(gap):
-                position = plain.index(piece, position)
-                for id, (start, end) in self.plain.locate(piece, at_start=index == 0):
-                    yield Located(id, position + start, position + end)
-                position += len(piece)
-            if token:
-                position = plain.index(token, position) + len(token)
-                yield Located(self._ids[token], position - len(token), position)
+        """The tokens, with their places in the text without marks."""
+        plain, position, at_start = unguard(text), 0, True
+        for gaps, tokens in self._runs(text):
+            for gap, token in zip_longest(gaps, tokens):
+                for piece in self._apart(gap) if gap else ():
+                    position = plain.index(piece, position)
+                    for part in self.plain.locate(piece, at_start=at_start):
+                        yield Located(part.ids, part.starts + position, part.ends + position)
+                    position += len(piece)
+                at_start = False
+                if token:
+                    start = plain.index(token, position)
+                    position = start + len(token)
+                    ids = np.array([self._ids[token]], np.uint32)
+                    yield Located(ids, np.array([start]), np.array([position]))
 
     def _whole(self, text: str) -> Ids:
-        tokenizer = self._vocabulary.tokenizer
-        return to_ids(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return joined(windows(text, self._vocabulary.tokenizer, self._vocabulary.tokenizer))
 
-    def _pieces(self, text: str) -> tuple[list[str], list[str]]:
-        pieces = self._split.split(text)
-        gaps, tokens = pieces[::2], pieces[1::2]
-        if self._strip_before or self._strip_after:
-            for index, token in enumerate(tokens):
-                if token in self._strip_before:
-                    gaps[index] = gaps[index].rstrip(_WHITESPACE)
-                if token in self._strip_after:
-                    gaps[index + 1] = gaps[index + 1].lstrip(_WHITESPACE)
-        return gaps, tokens
+    def _runs(self, text: str) -> Iterator[tuple[list[str], list[str]]]:
+        """The added tokens and the gaps around them, a bounded number at a time."""
+        previous = None
+        for pieces in self._split.runs(text):
+            gaps, tokens = pieces[::2], pieces[1::2]
+            if self._strip_before or self._strip_after:
+                for index, token in enumerate([previous, *tokens]):
+                    if index and token in self._strip_before:
+                        gaps[index - 1] = gaps[index - 1].rstrip(_WHITESPACE)
+                    if token in self._strip_after:
+                        gaps[index] = gaps[index].lstrip(_WHITESPACE)
+                previous = tokens[-1] if tokens else None
+            yield gaps, tokens
 
     def _apart(self, gap: str) -> list[str]:
         """Where ordinary merges can spell a control token, its halves are encoded apart."""
         return gap.split(GUARD) if self._spells_controls else [unguard(gap)]
 
     def _by_piece(self, text: str, at_start: bool) -> Ids:
-        gaps, tokens = self._pieces(text)
         ids = to_ids()
-        if at_start and self.plain.start_matters:
-            first, *others = self._apart(gaps[0])
-            ids += self.plain.encode([first], at_start=True)[0]
-            gaps[0] = GUARD.join(others)
-        encoded = self._encode_gaps(gaps)
-        for gap, token in zip(gaps, tokens, strict=False):
-            ids += encoded[gap]
-            ids.append(self._ids[token])
-        ids += encoded[gaps[-1]]
+        for gaps, tokens in self._runs(text):
+            if at_start and self.plain.start_matters:
+                first, *others = self._apart(gaps[0])
+                ids += self.plain.encode([first], at_start=True)[0]
+                gaps[0] = GUARD.join(others)
+            at_start = False
+            encoded = self._encode_gaps(gaps)
+            for gap, token in zip(gaps, tokens, strict=False):
+                ids += encoded[gap]
+                ids.append(self._ids[token])
+            ids += encoded[gaps[-1]]
+        return ids
+
+    def _encode_apart(self, gap: str) -> Ids:
+        ids = to_ids()
+        for piece in self.plain.encode(self._apart(gap)):
+            ids += piece
         return ids
 
     def _encode_gaps(self, gaps: list[str]) -> dict[str, Ids]:
@@ -139,7 +147,7 @@ class Encoder:
             }
         unseen = [gap for gap in dict.fromkeys(gaps) if gap not in known]
         if self._spells_controls:
-            fresh = [sum(self.plain.encode(self._apart(gap)), to_ids()) for gap in unseen]
+            fresh = list(map(self._encode_apart, unseen))
         else:
             fresh = self.plain.encode([unguard(gap) for gap in unseen])
         with self._lock:

@@ -12,18 +12,31 @@ from typing import Any
 
 
 def export(model: str, revision: str | None, trust_remote_code: bool) -> tuple[dict[str, Any], str]:
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
     from transformers import AutoTokenizer
-    from transformers.utils import cached_file
+
+    def find(name: str) -> Path | None:
+        """None only for a file that is known not to exist: its stop ids would go unnoticed."""
+        if Path(model).is_dir():
+            return path if (path := Path(model, name)).exists() else None
+        try:
+            return Path(hf_hub_download(model, name, revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError:
+            is_known_missing = try_to_load_from_cache(model, name, revision=revision) is not None
+            if is_known_missing or constants.HF_HUB_OFFLINE:
+                return None
+            raise OSError(
+                f"the hub cannot be reached for {name}. Try again, or set HF_HUB_OFFLINE=1 to go "
+                "by the files that are in the cache."
+            ) from None
 
     def read(name: str) -> Any:
-        path = cached_file(
-            model,
-            name,
-            revision=revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-        return json.loads(Path(path).read_bytes()) if path else {}
+        try:
+            return json.loads(path.read_bytes()) if (path := find(name)) else {}
+        except ValueError as error:
+            raise ValueError(f"{name} is not valid JSON: {error}") from None
 
     tokenizer = AutoTokenizer.from_pretrained(
         model, revision=revision, trust_remote_code=trust_remote_code

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer
 from tokenway.conversation import Json
 from tokenway.errors import SetupError
 from tokenway.tokens import export
+from tokenway.tokens.guard import Guard
 from tokenway.tokens.vocabulary import Vocabulary
 
 
@@ -26,6 +28,10 @@ class ModelFiles:
     asks_for_bos: bool
     templates: dict[str, str]
     """Jinja sources by name; most models have only `default`."""
+
+    @cached_property
+    def guard(self) -> Guard:
+        return Guard(self.vocabulary)
 
     def setting(self, key: str) -> Any:
         """A value of config.json, where vision models keep it one level down."""

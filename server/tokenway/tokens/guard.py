@@ -5,15 +5,20 @@ first and removes the marks afterwards, so only those that the template wrote be
 """
 
 import re
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from tokenway.conversation import Conversation, Message, ResponseFormat, Tool, ToolCall
-from tokenway.tokens.marks import GUARD, unguard
-from tokenway.tokens.patterns import any_of, prefixes
+from tokenway.tokens.marks import GUARD, OWN
+from tokenway.tokens.patterns import SLICE, any_of, prefixes
 from tokenway.tokens.vocabulary import Vocabulary
 
 INLINE_THOUGHT = re.compile(r"(\s*<think>)(.*?)(?:(</think>)(.*))?", re.DOTALL)
+
+
+def _bare(text: str) -> str:
+    return text.replace(GUARD, "").replace(OWN, "")
 
 
 class Guarded(str):
@@ -22,19 +27,19 @@ class Guarded(str):
     __slots__ = ()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and unguard(self) == unguard(other)
+        return isinstance(other, str) and _bare(self) == _bare(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash(unguard(self))
+        return hash(_bare(self))
 
     def __lt__(self, other: str) -> bool:
-        return unguard(self) < unguard(other)
+        return _bare(self) < _bare(other)
 
     def __gt__(self, other: str) -> bool:
-        return unguard(self) > unguard(other)
+        return _bare(self) > _bare(other)
 
     def lower(self) -> str:
         """Jinja sorts by this."""
@@ -50,7 +55,12 @@ class Guard:
         controls = vocabulary.controls
         # One pattern per first character: a search for a single literal start is far quicker.
         self._starts = [
-            (first, re.compile(f"{re.escape(first)}(?={self._rests(first, controls)})"))
+            (
+                first,
+                re.compile(
+                    f"{re.escape(first)}(?![{GUARD}{OWN}])(?=({self._rests(first, controls)}))"
+                ),
+            )
             for first in sorted({control[0] for control in controls})
         ]
         # A value can also complete a control string with what the template puts around it.
@@ -64,12 +74,30 @@ class Guard:
     def _rests(first: str, controls: dict[str, int]) -> str:
         return any_of(control[1:] for control in controls if control[0] == first)
 
-    def inside(self, text: str) -> str:
-        """Marks the whole control strings only."""
+    def inside(self, text: str, mark: str = GUARD) -> str:
+        """Marks the whole control strings that have no mark yet."""
+        if len(text) > SLICE + self._longest:
+            return "".join(self._inside_slice(text, at, mark) for at in range(0, len(text), SLICE))
         for first, pattern in self._starts:
             if first in text:
-                text = pattern.sub(first.replace("\\", r"\\") + GUARD, text)
+                text = pattern.sub(first.replace("\\", r"\\") + mark, text)
         return text
+
+    def _inside_slice(self, text: str, start: int, mark: str) -> str:
+        end = start + SLICE
+        marked = self.inside(text[start : end + self._longest], mark)
+        return marked[: len(marked) - len(self.inside(text[end : end + self._longest], mark))]
+
+    def count(self, text: str) -> Counter[str]:
+        """The control strings that have no mark."""
+        return Counter(
+            first + found[1]
+            for first, pattern in self._starts
+            if first in text
+            for at in range(0, len(text), SLICE)
+            for found in pattern.finditer(text, at, at + SLICE + self._longest)
+            if found.start() < at + SLICE
+        )
 
     def text(self, text: str) -> str:
         marked = self.inside(text)

@@ -15,6 +15,8 @@ THOUGHT = "\udffb"
 """Stands in for a replayed turn's reasoning, to see whether the template keeps it."""
 MESSAGE = "\udffa"
 """Where a message starts, to see where the turn before it ends."""
+OWN = "\udff9"
+"""Inside a control string that stands in a Jinja template's source."""
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 

@@ -1,9 +1,12 @@
 """Searching for many literal strings at once."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from os.path import commonprefix
+
+SLICE = 1 << 19
+"""Characters searched in one go. A search keeps the GIL, and with it the event loop waiting."""
 
 
 def any_of(strings: Iterable[str]) -> str:
@@ -31,6 +34,8 @@ class Splitter:
 
     def __init__(self, strings: Iterable[str], single_suffix: str = "") -> None:
         """`single_suffix` is a pattern that must follow a string of one character."""
+        strings = list(strings)
+        self._longest = max(map(len, strings), default=0)
         groups = [list(group) for _, group in groupby(sorted(strings), lambda string: string[0])]
         sources = [
             any_of(group)
@@ -42,6 +47,24 @@ class Splitter:
         # `re` searches for one first character many times faster than for any of several.
         is_worth_it = 1 < len(sources) <= self._MOST_PASSES
         self._passes = [re.compile(source) for source in sources] if is_worth_it else []
+
+    def runs(self, text: str) -> Iterator[list[str]]:
+        """`split` in several lists, each of which but the last ends with a string and no text."""
+        if len(text) <= SLICE:
+            yield self.split(text)
+            return
+        done = position = 0
+        while position < len(text):
+            end = position + SLICE
+            pieces: list[str] = []
+            for found in self._all.finditer(text, position, end + self._longest + 1):
+                if found.start() < end:
+                    pieces += (text[done : found.start()], found[0])
+                    done = found.end()
+            if pieces:
+                yield [*pieces, ""]
+            position = max(end, done)
+        yield [text[done:]]
 
     def split(self, text: str) -> list[str]:
         if not self._passes:

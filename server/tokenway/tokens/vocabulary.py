@@ -1,6 +1,7 @@
 """Which tokens mark structure, and which bytes each token stands for."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -75,6 +76,11 @@ class Vocabulary:
             return bytes.fromhex(byte[1])
         # Decoders treat the first piece differently, so another one goes first.
         return self._decode_pieces(["a", piece])[1:].encode()
+
+    def decoded_size(self, token_ids: Iterable[int]) -> int:
+        return sum(
+            len(self.bytes_of(id)) * count for id, count in Counter(id for id in token_ids).items()
+        )
 
     def decode(self, token_ids: Iterable[int]) -> str:
         return b"".join(map(self.bytes_of, token_ids)).decode(errors="replace")

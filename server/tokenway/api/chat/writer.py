@@ -1,9 +1,12 @@
 """Events to chunks, or to one reply."""
 
+from collections.abc import Iterable
+
 import orjson
 
 from tokenway.api.chat.schema import ChatBody
 from tokenway.api.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
+from tokenway.api.writer import as_array
 from tokenway.conversation import Json
 from tokenway.events import CallArguments, CallStart, Content, Event, Reasoning, fold
 from tokenway.pipeline.core import Pipeline
@@ -13,15 +16,15 @@ from tokenway.sampling import Logprob
 from tokenway.tokens.vocabulary import Vocabulary
 
 
-def logprob_entries(vocabulary: Vocabulary, logprobs: list[Logprob]) -> list[Json]:
+def logprob_entries(vocabulary: Vocabulary, logprobs: list[Logprob]) -> Iterable[Json]:
     def entry(token_id: int, logprob: float) -> Json:
         data = list(vocabulary.bytes_of(token_id))
         return {"token": token_label(vocabulary, token_id), "logprob": logprob, "bytes": data}
 
-    return [
-        {**entry(token_id, logprob), "top_logprobs": [entry(*other) for other in top]}
-        for token_id, logprob, top in logprobs
-    ]
+    return as_array(
+        logprobs,
+        lambda own: {**entry(*own[:2]), "top_logprobs": [entry(*other) for other in own.top]},
+    )
 
 
 def _change(event: Event, text: str | None = None) -> Json:
@@ -86,7 +89,7 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         return {
             **self.head,
             "object": "chat.completion",
-            "choices": [self._whole_choice(choice) for choice in choices],
+            "choices": as_array(choices, self._whole_choice),
             "usage": self.usage(),
             **self._prompt_ids(),
         }
@@ -117,11 +120,13 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         }
 
     def _token_fields(self, delta: Delta) -> Json:
-        fields: Json = {"token_ids": delta.token_ids} if self.body.return_token_ids else {}
+        fields: Json = (
+            {"token_ids": as_array(delta.token_ids)} if self.body.return_token_ids else {}
+        )
         if self.body.logprobs:
             fields["logprobs"] = {"content": logprob_entries(self.vocabulary, delta.logprobs)}
         return fields
 
     def _prompt_ids(self) -> Json:
         wanted = self.body.return_token_ids
-        return {"prompt_token_ids": self.job.prompts[0].ids.tolist()} if wanted else {}
+        return {"prompt_token_ids": as_array(self.job.prompts[0].ids)} if wanted else {}

@@ -1,73 +1,76 @@
 """Events to chunks, or to one reply."""
 
 from collections.abc import Sequence
-from itertools import count
+from itertools import accumulate, count
 
 import orjson
 
 from tokenway.api.completions.schema import CompletionBody
 from tokenway.api.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
+from tokenway.api.writer import as_array
 from tokenway.conversation import Json
 from tokenway.events import Content
+from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job
 from tokenway.pipeline.prompts import Prompt
+from tokenway.pipeline.sizes import TOKEN_BYTES
 from tokenway.sampling import Logprob
+from tokenway.settings import Limits
 from tokenway.tokens.decoder import Decoder
 from tokenway.tokens.vocabulary import Vocabulary
+
+
+def _prompt_offsets(vocabulary: Vocabulary, ids: Sequence[int], text: str) -> list[int]:
+    """Each token's place in the prompt's text."""
+    decoder, shown, first = Decoder(vocabulary, at_start=True), ids, 0
+    if ids[0] in vocabulary.control_ids:
+        # The ids have one BOS, where the text may have none or several.
+        bos = vocabulary.decode(ids[:1])
+        written = next(n for n in count() if not text.startswith(bos, n * len(bos)))
+        sent = next((n for n, id in enumerate(ids) if id != ids[0]), len(ids))
+        first = max(0, written - sent) * len(bos)
+        shown = ids[max(0, sent - written) :]
+    lengths = [len(vocabulary.from_symbols(decoder.step(id))) for id in shown]
+    lengths[:0] = [0] * (len(ids) - len(shown))
+    # A normaliser can make the tokens longer or shorter than the text that they came from.
+    return [min(offset, len(text)) for offset in accumulate(lengths[:-1], initial=first)]
 
 
 class _Logprobs:
     """One choice's logprobs, with each token's place in the text."""
 
-    def __init__(self, vocabulary: Vocabulary, *, keep_special: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, offset: int, *, keep_special: bool) -> None:
         self._vocabulary = vocabulary
         self._keep_special = keep_special
         self._decoder = Decoder(vocabulary)
-        self._offset = 0
-        self._new: Json = {}
-        self.take()
+        self._offset = offset
 
-    def add_prompt(self, ids: Sequence[int], scores: Sequence[Logprob], text: str) -> None:
+    def columns(self, delta: Delta, prompt_ids: Sequence[int], offsets: list[int]) -> Json:
+        """The prompt's come first, if it is echoed here. Its first token has no logprob."""
         vocabulary = self._vocabulary
-        decoder, shown = Decoder(vocabulary, at_start=True), ids
-        if ids[0] in vocabulary.control_ids:
-            # The ids have one BOS, where the text may have none or several.
-            bos = vocabulary.decode(ids[:1])
-            written = next(n for n in count() if not text.startswith(bos, n * len(bos)))
-            sent = next((n for n, id in enumerate(ids) if id != ids[0]), len(ids))
-            self._offset = max(0, written - sent) * len(bos)
-            shown = ids[max(0, sent - written) :]
-        lengths = [len(vocabulary.from_symbols(decoder.step(id))) for id in shown]
-        lengths[:0] = [0] * (len(ids) - len(shown))
-        # A normaliser can make the tokens longer or shorter than the text that they came from.
-        for token_id, entry, length in zip(ids, (None, *scores), lengths, strict=True):
-            self._note(token_id, entry)
-            self._offset = min(self._offset + length, len(text))
-        self._offset = len(text)
+        entries: list[Logprob | None] = [None] if prompt_ids else []
+        entries += [*((delta.prompt_logprobs or ()) if prompt_ids else ()), *delta.logprobs]
+        ids = [*prompt_ids, *(entry.token_id for entry in delta.logprobs)]
+        return {
+            "tokens": as_array(ids, lambda id: token_label(vocabulary, id)),
+            "text_offset": as_array([*offsets, *map(self._advance, delta.logprobs)]),
+            "token_logprobs": as_array(entries, lambda entry: entry and entry.logprob),
+            "top_logprobs": as_array(entries, self._alternatives),
+        }
 
-    def add_output(self, entry: Logprob) -> None:
-        self._note(entry.token_id, entry)
-        text = self._decoder.step(entry.token_id)
+    def _advance(self, entry: Logprob) -> int:
+        offset, text = self._offset, self._decoder.step(entry.token_id)
         self._offset += len(self._vocabulary.from_symbols(text, keep_special=self._keep_special))
+        return offset
 
-    def _note(self, token_id: int, entry: Logprob | None) -> None:
-        vocabulary, new = self._vocabulary, self._new
-        new["tokens"].append(token_label(vocabulary, token_id))
-        new["text_offset"].append(self._offset)
-        new["token_logprobs"].append(entry and entry.logprob)
-        # As with OpenAI, the token itself is always among the alternatives.
-        ranked = entry and (*entry.top, (token_id, entry.logprob))
+    def _alternatives(self, entry: Logprob | None) -> dict[str, float] | None:
+        """As with OpenAI, the token itself is always among them."""
         top: dict[str, float] = {}
-        for id, logprob in ranked or ():
-            top.setdefault(token_label(vocabulary, id), logprob)
-        new["top_logprobs"].append(top or None)
-
-    def take(self) -> Json:
-        names = ("tokens", "text_offset", "token_logprobs", "top_logprobs")
-        new, self._new = self._new, {name: [] for name in names}
-        return new
+        for id, logprob in (*entry.top, entry[:2]) if entry else ():
+            top.setdefault(token_label(self._vocabulary, id), logprob)
+        return top or None
 
 
 class CompletionWriter(ChoicesWriter[CompletionBody]):
@@ -78,6 +81,26 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         self._is_plain = body.logprobs is None and not (body.echo or body.return_token_ids)
         self._started: dict[int, _Logprobs] = {}
         self._pieces: dict[int, list[bytes]] = {}
+        self._echoed: tuple[Prompt, str, list[int]] | None = None
+        self.has_large_deltas = body.echo or body.return_token_ids
+        if self.has_large_deltas:
+            self._check_size(pipeline.settings)
+
+    def _check_size(self, limits: Limits) -> None:
+        """Every choice repeats its prompt."""
+        prompts, size = self.job.prompts, 0
+        if self.body.echo:
+            size = sum(self.vocabulary.decoded_size(prompt.ids) for prompt in prompts)
+            check_limit(size, limits, "max_body_bytes", "echo")
+        if self.body.return_token_ids:
+            size += 8 * sum(len(prompt.ids) for prompt in prompts)
+        if not self.body.stream:
+            check_limit(size * self.job.n, limits, "max_reply_bytes", "n")
+
+    def size_of(self, delta: Delta) -> int:
+        repeats_prompt = self.has_large_deltas and delta.index not in self._started
+        ids = self.job.prompts[delta.index // self.job.n].ids if repeats_prompt else ()
+        return super().size_of(delta) + TOKEN_BYTES * len(ids)
 
     def opening(self) -> bytes:
         return b""
@@ -95,36 +118,35 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         return self.chunk(_bare(0, ""))
 
     def reply(self, choices: list[Delta]) -> Json:
-        return {**self.head, "choices": list(map(self._choice, choices)), "usage": self.usage()}
+        return {**self.head, "choices": as_array(choices, self._choice), "usage": self.usage()}
 
     def _choice(self, delta: Delta) -> Json:
         body, prompt = self.body, self.job.prompts[delta.index // self.job.n]
         choice = _bare(delta.index, _text(delta)) | finish_fields(delta.finish)
-        if (logprobs := self._started.get(delta.index)) is None:
-            logprobs = self._started[delta.index] = _Logprobs(
-                self.vocabulary, keep_special=not body.skip_special_tokens
+        is_first = delta.index not in self._started
+        echo, offsets = self._echo(prompt) if is_first and body.echo else ("", [])
+        if is_first:
+            self._started[delta.index] = _Logprobs(
+                self.vocabulary, len(echo), keep_special=not body.skip_special_tokens
             )
-            if body.echo:
-                choice["text"] = (
-                    self._echo(prompt, delta.prompt_logprobs, logprobs) + choice["text"]
-                )
+            choice["text"] = echo + choice["text"]
             if body.return_token_ids:
-                choice["prompt_token_ids"] = prompt.ids.tolist()
+                choice["prompt_token_ids"] = as_array(prompt.ids)
         if body.logprobs is not None:
-            for entry in delta.logprobs:
-                logprobs.add_output(entry)
-            choice["logprobs"] = logprobs.take()
+            echoed = prompt.ids if offsets else ()
+            choice["logprobs"] = self._started[delta.index].columns(delta, echoed, offsets)
         if body.return_token_ids:
-            choice["token_ids"] = delta.token_ids
+            choice["token_ids"] = as_array(delta.token_ids)
         return choice
 
-    def _echo(self, prompt: Prompt, scores: Sequence[Logprob] | None, logprobs: _Logprobs) -> str:
-        text = prompt.text
-        if text is None:
-            text = self.vocabulary.decode_text(prompt.ids)
-        if self.body.logprobs is not None:
-            logprobs.add_prompt(prompt.ids, scores or (), text)
-        return text
+    def _echo(self, prompt: Prompt) -> tuple[str, list[int]]:
+        """The prompt's text and its tokens' places in it, found once for a run of its choices."""
+        if self._echoed is None or self._echoed[0] is not prompt:
+            text = self.vocabulary.decode_text(prompt.ids) if prompt.text is None else prompt.text
+            is_scored = self.body.logprobs is not None
+            offsets = _prompt_offsets(self.vocabulary, prompt.ids, text) if is_scored else []
+            self._echoed = (prompt, text, offsets)
+        return self._echoed[1:]
 
 
 def _text(delta: Delta) -> str:

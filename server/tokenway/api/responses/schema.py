@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag
+from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from tokenway.api.fields import (
     Body,
     ConversationBody,
     Effort,
+    Entries,
     Items,
     Name,
     PositiveCount,
@@ -142,6 +143,7 @@ class ReasoningOptions(BaseModel):
     """The template decides which past reasoning the model sees."""
 
 
+_MOST_REPEATED = 8_000_000
 _OTHER_SPELLINGS = {
     "messages": "input",
     "system": "instructions",
@@ -176,4 +178,18 @@ class ResponsesBody(ConversationBody):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     include: Items[str] = []
-    metadata: dict[str, str] = {}
+    metadata: Entries[str, str] = {}
+
+    @field_validator("tools")
+    @classmethod
+    def _bound_repeated_descriptions(cls, tools: list[Any]) -> list[Any]:
+        spaces = [tool for tool in tools if isinstance(tool, Namespace)]
+        if (
+            sum(len(space.description or "") * len(space.tools) for space in spaces)
+            > _MOST_REPEATED
+        ):
+            raise ValueError(
+                "a namespace's description is written once for each of its tools, and together "
+                f"they are over {_MOST_REPEATED} characters"
+            )
+        return tools

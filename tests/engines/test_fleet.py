@@ -1,0 +1,249 @@
+"""What one request may cost a fleet, and which replicas belong in it."""
+
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import openai
+import pytest
+
+from tests.support import models
+from tests.support.gateway import NAME, events_of, in_thread, serve, wait_for
+from tests.support.replica import POISON, FakeReplica
+from tests.support.replies import joined
+from tests.support.requests import schema_format, user
+from tokenway.engines.identity import ModelChoice, Served
+from tokenway.settings import PipelineSettings
+
+TEXT = '["One two three four five six seven eight nine ten"]'
+QUICK = {"health_interval": 0.1, "health_timeout": 0.6}
+
+
+@contextmanager
+def fleet(count, roots=(), **options):
+    with ExitStack() as stack:
+        replicas = [
+            stack.enter_context(FakeReplica("qwen", TEXT, root=root))
+            for root in roots or [None] * count
+        ]
+        upstream = [replica.url for replica in replicas]
+        yield stack.enter_context(in_thread("qwen", upstream=upstream, **QUICK | options)), replicas
+
+
+def dead(replicas):
+    return sum(replica.is_dead for replica in replicas)
+
+
+def content(reply):
+    return reply["choices"][0]["message"]["content"]
+
+
+def is_in_rotation(client, replica):
+    return client.metric(f'tokenway_replica_healthy{{replica="{replica.url}"}}') == 1
+
+
+@pytest.mark.parametrize("dies_after", [0, 2])
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"stream": True}, {"n": 64}, schema_format({"type": "array"})],
+    ids=["buffered", "streamed", "many choices", "a grammar"],
+)
+def test_a_request_and_its_retries_kill_at_most_two_replicas(dies_after, fields):
+    with fleet(6) as (client, replicas):
+        for replica in replicas:
+            replica.dies_after = dies_after
+        responses = [client.try_chat(seed=POISON, **fields) for _ in range(5)]
+        assert dead(replicas) == 2
+        assert all('"error"' in response.text for response in responses)
+        last = responses[-1].json()["error"]
+        assert (responses[-1].status_code, last["code"]) == (422, "request_quarantined")
+        assert "--quarantine" in last["message"]
+        assert content(client.chat()) == TEXT
+
+
+def test_the_prompts_of_one_request_do_not_each_get_a_replica_to_kill():
+    with fleet(6) as (client, replicas):
+        prompts = [f"prompt {number}" for number in range(40)]
+        assert client.post("/v1/completions", prompt=prompts, seed=POISON).status_code == 503
+        assert dead(replicas) == 2
+
+
+def test_the_sdk_is_told_not_to_retry_and_the_refusal_ends():
+    with fleet(6, quarantine=1.5) as (client, replicas):
+        sdk = client.openai.with_options(max_retries=5)
+        with pytest.raises(openai.InternalServerError, match="2 replicas were lost"):
+            sdk.chat.completions.create(model=NAME, messages=[user("Hi")], seed=POISON)
+        assert dead(replicas) == 2
+        for replica in replicas:
+            replica.dies_after = 99
+        wait_for(lambda: client.try_chat(seed=POISON).status_code == 200)
+
+
+def test_a_retry_is_refused_by_every_worker():
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(FakeReplica("qwen")) for _ in range(5)]
+        flags = [word for replica in replicas for word in ("--upstream", replica.url)]
+        process = stack.enter_context(serve("qwen", *flags, "--workers", 2))
+        wait_for(lambda: process.log.count('"serving ') == 2, 60)
+        for _ in range(16):  # A new connection each time, which either worker may get.
+            body = {"messages": [user("Hi")], "seed": POISON}
+            httpx.post(f"{process.wait().client.url}/v1/chat/completions", json=body)
+        assert dead(replicas) == 2
+
+
+def test_replicas_that_were_down_already_are_not_held_against_a_request():
+    with ExitStack() as going, FakeReplica("qwen", TEXT) as staying:
+        gone = [going.enter_context(FakeReplica("qwen", TEXT)).url for _ in range(4)]
+        with in_thread("qwen", upstream=[*gone, staying.url], health_interval=60) as client:
+            going.close()
+            time.sleep(0.1)
+            assert {content(client.chat(messages=[user(str(n))])) for n in range(5)} == {TEXT}
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_an_error_from_a_healthy_replica_is_the_requests_own(count):
+    with fleet(count) as (client, replicas):
+        for replica in replicas:
+            replica.fails_on = 7
+        for _ in range(3):
+            response = client.try_chat(seed=7)
+            assert (response.status_code, response.json()["error"]["code"]) == (
+                500,
+                "generation_failed",
+            )
+        assert sum(len(replica.requests) for replica in replicas) == 3 * min(count, 2)
+        assert all(is_in_rotation(client, replica) for replica in replicas)
+
+
+def test_a_long_prefill_is_waited_for():
+    with fleet(2) as (client, replicas), ThreadPoolExecutor() as threads:
+        for replica in replicas:
+            replica.fault = "prefill"
+        reply = threads.submit(client.chat)
+        time.sleep(3 * QUICK["health_timeout"])
+        assert all(is_in_rotation(client, replica) for replica in replicas)
+        for replica in replicas:
+            replica.fault = None
+        assert content(reply.result()) == TEXT
+        assert sum(len(replica.requests) for replica in replicas) == 1
+
+
+def test_a_replica_that_is_always_at_work_and_never_yields_is_given_up():
+    with fleet(1, busy_timeout=0.5) as (client, (replica,)):
+        replica.fault = "prefill"
+        assert client.try_chat().status_code == 503
+
+
+def test_a_full_replica_stays_in_rotation_and_the_request_goes_elsewhere_or_gets_a_429():
+    with fleet(4) as (client, replicas):
+        for replica in replicas[1:]:
+            replica.fault = "full"
+        assert {content(client.chat(messages=[user(str(n))])) for n in range(8)} == {TEXT}
+        replicas[0].fault = "full"
+        time.sleep(1)
+        response = client.try_chat()
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+        assert client.status("/health") == 200
+        assert all(is_in_rotation(client, replica) for replica in replicas)
+
+
+def test_a_stream_that_loses_its_replica_waits_for_room_on_a_full_one():
+    with fleet(2) as (client, (lost, full)), ThreadPoolExecutor() as threads:
+        lost.fault, lost.fault_after, full.fault = "reset", 3, "full"
+        stream = threads.submit(client.chunks)
+        wait_for(lambda: len(full.requests) > 2)
+        full.fault = None
+        assert joined(stream.result())["choices"][0]["content"] == TEXT
+
+
+@pytest.mark.parametrize("modes", [["keep"], ["abort"], ["keep", "loading"]], ids=" then ".join)
+def test_streams_and_new_requests_wait_out_a_pause(modes):
+    with fleet(1) as (client, (replica,)), ThreadPoolExecutor() as threads:
+        replica.delay = 0.05
+        running = threads.submit(client.chunks)
+        wait_for(lambda: replica.requests)
+        time.sleep(0.15)
+        for mode in modes:
+            replica.pause = mode
+            new = threads.submit(client.chunks)
+            time.sleep(2.5 * QUICK["health_timeout"])
+        assert (client.status("/health"), running.done(), new.done()) == (200, False, False)
+        replica.pause = None
+        assert [joined(s.result())["choices"][0]["content"] for s in (running, new)] == [TEXT] * 2
+
+
+def test_new_requests_avoid_a_paused_replica():
+    with fleet(2) as (client, (paused, _)):
+        paused.pause = "keep"
+        time.sleep(1)
+        assert {content(client.chat(messages=[user(str(n))])) for n in range(8)} == {TEXT}
+        assert paused.requests == []
+
+
+def test_a_replica_that_freezes_while_paused_is_lost_all_the_same():
+    with fleet(1, busy_timeout=1) as (client, (replica,)):
+        replica.pause = "keep"
+        time.sleep(1)
+        replica.pause = "loading"
+        wait_for(lambda: client.status("/health") == 503)
+
+
+def test_a_replica_with_another_model_is_kept_out_and_the_log_says_why(caplog):
+    caplog.set_level(logging.INFO, "tokenway")
+    with fleet(3, ["org/other", "/models/qwen", "org/other"]) as (client, (one, right, two)):
+        for number in range(12):
+            client.chat(messages=[user(str(number))])
+        assert [len(replica.requests) for replica in (one, right, two)] == [0, 12, 0]
+        assert f"replica {one.url}: The replica serves another model: 'org/other'" in caplog.text
+        right.is_dead = True
+        wait_for(lambda: client.status("/health") == 503)
+
+
+@pytest.mark.parametrize(
+    ("model", "roots", "named", "admitted"),
+    [
+        ("Qwen/Qwen3-8B", ["Qwen/Qwen3-0.6B"], [], []),
+        ("Qwen/Qwen3-8B", ["Qwen/Qwen3-8B-FP8"], [], [0]),
+        ("Qwen/Qwen3-8B", ["Qwen/Qwen3-8B-Base", "/data/qwen3-8b/"], [], [1]),
+        ("Qwen/Qwen3-8B", ["/c/models--Qwen--Qwen3-8B/snapshots/1f", "Qwen/Qwen3-8B"], [], [0, 1]),
+        ("/tokenizer", ["/runs/a", "/runs/b", "/other/b"], [], [1, 2]),
+        ("/tokenizer", ["/runs/a", "/runs/b", "/runs/c"], ["/runs/a", "/runs/c"], [0, 2]),
+    ],
+)
+def test_which_model_the_replicas_are_to_serve(model, roots, named, admitted):
+    choice = ModelChoice(PipelineSettings(model=model, upstream_model=named))
+    choice.update(served := [Served("alias", root) for root in roots])
+    assert [place for place, one in enumerate(served) if not choice.objection(one)] == admitted
+
+
+@pytest.mark.parametrize("id", [-1, None, 1.5, "7", True, "one too high"])
+def test_a_replica_that_sends_impossible_ids_is_kept_out(caplog, id):
+    with fleet(2) as (client, (bad, _)):
+        size = models.model("qwen").vocabulary_size
+        bad.fault, bad.fault_after = [size if id == "one too high" else id], 2  # Probes pass.
+        for number in range(12):
+            chunks = events_of(client.try_chat(messages=[user(str(number))], stream=True))
+            assert "".join(c["choices"][0]["delta"].get("content", "") for c in chunks) == TEXT
+        time.sleep(0.8)
+        assert (len(bad.requests), is_in_rotation(client, bad)) == (1, False)
+        assert f"replica {bad.url}: A replica sent token ids that the model" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias"),
+        ({"stop_token_ids": list(range(100, 300))}, "stop_token_ids"),
+        (
+            {"stop_token_ids": list(range(100, 228)), "ignore_eos": True, "min_tokens": 1},
+            "stop_token_ids",
+        ),
+    ],
+)
+def test_what_would_kill_vllms_sampler_is_never_sent(fields, param):
+    with fleet(1) as (client, (replica,)):
+        response = client.try_chat(stream=True, **fields)
+        assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+        assert replica.requests == []

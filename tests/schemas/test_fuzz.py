@@ -1,0 +1,172 @@
+"""A random schema gives a grammar under which every output is valid, or a 400 that says where."""
+
+import random
+import re
+from decimal import Decimal
+
+import pytest
+
+import tokenway
+from tests.support.requests import schema_format, tool
+from tests.support.walks import LlguidanceMasks, VllmMasks, assert_valid, walk
+from tokenway.schemas import numbers, regex
+from tokenway.schemas.formats import FORMATS
+
+NAMES = ["a", "b", "ab", "é", "x y"]
+VALUES = [None, True, 0, 1, 2.5, -7, "", "a", 'q"\\', "long text", [], [1], {"a": 1}]
+BOUNDS = [-100, -1.5, -1, 0, 0.001, 0.5, 1, 3, 99.99, 1000, 2**53 - 1, 1e308]
+PATTERNS = [
+    *("^[a-z]{2,5}$", r"^\d{3}-\d+$", "^(ab|c)*$", "x", r"^a|\.$", r'^["\\]+$', "^<[a-z]+>$"),
+    *(
+        r"^[^,]{1,300}$",
+        r"^\w+(\.\w+)?$",
+        r"^(?<year>\d\d)$",
+        "",
+        "^$",
+        "^é+\n$",
+        r"^[\s\S]*$",
+        "^[a-zé ]{1,200}$",
+    ),
+]
+ODD = [
+    *({"pattern": text} for text in ("(", "^(?!a)b$", r"(a)\1", r"\bx", "a^b", "(?i)a", "[b-a]")),
+    *({keyword: 2} for keyword in ("multipleOf", "type", "required", "items", "enum", "$ref")),
+    *({keyword: []} for keyword in ("enum", "anyOf", "oneOf", "type", "properties")),
+    {"uniqueItems": True},
+    {"not": {}},
+    {"format": "colour"},
+    {"minLength": -1},
+    {"maxItems": "3"},
+    {"maximum": float("inf")},
+    {"const": float("inf")},
+    {"$ref": "#/nowhere"},
+]
+
+
+def random_schema(rng, depth):
+    def some(**keywords):
+        return {name: make() for name, make in keywords.items() if rng.random() < 0.4}
+
+    def child():
+        return rng.choice([True, False]) if rng.random() < 0.05 else random_schema(rng, depth - 1)
+
+    def children():
+        return [child() for _ in range(rng.randint(1, 3))]
+
+    def count():
+        return rng.randint(0, 3)
+
+    def bound():
+        return rng.choice(BOUNDS)
+
+    kinds = {
+        "string": lambda: rng.choice(
+            [
+                some(minLength=count, maxLength=lambda: rng.choice([0, 1, 3, 300])),
+                {"pattern": rng.choice(PATTERNS)},
+                {"format": rng.choice([*FORMATS])},
+            ]
+        ),
+        "integer": lambda: some(minimum=bound, exclusiveMaximum=bound),
+        "number": lambda: some(exclusiveMinimum=bound, maximum=bound),
+        "boolean": dict,
+        "null": dict,
+    }
+    if depth:
+        kinds["array"] = lambda: some(
+            items=child, prefixItems=children, minItems=count, maxItems=count
+        )
+        kinds["object"] = lambda: some(
+            properties=lambda: {name: child() for name in rng.sample(NAMES, count())},
+            required=lambda: rng.sample(NAMES, rng.randint(0, 2)),
+            additionalProperties=child,
+            **rng.choice([{}, {}, {"minProperties": count}, {"maxProperties": count}]),
+        )
+    named = rng.sample([*kinds], 1 if rng.random() < 0.8 else 2) + ["object"] * (depth > 1)
+    named = [*dict.fromkeys(named[-2:] if rng.random() < 0.3 else named[-1:])]
+    schema = {"type": named if len(named) > 1 else named[0]}
+    for kind in named:
+        schema |= kinds[kind]()
+    extra = rng.random()
+    if extra < 0.1:
+        return rng.choice([{}, schema]) | {"enum": rng.sample(VALUES, 4)}
+    if extra < 0.3 and depth:
+        return rng.choice([{}, {}, schema]) | {rng.choice(["anyOf", "oneOf", "allOf"]): children()}
+    if extra < 0.38:
+        return {"$ref": rng.choice(["#/$defs/shared", "#/$defs/tree"])}
+    return schema | rng.choice(ODD) if extra < 0.42 else schema
+
+
+def whole_schema(seed):
+    rng = random.Random(seed)
+    tree = {"type": "object", "properties": {"next": {"$ref": "#/$defs/tree"}}}
+    while "shared" in str(shared := random_schema(rng, 1)):  # jsonschema would follow it for ever.
+        pass
+    return {
+        "type": "object",
+        "properties": {"value": random_schema(rng, 2)},
+        "required": ["value"],
+        "$defs": {"shared": shared, "tree": tree},
+    }
+
+
+@pytest.mark.parametrize("family", ["qwen", "v32"])
+@pytest.mark.parametrize(
+    "masks", [LlguidanceMasks, pytest.param(VllmMasks, marks=pytest.mark.vllm)]
+)
+def test_a_random_schema_is_enforced_or_refused_with_its_keyword_and_path(masks, family):
+    """As an answer for one family, and as the raw parameters of a call for the other."""
+    enforced, seeds = 0, range(200) if family == "qwen" else range(200, 300)
+    for seed in seeds:
+        schema, definition = whole_schema(seed), tool("f", strict=True)
+        definition["function"]["parameters"] = schema
+        called = {"tools": [definition], "tool_choice": "required", "parallel_tool_calls": False}
+        try:
+            for attempt in range(2):
+                fields = schema_format(schema) if family == "qwen" else called
+                answer, _ = walk(masks, family, attempt, **fields)
+                text = answer.content if family == "qwen" else answer.tool_calls[0].arguments
+                assert_valid(family, text, as_python_reads_it(schema))
+            enforced += 1
+        except tokenway.InvalidRequest as error:
+            assert re.search(r"`[$\w]+` at #", error.message), (seed, schema)
+        except Exception as error:
+            error.add_note(f"seed {seed}: {schema}")
+            raise
+    assert enforced > len(seeds) / 2
+
+
+def as_python_reads_it(value):
+    if isinstance(value, dict):
+        return {key: as_python_reads_it(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(as_python_reads_it, value))
+    return value.replace("(?<year>", "(") if isinstance(value, str) else value
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_range_of_numbers_matches_exactly_those_within_it(whole):
+    rng = random.Random(1)
+
+    def number():
+        digits = rng.randint(-(10 ** rng.randint(1, 5)), 10 ** rng.randint(1, 5))
+        return Decimal(digits).scaleb(0 if whole else -rng.randint(0, 3))
+
+    for _ in range(300):
+        lowest, highest = sorted([number(), number()])
+        pattern = re.compile(numbers.between(lowest, highest, whole=whole))
+        step = 1 if whole else Decimal("0.0001")
+        near = [bound + change for bound in (lowest, highest) for change in (-step, 0, step)]
+        for value in [*near, *(number() for _ in range(30))]:
+            assert bool(pattern.fullmatch(f"{value:f}")) == (lowest <= value <= highest)
+
+
+@pytest.mark.parametrize("pattern", [text for text in PATTERNS if "<year>" not in text])
+def test_a_rewritten_pattern_matches_what_the_original_does(pattern):
+    rng, rewritten = random.Random(2), re.compile(regex.source(regex.parse(pattern)))
+    original = re.compile(pattern.replace("$", r"\Z"), re.ASCII)
+    samples = ["", "abc", "123-4", "abcab", '"\\', "<a>", "a.b", "éé\n"]
+    samples += ["".join(rng.choices('abcx1-.,é"<> ', k=rng.randint(1, 5))) for _ in range(500)]
+    assert [bool(rewritten.fullmatch(text)) for text in samples] == [
+        bool(original.search(text)) for text in samples
+    ]
