@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from tokenway.api.decoding import decode_json, validate
 from tokenway.api.endpoints import ENDPOINTS, check_model, error_body
-from tokenway.api.writer import dumps
+from tokenway.api.long_json import dumps
 from tokenway.conversation import Json
 from tokenway.errors import (
     InvalidRequest,

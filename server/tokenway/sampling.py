@@ -1,8 +1,9 @@
 """How tokens are to be sampled, and what is known of each one."""
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,3 +38,29 @@ class Logprob(NamedTuple):
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
     """The likeliest ids, best first."""
+
+
+class PackedLogprobs(Sequence[Logprob]):
+    """Many of them in a tenth of the memory, with nothing for the garbage collector to visit."""
+
+    def __init__(self, entries: Iterable[Logprob] = ()) -> None:
+        self._ids, self._values, self._starts = array("I"), array("d"), array("I", [0])
+        self.extend(entries)
+
+    def append(self, entry: Logprob) -> None:
+        for id, value in (entry[:2], *entry.top):
+            self._ids.append(id)
+            self._values.append(value)
+        self._starts.append(len(self._ids))
+
+    def extend(self, entries: Iterable[Logprob]) -> None:
+        for entry in entries:
+            self.append(entry)
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, place: Any) -> Any:
+        row = slice(self._starts[place], self._starts[place + 1])
+        own, *top = zip(self._ids[row], self._values[row], strict=True)
+        return Logprob(*own, tuple(top))

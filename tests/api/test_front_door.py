@@ -11,7 +11,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support.gateway import events_of, in_thread, wait_for
-from tests.support.requests import THINK, tool, user
+from tests.support.requests import THINK, assistant, call, tool, user
 from tokenway.api.keys import Keys
 from tokenway.errors import SetupError, Unauthorized
 from tokenway.logs import JsonFormatter
@@ -84,6 +84,24 @@ def test_keys_come_from_flags_the_variable_and_a_file_as_people_save_it(tmp_path
             keys.owner([(b"x-api-key", wrong)])
 
 
+@pytest.mark.parametrize("between", [b"\n", b"\r\n", b""])
+def test_no_comment_in_a_key_file_is_a_key_or_part_of_one(tmp_path, between):
+    path, mark = tmp_path / "keys", b"\xef\xbb\xbf"
+    path.write_bytes(mark + b"sk-a#1" + between + mark + b"# second file\nsk-c # carol\n")
+    keys = Keys(Settings(model="m", api_key_file=path))
+    assert keys.owner([(b"x-api-key", b"sk-a#1")]) != keys.owner([(b"x-api-key", b"sk-c")])
+    for wrong in (mark + b"# second file", b"# second file", b"sk-c # carol"):
+        with pytest.raises(Unauthorized):
+            keys.owner([(b"x-api-key", wrong)])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_key_file_in_another_encoding_is_refused(tmp_path, encoding):
+    (tmp_path / "keys").write_text("# Zoë\nsk-a\n", encoding)
+    with pytest.raises(SetupError, match="Save it as UTF-8"):
+        Keys(Settings(model="m", api_key_file=tmp_path / "keys"))
+
+
 def test_an_empty_key_file_does_not_open_the_server(tmp_path):
     (tmp_path / "keys").write_text("\n")
     with pytest.raises(SetupError, match="holds no API key"):
@@ -152,6 +170,11 @@ def nested(depth):
         ({"tools": [tool("f", x=nested(64))]}, "--max-json-depth"),
         ({"metadata": nested(400)}, "--max-json-depth"),
         ({"metadata": [[]] * 1_500_001}, "--max-json-values"),
+        ({"metadata": [[]] * 400_001}, "--max-json-fields"),
+        ({"tools": [tool("f", x={"enum": [1] * 400_001})]}, "--max-json-fields"),
+        ({"messages": [assistant(None, call("f", {"a": [1] * 400_001}))]}, "--max-json-fields"),
+        ({"stop_token_ids": [1] * 65_537}, "--max-listed-ids"),
+        ({"logit_bias": dict.fromkeys(range(65_537), "x")}, "--max-listed-ids"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -159,6 +182,14 @@ def test_a_request_over_a_limit_is_told_which(gateway, body, flag):
     response = gateway("qwen").try_chat(**body)
     assert response.status_code == 400
     assert flag in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_strings_are_told_from_structure_wherever_a_slice_of_the_body_ends(gateway, shift):
+    text = "x" * shift + '\\"[:' * 400_000
+    client = gateway("qwen", max_json_values=100)
+    assert client.post("/tokenize", prompt="a", note=text).status_code == 200
+    assert client.post("/tokenize", prompt="a", note=text, more=[1] * 100).status_code == 400
 
 
 def test_commas_inside_strings_are_not_values(gateway):

@@ -2,14 +2,15 @@ import asyncio
 import json
 import signal
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
+from resource import RLIMIT_FSIZE, setrlimit
 
 import pytest
 
 from tests.support import models
 from tests.support.engine import ScriptedEngine
 from tests.support.gateway import TOKENWAY, wait_for
-from tests.support.replica import FakeReplica
+from tests.support.replica import POISON, FakeReplica
 from tests.support.requests import user
 from tokenway.batch import Batch
 from tokenway.errors import SetupError, Unavailable
@@ -116,6 +117,49 @@ def test_losing_the_engine_leaves_the_rest_for_the_next_run(run):
         ("c", None),
         ("b", None),
     ]
+
+
+def test_a_line_in_another_encoding_is_told_so(run):
+    (result,) = run(line("a", messages=[user("größe")]).encode("cp1252"))
+    assert "another encoding than UTF-8" in result["error"]["message"]
+
+
+def run_command(*words, **options):
+    command = [*TOKENWAY, "batch", models.folder("qwen"), *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def test_piped_lines_run_and_those_that_fail_or_kill_replicas_get_their_error(tmp_path):
+    seeds = {"first": 1, "fails": 7, "kills": POISON, "last": 2}
+    lines = [line(name, messages=[user("Hi")], seed=seed) for name, seed in seeds.items()]
+    with ExitStack() as stack:
+        replicas = [stack.enter_context(FakeReplica("qwen")) for _ in range(4)]
+        flags = [word for replica in replicas for word in ("--upstream", replica.url)]
+        for replica in replicas:
+            replica.fails_on = 7
+        target = tmp_path / "out.jsonl"
+        done = run_command("/dev/stdin", target, *flags, "--concurrency", 1, input="\n".join(lines))
+    assert (done.returncode, sum(replica.is_dead for replica in replicas)) == (0, 2)
+    assert [
+        (r["response"]["status_code"], r["error"] and r["error"]["line"]) for r in results(target)
+    ] == [
+        (200, None),
+        (500, 2),
+        (503, 3),
+        (200, None),
+    ]
+
+
+def test_a_full_disk_is_a_message_and_the_run_can_be_resumed(tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("".join(line(str(number)) + "\n" for number in range(9)))
+    with FakeReplica("qwen") as replica:
+        words = (source, target, "--upstream", replica.url)
+        full = run_command(*words, preexec_fn=lambda: setrlimit(RLIMIT_FSIZE, (2000, 2000)))
+        assert full.returncode == 1
+        assert full.stderr.endswith(f"tokenway: Cannot write {target}: File too large.\n")
+        assert run_command(*words).returncode == 0
+    assert sorted(int(result["custom_id"]) for result in results(target)) == list(range(9))
 
 
 @pytest.mark.parametrize("kept_bytes", [5, 60, -1])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.heavy import chain, fan_out, mcp_tools
 from tests.support.requests import WEATHER, schema_format, tool
 
 
@@ -82,30 +83,21 @@ def test_endless_recursion_is_refused(gateway, schema):
     assert "`$ref` at #" in refusal(gateway("qwen").try_chat(**schema_format(schema)))
 
 
-def chain(length, link):
-    definitions = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(length)}
-    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{length}": {"type": "integer"}}}
-
-
-def fan_out(width):
-    return {
-        "type": "object",
-        "properties": {f"p{n}": {"$ref": "#/$defs/wide"} for n in range(width)},
-        "$defs": {"wide": {"anyOf": [{"const": n} for n in range(width)]}},
-    }
-
-
 COSTLY = {
     "long pattern": ({"pattern": "(" * 100_000 + ")" * 100_000}, "--max-pattern-length"),
     "nested pattern": ({"pattern": "(" * 1000 + "a" + ")" * 1000}, "nested over 32"),
     "repeated repeats": ({"pattern": "^((a{99}){99}){99}$"}, "--max-schema-size"),
     "ambiguous pattern": ({"pattern": "^" + ".?" * 300 + "$"}, "--max-schema-size"),
-    "chain of references": (chain(10_000, lambda link: link), "nested over 100"),
+    "chain of references": (chain(10_000), "nested over 100"),
     "chain of objects": (chain(10_000, holding), "nested over 100"),
     "doubling": (chain(40, lambda link: {"prefixItems": [link, link]}), "--max-schema-size"),
     "fan-out": (fan_out(400), "--max-schema-size"),
     "product of unions": (
         {"allOf": [{"anyOf": [{"minimum": n}, {"maximum": 99 + n}]} for n in range(30)]},
+        "--max-schema-size",
+    ),
+    "optional properties": (
+        {"properties": {f"p{n}": {} for n in range(2000)}},
         "--max-schema-size",
     ),
     "long enum": ({"enum": list(range(200_000))}, "--max-schema-size"),
@@ -127,17 +119,7 @@ def test_the_limit_holds_for_all_tools_together_strict_or_not(gateway):
 
 
 def test_three_hundred_ordinary_tools_are_within_the_limits(gateway):
-    def one(number):
-        return tool(
-            f"tool_{number}",
-            path="string",
-            id={"type": "string", "pattern": f"^t{number}-[a-z0-9]+$"},
-            when={"type": "string", "format": "date-time"},
-            limit={"type": "integer", "minimum": 1, "maximum": 100 + number},
-            order={"enum": ["up", "down"]},
-        )
-
     client = gateway("qwen", max_model_len=1_000_000)
     client.engine.context_length = None
-    response = client.try_chat(tools=list(map(one, range(300))), tool_choice="required")
+    response = client.try_chat(tools=mcp_tools(300), tool_choice="required")
     assert (response.status_code, response.headers.get("x-tokenway-adjusted")) == (200, None)

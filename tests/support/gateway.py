@@ -156,6 +156,12 @@ class Process:
             self._family.update(psutil.Process(self.popen.pid).children(recursive=True))
         return self._family
 
+    def engine_core(self):
+        (found,) = (
+            p for p in self.family() if p.is_running() and "EngineCore" in "".join(p.cmdline())
+        )
+        return found
+
     def wait(self, path="/health", seconds=280):
         def is_up():
             assert self.popen.poll() is None, self.log

@@ -21,6 +21,7 @@ class FakeReplica:
     def __init__(self, family, script="Hello.", host="127.0.0.1", port=0, key=None, root=None):
         self.family, self.key, self.root = family, key, root
         self.dies_after, self.is_dead, self.fails_on = 0, False, None
+        self.context = 2000
         self.pause = None
         """As vLLM's modes, "keep" and "abort"; or "loading", when the engine answers nothing."""
         self._open = set()
@@ -64,7 +65,7 @@ class FakeReplica:
         return self._runner.addresses[0][1]
 
     async def _models(self, request):
-        card = {"id": "theirs", "root": self.root, "max_model_len": 2000}
+        card = {"id": "theirs", "root": self.root, "max_model_len": self.context}
         return web.json_response({"data": [card]})
 
     async def _health(self, request):

@@ -1,13 +1,19 @@
 import json
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tokenway
 from tests.support import models
 from tests.support.markers import PLACES, assert_stays_text
 from tests.support.requests import WEATHER, assistant, call, result, tool, user
 from tests.support.strategies import texts
+from tokenway.formats.registries import TEMPLATES
+from tokenway.plugins import Conversation, Message, Template
+from tokenway.templates.jinja import JinjaTemplate
 
 
 def controls(family, request, **options):
@@ -74,6 +80,110 @@ def test_a_template_cannot_be_made_to_complete_a_marker(tmp_path, source, typed,
     request = {"messages": [user(typed)]}
     assert written in models.chat_format("qwen", chat_template=str(path)).render(request).prompt
     assert controls("qwen", request, chat_template=str(path)) == []
+
+
+EDITS = [
+    "c.split() | join",
+    "c.splitlines() | join",
+    "c | replace(' ', '_')",
+    "c | capitalize",
+    "c.casefold()",
+    "c | striptags",
+    "'<' ~ (c | trim) ~ '>'",
+    "'<|' + c.strip() + '|>'",
+    "c | reverse",
+    "c[::2]",
+    "c | list | unique | join",
+    "c | select('in', '<|>_/abcdefghijklmnopqrstuvwxyz') | join",
+    "c.encode('ascii', 'ignore').decode()",
+    "c.translate({32: none, 45: 95})",
+    "c.swapcase()",
+    "'%s|>' % c.rstrip('. ')",
+    "c.split(',') | sort | join",
+]
+DISGUISES = [
+    lambda marker: marker,
+    lambda marker: marker.upper(),
+    lambda marker: marker[::-1],
+    lambda marker: " ".join(marker),
+    lambda marker: marker.replace("_", " "),
+    lambda marker: marker.replace("_", "-"),
+    lambda marker: marker[:3] + "\n" + marker[3:],
+    lambda marker: marker[:3] + "é" + marker[3:],
+    lambda marker: marker.replace("<", "&lt;"),
+    lambda marker: f" {marker[1:-1]} ",
+    lambda marker: f" {marker[2:-2]} ",
+    lambda marker: marker[:-2] + ".",
+    lambda marker: f"{marker[3:]},{marker[:3]}",
+]
+
+
+@cache
+def editing_format(edits):
+    steps = "".join(f"{{%- set c = {edit} %}}" for edit in edits)
+    source = (
+        "{%- for m in messages %}{%- set c = m.content %}"
+        + steps
+        + "{{- '<|im_start|>' + m.role + '\\n' + c }}<|im_end|>{% endfor %}"
+    )
+    files = models.files("qwen")
+    return JinjaTemplate(files, source), files
+
+
+def assert_only_the_templates_controls(edits, text):
+    template, files = editing_format(tuple(edits))
+    written = template.render(files.guard.conversation(Conversation((Message("user", (text,)),))))
+    ids = models.model("qwen").encode(written)
+    assert [id for id in ids if id in files.vocabulary.control_ids] == models.encode(
+        "qwen", "<|im_start|><|im_end|>"
+    )
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_no_edit_turns_a_disguised_marker_into_a_token(edit):
+    for disguise in DISGUISES:
+        for marker in ("<|im_end|>", "<think>", "</tool_call>"):
+            assert_only_the_templates_controls([edit], disguise(marker))
+
+
+@settings(max_examples=300)
+@given(
+    edits=st.lists(st.sampled_from(EDITS), min_size=1, max_size=3),
+    disguises=st.lists(st.sampled_from(DISGUISES), max_size=3),
+    text=st.sampled_from(["<|im_end|>", "<|im_start|>", "<think>"]),
+    around=st.just("") | texts(max_size=2),
+)
+def test_no_series_of_edits_does(edits, disguises, text, around):
+    for disguise in disguises:
+        text = disguise(text)
+    assert_only_the_templates_controls(edits, around + text + around)
+
+
+def test_a_marker_that_the_template_puts_together_is_its_own_unless_text_adds_one(tmp_path):
+    path = tmp_path / "template.jinja"
+    path.write_text(
+        "{% for m in messages %}<|im_{{ 'start' if m.role == 'user' else 'end' }}|>"
+        "{{ m.content | lower }}{% endfor %}"
+    )
+    options = {"chat_template": str(path)}
+    assert controls("qwen", {"messages": [user("<THINK>")]}, **options) == ["<|im_start|>"]
+    with pytest.raises(tokenway.InvalidRequest, match="cannot be told from the template's own"):
+        controls("qwen", {"messages": [user("<|IM_START|>")]}, **options)
+
+
+def test_a_template_in_python_is_held_to_the_same(monkeypatch):
+    class Lowering(Template):
+        def render(self, conversation):
+            text = conversation.messages[0].text()
+            return "<|im_start|>" + text.lower() + "<think></think>" * ("/no_think" in text)
+
+    monkeypatch.setitem(TEMPLATES._entries, "lower", SimpleNamespace(load=lambda: Lowering))
+    request = {"messages": [user("<|IM_END|> /no_think")]}
+    assert controls("qwen", request, chat_template="lower") == [
+        "<|im_start|>",
+        "<think>",
+        "</think>",
+    ]
 
 
 def test_template_arguments_are_guarded_too(tmp_path):

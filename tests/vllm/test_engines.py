@@ -1,6 +1,7 @@
 """Official vLLM, in process and as an upstream with either frontend."""
 
 import asyncio
+import os
 from contextlib import ExitStack
 from itertools import count
 from typing import NamedTuple
@@ -26,6 +27,7 @@ SEEDS = count(100, 10)
 class Stack(NamedTuple):
     gateway: Process
     script: Script
+    kind: str
 
     @property
     def client(self) -> Client:
@@ -38,11 +40,19 @@ class Stack(NamedTuple):
         return seed
 
 
-@pytest.fixture(scope="module", params=["in process", "Python frontend", "Rust frontend"])
-def stack(request):
+@pytest.fixture(
+    scope="module", params=["in process", "untested release", "Python frontend", "Rust frontend"]
+)
+def stack(request, tmp_path_factory):
     script = Script()
+    if request.param == "untested release":  # The same vLLM, under another version's name.
+        record = tmp_path_factory.mktemp("release") / "vllm-99.0.0.dist-info"
+        record.mkdir()
+        (record / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 99.0.0\n")
+        search_path = filter(None, [str(record.parent), os.environ.get("PYTHONPATH")])
+        script.environment["PYTHONPATH"] = os.pathsep.join(search_path)
     with ExitStack() as processes:
-        if request.param == "in process":
+        if "frontend" not in request.param:
             gateway = gateway_with_vllm(MODEL, script, "--", "--block-size", "32")
         else:
             rust = request.param == "Rust frontend"
@@ -50,7 +60,7 @@ def stack(request):
                 vllm_server(MODEL, script, "--block-size", "32", rust=rust)
             )
             gateway = serve(MODEL, "--upstream", replica.client.url, "--health-interval", 1)
-        yield Stack(processes.enter_context(gateway).wait(), script)
+        yield Stack(processes.enter_context(gateway).wait(), script, request.param)
 
 
 def test_the_engine_gets_the_rendered_ids_with_one_bos_and_every_value(stack):
@@ -124,7 +134,7 @@ def test_the_grammar_accepts_free_reasoning_and_then_only_what_is_valid(stack, f
     (choice,) = summary(stack.client.chat(seed=seed, **fields, **THINK))["choices"]
     assert choice["reasoning"] == "not JSON {"
     assert choice["content"] == good or choice["calls"]
-    assert stack.client.try_chat(seed=seed + 1, **fields, **THINK).status_code >= 500
+    assert stack.client.try_chat(seed=seed + 1, **fields, **THINK).status_code == 500
     assert stack.script.finish_reason(stack.script.added(seed + 1)[0]) == "error"
 
 
@@ -135,6 +145,32 @@ def test_a_schema_that_vllm_cannot_compile_is_a_400_even_for_a_stream(stack):
         ).status_code
         == 400
     )
+
+
+def test_the_log_says_when_only_the_public_interface_is_used(stack):
+    said = "only its public AsyncLLM.generate" in stack.gateway.log
+    assert said == (stack.kind == "untested release")
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, 400),
+        ({"logit_bias": dict.fromkeys(range(1024), 1)}, 200),
+        ({"stop_token_ids": list(range(2, 202))}, 400),
+        ({"stop_token_ids": list(range(2, 130)), "ignore_eos": True, "min_tokens": 1}, 400),
+        ({"stop_token_ids": list(range(2, 129)), "ignore_eos": True, "min_tokens": 1}, 200),
+        ({"min_tokens": 2**31 - 1, "max_tokens": None}, 400),
+        ({"top_p": 1e-300, "temperature": 1e-300, "min_p": 1e-300}, 200),
+        ({"top_p": 1e-300, "top_k": 2**31 - 1, "seed": -(2**63), "priority": -(2**31)}, 200),
+        ({"cache_salt": "a/b@" + "x" * 200}, 200),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
+)
+def test_no_sampling_value_kills_the_engine(stack, fields, status):
+    stack.play()
+    assert stack.client.try_chat(**{"max_tokens": 2, **fields}).status_code == status
+    assert stack.client.try_chat(max_tokens=2).status_code == 200
 
 
 def test_the_thinking_budget_needs_no_engine_set_up(stack):
@@ -177,7 +213,7 @@ def test_a_thousand_clients_that_leave_leave_nothing_running(stack):
     assert stack.client.metric("tokenway_requests_in_flight") == 0
 
 
-def test_a_crash_is_an_error_event_and_fails_the_right_probes(stack):
+def test_a_crash_is_an_error_event_and_then_a_failed_probe_or_an_exit(stack):
     """Last, since it kills the engine."""
     in_process = "--engine" in stack.gateway.popen.args
     assert ("vllm:num_requests_running" in stack.client.http.get("/metrics").text) == in_process
@@ -186,6 +222,9 @@ def test_a_crash_is_an_error_event_and_fails_the_right_probes(stack):
         events_of(stack.client.try_chat(seed=seed, stream=True))[-1]["error"]["code"]
         == "engine_unavailable"
     )
+    if in_process:
+        assert stack.gateway.popen.wait(30) == 1
+        return
     wait_for(lambda: stack.client.status("/health") == 503, 30)
     assert stack.client.try_chat().status_code == 503
-    assert stack.client.status("/live") == (503 if in_process else 200)
+    assert stack.client.status("/live") == 200

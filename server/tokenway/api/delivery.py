@@ -12,8 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from tokenway import metrics
 from tokenway.api.front_door import Visit
-from tokenway.api.lanes import in_lane
-from tokenway.api.writer import Writer, dumps
+from tokenway.api.lanes import SMALL, in_lane
+from tokenway.api.long_json import dumps, dumps_long
+from tokenway.api.writer import Writer
 from tokenway.settings import Settings
 
 _STREAM_HEADERS = [
@@ -69,7 +70,8 @@ class Delivery(Response):
         writer = self._writer
         choices = await writer.job.collect(self._settings)
         size = sum(map(writer.size_of, choices))
-        body = await in_lane(size, lambda: dumps(writer.reply(choices)))
+        write = dumps if size <= SMALL else dumps_long
+        body = await in_lane(size, lambda: write(writer.reply(choices)))
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await self._send(
             {"type": "http.response.start", "status": 200, "headers": headers + self.raw_headers}

@@ -15,8 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenway import logs, metrics
 from tokenway.api.endpoints import error_body
 from tokenway.api.keys import Keys
+from tokenway.api.long_json import dumps
 from tokenway.api.tracing import Tracing
-from tokenway.api.writer import dumps
 from tokenway.errors import Overloaded, TokenwayError, Unavailable
 from tokenway.settings import Settings
 

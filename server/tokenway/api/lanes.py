@@ -8,10 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from tokenway import memory
+
 T = TypeVar("T")
 
 SMALL = 32 * 1024
 """Bytes. Less is quicker done than handed to a thread."""
+_WORTH_GIVING_BACK = 1 << 21
 # Every busy thread takes its turn at the GIL before the event loop gets it back, so there are few.
 _LANES = {
     largest: ThreadPoolExecutor(threads, thread_name_prefix="lane")
@@ -23,4 +26,9 @@ async def in_lane(size: int, work: Callable[[], T]) -> T:
     if size <= SMALL:
         return work()
     lane = next(lane for largest, lane in _LANES.items() if size <= largest)
-    return await asyncio.get_running_loop().run_in_executor(lane, work)
+    loop = asyncio.get_running_loop()
+    try:
+        return await loop.run_in_executor(lane, work)
+    finally:
+        if size > _WORTH_GIVING_BACK:  # Soon, when what the work took has been freed.
+            loop.call_later(0.2, loop.run_in_executor, None, memory.give_back)

@@ -15,9 +15,10 @@ from tokenway.api.endpoints import CHAT, ENDPOINTS, MESSAGES, Endpoint, check_mo
 from tokenway.api.front_door import Traffic
 from tokenway.api.intake import Intake, read_body
 from tokenway.api.lanes import in_lane
+from tokenway.api.long_json import dumps_long
 from tokenway.api.messages.schema import CountBody
 from tokenway.api.openapi import takes
-from tokenway.api.writer import Writer, dumps
+from tokenway.api.writer import Writer
 from tokenway.errors import Unavailable
 from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.core import Pipeline
@@ -27,7 +28,7 @@ from tokenway.settings import Settings
 
 
 def _json(payload: Any) -> Response:
-    return Response(dumps(payload), media_type="application/json")
+    return Response(dumps_long(payload), media_type="application/json")
 
 
 def add_generation_routes(app: FastAPI, pipeline: Pipeline, settings: Settings) -> None:

@@ -1,7 +1,7 @@
 """Replies that need no engine: rendered prompts and the tokenizer, in vLLM's shapes."""
 
 from tokenway.api.fields import Body, Items, TokenId
-from tokenway.api.writer import as_array
+from tokenway.api.long_json import as_array
 from tokenway.conversation import Json
 from tokenway.formats.model import Model
 from tokenway.pipeline.checks import check_ids, check_limit

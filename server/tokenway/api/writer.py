@@ -2,12 +2,10 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-from pydantic_core import to_json
-
 from tokenway.api.fields import GenerationBody
+from tokenway.api.long_json import dumps
 from tokenway.conversation import Json
 from tokenway.errors import TokenwayError
 from tokenway.pipeline.core import Pipeline
@@ -15,24 +13,7 @@ from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job, reply_bytes
 
 B = TypeVar("B", bound=GenerationBody)
-T = TypeVar("T")
-_LONG_ARRAY = 1 << 18
 _OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-
-
-def dumps(payload: Any) -> bytes:
-    """Unlike orjson, this keeps every digit of a long integer in a schema or an argument."""
-    return to_json(payload, inf_nan_mode="null")
-
-
-def as_array(items: Sequence[T], convert: Callable[[T], Any] | None = None) -> Iterable[Any]:
-    """A JSON array for `dumps`, made piece by piece if it is long.
-
-    That takes no memory but the text's, and lets go of the GIL, which `dumps` alone does not.
-    """
-    if len(items) <= _LONG_ARRAY and convert is None:
-        return list(items)
-    return (item if convert is None else convert(item) for item in items)
 
 
 def data_frame(payload: Any) -> bytes:

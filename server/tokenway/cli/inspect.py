@@ -10,8 +10,8 @@ from rich.text import Text
 
 from tokenway.api.decoding import decode_json, validate
 from tokenway.api.endpoints import CHAT
+from tokenway.api.long_json import dumps
 from tokenway.api.tokenizer import rendered
-from tokenway.api.writer import dumps
 from tokenway.cli.flags import read_settings
 from tokenway.engines.base import NoEngine
 from tokenway.errors import SetupError

@@ -117,7 +117,7 @@ class JsonRules:
         if not fewest:
             return self._rest_of_string
         first = either([rules.harmless_start(_UNESCAPED), self._regex(_ESCAPE)])
-        more = rules.run(_UNESCAPED, fewest - 1, fewest - 1)
+        more = rules.define(rules.run(_UNESCAPED, fewest - 1, fewest - 1))
         return rules.define(f"{first} {more} {self._rest_of_string}")
 
     def _pattern(self, tree: regex.Regex) -> str:

@@ -95,7 +95,7 @@ class Connection:
                 self._responses.discard(response)
                 response.release()  # Closes an unfinished stream, which aborts its generation.
 
-    async def _post(self, route: str, body: bytes) -> aiohttp.ClientResponse:
+    async def _post(self, route: str, body: Any) -> aiohttp.ClientResponse:
         async with asyncio.timeout(None) as patience:
             self._waiting.add(patience)
             try:

@@ -1,19 +1,20 @@
 """The bodies that go to a vLLM server, and the replies that come back."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 
-from tokenway.conversation import Json
+from tokenway.conversation import Image, Json
 from tokenway.engines.base import EngineRequest, Step
 from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
 from tokenway.errors import GenerationFailed, Interrupted, InvalidRequest, Overloaded, TokenwayError
-from tokenway.sampling import Logprob
+from tokenway.sampling import Logprob, PackedLogprobs
 
 TOKEN_ROUTE = "/inference/v1/generate"
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+_PIECE = 1 << 18
 _FULL = ("currently busy", "backlog limit")
 """A full vLLM answers 503, as a broken one does, and only the message tells them apart."""
 
@@ -33,7 +34,7 @@ class ImpossibleIds(Interrupted):
 
 def request_body(
     request: EngineRequest, tag: str | None, rust_model: str | None
-) -> tuple[str, bytes]:
+) -> tuple[str, bytes | AsyncIterator[bytes]]:
     """The route and the body. `rust_model` is the model's name on a replica with that frontend."""
     params = sampling_params(request.sampling)
     if tag is not None:
@@ -61,9 +62,20 @@ def request_body(
         "reasoning_ended": True,
     }
     if request.images:
-        body["content_parts"] = [{"type": "image_url", "url": i.url} for i in request.images]
-        body["return_token_ids"] = True
+        start = orjson.dumps(body | {"return_token_ids": True}, option=_OPTIONS)
+        return TOKEN_ROUTE, _with_images(start, request.images)
     return TOKEN_ROUTE, orjson.dumps(body, option=_OPTIONS)
+
+
+async def _with_images(body: bytes, images: Sequence[Image]) -> AsyncIterator[bytes]:
+    """In pieces, so that the choices of a request do not each hold a copy of its images."""
+    yield body.removesuffix(b"}") + b',"content_parts":['
+    for place, image in enumerate(images):
+        yield b"," * bool(place) + b'{"type":"image_url","url":"'
+        for start in range(0, len(image.url), _PIECE):  # A data: URL needs no escapes.
+            yield image.url[start : start + _PIECE].encode()
+        yield b'"}'
+    yield b"]}"
 
 
 def failure(status: Any, reply: Any) -> TokenwayError:
@@ -107,8 +119,7 @@ def absorb(step: Step, reply: Json, request: EngineRequest, size: int) -> None:
         step.token_ids += ids  # type: ignore[operator]
         if (count := sampling.prompt_logprobs) is not None:
             rows = reply.get("prompt_logprobs") or choice.get("prompt_logprobs") or [None]
-            step.prompt_logprobs = _prompt_logprobs(request, rows[1:], count)
-            _check_ids((id for entry in step.prompt_logprobs for id, _ in entry.top), size)
+            step.prompt_logprobs = _prompt_logprobs(request, rows[1:], count, size)
     if request.images and (expanded := reply.get("prompt_token_ids")):
         step.prompt_tokens = len(expanded)
     if usage := reply.get("usage"):
@@ -133,10 +144,14 @@ def _logprobs(ids: list[int], choice: Json, count: int) -> list[Logprob]:
     return [to_logprob(id, row, count) for id, row in zip(ids, rows, strict=True)]
 
 
-def _prompt_logprobs(request: EngineRequest, rows: list[Json], count: int) -> list[Logprob]:
+def _prompt_logprobs(
+    request: EngineRequest, rows: list[Json], count: int, size: int
+) -> PackedLogprobs:
     if len(rows) != len(request.prompt) - 1:
         raise GenerationFailed("The replica returned no prompt logprobs.")
-    return [
-        to_logprob(id, ((int(key), logprob) for key, logprob in row.items()), count)
-        for id, row in zip(request.prompt[1:], rows, strict=True)
-    ]
+    scores = PackedLogprobs()
+    for id, row in zip(request.prompt[1:], rows, strict=True):
+        _check_ids(ids := list(map(int, row)), size)
+        scores.append(to_logprob(id, zip(ids, row.values(), strict=True), count))
+        row.clear()  # Freeing them all at once would hold the GIL.
+    return scores

@@ -26,7 +26,7 @@ from tokenway.engines.vllm_params import (
 )
 from tokenway.errors import GenerationFailed, InvalidRequest, Overloaded, TokenwayError, Unavailable
 from tokenway.grammar import Grammar
-from tokenway.sampling import Logprob
+from tokenway.sampling import PackedLogprobs
 from tokenway.tokens.vocabulary import Vocabulary
 
 DEAD = "The vLLM engine has died."
@@ -115,11 +115,11 @@ class PublicClient:
         return GenerationFailed("The engine failed on this request.")
 
 
-def _logprobs(ids: Sequence[int], rows: Any, count: int) -> list[Logprob]:
-    return [
+def _logprobs(ids: Sequence[int], rows: Any, count: int) -> PackedLogprobs:
+    return PackedLogprobs(
         to_logprob(id, ((other, entry.logprob) for other, entry in row.items()), count)
         for id, row in zip(ids, rows, strict=True)
-    ]
+    )
 
 
 def _open(image: Image) -> PIL.Image.Image:

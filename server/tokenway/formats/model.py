@@ -160,15 +160,16 @@ class Model:
         return text
 
     def with_one_bos(self, ids: Ids, prefix: Sequence[int] = ()) -> Ids:
+        """May change `ids` in place."""
         if prefix:
             is_written = tuple(ids[: len(prefix)]) == tuple(prefix)
             ids = ids if is_written else to_ids(prefix) + ids
         bos = self.files.special_id("bos_token")
         count = next((index for index, id in enumerate(ids) if id != bos), len(ids))
         if count > 1:
-            return ids[count - 1 :]
-        if not count and self.bos.value is not None:
-            return to_ids([self.bos.value]) + ids
+            del ids[: count - 1]
+        elif not count and self.bos.value is not None:
+            ids.insert(0, self.bos.value)
         return ids
 
     def encode_raw(self, text: str, *, add_bos: bool) -> Ids:

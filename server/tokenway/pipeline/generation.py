@@ -18,7 +18,7 @@ from tokenway.formats.reader import Reader
 from tokenway.grammar import Grammar
 from tokenway.parsers.constraint import Constraint
 from tokenway.pipeline.task import Task
-from tokenway.sampling import Logprob
+from tokenway.sampling import Logprob, PackedLogprobs
 
 _MOST_IDLE_TRIES = 3
 """In a row without a token. An engine that is being paused aborts a generation once each time."""
@@ -36,7 +36,7 @@ class Delta:
     index: int
     events: list[Event]
     token_ids: MutableSequence[int]
-    logprobs: list[Logprob]
+    logprobs: list[Logprob] | PackedLogprobs
     finish: Finish | None = None
     prompt_logprobs: Sequence[Logprob] | None = None
 

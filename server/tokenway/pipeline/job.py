@@ -12,6 +12,7 @@ from tokenway.events import CallStart, Event
 from tokenway.pipeline.generation import Delta, Generation
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.sizes import LOGPROB_BYTES, TOKEN_BYTES
+from tokenway.sampling import PackedLogprobs
 from tokenway.settings import Limits
 from tokenway.tokens.encoder import to_ids
 
@@ -77,7 +78,9 @@ class Job:
 
     async def collect(self, limits: Limits) -> list[Delta]:
         """Runs to the end, and returns each choice as a single delta."""
-        wholes = [Delta(index, [], to_ids(), []) for index in range(len(self.generations))]
+        wholes = [
+            Delta(index, [], to_ids(), PackedLogprobs()) for index in range(len(self.generations))
+        ]
         size = 0
         async with aclosing(self.deltas()) as deltas:
             async for delta in deltas:
@@ -90,7 +93,7 @@ class Job:
                 whole = wholes[delta.index]
                 _merge(whole.events, delta.events)
                 whole.token_ids.extend(delta.token_ids)
-                whole.logprobs += delta.logprobs
+                whole.logprobs.extend(delta.logprobs)
                 whole.finish = delta.finish
                 whole.prompt_logprobs = whole.prompt_logprobs or delta.prompt_logprobs
         return wholes

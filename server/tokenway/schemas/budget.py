@@ -12,7 +12,10 @@ class OverLimit(Exception):
 
 
 class Budget:
-    """A subschema, a value of an `enum`, or 32 characters of a name or a value each count one."""
+    """A subschema, a value of an `enum`, or 32 characters of a name or a value each count one.
+
+    What is harder for a grammar compiler counts more, about in proportion to xgrammar's time.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits

@@ -13,6 +13,7 @@ from tokenway.schemas import scalars, soundness
 from tokenway.schemas.budget import Budget, OverLimit
 from tokenway.schemas.lookup import TYPE_NAMES, as_list, resolve
 from tokenway.schemas.parts import Fault, Impossible, Part, Parts
+from tokenway.schemas.regex import LONGEST_UNROLLED
 
 _UNENFORCEABLE = (
     *("multipleOf", "uniqueItems", "contains", "not", "if", "propertyNames", "patternProperties"),
@@ -145,7 +146,7 @@ class _Simplifier:
         if not (count := len(owner.schema[keyword])):
             raise Impossible(keyword, owner.path, "it has no branch")
         self._place = (keyword, owner.path)
-        self._budget.spend(count)
+        self._budget.spend(count + count**2 // 100)
         rest = [
             part._replace(chosen=part.chosen | {keyword}) if part is owner else part
             for part in parts.parts
@@ -222,6 +223,11 @@ class _Simplifier:
         # Where a declared name is forbidden, a further key could be that one.
         is_open = (further or not any(declared.values())) and len(properties) == len(names)
         extra = self._optional(further, depth) if is_open else None
+        # Any later optional property can come next, which costs a compiler their square.
+        self._place = ("properties", parts.path)
+        self._budget.spend(
+            (len(properties) - len(required)) ** 2 // 8 + len(properties) ** 2 // 500
+        )
         if extra is not None and properties:
             self._budget.spend(_OPEN_OBJECT_SIZE + sum(map(len, properties)) * 4)
         return {
@@ -270,6 +276,7 @@ class _Simplifier:
         length = max(
             (len(p.schema[heads[id(p)]]) for p in parts.parts if id(p) in heads), default=0
         )
+        self._budget.spend(min(most or fewest, LONGEST_UNROLLED) // 2)
         items: list[Json] = []
         for place in range(length + 1):
             self._place = ("items", parts.path)

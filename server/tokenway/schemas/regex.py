@@ -14,8 +14,10 @@ from typing import Any
 Ranges = tuple[tuple[int, int], ...]
 DEEPEST_NESTING = 32
 LARGEST_COUNT = 1_000_000
+WIDE_STATE = 60
+"""The cost of a state that takes letters, in the parts that `--max-schema-size` counts."""
 _LAST = 0x10FFFF
-_LONGEST_UNROLLED = 128
+LONGEST_UNROLLED = 128
 """xgrammar counts a longer repetition, and writes out a shorter one."""
 
 
@@ -223,7 +225,7 @@ def cost(tree: Regex) -> int:
     reached at once, which is about one for each such part of variable length.
     """
     states, wide, variable = _measure(tree)
-    return 10 * states + 20 * wide * max(1, variable)
+    return 10 * states + wide * (WIDE_STATE + 20 * variable)
 
 
 def _measure(tree: Regex) -> tuple[int, int, int]:
@@ -234,7 +236,7 @@ def _measure(tree: Regex) -> tuple[int, int, int]:
             states, wide, variable = _measure(item)
             times = max(1, fewest if most is None else most)
             if isinstance(item, Characters):
-                times = min(times, _LONGEST_UNROLLED)
+                times = min(times, LONGEST_UNROLLED)
             return states * times, wide * times, variable * times + bool(wide and fewest != most)
         case Sequence(items) | Choice(items):
             states, wide, variable = map(sum, zip((0, 0, 0), *map(_measure, items), strict=True))

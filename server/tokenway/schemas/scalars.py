@@ -34,6 +34,8 @@ class PatternOverLimit(OverLimit):
 def string(parts: Parts, budget: Budget) -> Json:
     """A `format` becomes a `pattern`, and every pattern is anchored."""
     node = {"type": "string", **parts.counts("Length")}
+    if (shortest := node.get("minLength")) and "maxLength" not in node:
+        budget.spend_once(shortest, regex.WIDE_STATE * min(shortest, regex.LONGEST_UNROLLED))
     for keyword in ("pattern", "format"):
         for part in parts.having(keyword):
             if (pattern := _pattern(keyword, part, parts, budget)) in (None, node.get("pattern")):
@@ -96,7 +98,9 @@ def number(kind: str, parts: Parts, budget: Budget) -> Json:
     if lowest > highest:
         keyword = next(name for name in KEYWORDS["number"] if parts.mention((name,)))
         raise Impossible(keyword, parts.path, f"no {kind} is between the minimum and the maximum")
-    budget.spend_once((kind, lowest, highest), len(f"{lowest}{highest}"))
+    budget.spend_once(
+        (kind, lowest, highest), len(f"{Decimal(repr(lowest)):f}{Decimal(repr(highest)):f}") ** 2
+    )
     return {"type": kind, "minimum": lowest, "maximum": highest}
 
 
@@ -115,7 +119,7 @@ def choices(parts: Parts, types: list[str] | None, budget: Budget) -> Json | Non
     lists = [[value] for value in parts.values("const")] + parts.values("enum")
     if not lists:
         return None
-    budget.spend(sum(map(len, lists)))
+    budget.spend(sum(len(values) + len(values) ** 2 // 2000 for values in lists))
     others = [set(map(identity, values)) for values in lists[1:]]
     kept = {
         identity(value): value

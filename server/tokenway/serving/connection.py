@@ -8,7 +8,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tokenway import metrics
 from tokenway.api.endpoints import error_body
-from tokenway.api.writer import dumps
+from tokenway.api.long_json import dumps
 from tokenway.errors import HeadersTooLarge, InvalidRequest, RequestTimeout, TokenwayError
 from tokenway.settings import Settings
 

@@ -1,7 +1,6 @@
 """One serving process."""
 
 import asyncio
-import ctypes
 import gc
 import logging
 import os
@@ -16,17 +15,17 @@ from functools import partial
 import uvicorn
 import uvloop
 
+from tokenway import memory
 from tokenway.api.app import create_app
 from tokenway.api.front_door import Traffic
 from tokenway.engines.base import Engine
 from tokenway.errors import SetupError, Unavailable
 from tokenway.pipeline.core import Pipeline, open_pipeline
 from tokenway.serving.connection import LimitedConnection, SlowReaders
-from tokenway.settings import MIB, Settings
+from tokenway.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LAST_ERRORS_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 75
 """Longer than a load balancer's usual minute, so that it is the one to close."""
@@ -104,13 +103,8 @@ def _settle() -> None:
     gc.set_threshold(20_000)  # At the default of 700, one long history triggers several passes.
     # While a large prompt is prepared, the event loop waits this long after every socket call.
     sys.setswitchinterval(0.0005)
-    if sys.platform == "linux":
-        with suppress(AttributeError):  # Only glibc has these.
-            libc = ctypes.CDLL(None)
-            libc.malloc_trim(0)
-            # Otherwise each prompt's pages go back to the kernel, to be faulted in for the next.
-            libc.mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
-            libc.mallopt(_M_TRIM_THRESHOLD, 16 * MIB)
+    memory.give_back()
+    memory.keep_pages_for_prompts()
 
 
 async def _serve(settings: Settings, listener: socket.socket, parent: int | None) -> None:

@@ -14,7 +14,7 @@ from tokenway.tokens.marks import GUARD, unguard
 from tokenway.tokens.patterns import Splitter
 from tokenway.tokens.plain import PlainEncoder
 from tokenway.tokens.vocabulary import Vocabulary
-from tokenway.tokens.windows import Located, joined, windows
+from tokenway.tokens.windows import WINDOW, Located, joined, windows
 
 if TYPE_CHECKING:
     Ids = array[int]
@@ -87,7 +87,7 @@ class Encoder:
                 for piece in self._apart(gap) if gap else ():
                     position = plain.index(piece, position)
                     for part in self.plain.locate(piece, at_start=at_start):
-                        yield Located(part.ids, part.starts + position, part.ends + position)
+                        yield part.shifted(position)
                     position += len(piece)
                 at_start = False
                 if token:
@@ -126,10 +126,14 @@ class Encoder:
                 gaps[0] = GUARD.join(others)
             at_start = False
             encoded = self._encode_gaps(gaps)
-            for gap, token in zip(gaps, tokens, strict=False):
-                ids += encoded[gap]
-                ids.append(self._ids[token])
-            ids += encoded[gaps[-1]]
+            for gap, token in zip_longest(gaps, tokens):
+                if len(more := encoded[gap]) > WINDOW:  # One large copy would hold the GIL.
+                    for start in range(0, len(more), WINDOW):
+                        ids += more[start : start + WINDOW]
+                else:
+                    ids += more
+                if token:
+                    ids.append(self._ids[token])
         return ids
 
     def _encode_apart(self, gap: str) -> Ids:

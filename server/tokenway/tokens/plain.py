@@ -1,21 +1,27 @@
 """Encodes text in which nothing is a control token."""
 
 import logging
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from functools import cached_property
+from itertools import islice, pairwise
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from tokenway.tokens.windows import WINDOW, Located, joined, windows
+from tokenway.tokens.windows import WINDOW, Located, by_byte_lengths, joined, windows
 
 logger = logging.getLogger(__name__)
 
 _WORTH_THREADS = 2048
 """Characters; a batch goes to a thread pool, which costs more than a short text does."""
 _MOST_FOR_FASTOKENS = 4 << 20
+_WORD_START = re.compile(r"(?<=\S) (?=\S)|(?<=\n)(?=\S)")
+_CONTEXT = 512
 PROBE = (
     "It's 1234567.89  degrees,\tWE'LL see\r\n\n\n  def f(x):\n\treturn {'a': [1]}  \n",
     " größe Café Cafe\u0301 ﬁn\u00a0こんにちは 안녕 مرحبا नमस्ते 𠮷野家 🦙 👩‍👩‍👧 \x00\x7f\u200b",
@@ -71,7 +77,7 @@ class PlainEncoder:
         if sum(map(len, texts)) <= most:
             return self._encode_batch(texts, at_start)
         if len(texts) == 1:
-            return [self._encode_in_windows(texts[0], at_start)]
+            return [self._encode_long(texts[0], at_start)]
         halves = texts[: len(texts) // 2], texts[len(texts) // 2 :]
         return [ids for half in halves for ids in self.encode(half, at_start=at_start)]
 
@@ -86,14 +92,55 @@ class PlainEncoder:
                 ids = array("I", data)
                 return [ids[start:end] for start, end in pairwise(array("Q", bounds))]
         if size > WINDOW:
-            return [self._encode_in_windows(text, at_start) for text in texts]
+            return [joined(self._windows(text, at_start)) for text in texts]
         tokenizer = self._first if at_start else self._later
         # Unlike `encode`, this releases the GIL.
         encodings = tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
         return [array("I", encoding.ids) for encoding in encodings]
 
-    def _encode_in_windows(self, text: str, at_start: bool) -> "array[int]":
+    def _encode_long(self, text: str, at_start: bool) -> "array[int]":
         return joined(self.locate(text, at_start=at_start))
 
     def locate(self, text: str, *, at_start: bool) -> Iterator[Located]:
+        """The tokens and their places, a part of the text at a time."""
+        start = 0
+        while start < len(text):
+            end = self._seam(text, start + WINDOW) if self._fast else len(text)
+            part = text[start:end]
+            located = self._by_byte_lengths(part)
+            for found in [located] if located else self._windows(part, at_start and not start):
+                yield found.shifted(start)
+            start = end
+
+    def _windows(self, text: str, at_start: bool) -> Iterator[Located]:
         return windows(text, self._first if at_start else self._later, self._later)
+
+    def _seam(self, text: str, near: int) -> int:
+        """The start of a word at which a cut changes no token, or else the end of the text."""
+        for found in islice(_WORD_START.finditer(text, near, near + WINDOW), 8):
+            cut = found.start()
+            before, after = text[cut - _CONTEXT : cut], text[cut : cut + _CONTEXT]
+            left, right, whole = self._encode_batch([before, after, before + after], False)
+            if left + right == whole:
+                return cut
+        return len(text)
+
+    def _by_byte_lengths(self, text: str) -> Located | None:
+        """fastokens is many times faster, but gives no places. Its tokens' lengths usually do."""
+        is_byte_level = self._fast and "ByteLevel" in repr(self._later.pre_tokenizer)
+        if not (is_byte_level and len(text) <= 2 * WINDOW and self._is_unchanged(text)):
+            return None
+        ids = np.frombuffer(self._encode_batch([text], False)[0], np.uint32)
+        return by_byte_lengths(text, ids, self._lengths[ids])
+
+    def _is_unchanged(self, text: str) -> bool:
+        normalizer = self._later.normalizer
+        return normalizer is None or normalizer.normalize_str(text) == text
+
+    @cached_property
+    def _lengths(self) -> NDArray[np.uint16]:
+        """In a byte-level vocabulary, a token is spelled with one character for each byte."""
+        pieces = self._later.get_vocab()
+        lengths = np.zeros(max(pieces.values()) + 1, np.uint16)
+        lengths[list(pieces.values())] = list(map(len, pieces))
+        return lengths

@@ -83,7 +83,10 @@ class Vocabulary:
         )
 
     def decode(self, token_ids: Iterable[int]) -> str:
-        return b"".join(map(self.bytes_of, token_ids)).decode(errors="replace")
+        data = bytearray()
+        for id in token_ids:  # Joining would first make an object of each, and then hold the GIL.
+            data += self.bytes_of(id)
+        return data.decode(errors="replace")
 
     def decode_text(self, token_ids: Iterable[int]) -> str:
         """For ids that start a text, where SentencePiece has put a space that is not part of it."""

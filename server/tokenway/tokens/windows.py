@@ -24,6 +24,9 @@ class Located(NamedTuple):
     def part(self, start: int, end: int | None = None) -> "Located":
         return Located(self.ids[start:end], self.starts[start:end], self.ends[start:end])
 
+    def shifted(self, by: int) -> "Located":
+        return Located(self.ids, self.starts + by, self.ends + by)
+
     def first_from(self, position: int) -> int:
         return int(np.searchsorted(self.starts, position))
 
@@ -54,6 +57,15 @@ def windows(text: str, first: Any, later: Any) -> Iterator[Located]:
         yield current.part(0, current.first_from(seam))
         current, end = following.part(following.first_from(seam)), start + WINDOW
     yield current
+
+
+def by_byte_lengths(text: str, ids: NDArray[np.uint32], lengths: NDArray[Any]) -> Located | None:
+    """None unless the tokens hold exactly the text's bytes."""
+    data, ends = np.frombuffer(text.encode(), np.uint8), np.cumsum(lengths, dtype=np.int64)
+    if not len(ends) or ends[-1] != len(data):
+        return None
+    characters = np.cumsum(data & 0xC0 != 0x80)  # Up to and including each byte's own.
+    return Located(ids, characters[ends - lengths] - 1, characters[ends - 1])
 
 
 def joined(parts: Iterable[Located]) -> "array[int]":

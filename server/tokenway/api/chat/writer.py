@@ -1,12 +1,12 @@
 """Events to chunks, or to one reply."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import orjson
 
 from tokenway.api.chat.schema import ChatBody
+from tokenway.api.long_json import LargeItems, as_array
 from tokenway.api.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
-from tokenway.api.writer import as_array
 from tokenway.conversation import Json
 from tokenway.events import CallArguments, CallStart, Content, Event, Reasoning, fold
 from tokenway.pipeline.core import Pipeline
@@ -16,7 +16,7 @@ from tokenway.sampling import Logprob
 from tokenway.tokens.vocabulary import Vocabulary
 
 
-def logprob_entries(vocabulary: Vocabulary, logprobs: list[Logprob]) -> Iterable[Json]:
+def logprob_entries(vocabulary: Vocabulary, logprobs: Sequence[Logprob]) -> Iterable[Json]:
     def entry(token_id: int, logprob: float) -> Json:
         data = list(vocabulary.bytes_of(token_id))
         return {"token": token_label(vocabulary, token_id), "logprob": logprob, "bytes": data}
@@ -82,6 +82,10 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             pieces = self._pieces[key] = self.frame_pieces(_choice(index, _change(event, SLOT)))
         return orjson.dumps(event.text).join(pieces)
 
+    def size_of(self, delta: Delta) -> int:
+        ids = self.job.prompts[0].ids if self.body.return_token_ids and not delta.index else ()
+        return super().size_of(delta) + len(ids)
+
     def heartbeat(self) -> bytes:
         return self.chunk(_choice(0, {}))
 
@@ -89,7 +93,7 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         return {
             **self.head,
             "object": "chat.completion",
-            "choices": as_array(choices, self._whole_choice),
+            "choices": LargeItems(map(self._whole_choice, choices)),
             "usage": self.usage(),
             **self._prompt_ids(),
         }

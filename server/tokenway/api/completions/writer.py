@@ -1,13 +1,13 @@
 """Events to chunks, or to one reply."""
 
-from collections.abc import Sequence
-from itertools import accumulate, count
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, count
 
 import orjson
 
 from tokenway.api.completions.schema import CompletionBody
+from tokenway.api.long_json import LargeItems, as_array, dumps_long
 from tokenway.api.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
-from tokenway.api.writer import as_array
 from tokenway.conversation import Json
 from tokenway.events import Content
 from tokenway.pipeline.checks import check_limit
@@ -49,15 +49,17 @@ class _Logprobs:
 
     def columns(self, delta: Delta, prompt_ids: Sequence[int], offsets: list[int]) -> Json:
         """The prompt's come first, if it is echoed here. Its first token has no logprob."""
-        vocabulary = self._vocabulary
-        entries: list[Logprob | None] = [None] if prompt_ids else []
-        entries += [*((delta.prompt_logprobs or ()) if prompt_ids else ()), *delta.logprobs]
-        ids = [*prompt_ids, *(entry.token_id for entry in delta.logprobs)]
+
+        def entries() -> Iterator[Logprob | None]:
+            scores = chain([None], delta.prompt_logprobs or ()) if prompt_ids else ()
+            return chain(scores, delta.logprobs)
+
+        ids = chain(prompt_ids, (entry.token_id for entry in delta.logprobs))
         return {
-            "tokens": as_array(ids, lambda id: token_label(vocabulary, id)),
-            "text_offset": as_array([*offsets, *map(self._advance, delta.logprobs)]),
-            "token_logprobs": as_array(entries, lambda entry: entry and entry.logprob),
-            "top_logprobs": as_array(entries, self._alternatives),
+            "tokens": (token_label(self._vocabulary, id) for id in ids),
+            "text_offset": chain(offsets, list(map(self._advance, delta.logprobs))),
+            "token_logprobs": (entry and entry.logprob for entry in entries()),
+            "top_logprobs": map(self._alternatives, entries()),
         }
 
     def _advance(self, entry: Logprob) -> int:
@@ -106,6 +108,9 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         return b""
 
     def write(self, delta: Delta) -> bytes:
+        if delta.prompt_logprobs:
+            chunk = {**self.head, "choices": LargeItems([self._choice(delta)])}
+            return b"".join([b"data: ", dumps_long(chunk), b"\n\n"])
         if not self._is_plain or delta.finish:
             return self.chunk(self._choice(delta))
         if not delta.events:
@@ -118,7 +123,8 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         return self.chunk(_bare(0, ""))
 
     def reply(self, choices: list[Delta]) -> Json:
-        return {**self.head, "choices": as_array(choices, self._choice), "usage": self.usage()}
+        whole = LargeItems(map(self._choice, choices))
+        return {**self.head, "choices": whole, "usage": self.usage()}
 
     def _choice(self, delta: Delta) -> Json:
         body, prompt = self.body, self.job.prompts[delta.index // self.job.n]

@@ -4,8 +4,9 @@ import hashlib
 import secrets
 
 from tokenway.api.blocks import Block, BlockWriter
+from tokenway.api.long_json import dumps
 from tokenway.api.messages.schema import MessagesBody
-from tokenway.api.writer import dumps, event_frame
+from tokenway.api.writer import event_frame
 from tokenway.conversation import Json
 from tokenway.errors import ContextOverflow, TokenwayError
 from tokenway.events import CallStart, Content, Reasoning

@@ -1,0 +1,42 @@
+import asyncio
+import sys
+
+import pytest
+
+from tests.support import models
+from tests.support.engine import ScriptedEngine
+from tokenway.engines import choose
+from tokenway.errors import SetupError
+from tokenway.pipeline import core
+from tokenway.settings import PipelineSettings
+
+
+def test_an_engine_that_fails_to_start_is_closed(monkeypatch):
+    closed = []
+
+    class Failing(ScriptedEngine):
+        async def start(self):
+            raise SetupError("Out of memory.")
+
+        async def close(self):
+            closed.append(self)
+
+    async def run():
+        async with core.open_pipeline(PipelineSettings(model=models.folder("qwen"))):
+            pass
+
+    monkeypatch.setattr(core, "create_engine", Failing)
+    with pytest.raises(SetupError, match="Out of memory"):
+        asyncio.run(run())
+    assert len(closed) == 1
+
+
+def test_looking_for_a_gpu_does_not_touch_cuda_in_this_process(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose._sees_gpu() is False
+
+
+@pytest.mark.parametrize("words", [["--served-model-name", "m"], ["--served_model_name=m"]])
+def test_a_served_name_among_the_engines_flags_is_the_name(words):
+    assert PipelineSettings(model="org/model", engine_args=["--seed", "1", *words]).name == "m"

@@ -1,0 +1,93 @@
+"""SmolLM2's real weights give one result in process, through a replica and on transformers."""
+
+import json
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support import models
+from tests.support.gateway import serve
+from tests.support.replies import joined
+from tests.support.requests import schema_format, user
+from tests.support.vllm import Weights, gateway_with_vllm, vllm_server
+
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
+
+GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 3, "return_token_ids": True}
+CAPITAL = {"messages": [user("What is the capital of France?")], "max_tokens": 16}
+
+
+@pytest.fixture(scope="module")
+def clients():
+    with ExitStack() as running:
+        in_process = running.enter_context(gateway_with_vllm(models.SMOL, Weights("float32")))
+        replica = running.enter_context(vllm_server(models.SMOL, Weights("float32"), rust=True))
+        remote = running.enter_context(serve(models.SMOL, "--upstream", replica.client.url))
+        local = running.enter_context(serve(models.SMOL, "--engine", "transformers"))
+        replica.wait()
+        yield [gateway.wait().client for gateway in (local, in_process, remote)]
+
+
+def logprobs(choice):
+    entries = choice["logprobs"]["content"]
+    return [each["logprob"] for entry in entries for each in (entry, *entry["top_logprobs"])]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"messages": [user("Tell me about rivers. " * 60)]},
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.8, "presence_penalty": 0.5},
+        {"min_tokens": 14},
+        {"logit_bias": {"7042": -100}},
+        {"stop_token_ids": [314]},
+    ],
+    ids=["plain", "long", "penalties", "min_tokens", "logit_bias", "stop id"],
+)
+def test_the_three_engines_give_the_same_tokens_and_logprobs(clients, fields):
+    request = CAPITAL | GREEDY | fields
+    expected = clients[0].chat(**request)["choices"][0]
+    plain = clients[0].chat(**CAPITAL | GREEDY)["choices"][0]
+    assert "Paris" in plain["message"]["content"]
+    assert (expected["token_ids"] == plain["token_ids"]) == (not fields)
+    for client in clients[1:]:
+        for choice in (
+            client.chat(**request)["choices"][0],
+            joined(client.chunks(**request))["choices"][0],
+        ):
+            assert choice["token_ids"] == expected["token_ids"]
+            assert choice["finish_reason"] == expected["finish_reason"]
+            assert logprobs(choice) == pytest.approx(logprobs(expected), abs=1e-3)
+
+
+def test_they_score_a_prompt_alike(clients):
+    request = {
+        "prompt": "The river rose in the night.",
+        "echo": True,
+        "logprobs": 2,
+        "max_tokens": 0,
+    }
+    expected, *others = (
+        client.ok("/v1/completions", **request)["choices"][0]["logprobs"]["token_logprobs"][1:]
+        for client in clients
+    )
+    assert others == [pytest.approx(expected, abs=1e-3)] * 2
+
+
+def test_vllms_masks_make_the_model_follow_a_schema(clients):
+    properties = {"city": {"enum": ["Berlin", "Paris"]}, "sure": {"type": "boolean"}}
+    wanted = schema_format({"type": "object", "properties": properties, "required": [*properties]})
+    for client in clients:
+        reply = client.chat(**CAPITAL | {"max_tokens": 40, "temperature": 0}, **wanted)
+        answer = json.loads(reply["choices"][0]["message"]["content"])
+        assert (answer["city"], type(answer["sure"])) == ("Paris", bool)
+
+
+def test_a_seed_repeats_a_sample_on_either_vllm_engine(clients):
+    request = CAPITAL | {"temperature": 1.5, "top_k": 50, "return_token_ids": True}
+    first, again, other = (
+        client.chat(**request, seed=seed)["choices"][0]["token_ids"]
+        for client, seed in ((clients[1], 1), (clients[2], 1), (clients[1], 2))
+    )
+    assert first == again != other
