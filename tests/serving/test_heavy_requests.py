@@ -9,7 +9,7 @@ from tests.support import heavy, vision
 from tests.support.gateway import serve
 from tests.support.replica import FakeReplica
 
-NEED_LOGPROBS = ("a scored prompt", "logprobs for 16 choices")
+NEED_LOGPROBS = ("a scored prompt", "logprobs for 128 choices")
 KINDS = {name: make for name, make in heavy.REQUESTS.items() if name not in NEED_LOGPROBS}
 
 

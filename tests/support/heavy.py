@@ -112,8 +112,8 @@ REQUESTS = {
     ),
     "a streamed echo for 128 choices": lambda x: echo(16_000 * x, n=128, stream=True),
     "a scored prompt": lambda x: echo(7000 * x, logprobs=20),
-    "logprobs for 16 choices": lambda x: chat(
-        n=16, logprobs=True, top_logprobs=20, max_tokens=900 * x, ignore_eos=True
+    "logprobs for 128 choices": lambda x: chat(
+        n=128, logprobs=True, top_logprobs=20, max_tokens=110 * x, ignore_eos=True
     ),
     "bad logit_bias values": lambda x: chat(logit_bias=dict.fromkeys(range(200_000 * x), "x")),
     "content parts": lambda x: chat([{"type": "text", "text": "a"}] * 13_000 * x),

@@ -18,6 +18,8 @@ from tokenway.formats.model import Model
 NO_TOKEN_ROUTE = f"The replica has no {TOKEN_ROUTE}. Start vLLM with --enable-scale-out."
 BAD_KEY = "The replica refuses the gateway's key. Set --upstream-api-key."
 BROKEN = (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError, AttributeError)
+_TURN_BYTES = 8192
+"""How much of a stream is parsed before other requests get a turn. A request has up to 128."""
 
 
 class NotReached(Interrupted):
@@ -71,7 +73,7 @@ class Connection:
                 return
             step, rest = Step([]), b""
             # Whatever has arrived makes one step, so tokens merge only when we are behind.
-            while data := await response.content.readany():
+            while data := await response.content.read(_TURN_BYTES):
                 *lines, rest = (rest + data).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data: {"):
@@ -81,6 +83,8 @@ class Connection:
                     self._on_token()
                     yield step
                     step = Step([])
+                if len(data) == _TURN_BYTES:
+                    await asyncio.sleep(0)
             if not step.finish:
                 raise Interrupted("A replica closed the stream before its end.")
             if step.token_ids:

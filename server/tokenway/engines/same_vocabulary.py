@@ -24,6 +24,6 @@ async def has_vocabulary_of(model: Model, connection: Connection, name: str) -> 
         return True
     if theirs == model.encode_raw(text + controls, add_bos=False).tolist():
         return True
-    # mistral-common reads every control string as text, so there only text can be compared.
-    is_all_text = model.vocabulary.control_ids.isdisjoint(theirs)
-    return is_all_text and await tokenize(text) == model.encode_raw(text, add_bos=False).tolist()
+    # mistral-common reads control strings as text, even EOS, so there only text can be compared.
+    reads_as_text = model.files.special_id("eos_token") not in theirs
+    return reads_as_text and await tokenize(text) == model.encode_raw(text, add_bos=False).tolist()

@@ -82,13 +82,18 @@ def _kinds_by_id(model: Model) -> NDArray[np.uint8]:
 
 def _without(ids: Ids, kinds: NDArray[np.uint8], excess: int, *, middle: bool) -> Ids | None:
     """Drops at least `excess` ids in one run, and whole characters only."""
-    ranks = np.cumsum(kinds != _STAYS, dtype=np.uint32)
-    if not len(ranks) or (spare := int(ranks[-1]) - excess) <= 0:
+    may_go, places = kinds != _STAYS, range(len(ids))
+
+    def rank(place: int) -> int:
+        # A table of these would be as large as the ids, and `cumsum` holds the GIL.
+        return int(np.count_nonzero(may_go[: place + 1]))
+
+    if (spare := rank(len(ids)) - excess) <= 0:
         return None
-    first = int(np.searchsorted(ranks, np.uint32(spare // 2 + 1 if middle else 1)))
+    first = bisect_left(places, spare // 2 + 1 if middle else 1, key=rank)
     while first and kinds[first] == _GOES_ON and kinds[first - 1] != _STAYS:
         first -= 1
-    end = int(np.searchsorted(ranks, np.uint32(int(ranks[first]) + excess - 1))) + 1
+    end = bisect_left(places, rank(first) + excess - 1, key=rank) + 1
     while end < len(ids) and kinds[end] == _GOES_ON:
         end += 1
     staying = np.frombuffer(ids, np.uint32)[first:end][kinds[first:end] == _STAYS]
