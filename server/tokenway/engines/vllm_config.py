@@ -16,10 +16,7 @@ from tokenway.settings import PipelineSettings
 logger = logging.getLogger(__name__)
 
 # These would change the prompt or the defaults behind the gateway's back, or do nothing.
-_OURS = (
-    *("model", "tokenizer", "revision", "tokenizer_revision"),
-    *("generation_config", "override_generation_config"),
-)
+_OURS = ("model", "tokenizer", "revision", "generation_config", "override_generation_config")
 
 
 def parse_flags(settings: PipelineSettings) -> Namespace:
