@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.tools import DASHBOARD, QUERIES
 from tests.support.gateway import serve, wait_for
-from tests.support.requests import WEATHER
+from tests.support.requests import WEATHER, tool
 
 OURS = re.compile(r"tokenway_\w+")
 ADDED_BY_PROMETHEUS = {"job", "instance"}
@@ -20,6 +20,7 @@ def exposed(gateway):
     """Label names by series name. A series with labels shows only once its event has happened."""
     client = gateway("qwen", '<tool_call>\n{"name": oops}\n</tool_call>')
     client.chat(tools=[WEATHER])
+    client.chat(tools=[tool("f", x={"type": "integer", "multipleOf": 7})], tool_choice="required")
     pages = [client.http.get("/metrics").text]
     # Not a vLLM server, but an unfit replica is reported too.
     with serve("qwen", "--upstream", client.url) as front:

@@ -136,8 +136,8 @@ def test_prometheus_has_data_for_the_dashboard_and_the_autoscaler(pods, tmp_path
         pods["gateway"].user.chat(seed=1)
         wait_for(lambda: jobs("count_over_time(up[1m]) > 2 and up == 1") == set(pods), 60)
         for query in QUERIES:
-            # This model has no format to break. test_dashboard.py covers that series.
-            assert jobs(query) or "malformed" in query, query
+            # This model has no call format. test_dashboard.py covers the series that need one.
+            assert jobs(query) or re.search("malformed|adjusted", query), query
         for variable in DASHBOARD["templating"]["list"][1:]:
             assert len(jobs(re.match(r"label_values\((.+), job\)", variable["query"])[1])) == 2
         scaler = pods["gpu"].objects["HorizontalPodAutoscaler", "tokenway-gpu"]

@@ -3,7 +3,7 @@ import pytest
 from tests.support import models
 from tests.support.replies import answer
 from tests.support.requests import THINK, WEATHER, schema_format
-from tokenway.grammar import JsonValue, Thought
+from tokenway.grammar import Thought
 
 THOUGHT = " on" * 100
 
@@ -88,7 +88,7 @@ def test_after_the_closing_the_grammar_binds_at_once(gateway):
     client.chat(thinking_token_budget=2, **THINK, **schema_format({"type": "object"}))
     first, second = (request.grammar for request in client.engine.requests)
     assert first.items == (Thought("</think>"), second)
-    assert second.items[-1] == JsonValue({"type": "object"})
+    assert second.items[-1].schema["type"] == "object"
 
 
 def test_hiding_reasoning_changes_nothing_but_the_reply(gateway):

@@ -42,6 +42,15 @@ def test_truncating_the_middle_takes_tens_of_bytes_a_token(server):
     assert watch.peak - before < 100 * 4_000_000
 
 
+def test_millions_of_bad_values_are_not_each_explained(server):
+    process, _, _ = server
+    path, body = heavy.chat(logit_bias=dict.fromkeys(range(2_000_000), "x"))
+    before = psutil.Process(process.popen.pid).memory_info().rss
+    with heavy.Watch(process, before + 10**9, 120) as watch:
+        assert heavy.send(process.client.port, path, json.dumps(body).encode()).startswith("400")
+    assert watch.peak - before < 300_000_000
+
+
 def message(response):
     assert response.status_code == 400, response.text[:200]
     return response.json()["error"]["message"]
