@@ -135,7 +135,9 @@ def send(port, path, body):
             return f"200, {sum(map(len, reply.iter_raw())) / 1e6:.1f} MB"
         message = json.loads(reply.read())["error"]["message"]
         flags = [word.strip("().") for word in message.split() if word.startswith("(--")]
-        return " ".join([str(reply.status_code), *(flags or [message[-40:]])])
+        return " ".join(
+            [str(reply.status_code), *(flags or [message.rpartition(", ")[2].rpartition(". ")[2]])]
+        )
 
 
 def flood(port, count, start, piece, pieces):

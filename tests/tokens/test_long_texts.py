@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import models
 from tests.support.strategies import AWKWARD, WORDS
-from tokenway.tokens import guard, patterns, plain, windows
+from tokenway.tokens import guard, marks, patterns, plain, windows
 from tokenway.tokens.encoder import Encoder
 from tokenway.tokens.marks import GUARD
 
@@ -49,8 +49,9 @@ def test_slices_find_every_control_string_once(monkeypatch, size):
     text = mixture([*list(files.vocabulary.controls)[-8:], "<", "a", " ", "｜"], 600)
     expected = files.guard.inside(text), files.guard.count(text)
     assert expected[0].count(GUARD) == expected[1].total() > 300
-    for module in (guard, patterns):
+    for module in (guard, marks, patterns):
         monkeypatch.setattr(module, "SLICE", size)
+    assert marks.unguard(expected[0]) == text
     assert (files.guard.inside(text), files.guard.count(text)) == expected
     assert model.encoder.encode(text).tolist() == models.encode("v32", text)
 

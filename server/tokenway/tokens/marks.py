@@ -5,6 +5,8 @@ They are lone surrogates, which no valid request holds.
 
 import re
 
+from tokenway.tokens.patterns import SLICE
+
 GUARD = "\udfff"
 """Breaks up a control string that a user typed."""
 CUT = "\udffe"
@@ -22,7 +24,9 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def unguard(text: str) -> str:
-    return text.replace(GUARD, "")
+    if len(text) <= SLICE or GUARD not in text:
+        return text.replace(GUARD, "")
+    return "".join(text[at : at + SLICE].replace(GUARD, "") for at in range(0, len(text), SLICE))
 
 
 def enclose(text: str, start: str, end: str = "") -> str:
