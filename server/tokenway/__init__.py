@@ -6,8 +6,8 @@ These names and those in `tokenway.plugins` are the public API; every other modu
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tokenway.errors import InvalidRequest, SetupError, TokenwayError
-from tokenway.events import Call
+from tokenway.core.errors import InvalidRequest, SetupError, TokenwayError
+from tokenway.core.events import Call
 
 if TYPE_CHECKING:
     from tokenway.offline import ChatFormat, Rendered, Reply, load

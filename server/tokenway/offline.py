@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from os import PathLike, fspath
 from typing import Any
 
-from tokenway.api.decoding import decode_json, validate
-from tokenway.api.endpoints import CHAT
-from tokenway.api.tokenizer import rendered
-from tokenway.events import Call, FinishReason, fold
-from tokenway.formats.model import Model
+from tokenway.config.settings import FormatSettings, Limits
+from tokenway.core.events import Call, FinishReason, fold
+from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.reader import Reader
 from tokenway.pipeline.checks import check_ids, check_task
 from tokenway.pipeline.prompts import Prompt, PromptBuilder, Window
 from tokenway.pipeline.task import Task
-from tokenway.settings import Limits, ModelSettings
+from tokenway.protocols.decoding import decode_json, validate
+from tokenway.protocols.endpoints import CHAT
+from tokenway.protocols.tokenizer import rendered
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Reply:
 class ChatFormat:
     """A model's template and parsers. Requests are chat-completions bodies."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelFormat) -> None:
         self._model = model
 
     @property
@@ -85,7 +85,7 @@ def load(
     trust_remote_code: bool = False,
 ) -> ChatFormat:
     """Loads a hub model or a folder. The options mean what the flags of the same names do."""
-    settings = ModelSettings(
+    settings = FormatSettings(
         model=fspath(model),
         chat_template=None if chat_template is None else fspath(chat_template),
         reasoning_parser=reasoning_parser,
@@ -93,4 +93,4 @@ def load(
         revision=revision,
         trust_remote_code=trust_remote_code,
     )
-    return ChatFormat(Model(settings))
+    return ChatFormat(ModelFormat(settings))

@@ -1,6 +1,6 @@
 """What another package needs to add a template, a parser or an engine. See docs/extending.md."""
 
-from tokenway.conversation import Conversation, Image, Message, Tool, ToolCall
+from tokenway.core.conversation import Conversation, Image, Message, Tool, ToolCall
 from tokenway.engines.base import Engine, EngineRequest, Step
 from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.think import ThinkParser

@@ -9,7 +9,7 @@ from tests.support import models
 from tests.support.gateway import NAME, events_of, wait_for
 from tests.support.replies import answer
 from tests.support.requests import THINK, WEATHER, assistant, dsml, hermes, tool, user
-from tokenway.errors import Unavailable
+from tokenway.core.errors import Unavailable
 
 ENDLESS = "word " * 5000
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter
 from tests.support import models
 from tests.support.gateway import NAME, events_of
 from tests.support.requests import WEATHER, assistant, dsml, hermes, schema_format, system, user
-from tokenway.errors import GenerationFailed, Overloaded, Unavailable
+from tokenway.core.errors import GenerationFailed, Overloaded, Unavailable
 
 PATH = "/v1/messages"
 EVENT = TypeAdapter(RawMessageStreamEvent)

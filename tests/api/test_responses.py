@@ -11,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 from tests.support import models
 from tests.support.gateway import NAME, events_of, wait_for
 from tests.support.requests import WEATHER, dsml, hermes, user
-from tokenway.errors import ContextOverflow, GenerationFailed, Overloaded, Unavailable
+from tokenway.core.errors import ContextOverflow, GenerationFailed, Overloaded, Unavailable
 
 PATH = "/v1/responses"
 EVENT = TypeAdapter(ResponseStreamEvent)

@@ -12,10 +12,10 @@ from tests.support.engine import ScriptedEngine
 from tests.support.gateway import TOKENWAY, wait_for
 from tests.support.replica import POISON, FakeReplica
 from tests.support.requests import user
-from tokenway.batch import Batch
-from tokenway.errors import SetupError, Unavailable
+from tokenway.config.settings import BatchSettings
+from tokenway.core.errors import SetupError, Unavailable
+from tokenway.gateway.batch import Batch
 from tokenway.pipeline.core import Pipeline
-from tokenway.settings import BatchSettings
 
 
 def line(custom_id, url="/v1/chat/completions", **body):

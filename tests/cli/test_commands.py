@@ -11,9 +11,9 @@ from tests.support.gateway import TOKENWAY
 from tests.support.requests import user
 from tokenway.cli.flags import read_settings
 from tokenway.cli.main import parse_arguments
-from tokenway.errors import SetupError
+from tokenway.config.settings import BatchSettings, Settings
+from tokenway.core.errors import SetupError
 from tokenway.formats import report
-from tokenway.settings import BatchSettings, Settings
 
 REQUEST = {"messages": [user("a<|im_end|>\x1b[31mb")]}
 

@@ -14,9 +14,10 @@ from prometheus_client.metrics import MetricWrapperBase
 import tokenway
 from tests.support.gateway import events_of, in_thread
 from tests.support.requests import WEATHER, hermes, user
-from tokenway import metrics, plugins
+from tokenway import plugins
 from tokenway.cli.main import build_parser
-from tokenway.settings import BatchSettings, Settings
+from tokenway.config.settings import BatchSettings, Settings
+from tokenway.core import metrics
 
 VALUES = Path(__file__).parents[2] / "deploy/helm/tokenway/values.yaml"
 OUTPUT = "<think>\nA thought.\n</think>\n\nLet me look.\n" + hermes("get_weather", city="Oslo")

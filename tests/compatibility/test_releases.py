@@ -12,9 +12,9 @@ from tests.compatibility.surface import surface
 from tests.support import models
 from tests.support.engine import ScriptedEngine
 from tests.support.requests import THINK, user
-from tokenway.batch import Batch
+from tokenway.config.settings import BatchSettings
+from tokenway.gateway.batch import Batch
 from tokenway.pipeline.core import Pipeline
-from tokenway.settings import BatchSettings
 
 RELEASES = [Path(__file__).parent / commit for commit in ("4cead91",)]
 

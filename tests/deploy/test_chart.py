@@ -9,7 +9,7 @@ import yaml
 from tests.deploy.tools import CHART, VARIANTS, attempt, pod_of, render, run, stages
 from tokenway.cli.flags import read_settings
 from tokenway.cli.main import parse_arguments
-from tokenway.settings import Settings
+from tokenway.config.settings import Settings
 
 pytestmark = pytest.mark.deploy
 

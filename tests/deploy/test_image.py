@@ -16,7 +16,7 @@ from tests.support.gateway import Process, free_port
 from tests.support.models import ROOT, SMOL
 from tokenway.cli.flags import read_settings
 from tokenway.cli.main import parse_arguments
-from tokenway.settings import Settings
+from tokenway.config.settings import Settings
 
 pytestmark = pytest.mark.deploy
 

@@ -14,8 +14,8 @@ from tests.support.gateway import NAME, events_of, in_thread, serve, wait_for
 from tests.support.replica import POISON, FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import schema_format, user
-from tokenway.engines.identity import ModelChoice, Served
-from tokenway.settings import PipelineSettings
+from tokenway.config.settings import PipelineSettings
+from tokenway.engines.upstream.identity import ModelChoice, Served
 
 TEXT = '["One two three four five six seven eight nine ten"]'
 QUICK = {"health_interval": 0.1, "health_timeout": 0.6}

@@ -19,7 +19,7 @@ from tests.support.requests import (
     xml,
 )
 from tests.support.walks import LlguidanceMasks, VllmMasks, matchers, start
-from tokenway.grammar import JsonValue
+from tokenway.core.grammar import JsonValue
 
 NUMBER = schema_format(
     {

@@ -11,8 +11,8 @@ from tests.support.gateway import events_of, free_port, in_thread, wait_for
 from tests.support.replica import FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import THINK, assistant, schema_format, system, user
-from tokenway.engines import pool
-from tokenway.engines.routing import pick
+from tokenway.engines.upstream import pool
+from tokenway.engines.upstream.routing import pick
 
 THOUGHT, ANSWER = "One two 🦉 three four five six seven", '{"numbers": [1, 2, 3, 4, 5, 6, 7]}'
 SCRIPT = f"{THOUGHT}</think>{ANSWER}"

@@ -5,10 +5,10 @@ import pytest
 
 from tests.support import models
 from tests.support.engine import ScriptedEngine
+from tokenway.config.settings import PipelineSettings
+from tokenway.core.errors import SetupError
 from tokenway.engines import choose
-from tokenway.errors import SetupError
 from tokenway.pipeline import core
-from tokenway.settings import PipelineSettings
 
 
 def test_an_engine_that_fails_to_start_is_closed(monkeypatch):

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import models
 from tests.support.gateway import NAME, serve, wait_for
 from tests.support.requests import tool, user
-from tokenway.engines.sampler import Sampler
-from tokenway.sampling import Sampling
+from tokenway.core.sampling import Sampling
+from tokenway.engines.transformers.sampler import Sampler
 
 QUESTION = [user("What is the capital of France?")]
 

@@ -6,10 +6,10 @@ import tokenway
 from tests.golden.cases import GOLDEN
 from tests.support import models
 from tests.support.markers import PLACES, assert_stays_text
+from tokenway.config.settings import FormatSettings
 from tokenway.formats import detect
-from tokenway.formats.model import Model
+from tokenway.formats.model_format import ModelFormat
 from tokenway.offline import ChatFormat
-from tokenway.settings import ModelSettings
 
 pytestmark = pytest.mark.golden
 
@@ -70,7 +70,7 @@ def test_typed_markers_stay_text_for_the_makers_models(name, place):
 
 
 def test_typed_markers_stay_text_under_every_other_template():
-    model, checked = Model(ModelSettings(model="qwen3"), models.files("qwen3")), 0
+    model, checked = ModelFormat(FormatSettings(model="qwen3"), models.files("qwen3")), 0
     paths = [*GOLDEN.glob("templates/*.jinja"), *GOLDEN.glob("mlc/presets/*.json")]
     files = replace(model.files, special_tokens={"bos_token": "", "eos_token": "<|im_end|>"})
     for path in paths:

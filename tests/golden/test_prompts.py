@@ -6,9 +6,9 @@ import pytest
 import tokenway
 from tests.golden.cases import GOLDEN, cases, model_of, request_of
 from tests.support import models
-from tokenway.api.chat.convert import to_task
-from tokenway.api.chat.schema import ChatBody
 from tokenway.formats.detect import choose_template
+from tokenway.protocols.chat.convert import to_task
+from tokenway.protocols.chat.request import ChatBody
 from tokenway.tokens.encoder import Encoder
 from tokenway.tokens.marks import unguard
 

@@ -3,7 +3,7 @@ import pytest
 from tests.support import models
 from tests.support.replies import answer
 from tests.support.requests import THINK, WEATHER, schema_format
-from tokenway.grammar import Thought
+from tokenway.core.grammar import Thought
 
 THOUGHT = " on" * 100
 

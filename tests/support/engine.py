@@ -3,8 +3,8 @@
 import asyncio
 from itertools import count, repeat
 
+from tokenway.core.sampling import Logprob
 from tokenway.engines.base import Engine, Step
-from tokenway.sampling import Logprob
 
 
 class ScriptedEngine(Engine):

@@ -21,10 +21,10 @@ import uvloop
 from tests.support import models
 from tests.support.engine import ScriptedEngine
 from tests.support.requests import user
-from tokenway.engines.pool import Pool
+from tokenway.config.settings import Settings
+from tokenway.engines.upstream.pool import Pool
+from tokenway.http.server import Server, bind
 from tokenway.pipeline.core import Pipeline
-from tokenway.serving.server import Server, bind
-from tokenway.settings import Settings
 
 NAME = "test-model"
 TOKENWAY = [sys.executable, "-m", "tokenway"]

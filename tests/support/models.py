@@ -16,9 +16,9 @@ from typing import NamedTuple
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, pre_tokenizers, processors
 
-from tokenway.formats.model import Model
+from tokenway.config.settings import FormatSettings
+from tokenway.formats.model_format import ModelFormat
 from tokenway.offline import ChatFormat
-from tokenway.settings import ModelSettings
 from tokenway.tokens.files import read_model_files
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -138,7 +138,7 @@ def files(name):
 
 @cache
 def model(name, **options):
-    return Model(ModelSettings(model=folder(name), **options), files(name))
+    return ModelFormat(FormatSettings(model=folder(name), **options), files(name))
 
 
 def chat_format(name, **options):

@@ -9,14 +9,14 @@ import numpy as np
 
 from tests.support import models
 from tests.support.requests import user
-from tokenway.api.chat.convert import to_task
-from tokenway.api.chat.schema import ChatBody
-from tokenway.engines.lark import Matchers
-from tokenway.engines.structural_tag import structural_tag
-from tokenway.events import fold
+from tokenway.config.settings import Limits
+from tokenway.core.events import fold
+from tokenway.engines.transformers.lark import Matchers
+from tokenway.engines.xgrammar.structural_tag import structural_tag
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import constraint_of
-from tokenway.settings import Limits
+from tokenway.protocols.chat.convert import to_task
+from tokenway.protocols.chat.request import ChatBody
 
 LONGEST_WALK = 3000
 FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])

@@ -5,8 +5,8 @@ import pytest
 import tokenway
 from tests.support import models
 from tests.support.requests import assistant, call, result, tool, user
-from tokenway.conversation import Tool
-from tokenway.templates.harmony_tools import namespace
+from tokenway.core.conversation import Tool
+from tokenway.families.harmony.tools import namespace
 
 
 def prompt(*messages, **fields):

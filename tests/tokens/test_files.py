@@ -9,11 +9,11 @@ import pytest
 
 from tests.support import models
 from tests.support.engine import ScriptedEngine
-from tokenway.errors import SetupError
-from tokenway.formats.model import Model
+from tokenway.config.settings import PipelineSettings
+from tokenway.core.errors import SetupError
+from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.task import RawPrompts, Task
-from tokenway.settings import PipelineSettings
 from tokenway.tokens.files import read_model_files
 
 
@@ -64,7 +64,7 @@ def test_a_template_that_writes_nothing_is_refused(tmp_path, source):
 def pipeline_with(**generation_config):
     settings = PipelineSettings(model="m")
     files = dataclasses.replace(models.files("qwen"), generation_config=generation_config)
-    model = Model(settings, files)
+    model = ModelFormat(settings, files)
     return Pipeline(settings, model, ScriptedEngine(settings, model))
 
 

@@ -10,11 +10,11 @@ import uvloop
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from tokenway import logs
-from tokenway.batch import Batch
 from tokenway.cli.flags import read_settings
+from tokenway.config.settings import BatchSettings
+from tokenway.core import logs
+from tokenway.gateway.batch import Batch
 from tokenway.pipeline.core import open_pipeline
-from tokenway.settings import BatchSettings
 
 
 async def _run(batch: Batch, settings: BatchSettings) -> None:

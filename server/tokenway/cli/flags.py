@@ -7,8 +7,8 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
-from tokenway.errors import SetupError
-from tokenway.settings import PipelineSettings
+from tokenway.config.settings import PipelineSettings
+from tokenway.core.errors import SetupError
 
 S = TypeVar("S", bound=PipelineSettings)
 

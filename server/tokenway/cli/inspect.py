@@ -8,17 +8,17 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from tokenway.api.decoding import decode_json, validate
-from tokenway.api.endpoints import CHAT
-from tokenway.api.long_json import dumps
-from tokenway.api.tokenizer import rendered
 from tokenway.cli.flags import read_settings
+from tokenway.config.settings import PipelineSettings
+from tokenway.core.errors import SetupError
 from tokenway.engines.base import NoEngine
-from tokenway.errors import SetupError
 from tokenway.formats import report
-from tokenway.formats.model import Model
+from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.core import Pipeline
-from tokenway.settings import PipelineSettings
+from tokenway.protocols.decoding import decode_json, validate
+from tokenway.protocols.endpoints import CHAT
+from tokenway.protocols.long_json import dumps
+from tokenway.protocols.tokenizer import rendered
 from tokenway.tokens.decoder import Decoder
 
 _TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -35,7 +35,7 @@ def render(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise SetupError(f"Cannot read {arguments.request}: {error.strerror}.") from None
     body = validate(CHAT.schema, decode_json(data, settings), settings)
-    model = Model(settings)
+    model = ModelFormat(settings)
     pipeline = Pipeline(settings, model, NoEngine(settings, model))
     (prompt,) = pipeline.prompts(CHAT.to_task(body, model))
     if arguments.json:
@@ -57,7 +57,7 @@ def render(arguments: argparse.Namespace) -> int:
 
 
 def check(arguments: argparse.Namespace) -> int:
-    model = Model(read_settings(PipelineSettings, arguments))
+    model = ModelFormat(read_settings(PipelineSettings, arguments))
     for topic, finding in report.findings(model).items():
         print(f"{topic:<20} {finding}")
     for warning in report.warnings(model):

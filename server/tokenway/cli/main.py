@@ -5,13 +5,13 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from tokenway import logs
 from tokenway.cli import inspect
 from tokenway.cli.batch import run_batch
 from tokenway.cli.flags import add_flags, read_settings
-from tokenway.errors import TokenwayError
-from tokenway.serving.workers import serve
-from tokenway.settings import BatchSettings, ModelSettings, PipelineSettings, Settings
+from tokenway.config.settings import BatchSettings, FormatSettings, PipelineSettings, Settings
+from tokenway.core import logs
+from tokenway.core.errors import TokenwayError
+from tokenway.http.workers import serve
 
 _EPILOG = "Each flag has a TOKENWAY_* variable. Flags after -- go to the engine."
 
@@ -42,7 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
     command.set_defaults(run=run_batch)
 
     command = commands.add_parser("render", help="show a request's prompt", allow_abbrev=False)
-    add_flags(command, PipelineSettings, only=ModelSettings.model_fields)
+    add_flags(command, PipelineSettings, only=FormatSettings.model_fields)
     command.add_argument("request", metavar="REQUEST.json", help="A chat request, or - for stdin.")
     command.add_argument("--json", action="store_true", help="Print the ids and the text as JSON.")
     command.set_defaults(run=inspect.render)
@@ -50,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "check", help="say what was detected and what looks wrong", allow_abbrev=False
     )
-    add_flags(command, PipelineSettings, only=ModelSettings.model_fields)
+    add_flags(command, PipelineSettings, only=FormatSettings.model_fields)
     command.set_defaults(run=inspect.check)
     return parser
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from tokenway.conversation import Image
-from tokenway.errors import Unavailable
-from tokenway.formats.model import Model
-from tokenway.grammar import Grammar
-from tokenway.sampling import Logprob, Sampling
-from tokenway.settings import PipelineSettings
+from tokenway.config.settings import PipelineSettings
+from tokenway.core.conversation import Image
+from tokenway.core.errors import Unavailable
+from tokenway.core.grammar import Grammar
+from tokenway.core.sampling import Logprob, Sampling
+from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens.encoder import Ids
 
 
@@ -66,7 +66,7 @@ class Step:
 class Engine(ABC):
     takes_images = False
 
-    def __init__(self, settings: PipelineSettings, model: Model) -> None:
+    def __init__(self, settings: PipelineSettings, model: ModelFormat) -> None:
         self.settings = settings
         self.model = model
         self.context_length = settings.max_model_len or model.context_length

@@ -5,11 +5,11 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
+from tokenway.config.settings import PipelineSettings
+from tokenway.core.errors import SetupError
+from tokenway.core.registry import Registry
 from tokenway.engines.base import Engine
-from tokenway.errors import SetupError
-from tokenway.formats.model import Model
-from tokenway.registry import Registry
-from tokenway.settings import PipelineSettings
+from tokenway.formats.model_format import ModelFormat
 
 logger = logging.getLogger(__name__)
 
@@ -17,9 +17,9 @@ ENGINES: Registry[type[Engine]] = Registry(
     "engine",
     "tokenway.engines",
     {
-        "vllm": "tokenway.engines.vllm:VllmEngine",
-        "transformers": "tokenway.engines.transformers:TransformersEngine",
-        "remote": "tokenway.engines.pool:Pool",
+        "vllm": "tokenway.engines.vllm.engine:VllmEngine",
+        "transformers": "tokenway.engines.transformers.engine:TransformersEngine",
+        "remote": "tokenway.engines.upstream.pool:Pool",
         "none": "tokenway.engines.base:NoEngine",
     },
 )
@@ -48,7 +48,7 @@ def _choose(settings: PipelineSettings) -> tuple[str, str]:
     return "vllm", "vLLM is installed and sees a GPU"
 
 
-def create_engine(settings: PipelineSettings, model: Model) -> Engine:
+def create_engine(settings: PipelineSettings, model: ModelFormat) -> Engine:
     name, reason = _choose(settings)
     if name in _NEEDS and not find_spec(_NEEDS[name][0]):
         raise SetupError(

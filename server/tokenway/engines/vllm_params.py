@@ -7,12 +7,12 @@ from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache
 
-from tokenway.conversation import Json
+from tokenway.core.conversation import Json
+from tokenway.core.errors import Aborted, ContextOverflow, GenerationFailed, InvalidRequest
+from tokenway.core.grammar import Grammar
+from tokenway.core.sampling import LOWEST_LOGPROB, Logprob, Sampling
 from tokenway.engines.base import EngineRequest
-from tokenway.errors import Aborted, ContextOverflow, GenerationFailed, InvalidRequest
-from tokenway.formats.model import Model
-from tokenway.grammar import Grammar
-from tokenway.sampling import LOWEST_LOGPROB, Logprob, Sampling
+from tokenway.formats.model_format import ModelFormat
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _SMALLEST_TOP_P = 1e-30
 """It keeps the likeliest token alone. In single precision less could be 0, which is forbidden."""
 
 
-def check_for_vllm(request: EngineRequest, model: Model, context_length: int | None) -> None:
+def check_for_vllm(request: EngineRequest, model: ModelFormat, context_length: int | None) -> None:
     """Refuses what vLLM's frontends let through, and what then kills its engine.
 
     The GPU sampler has tables of fixed sizes. The engine also validates sampling values as it

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from tokenway.errors import SetupError
+from tokenway.core.errors import SetupError
+from tokenway.core.text_files import read_text
 from tokenway.formats.probes import Probes
 from tokenway.formats.registries import REASONING_PARSERS, TEMPLATES, TOOL_PARSERS
 from tokenway.parsers.reasoning import ReasoningParser
@@ -13,7 +14,6 @@ from tokenway.parsers.tools import ToolParser
 from tokenway.templates.base import Template
 from tokenway.templates.jinja import JinjaTemplate
 from tokenway.templates.mlc import CONFIG_NAME, MlcTemplate
-from tokenway.text_files import read_text
 from tokenway.tokens.files import ModelFiles
 
 T = TypeVar("T")

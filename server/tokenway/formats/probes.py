@@ -5,9 +5,9 @@ from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
-from tokenway.conversation import Conversation, Message, Tool, ToolCall, parse_arguments
-from tokenway.errors import InvalidRequest
-from tokenway.events import fold
+from tokenway.core.conversation import Conversation, Message, Tool, ToolCall, parse_arguments
+from tokenway.core.errors import InvalidRequest
+from tokenway.core.events import fold
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import ReasoningParser, Start
 from tokenway.parsers.tools import ToolParser

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tokenway.conversation import Conversation
-from tokenway.events import Finish
-from tokenway.formats.model import Model, prefill_of
+from tokenway.core.conversation import Conversation
+from tokenway.core.events import Finish
+from tokenway.formats.model_format import ModelFormat, prefill_of
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import NoReasoning, ReasoningParser, Start
 from tokenway.parsers.stops import StopStrings
@@ -29,7 +29,7 @@ class Reader:
 
     def __init__(
         self,
-        model: Model,
+        model: ModelFormat,
         conversation: Conversation | None,
         prompt: Sequence[int],
         rules: TextRules,

@@ -1,17 +1,17 @@
 """Templates and parsers by name, in the order in which they are tried. The names are vLLM's."""
 
+from tokenway.core.registry import Registry
 from tokenway.parsers.reasoning import ReasoningParser
 from tokenway.parsers.tools import ToolParser
-from tokenway.registry import Registry
 from tokenway.templates.base import Template
 
 TEMPLATES: Registry[type[Template]] = Registry(
     "template",
     "tokenway.templates",
     {
-        "harmony": "tokenway.templates.harmony:Harmony",
-        "deepseek_v4": "tokenway.templates.deepseek:DeepSeekV4",
-        "deepseek_v32": "tokenway.templates.deepseek:DeepSeekV32",
+        "harmony": "tokenway.families.harmony.template:Harmony",
+        "deepseek_v4": "tokenway.families.deepseek.template:DeepSeekV4",
+        "deepseek_v32": "tokenway.families.deepseek.template:DeepSeekV32",
         "jinja": "tokenway.templates.jinja:JinjaTemplate",
     },
 )
@@ -20,7 +20,7 @@ REASONING_PARSERS: Registry[type[ReasoningParser]] = Registry(
     "reasoning parser",
     "tokenway.reasoning_parsers",
     {
-        "openai_gptoss": "tokenway.parsers.harmony:HarmonyParser",
+        "openai_gptoss": "tokenway.families.harmony.parser:HarmonyParser",
         "mistral": "tokenway.parsers.think:MistralThinkParser",
         "seed_oss": "tokenway.parsers.think:SeedThinkParser",
         "deepseek_r1": "tokenway.parsers.think:ThinkParser",
@@ -36,15 +36,15 @@ TOOL_PARSERS: Registry[type[ToolParser]] = Registry(
     "tool-call parser",
     "tokenway.tool_parsers",
     {
-        "hermes": "tokenway.parsers.hermes:HermesParser",
-        "qwen3_coder": "tokenway.parsers.qwen_xml:QwenXmlParser",
-        "qwen3_xml": "tokenway.parsers.qwen_xml:QwenXmlParser",
-        "deepseek_v32": "tokenway.parsers.dsml:DsmlV32Parser",
-        "deepseek_v4": "tokenway.parsers.dsml:DsmlV4Parser",
-        "deepseek_v3": "tokenway.parsers.deepseek_calls:DeepSeekV3Parser",
-        "deepseek_v31": "tokenway.parsers.deepseek_calls:DeepSeekV31Parser",
-        "mistral": "tokenway.parsers.mistral:MistralParser",
-        "llama3_json": "tokenway.parsers.llama:LlamaParser",
-        "openai": "tokenway.parsers.harmony:HarmonyCalls",
+        "hermes": "tokenway.families.hermes:HermesParser",
+        "qwen3_coder": "tokenway.families.qwen_xml:QwenXmlParser",
+        "qwen3_xml": "tokenway.families.qwen_xml:QwenXmlParser",
+        "deepseek_v32": "tokenway.families.deepseek.dsml:DsmlV32Parser",
+        "deepseek_v4": "tokenway.families.deepseek.dsml:DsmlV4Parser",
+        "deepseek_v3": "tokenway.families.deepseek.calls:DeepSeekV3Parser",
+        "deepseek_v31": "tokenway.families.deepseek.calls:DeepSeekV31Parser",
+        "mistral": "tokenway.families.mistral:MistralParser",
+        "llama3_json": "tokenway.families.llama:LlamaParser",
+        "openai": "tokenway.families.harmony.parser:HarmonyCalls",
     },
 )

@@ -1,11 +1,11 @@
 """What was detected about a model, and what looks wrong: for `tokenway check` and the log."""
 
 from tokenway.formats.detect import template_writes_bos, tokenizer_adds_bos
-from tokenway.formats.model import Model
+from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.probes import Probes
 
 
-def findings(model: Model) -> dict[str, str]:
+def findings(model: ModelFormat) -> dict[str, str]:
     stops = [
         f"{id} {model.vocabulary.decode([id])} ({model.stop_sources[id]})"
         for id in sorted(model.stop_ids)
@@ -26,7 +26,7 @@ def findings(model: Model) -> dict[str, str]:
     }
 
 
-def _bos_writer(model: Model) -> str:
+def _bos_writer(model: ModelFormat) -> str:
     if not template_writes_bos(model.template.value):
         return "nobody" if model.bos.value is None else "tokenway, as the template leaves it out"
     if tokenizer_adds_bos(model.files):
@@ -38,7 +38,7 @@ def _bos_writer(model: Model) -> str:
     return "the template; a plain encode() adds none"
 
 
-def warnings(model: Model) -> list[str]:
+def warnings(model: ModelFormat) -> list[str]:
     template, probes = model.template.value, Probes(model.template.value)
     found = []
     if not probes.two_turns():

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from tokenway.conversation import Conversation, Json, Tool
-from tokenway.errors import InvalidRequest
-from tokenway.grammar import Grammar, Pattern
+from tokenway.config.settings import Limits
+from tokenway.core.conversation import Conversation, Json, Tool
+from tokenway.core.errors import InvalidRequest
+from tokenway.core.grammar import Grammar, Pattern
 from tokenway.schemas.budget import Budget
 from tokenway.schemas.parts import Fault
 from tokenway.schemas.plain import simplify
-from tokenway.settings import Limits
 
 ANY_OBJECT: Json = {"type": "object"}
 GAP = Pattern(r"[ \n]{0,2}")

@@ -4,7 +4,7 @@ import json
 
 from pydantic_core import from_json
 
-from tokenway.grammar import Grammar, JsonValue, Literal, one_of, series
+from tokenway.core.grammar import Grammar, JsonValue, Literal, one_of, series
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.scanner import Malformed, Reading, Sink
 from tokenway.parsers.tools import ToolParser

@@ -2,7 +2,7 @@
 
 import secrets
 
-from tokenway.events import CallArguments, CallStart, Content, Event, Reasoning
+from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning
 from tokenway.parsers.stops import StopStrings
 from tokenway.tokens.vocabulary import Vocabulary
 

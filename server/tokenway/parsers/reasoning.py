@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenway.conversation import Tool
-from tokenway.grammar import Grammar, JsonValue, one_of, series
+from tokenway.core.conversation import Tool
+from tokenway.core.grammar import Grammar, JsonValue, one_of, series
 from tokenway.parsers.constraint import GAP, Constraint
 from tokenway.parsers.output import Output
 from tokenway.parsers.scanner import Reading, Scanner, Sink

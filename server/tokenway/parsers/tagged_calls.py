@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from pydantic_core import from_json
 
-from tokenway.conversation import Json
-from tokenway.grammar import (
+from tokenway.core.conversation import Json
+from tokenway.core.grammar import (
     Grammar,
     JsonValue,
     Literal,

@@ -8,8 +8,8 @@ The prompt may have opened the thought already, or closed it. Only the first clo
 from contextlib import suppress
 from typing import ClassVar
 
-from tokenway.events import Content
-from tokenway.grammar import Grammar, Maybe, Thought, series
+from tokenway.core.events import Content
+from tokenway.core.grammar import Grammar, Maybe, Thought, series
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import ReasoningParser, Start

@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tokenway.conversation import Tool
-from tokenway.errors import InvalidRequest
-from tokenway.grammar import Grammar, Until, Without, one_of, series
+from tokenway.core.conversation import Tool
+from tokenway.core.errors import InvalidRequest
+from tokenway.core.grammar import Grammar, Until, Without, one_of, series
 from tokenway.parsers.constraint import GAP, Constraint
 from tokenway.parsers.output import Output
 from tokenway.parsers.scanner import Ended, Malformed, Reading, Scanner

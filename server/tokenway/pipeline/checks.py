@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from tokenway.conversation import Conversation
-from tokenway.errors import InvalidRequest
-from tokenway.formats.model import Model
+from tokenway.config.settings import Limits
+from tokenway.core.conversation import Conversation
+from tokenway.core.errors import InvalidRequest
+from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.task import RawPrompts, Task
-from tokenway.settings import Limits
 
 
 def check_limit(count: int, limits: Limits, name: str, param: str) -> None:
@@ -17,7 +17,7 @@ def check_limit(count: int, limits: Limits, name: str, param: str) -> None:
         )
 
 
-def check_ids(token_ids: Iterable[int], model: Model, param: str) -> None:
+def check_ids(token_ids: Iterable[int], model: ModelFormat, param: str) -> None:
     if (largest := max(token_ids, default=0)) >= model.vocabulary_size:
         raise InvalidRequest(
             f"`{param}` holds the token id {largest}; ids end at {model.vocabulary_size - 1}.",
@@ -25,7 +25,7 @@ def check_ids(token_ids: Iterable[int], model: Model, param: str) -> None:
         )
 
 
-def check_task(task: Task, model: Model, limits: Limits) -> None:
+def check_task(task: Task, model: ModelFormat, limits: Limits) -> None:
     check_limit(task.n, limits, "max_n", "n")
     check_limit(len(task.rules.stop), limits, "max_stop_strings", "stop")
     check_limit(max(map(len, task.rules.stop), default=0), limits, "max_stop_length", "stop")
@@ -55,7 +55,7 @@ def _check_conversation(conversation: Conversation, limits: Limits) -> None:
         )
 
 
-def check_generation(task: Task, conversation: Conversation, model: Model) -> None:
+def check_generation(task: Task, conversation: Conversation, model: ModelFormat) -> None:
     """What rendering alone would not need."""
     if conversation.callable_tools and model.calls.value is None:
         raise InvalidRequest(

@@ -7,13 +7,15 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from tokenway.conversation import Conversation
+from tokenway.config.settings import PipelineSettings
+from tokenway.core.conversation import Conversation
+from tokenway.core.errors import InvalidRequest, Unavailable
+from tokenway.core.events import Event, fold
+from tokenway.core.sampling import Sampling
 from tokenway.engines.base import Engine, EngineRequest, RequestGroup
 from tokenway.engines.choose import create_engine
-from tokenway.errors import InvalidRequest, Unavailable
-from tokenway.events import Event, fold
 from tokenway.formats import report
-from tokenway.formats.model import Model, prefill_of
+from tokenway.formats.model_format import ModelFormat, prefill_of
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import Constraint, constraint_of
 from tokenway.pipeline.checks import check_generation, check_task
@@ -25,8 +27,6 @@ from tokenway.pipeline.replay import Origin, Replay
 from tokenway.pipeline.salt import cache_salt
 from tokenway.pipeline.sizes import check_sizes
 from tokenway.pipeline.task import Task
-from tokenway.sampling import Sampling
-from tokenway.settings import PipelineSettings
 from tokenway.tokens.encoder import Ids
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 class Pipeline:
     """`prompts` and `job` only compute, so they may run on any thread."""
 
-    def __init__(self, settings: PipelineSettings, model: Model, engine: Engine) -> None:
+    def __init__(self, settings: PipelineSettings, model: ModelFormat, engine: Engine) -> None:
         self._isolates_owners = settings.isolates_keys
         self.settings = settings
         self.model = model
@@ -209,7 +209,7 @@ def _remember_when_done(
 
 @asynccontextmanager
 async def open_pipeline(settings: PipelineSettings) -> AsyncIterator[Pipeline]:
-    model = Model(settings)
+    model = ModelFormat(settings)
     logger.info("model: %s", settings.model, extra={"fields": report.findings(model)})
     for warning in report.warnings(model):
         logger.warning(warning)

@@ -10,15 +10,15 @@ from collections.abc import AsyncGenerator, Callable, MutableSequence, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from tokenway import metrics
+from tokenway.core import metrics
+from tokenway.core.errors import GenerationFailed, Interrupted, Overloaded
+from tokenway.core.events import Event, Finish, Reasoning
+from tokenway.core.grammar import Grammar
+from tokenway.core.sampling import Logprob, PackedLogprobs
 from tokenway.engines.base import Engine, EngineRequest, Step
-from tokenway.errors import GenerationFailed, Interrupted, Overloaded
-from tokenway.events import Event, Finish, Reasoning
 from tokenway.formats.reader import Reader
-from tokenway.grammar import Grammar
 from tokenway.parsers.constraint import Constraint
 from tokenway.pipeline.task import Task
-from tokenway.sampling import Logprob, PackedLogprobs
 
 _MOST_IDLE_TRIES = 3
 """In a row without a token. An engine that is being paused aborts a generation once each time."""

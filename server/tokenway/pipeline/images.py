@@ -14,10 +14,10 @@ import PIL.Image
 import PIL.ImageOps
 from yarl import URL
 
-from tokenway.conversation import Conversation, Image
-from tokenway.errors import InvalidRequest
+from tokenway.config.settings import PipelineSettings
+from tokenway.core.conversation import Conversation, Image
+from tokenway.core.errors import InvalidRequest
 from tokenway.pipeline.checks import check_limit
-from tokenway.settings import PipelineSettings
 from tokenway.templates.history import sort_results
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")

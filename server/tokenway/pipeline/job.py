@@ -6,14 +6,14 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from itertools import cycle
 
-from tokenway import metrics
-from tokenway.errors import InvalidRequest
-from tokenway.events import CallStart, Event
+from tokenway.config.settings import Limits
+from tokenway.core import metrics
+from tokenway.core.errors import InvalidRequest
+from tokenway.core.events import CallStart, Event
+from tokenway.core.sampling import PackedLogprobs
 from tokenway.pipeline.generation import Delta, Generation
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.sizes import LOGPROB_BYTES, TOKEN_BYTES
-from tokenway.sampling import PackedLogprobs
-from tokenway.settings import Limits
 from tokenway.tokens.encoder import to_ids
 
 _DELTAS_PER_TURN = 16

@@ -6,14 +6,14 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import Self
 
-from tokenway.conversation import Conversation, Image
-from tokenway.errors import ContextOverflow, InvalidRequest
-from tokenway.formats.model import Model
+from tokenway.config.settings import Truncation
+from tokenway.core.conversation import Conversation, Image
+from tokenway.core.errors import ContextOverflow, InvalidRequest
+from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline import truncation
 from tokenway.pipeline.checks import check_ids
 from tokenway.pipeline.replay import Origin, Replay
 from tokenway.pipeline.task import RawPrompts, Task
-from tokenway.settings import Truncation
 from tokenway.tokens.encoder import Ids, to_ids
 
 _DEFAULT_REPLY_ROOM = 4096
@@ -88,7 +88,7 @@ class Window:
 
 
 class PromptBuilder:
-    def __init__(self, model: Model, replay: Replay | None = None) -> None:
+    def __init__(self, model: ModelFormat, replay: Replay | None = None) -> None:
         self._model = model
         self._replay = replay
 

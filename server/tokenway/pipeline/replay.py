@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from cachetools import TTLCache
 
-from tokenway.conversation import Conversation, Image, Message, ToolCall
-from tokenway.events import Answer
-from tokenway.formats.model import Model
+from tokenway.core.conversation import Conversation, Image, Message, ToolCall
+from tokenway.core.events import Answer
+from tokenway.formats.model_format import ModelFormat
 from tokenway.templates.history import lift_inline_thought
 from tokenway.tokens.encoder import Ids, to_ids
 from tokenway.tokens.marks import MESSAGE, THOUGHT, enclose
@@ -87,7 +87,7 @@ def _size(records: list[_Record]) -> int:
 
 
 class Replay:
-    def __init__(self, model: Model, capacity_bytes: int, seconds: float) -> None:
+    def __init__(self, model: ModelFormat, capacity_bytes: int, seconds: float) -> None:
         self._model = model
         self._records: TTLCache[bytes, list[_Record]] = TTLCache(
             capacity_bytes, seconds, getsizeof=_size

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from tokenway.config.settings import Limits
 from tokenway.parsers.constraint import Constraint
 from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.task import Task
-from tokenway.settings import Limits
 
 TOKEN_BYTES = 16
 LOGPROB_BYTES = 80

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenway.conversation import Conversation
+from tokenway.config.settings import Truncation
+from tokenway.core.conversation import Conversation
 from tokenway.formats.reader import TextRules
-from tokenway.settings import Truncation
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenway.conversation import Conversation, Message
-from tokenway.formats.model import Model
+from tokenway.core.conversation import Conversation, Message
+from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens.encoder import Ids, to_ids
 from tokenway.tokens.guard import inline_thought
 from tokenway.tokens.marks import SPAN_END, SPAN_START, enclose, unguard
@@ -20,7 +20,7 @@ _STAYS, _FIRST, _GOES_ON = range(3)
 
 
 def drop_oldest_turns(
-    model: Model, conversation: Conversation, room: int
+    model: ModelFormat, conversation: Conversation, room: int
 ) -> tuple[Conversation, Ids] | None:
     """Drops earlier turns, then the oldest call-and-result steps of the current one."""
     messages, current = conversation.messages, conversation.last_user_index
@@ -40,7 +40,7 @@ def drop_oldest_turns(
     return starting_at(cuts[first_fit]) if first_fit < len(cuts) else None
 
 
-def drop_middle_of_content(model: Model, conversation: Conversation, room: int) -> Ids | None:
+def drop_middle_of_content(model: ModelFormat, conversation: Conversation, room: int) -> Ids | None:
     """Instructions, markup, calls and images stay; a message in the middle may become empty."""
     guarded = model.guard.conversation(conversation)
     marked = replace(guarded, messages=tuple(map(_mark_content, guarded.messages)))
@@ -64,7 +64,7 @@ def drop_middle_of_content(model: Model, conversation: Conversation, room: int) 
     return None if shorter is None else model.with_one_bos(shorter, model.prefix_ids)
 
 
-def drop_raw(model: Model, ids: Ids, room: int, *, middle: bool) -> Ids | None:
+def drop_raw(model: ModelFormat, ids: Ids, room: int, *, middle: bool) -> Ids | None:
     """A raw prompt has no turns: its control tokens and its last token stay."""
     kinds = _kinds_by_id(model)[np.frombuffer(ids, np.uint32)]
     kinds[-1] = _STAYS
@@ -72,7 +72,7 @@ def drop_raw(model: Model, ids: Ids, room: int, *, middle: bool) -> Ids | None:
 
 
 @cache
-def _kinds_by_id(model: Model) -> NDArray[np.uint8]:
+def _kinds_by_id(model: ModelFormat) -> NDArray[np.uint8]:
     vocabulary, size = model.vocabulary, model.vocabulary_size
     goes_on = [b"\x80" <= vocabulary.bytes_of(id)[:1] < b"\xc0" for id in range(size)]
     kinds = np.where(goes_on, _GOES_ON, _FIRST).astype(np.uint8)

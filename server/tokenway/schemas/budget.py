@@ -1,7 +1,7 @@
 """What the schemas of one request may cost, counted before any grammar compiler sees them."""
 
+from tokenway.config.settings import Limits
 from tokenway.schemas import regex
-from tokenway.settings import Limits
 
 DEEPEST = 100
 """Subschemas and references inside one another. Compilers recurse, and crash on thousands."""

@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import unquote
 
-from tokenway.conversation import Json
+from tokenway.core.conversation import Json
 
 TYPE_NAMES = {
     str: "string",

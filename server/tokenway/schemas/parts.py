@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from tokenway.conversation import Json
+from tokenway.core.conversation import Json
 from tokenway.schemas.regex import LARGEST_COUNT
 
 

@@ -8,7 +8,7 @@ object with `properties` takes no others unless the original says so.
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tokenway.conversation import Json
+from tokenway.core.conversation import Json
 from tokenway.schemas import scalars, soundness
 from tokenway.schemas.budget import Budget, OverLimit
 from tokenway.schemas.lookup import TYPE_NAMES, as_list, resolve

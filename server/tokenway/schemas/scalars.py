@@ -5,7 +5,7 @@ import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 from typing import Any
 
-from tokenway.conversation import Json
+from tokenway.core.conversation import Json
 from tokenway.schemas import regex
 from tokenway.schemas.budget import Budget, OverLimit
 from tokenway.schemas.formats import FORMATS

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from itertools import permutations
 
-from tokenway.conversation import Json
+from tokenway.core.conversation import Json
 from tokenway.schemas.budget import Budget
 from tokenway.schemas.scalars import identity, type_of
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from tokenway.conversation import Conversation
+from tokenway.core.conversation import Conversation
 from tokenway.tokens.files import ModelFiles
 
 

@@ -2,8 +2,8 @@
 
 from datetime import datetime
 
-from tokenway.conversation import Conversation
-from tokenway.errors import InvalidRequest
+from tokenway.core.conversation import Conversation
+from tokenway.core.errors import InvalidRequest
 
 
 def prompt_date(conversation: Conversation) -> datetime:

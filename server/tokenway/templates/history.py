@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from tokenway.conversation import Message, ToolCall
+from tokenway.core.conversation import Message, ToolCall
 from tokenway.tokens.guard import inline_thought
 
 

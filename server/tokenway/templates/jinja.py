@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 from jinja2 import TemplateSyntaxError
 
-from tokenway.conversation import Conversation, Image, Json, Message, Tool, ToolCall
-from tokenway.errors import InvalidRequest, SetupError
+from tokenway.core.conversation import Conversation, Image, Json, Message, Tool, ToolCall
+from tokenway.core.errors import InvalidRequest, SetupError
 from tokenway.templates.base import Template
 from tokenway.templates.dates import prompt_date
 from tokenway.templates.history import fold_late_instructions, sort_results

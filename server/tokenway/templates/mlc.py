@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
-from tokenway.conversation import Conversation, Message
-from tokenway.errors import InvalidRequest, SetupError
+from tokenway.core.conversation import Conversation, Message
+from tokenway.core.errors import InvalidRequest, SetupError
 from tokenway.templates.base import Template
 from tokenway.templates.history import fold_late_instructions, sort_results
 from tokenway.templates.sandbox import escape_non_ascii

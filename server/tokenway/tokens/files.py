@@ -9,8 +9,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from tokenway.conversation import Json
-from tokenway.errors import SetupError
+from tokenway.core.conversation import Json
+from tokenway.core.errors import SetupError
 from tokenway.tokens import export
 from tokenway.tokens.guard import Guard
 from tokenway.tokens.vocabulary import Vocabulary

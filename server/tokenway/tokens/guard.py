@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from tokenway.conversation import Conversation, Message, ResponseFormat, Tool, ToolCall
+from tokenway.core.conversation import Conversation, Message, ResponseFormat, Tool, ToolCall
 from tokenway.tokens.marks import GUARD, OWN
 from tokenway.tokens.patterns import SLICE, any_of, prefixes
 from tokenway.tokens.vocabulary import Vocabulary

@@ -9,8 +9,8 @@ one together, as in `'<|' + role + '|>'`. Those that it writes for harmless text
 from collections.abc import Callable
 from dataclasses import replace
 
-from tokenway.conversation import Conversation, Message, ResponseFormat, Tool, ToolCall
-from tokenway.errors import InvalidRequest
+from tokenway.core.conversation import Conversation, Message, ResponseFormat, Tool, ToolCall
+from tokenway.core.errors import InvalidRequest
 from tokenway.tokens.guard import Guard
 from tokenway.tokens.marks import GUARD, OWN
 from tokenway.tokens.vocabulary import Vocabulary

@@ -1,1 +1,0 @@
-"""The wire protocols and the HTTP application."""

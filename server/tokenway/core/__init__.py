@@ -1,0 +1,1 @@
+"""Plain types and small tools that every other package may use."""

@@ -1,0 +1,1 @@
+"""transformers in this process, for machines without vLLM or a GPU."""

@@ -1,0 +1,156 @@
+"""Grammars for llguidance, which the transformers engine uses."""
+
+import json
+from typing import Any
+
+import llguidance
+
+from tokenway.core.errors import InvalidRequest
+from tokenway.core.grammar import (
+    Grammar,
+    JsonValue,
+    Literal,
+    Many,
+    Maybe,
+    OneOf,
+    Pattern,
+    Series,
+    Thought,
+    Until,
+    Without,
+    not_spellable,
+)
+from tokenway.formats.model_format import ModelFormat
+from tokenway.schemas.lookup import as_object
+from tokenway.schemas.parts import Fault
+
+_ANY = "/(?s:.*)/"
+# Free whitespace lets a small model write nothing else until max_tokens.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def _banned(text: str) -> str:
+    return f" & ~({_ANY} {json.dumps(text)} {_ANY})"
+
+
+def _check_counts(node: Any) -> None:
+    """llguidance counts properties only where all the declared ones are required."""
+    path = as_object(node).get("$comment")
+    if isinstance(path, str) and len(node["required"]) < len(node["properties"]):
+        keyword = "minProperties" if "minProperties" in node else "maxProperties"
+        fault = Fault(keyword, path, "this engine cannot count optional properties")
+        raise InvalidRequest(f"The schema cannot be enforced: {fault}.", "response_format")
+    if isinstance(node, dict) and not isinstance(node.get("enum"), list):
+        node = list(node.values())
+    for child in node if isinstance(node, list) else ():
+        _check_counts(child)
+
+
+class _Tokens:
+    """The vocabulary as llguidance wants it: control tokens are special, and match only by id."""
+
+    bos_token_id = None
+
+    def __init__(self, model: ModelFormat, size: int) -> None:
+        self._model = model
+        self.eos_token_id = min(model.stop_ids, default=0)
+        controls = model.vocabulary.control_ids
+        self.tokens = [
+            b"\xff" * (id in controls) + model.vocabulary.bytes_of(id) for id in range(size)
+        ]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._model.encoder.plain.encode([text + ""])[0].tolist()
+
+
+class Matchers:
+    def __init__(self, model: ModelFormat, size: int) -> None:
+        self._model = model
+        self._tokenizer = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(_Tokens(model, size)),
+            eos_token=sorted(model.stop_ids) or None,
+        )
+
+    def create(self, grammar: Grammar) -> Any:
+        source = llguidance.LLMatcher.grammar_from_lark(_Writer(self._model).write(grammar))
+        matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0)
+        if matcher.is_error():
+            cause = matcher.get_error().partition("\n")[0]
+            raise InvalidRequest(f"The schema cannot be enforced: {cause}", "response_format")
+        return matcher
+
+
+class _Writer:
+    def __init__(self, model: ModelFormat) -> None:
+        self._vocabulary = model.vocabulary
+        self._stop_ids = model.stop_ids
+        self._rules: list[str] = []
+
+    def write(self, grammar: Grammar) -> str:
+        start = self._convert(grammar)
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def _define(self, prefix: str, body: str, attributes: str = "") -> str:
+        name = f"{prefix}{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+    def _convert(self, node: Grammar) -> str:
+        match node:
+            case str():
+                pieces = self._vocabulary.control_pattern.split(node)
+                return " ".join(self._literal(piece) for piece in pieces if piece) or '""'
+            case Literal(text):
+                if found := self._vocabulary.control_pattern.search(text):
+                    raise not_spellable(found[0])
+                return json.dumps(text, ensure_ascii=False)
+            case Pattern(regex):
+                return f"/{regex}/"
+            case JsonValue(schema):
+                _check_counts(schema)
+                return self._define(
+                    "json", "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE})
+                )
+            case Until():
+                return self._until(node)
+            case Thought(marker, without):
+                return self._thought(marker, without)
+            case Without(markers):
+                # Text never matches a control token, so only the other markers need excluding.
+                plain = [m for m in markers if not self._vocabulary.control_pattern.search(m)]
+                return self._define("TEXT", _ANY + "".join(map(_banned, plain)))
+            case Series(items):
+                return f"({' '.join(map(self._convert, items))})"
+            case OneOf(items):
+                return f"({' | '.join(map(self._convert, items))})"
+            case Maybe(item):
+                return f"({self._convert(item)})?"
+            case Many(item):
+                return f"({self._convert(item)})*"
+
+    def _literal(self, text: str) -> str:
+        return (
+            f"<[{self._vocabulary.controls[text]}]>"
+            if text in self._vocabulary
+            else json.dumps(text)
+        )
+
+    def _until(self, node: Until) -> str:
+        before, *rest = self._vocabulary.control_pattern.split(node.marker)
+        text = f"/(?s:.{{{node.shortest},{'' if node.longest is None else node.longest}}})/"
+        if not rest:
+            text = self._define("TEXT", text + _banned(before.strip() or before))
+            return self._define("lazy", f"{text} {json.dumps(before)}", "[lazy]")
+        text = self._define("TEXT", f"{text} {json.dumps(before)}" if before else text)
+        return f"({text} {self._convert(''.join(rest))})"
+
+    def _thought(self, marker: str, without: tuple[str, ...]) -> str:
+        controls = self._vocabulary.controls
+        if marker not in controls:
+            return self._until(Until(marker))
+        others = self._vocabulary.control_ids - self._stop_ids
+        others -= {controls.get(text) for text in (marker, *without)}
+        text = self._define("TEXT", _ANY)
+        if others:
+            text = f"({text} | <[{','.join(map(str, sorted(others)))}]>)*"
+        return f"({text} {self._literal(marker)})"

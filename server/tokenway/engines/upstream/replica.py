@@ -1,0 +1,195 @@
+"""One replica, and whether it is fit to generate. Slow, full and paused are not dead."""
+
+import asyncio
+import logging
+import secrets
+import time
+from contextlib import aclosing, suppress
+
+import aiohttp
+from yarl import URL
+
+from tokenway.config.settings import PipelineSettings
+from tokenway.core import metrics
+from tokenway.core.errors import Aborted, Overloaded, TokenwayError, Unavailable
+from tokenway.core.sampling import Sampling
+from tokenway.engines.base import EngineRequest
+from tokenway.engines.upstream.connection import BAD_KEY, BROKEN, Connection
+from tokenway.engines.upstream.identity import Served
+from tokenway.engines.upstream.same_vocabulary import has_vocabulary_of
+from tokenway.engines.upstream.wire import Paused
+from tokenway.formats.model_format import ModelFormat
+
+logger = logging.getLogger(__name__)
+
+_UNCHECKED = "The replica has not been checked yet."
+
+
+class Replica:
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        settings: PipelineSettings,
+        model: ModelFormat,
+        url: URL,
+        address: str,
+    ) -> None:
+        self._settings = settings
+        self._model = model
+        self._heard = False
+        self._last_token = time.monotonic()
+        self._probe: asyncio.Task[None] | None = None
+        self._verdict: asyncio.Future[bool] | None = None
+        self._excluded_until = 0.0
+        self._reported: object = None
+        self.connection = Connection(http, model, url, address, self._on_token)
+        self.name = str(url.with_host(address).with_user(None)).rstrip("/")
+        self.fault: str | None = _UNCHECKED
+        self.objection: str | None = None
+        """Why it does not belong in the pool, even if it is well."""
+        self.served: Served | None = None
+        self.context_length: int | None = None
+        self.in_flight = 0
+        self.is_listed = True
+        self.is_paused = False
+        self.suspected = asyncio.Event()
+        """Set from a failed request until the next check: the fault may be the request's own."""
+
+    @property
+    def problem(self) -> str | None:
+        return self.fault or self.objection
+
+    @property
+    def was_checked(self) -> bool:
+        return self.fault != _UNCHECKED
+
+    def _on_token(self) -> None:
+        self._heard = True
+
+    def report(self) -> None:
+        """Logs a change of state."""
+        if self.was_checked and (state := (self.problem, self.is_paused)) != self._reported:
+            self._reported = state
+            text = self.problem or ("paused" if self.is_paused else "in rotation")
+            logger.log(
+                logging.ERROR if self.problem else logging.INFO, "replica %s: %s", self.name, text
+            )
+            metrics.REPLICA_HEALTHY.labels(self.name).set(self.problem is None)
+
+    def exclude(self, cause: str) -> None:
+        """For a fault that a probe may not show. It lasts a while, or until the replica is down."""
+        self.fault, self._excluded_until = cause, time.monotonic() + self._settings.quarantine
+        self.report()
+
+    async def is_well(self) -> bool:
+        """As a check that starts after this call finds."""
+        self._verdict = self._verdict or asyncio.get_running_loop().create_future()
+        self.suspected.set()
+        return await asyncio.shield(self._verdict)
+
+    def close(self) -> None:
+        if self._probe:
+            self._probe.cancel()
+        if self._verdict:
+            self._verdict.set_result(False)
+
+    @property
+    def is_awaited(self) -> bool:
+        return self._verdict is not None
+
+    async def check(self) -> None:
+        verdict, self._verdict = self._verdict, None
+        is_busy = self._heard and not (self.fault or self.is_paused or self.suspected.is_set())
+        self._note_tokens()
+        try:
+            if not is_busy:
+                self.fault = await self._find_fault()
+                self._note_tokens()
+                if not self.is_awaited:
+                    self.suspected.clear()
+        finally:
+            if verdict:
+                verdict.set_result(self.fault is None)
+
+    def _note_tokens(self) -> None:
+        if self._heard:
+            self._heard, self._last_token = False, time.monotonic()
+
+    async def _find_fault(self) -> str | None:
+        seconds = self._settings.health_timeout
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                await self._identify()
+                if time.monotonic() >= self._excluded_until:
+                    self.is_paused = await self._sign_of_life(deadline.when() or 0)
+            return self.fault if time.monotonic() < self._excluded_until else None
+        except TokenwayError as error:
+            return error.message
+        except TimeoutError:
+            if self._heard:  # The probe merely stands in a long queue.
+                return self.fault
+            self.connection.abandon_requests()
+            self._drop_probe()
+            return f"The replica gave no token in {seconds:g} s."
+        except BROKEN as error:
+            self._excluded_until = 0
+            return f"The replica cannot be reached ({type(error).__name__})."
+
+    async def _identify(self) -> None:
+        status, reply = await self.connection.ask("/v1/models")
+        if status != 200:
+            raise Unavailable(BAD_KEY if status in (401, 403) else f"/v1/models gave {status}.")
+        card = reply["data"][0]
+        served = Served(str(card["id"]), str(card.get("root") or card["id"]))
+        self.context_length = card.get("max_model_len")
+        is_rust = card.get("owned_by") == "vllm-frontend-rs"
+        self.connection.rust_model = served.id if is_rust else None
+        is_new = self.fault is not None or served != self.served
+        if is_new and not await has_vocabulary_of(self._model, self.connection, served.id):
+            raise Unavailable("The replica serves another vocabulary than the gateway's model has.")
+        self.served = served
+
+    async def _sign_of_life(self, deadline: float) -> bool:
+        """Returns whether the replica is paused. Raises if it is neither that nor at work.
+
+        A token is the best sign. Failing that, vLLM's engine answers /health_generate between two
+        steps, so it does during a long prefill, and does not when it hangs.
+        """
+        if self._probe is None or self._probe.done():
+            self._drop_probe()
+            self._probe = asyncio.create_task(self._ask_for_token())
+        probe, loop = self._probe, asyncio.get_running_loop()
+        await asyncio.wait([probe], timeout=min(1, self._settings.health_timeout / 4))
+        if not probe.done() or isinstance(probe.exception(), Aborted):
+            patience = max(0.01, 0.9 * (deadline - loop.time()))
+            status, reply = await self.connection.ask(f"/health_generate?timeout_s={patience:.3f}")
+            reason = reply.get("reason") if isinstance(reply, dict) else None
+            if reason == "sleeping":
+                self._last_token = time.monotonic()
+                return True
+            # Loading weights keeps a paused engine from answering.
+            is_at_work = status == 200 or (self.is_paused and reason == "probe_timeout")
+            is_stuck = time.monotonic() - self._last_token > self._settings.busy_timeout
+            if is_at_work and not is_stuck and not probe.done():
+                return status != 200
+        try:
+            await asyncio.shield(probe)
+        except Paused:
+            self._last_token = time.monotonic()
+            return True
+        except Overloaded:
+            self._last_token = time.monotonic()
+        return False
+
+    def _drop_probe(self) -> None:
+        probe, self._probe = self._probe, None
+        if probe and not probe.cancel():
+            with suppress(asyncio.CancelledError):
+                probe.exception()  # Otherwise asyncio would log it as never seen.
+
+    async def _ask_for_token(self) -> None:
+        prompt = self._model.encode_raw("ping", add_bos=True)
+        request = EngineRequest(f"probe-{secrets.token_hex(8)}", prompt, Sampling(max_tokens=1))
+        async with aclosing(self.connection.generate(request, None)) as steps:
+            if not [id async for step in steps for id in step.token_ids]:
+                raise Unavailable("The replica answers, but yields no tokens.")

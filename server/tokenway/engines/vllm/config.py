@@ -1,0 +1,53 @@
+"""Builds and starts vLLM's engine as `vllm serve` would from the same flags."""
+
+import logging
+import os
+from argparse import Namespace
+from typing import Any
+
+from vllm import AsyncEngineArgs
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from tokenway.config.settings import PipelineSettings
+from tokenway.core.errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+# These would change the prompt or the defaults behind the gateway's back, or do nothing.
+_OURS = ("model", "tokenizer", "revision", "generation_config", "override_generation_config")
+
+
+def parse_flags(settings: PipelineSettings) -> Namespace:
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="tokenway serve MODEL --"))
+    arguments: Namespace = parser.parse_args(settings.engine_args)
+    for name in _OURS:
+        if getattr(arguments, name) != parser.get_default(name):
+            flag = "--" + name.replace("_", "-")
+            raise SetupError(f"{flag} cannot follow --: tokenway reads the model's files itself.")
+    if arguments.served_model_name not in (None, [settings.name]):
+        raise SetupError("Give --served-model-name once, before --.")
+    if settings.max_model_len and arguments.max_model_len not in (None, settings.max_model_len):
+        logger.warning("--max-model-len is given twice; the one before -- counts")
+    arguments.model, arguments.revision = settings.model, settings.revision
+    arguments.served_model_name = [settings.name]
+    arguments.trust_remote_code |= settings.trust_remote_code
+    arguments.max_model_len = settings.max_model_len or arguments.max_model_len
+    return arguments
+
+
+def start_engine(arguments: Namespace) -> Any:
+    """Returns an `AsyncLLM`, once its engine process is up."""
+    # A forked engine would inherit our sockets, and whatever has touched CUDA.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    # The default batch sizes depend on this: without it an H100 runs an eighth of the sequences.
+    usage = UsageContext.OPENAI_API_SERVER
+    engine_args = AsyncEngineArgs.from_cli_args(arguments)
+    return AsyncLLM.from_vllm_config(
+        engine_args.create_engine_config(usage_context=usage),
+        usage_context=usage,
+        enable_log_requests=engine_args.enable_log_requests,
+        aggregate_engine_logging=engine_args.aggregate_engine_logging,
+        disable_log_stats=engine_args.disable_log_stats,
+    )

@@ -1,0 +1,95 @@
+"""Hands requests straight to vLLM's engine core. These are internals of the tested release."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import numpy as np
+from vllm import SamplingParams, envs
+from vllm.exceptions import VLLMError
+from vllm.inputs import tokens_input
+from vllm.logger import configure_logging_from_args
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from tokenway.core.errors import Unavailable
+from tokenway.core.grammar import Grammar
+from tokenway.engines.base import EngineRequest, Step
+from tokenway.engines.vllm.outputs import Inbox, OutputLoop
+from tokenway.engines.vllm.public import DEAD, PublicClient
+from tokenway.engines.vllm_params import sampling_params
+
+__all__ = ["DirectClient", "configure_logging_from_args"]
+
+
+class DirectClient(PublicClient):
+    async def start(self) -> None:
+        envs.enable_envs_cache()
+        self._outputs = OutputLoop(self.llm)
+        self._tasks = await self.llm.get_supported_tasks()
+
+    def structured_outputs(self, grammar: Grammar) -> Any:
+        """Validated here, since vLLM would do it on the event loop, and for every choice."""
+        params = SamplingParams(structured_outputs=super().structured_outputs(grammar))
+        checked = self.llm.input_processor.process_inputs(
+            "", tokens_input([0]), params, self._tasks
+        )
+        return checked.sampling_params.structured_outputs
+
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+        llm, inbox, core_id = self.llm, Inbox(request), None
+        try:
+            core_request = await self._core_request(request)
+            if llm.errored:
+                raise EngineDeadError
+            llm.check_admission(request_id=core_request.request_id)
+            core_id, prompt_tokens = core_request.request_id, len(core_request.prompt_token_ids)
+            self._outputs.inboxes[core_id] = inbox
+            llm.output_processor.add_request(core_request, None, None, 0, inbox)
+            # As an array the ids are sent without becoming a Python object each.
+            core_request.prompt_token_ids = np.asarray(core_request.prompt_token_ids, np.int32)
+            await llm.engine_core.add_request_async(core_request)
+            while True:
+                if news := inbox.news():
+                    await news
+                step = inbox.take()
+                if request.images:
+                    step.prompt_tokens = prompt_tokens
+                yield step
+                if step.finish:
+                    return
+        except EngineDeadError as error:
+            raise Unavailable(DEAD) from error
+        except (VLLMError, ValueError) as error:
+            raise self.translate(error) from error
+        finally:
+            if core_id is not None:
+                del self._outputs.inboxes[core_id]
+                if not inbox.is_done and not llm.errored:
+                    await llm.abort(core_id, internal=True)
+
+    async def _core_request(self, request: EngineRequest) -> Any:
+        if request.images:
+            prompt = await self.with_images(request)
+        else:
+            # vLLM checks ids one by one. We have checked the length, and the largest id will do.
+            largest = int(np.asarray(request.prompt).max())
+            prompt = tokens_input([largest], cache_salt=request.cache_salt)
+        params = SamplingParams(
+            **{"max_tokens": None, **sampling_params(request.sampling)},
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+            skip_clone=True,
+        )
+        processor = self.llm.input_processor
+        core_request = processor.process_inputs(
+            request.id, prompt, params, self._tasks, priority=request.priority
+        )
+        processor.assign_request_id(core_request)
+        core_request.reasoning_ended = True
+        if request.grammar is not None:
+            core_request.sampling_params.structured_outputs = await self.grammars.get(
+                request.grammar
+            )
+        if not request.images:
+            core_request.prompt_token_ids = request.prompt
+        return core_request

@@ -1,0 +1,71 @@
+"""vLLM's `AsyncLLM`, in this process."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from importlib.metadata import version
+from typing import Any
+
+from vllm import envs
+
+from tokenway.engines.base import Engine, EngineRequest, Step
+from tokenway.engines.vllm import config as vllm_config
+from tokenway.engines.vllm.public import DEAD, PublicClient
+from tokenway.engines.vllm.signals import EngineLock
+from tokenway.engines.vllm_params import check_for_vllm
+
+logger = logging.getLogger(__name__)
+
+TESTED_RELEASE = "0.35.0"
+
+
+class VllmEngine(Engine):
+    _llm: Any = None
+    _lock: EngineLock | None = None
+    _throughput: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        is_tested = version("vllm").partition("+")[0] == TESTED_RELEASE
+        arguments = vllm_config.parse_flags(self.settings)
+        client = PublicClient
+        if is_tested:
+            from tokenway.engines.vllm.direct import DirectClient, configure_logging_from_args
+
+            configure_logging_from_args(arguments)
+            client = DirectClient
+        else:
+            logger.warning(
+                "vLLM %s is not the tested release, %s, so only its public AsyncLLM.generate is "
+                "used, which takes more CPU",
+                version("vllm"),
+                TESTED_RELEASE,
+            )
+        self._lock = EngineLock()
+        self._llm = llm = vllm_config.start_engine(arguments)
+        self._lock.hold()
+        self.context_length = llm.model_config.max_model_len
+        self.takes_images = llm.model_config.is_multimodal_model
+        self._client = client(llm, self.model.vocabulary)
+        await self._client.start()
+        await llm.reset_mm_cache()  # Profiling leaves dummy images in it.
+        self._throughput = asyncio.create_task(self._log_throughput())
+
+    async def _log_throughput(self) -> None:
+        while True:
+            await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
+            await self._llm.do_log_stats()
+
+    async def close(self) -> None:
+        if self._throughput:
+            self._throughput.cancel()
+        if self._lock:
+            self._lock.release()
+        if self._llm:
+            self._llm.shutdown()
+
+    def problem(self) -> str | None:
+        return DEAD if self._llm.errored else None
+
+    def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+        check_for_vllm(request, self.model, self.context_length)
+        return self._client.generate(request)

@@ -1,0 +1,142 @@
+"""Generates through `AsyncLLM.generate`, which is vLLM's public interface."""
+
+import asyncio
+import base64
+import io
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import PIL.Image
+import PIL.ImageOps
+from vllm import SamplingParams, exceptions
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+from tokenway.core.conversation import Image
+from tokenway.core.errors import (
+    GenerationFailed,
+    InvalidRequest,
+    Overloaded,
+    TokenwayError,
+    Unavailable,
+)
+from tokenway.core.grammar import Grammar
+from tokenway.core.sampling import PackedLogprobs
+from tokenway.engines.base import EngineRequest, RequestGroup, Step
+from tokenway.engines.vllm_params import (
+    SharedGrammars,
+    check_finish,
+    refusal,
+    sampling_params,
+    to_logprob,
+)
+from tokenway.engines.xgrammar.structural_tag import structural_tag
+from tokenway.tokens.vocabulary import Vocabulary
+
+DEAD = "The vLLM engine has died."
+# Looked up by name, since releases differ in which of them they have.
+_FULL: Any = getattr(exceptions, "GracefulHTTPError", ())
+_REFUSED: Any = getattr(exceptions, "VLLMClientError", ValueError)
+
+
+class PublicClient:
+    def __init__(self, llm: Any, vocabulary: Vocabulary) -> None:
+        self.llm = llm
+        self.vocabulary = vocabulary
+        self.grammars = SharedGrammars(self.structured_outputs)
+        self._expanded: WeakKeyDictionary[RequestGroup, tuple[int, asyncio.Task[Any]]] = (
+            WeakKeyDictionary()
+        )
+
+    async def start(self) -> None:
+        """There is nothing to set up."""
+
+    def structured_outputs(self, grammar: Grammar) -> Any:
+        return StructuredOutputsParams(structural_tag=structural_tag(grammar, self.vocabulary))
+
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+        sampling, is_first = request.sampling, True
+        try:
+            params = SamplingParams(
+                **{"max_tokens": None, **sampling_params(sampling)},
+                structured_outputs=request.grammar and await self.grammars.get(request.grammar),
+                detokenize=False,
+                output_kind=RequestOutputKind.DELTA,
+            )
+            prompt = (
+                await self.with_images(request)
+                if request.images
+                else tokens_input(request.prompt.tolist(), cache_salt=request.cache_salt)
+            )
+            outputs = self.llm.generate(
+                prompt, params, request.id, priority=request.priority, reasoning_ended=True
+            )
+            async with aclosing(outputs):
+                async for output in outputs:
+                    (choice,) = output.outputs
+                    ids = list(choice.token_ids)
+                    step = Step(ids, finish=check_finish(choice.finish_reason))
+                    if sampling.logprobs is not None:
+                        step.logprobs = _logprobs(ids, choice.logprobs or (), sampling.logprobs)
+                    if is_first:
+                        is_first, step.cached_tokens = False, output.num_cached_tokens
+                        step.prompt_tokens = len(prompt["prompt_token_ids"])
+                        if (count := sampling.prompt_logprobs) is not None:
+                            step.prompt_logprobs = await asyncio.to_thread(
+                                _logprobs, request.prompt[1:], output.prompt_logprobs[1:], count
+                            )
+                    yield step
+        except TokenwayError:
+            raise
+        except Exception as error:
+            raise self.translate(error) from error
+
+    async def with_images(self, request: EngineRequest) -> Any:
+        """The prompt with its placeholders expanded, once for all the choices that have it."""
+        length, work = self._expanded.get(request.group, (0, None))
+        if work is None or length != len(request.prompt):
+            work = asyncio.create_task(
+                self._expand(request.prompt, request.images, request.cache_salt)
+            )
+            self._expanded[request.group] = (len(request.prompt), work)
+        return await asyncio.shield(work)
+
+    async def _expand(self, ids: Sequence[int], images: Sequence[Image], salt: str | None) -> Any:
+        pictures = await asyncio.to_thread(lambda: [_open(image) for image in images])
+        prompt = {"prompt_token_ids": list(ids), "multi_modal_data": {"image": pictures}}
+        (expanded,) = await self.llm.renderer.render_cmpl_async(
+            [prompt | ({"cache_salt": salt} if salt else {})]
+        )
+        return expanded
+
+    def translate(self, error: Exception) -> TokenwayError:
+        if self.llm.errored:
+            return Unavailable(DEAD)
+        if isinstance(error, _FULL):
+            return Overloaded(str(error))
+        if isinstance(error, (_REFUSED, ValueError)):
+            return refusal(str(error), getattr(error, "parameter", None))
+        return GenerationFailed("The engine failed on this request.")
+
+
+def _logprobs(ids: Sequence[int], rows: Any, count: int) -> PackedLogprobs:
+    return PackedLogprobs(
+        to_logprob(id, ((other, entry.logprob) for other, entry in row.items()), count)
+        for id, row in zip(ids, rows, strict=True)
+    )
+
+
+def _open(image: Image) -> PIL.Image.Image:
+    try:
+        picture = PIL.Image.open(io.BytesIO(base64.b64decode(image.url.partition(",")[2])))
+        PIL.ImageOps.exif_transpose(picture, in_place=True)
+        if not picture.has_transparency_data:
+            return picture if picture.mode == "RGB" else picture.convert("RGB")
+        # Transparency becomes white, as it does on a vLLM server.
+        white, layer = PIL.Image.new("RGB", picture.size, "white"), picture.convert("RGBA")
+    except OSError:
+        raise InvalidRequest("An image is damaged.", "messages") from None
+    white.paste(layer, mask=layer)
+    return white

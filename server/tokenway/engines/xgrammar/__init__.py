@@ -1,0 +1,1 @@
+"""Grammars in the terms of xgrammar, the library that vLLM enforces them with."""

@@ -1,0 +1,1 @@
+"""DeepSeek's prompts and calls."""

@@ -1,0 +1,165 @@
+"""Harmony's channels: analysis is reasoning, a recipient makes a call, the rest is content.
+
+    <|channel|>analysis<|message|>I need the tool.<|end|>
+    <|start|>assistant<|channel|>commentary to=functions.ls <|constrain|>json<|message|>{}<|call|>
+
+The output starts inside a header. Words that belong in no header are kept: as content where no
+message follows them, and otherwise as reasoning, so that they spoil neither an answer nor a call.
+"""
+
+import re
+from typing import NamedTuple
+
+from tokenway.core.grammar import (
+    Grammar,
+    JsonValue,
+    Literal,
+    Many,
+    Maybe,
+    Thought,
+    Without,
+    one_of,
+    series,
+)
+from tokenway.parsers.constraint import Constraint
+from tokenway.parsers.output import Output
+from tokenway.parsers.reasoning import ReasoningParser, Start
+from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
+from tokenway.parsers.tools import ToolParser
+from tokenway.tokens.vocabulary import Vocabulary
+
+START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+_ENDS = (END, "<|call|>", "<|return|>")
+_RECIPIENT = re.compile(r"(?:(?<![^\s>])|(?<=commentary)|(?<=assistant))to=([^\s<]*)")
+_CHANNEL = re.compile(r"<\|channel\|>\s*(analysis|commentary|final|\w*)")
+_FRAMING = re.compile(r"^\s*assistant\b|<\|constrain\|>\s*\w*|\s(?:json|code)\s*$|<\|\w+\|>")
+
+
+class _Header(NamedTuple):
+    channel: str | None
+    recipient: str | None
+    stray: str
+    regular: bool
+
+
+def _read_header(text: str) -> _Header:
+    recipients = [name for name in _RECIPIENT.findall(text) if name not in ("", "assistant")]
+    channels = _CHANNEL.findall(text)
+    stray = _FRAMING.sub("", _CHANNEL.sub("", _RECIPIENT.sub("", text)))
+    channel = channels[0] if channels else None
+    name = recipients[0].split("to=")[0].rpartition("functions.")[2] if recipients else None
+    known = channel in ("analysis", "commentary", "final") and len(channels) == 1
+    return _Header(
+        channel, name or None, stray, known and len(recipients) < 2 and not stray.strip()
+    )
+
+
+class HarmonyCalls(ToolParser):
+    """Stands for the calls that `HarmonyParser` reads along with the other channels."""
+
+    openers = ()
+
+    def block(self, opener: str) -> Reading[None]:
+        raise Malformed
+
+
+class HarmonyParser(ReasoningParser):
+    def __init__(self, out: Output, start: Start) -> None:
+        super().__init__(out, start)
+        self.thinking = start.prefill == "reasoning"
+        self.answering = start.prefill == "content"
+        self._spoken: set[Sink] = set()
+        self._times_closed = 0
+
+    @classmethod
+    def recognise(cls, template: str, vocabulary: Vocabulary) -> str | None:
+        return f"the template writes {CHANNEL}" if CHANNEL in template else None
+
+    def parse(self) -> Reading[None]:
+        if self.start.prefill:
+            yield from self._body(self.out.reasoning if self.thinking else self.out.content)
+        while True:
+            yield from self._message()
+
+    def _message(self) -> Reading[None]:
+        out, spell = self.out, self.out.vocabulary.from_symbols
+        self.unclaimed.clear()
+        try:
+            text, marker = yield from self.read_name(MESSAGE, START, *_ENDS)
+        except (Ended, Malformed):
+            text, marker = self.give_back(), ""
+        self.unclaimed.clear()
+        header = _read_header(spell(text))
+        sink = out.reasoning if header.channel == "analysis" else out.content
+        if marker != MESSAGE:
+            if header.stray.strip():
+                out.flag("header")
+                yield from self._body(sink, header.stray, closed=bool(marker))
+            elif self.ended and not marker:
+                raise Ended
+            return
+        if not header.regular:
+            out.flag("header")
+            yield from self._body(out.reasoning, header.stray.strip(), closed=True)
+        if header.recipient and self.tool_parser:
+            out.start_call(header.recipient)
+            sink = out.arguments
+        yield from self._body(sink)
+
+    def _body(self, sink: Sink, text: str = "", *, closed: bool = False) -> Reading[None]:
+        out = self.out
+        is_call = sink == out.arguments
+        needs_joiner = sink in self._spoken and not is_call
+
+        def write(text: str) -> None:
+            nonlocal needs_joiner
+            if text:
+                self._spoken.add(sink)
+                sink(f"\n{text}" if needs_joiner else text)
+                needs_joiner = False
+
+        write(text)
+        if closed:
+            return
+        self.thinking = sink == out.reasoning
+        try:
+            # A message that lacks its end token ends where the next header starts.
+            yield from self.until(*_ENDS, START, CHANNEL, into=write, consume=False)
+        except Ended:
+            if self.thinking and not self.cut_off:
+                out.flag("unclosed_reasoning")
+            raise
+        finally:
+            if is_call and not self.cut_off:
+                out.end_call()
+        self.thinking = False
+
+    def closing(self) -> str:
+        self._times_closed += 1
+        # With tools the model may pick the next channel, once; it could pick analysis again.
+        self.answering = not self.tool_parser or self._times_closed > 1
+        return f"{END}{START}assistant" + (f"{CHANNEL}final{MESSAGE}" if self.answering else "")
+
+    def grammar(self, constraint: Constraint) -> Grammar:
+        schema = constraint.schema
+        content = Without((END, START, CHANNEL)) if schema is None else JsonValue(schema)
+        if self.answering:
+            return content
+        json_type = Maybe(one_of(" <|constrain|>json", "<|constrain|>json", " json"))
+        endings = (
+            [] if constraint.must_call else [series(f"{CHANNEL}final", json_type, MESSAGE, content)]
+        )
+        for tool in constraint.tools:
+            to, channel = series(" to=functions.", Literal(tool.name)), f"{CHANNEL}commentary"
+            header = one_of(series(channel, to), series(to, channel))
+            endings.append(series(header, json_type, MESSAGE, JsonValue(tool.parameters)))
+        rest_of_message = series(Thought(END, (START, CHANNEL, *_ENDS)), f"{START}assistant")
+        channels = [] if self._times_closed else ["analysis"]
+        if schema is None:  # A preamble is content, which a schema would forbid.
+            channels.append("commentary")
+        messages = [series(f"{CHANNEL}{channel}{MESSAGE}", rest_of_message) for channel in channels]
+        return series(
+            rest_of_message if self.thinking else "",
+            Many(one_of(*messages)) if messages else "",
+            one_of(*endings),
+        )

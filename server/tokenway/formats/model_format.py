@@ -1,0 +1,190 @@
+"""A model's format: what was chosen for it, and the way from a conversation to ids."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
+
+from tokenway.config.settings import FormatSettings
+from tokenway.core.conversation import Conversation
+from tokenway.core.errors import InvalidRequest, SetupError
+from tokenway.families.harmony.parser import HarmonyCalls, HarmonyParser
+from tokenway.formats import detect
+from tokenway.formats.probes import Probes
+from tokenway.parsers.reasoning import NoReasoning
+from tokenway.tokens.encoder import Encoder, Ids, to_ids
+from tokenway.tokens.files import ModelFiles, read_model_files
+from tokenway.tokens.guard import inline_thought
+from tokenway.tokens.marks import CUT, unguard
+from tokenway.tokens.provenance import Defuser, keep_as_text
+
+_SAMPLING_DEFAULTS = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+"""Each with its range. Outside it, a value kills an engine behind vLLM's Rust frontend."""
+
+
+def prefill_of(conversation: Conversation) -> Literal["reasoning", "content"] | None:
+    """Which part of the final message the model is to continue."""
+    if not conversation.continue_final_message:
+        return None
+    last = conversation.messages[-1]
+    thought = inline_thought(last)
+    in_thought = not thought[3] if thought else last.reasoning and not last.text()
+    return "reasoning" if in_thought else "content"
+
+
+class ModelFormat:
+    def __init__(self, settings: FormatSettings, files: ModelFiles | None = None) -> None:
+        self.files = files = files or read_model_files(
+            settings.model, settings.revision, settings.trust_remote_code
+        )
+        self.vocabulary = vocabulary = files.vocabulary
+        self.guard = files.guard
+        self.template = template = detect.choose_template(files, settings.chat_template)
+        self.reasoning = detect.choose_reasoning_parser(template.value, settings.reasoning_parser)
+        self.calls = detect.choose_tool_parser(template.value, settings.tool_call_parser)
+        if self.calls.value is HarmonyCalls and not issubclass(self.reasoning.value, HarmonyParser):
+            raise SetupError(
+                "Harmony calls are read by the openai_gptoss reasoning parser. "
+                "Use that one, or add --tool-call-parser none."
+            )
+        self.bos = detect.choose_bos(files, template, is_own=settings.chat_template is None)
+        self.encoder = Encoder(vocabulary, settings.token_cache_bytes)
+        self.vocabulary_size: int = max(vocabulary.size, files.setting("vocab_size") or 0)
+        self.stop_sources = detect.choose_stop_ids(files, template.value)
+        self.stop_ids = frozenset(id for id in self.stop_sources if id < self.vocabulary_size)
+        self.stop_strings = [s for s in template.value.stop_strings if s not in vocabulary]
+        self.context_length: int | None = files.setting("max_position_embeddings")
+        probes = Probes(template.value)
+        if probes.writes_nothing():
+            raise SetupError(f"The template {template.name} writes no text. Is its file empty?")
+        self.switches_thinking = probes.switches_thinking()
+        self.always_thinks = probes.always_thinks(self.reasoning.value)
+        self.reasons = self.reasoning.value is not NoReasoning
+
+    @property
+    def can_think(self) -> bool:
+        return self.reasons or self.switches_thinking
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        config = self.files.generation_config
+        defaults = {key: config[key] for key in _SAMPLING_DEFAULTS if config.get(key) is not None}
+        for key, value in defaults.items():
+            lowest, highest = _SAMPLING_DEFAULTS[key]
+            if not (isinstance(value, int | float) and lowest <= value <= highest):
+                raise SetupError(f"generation_config.json: `{key}` must be {lowest} to {highest}.")
+        if "top_k" in defaults:
+            defaults["top_k"] = int(defaults["top_k"])
+        if config.get("do_sample") is False:
+            defaults["temperature"] = 0.0
+        return defaults
+
+    def write(self, conversation: Conversation) -> str:
+        """The prompt's text, with the guard's marks in it."""
+        return self.write_guarded(self.guard.conversation(conversation))
+
+    def write_guarded(self, conversation: Conversation) -> str:
+        if conversation.images and not self.template.value.takes_images:
+            raise InvalidRequest("This model takes no images.", "messages")
+        try:
+            return self._render(conversation)
+        except InvalidRequest as error:
+            if error.param != "messages":
+                raise
+            at = f"messages[{self._culprit(conversation, error)}]"
+            raise InvalidRequest(f"{at}: {error.message}", at) from None
+
+    def _culprit(self, conversation: Conversation, error: InvalidRequest) -> int:
+        """The message with which the history starts to fail in this way."""
+
+        def fails(index: int) -> bool:
+            messages = conversation.messages[: index + 1]
+            try:
+                self._render(replace(conversation, messages=messages, continue_final_message=False))
+            except InvalidRequest as other:
+                return other.message == error.message
+            return False
+
+        return bisect_left(range(len(conversation.messages) - 1), True, key=fails)
+
+    def _render(self, conversation: Conversation) -> str:
+        if not (prefill := prefill_of(conversation)):
+            return self._render_as_text(conversation)
+        # The space shows whether the template trims, in which case the prefill is trimmed too.
+        *earlier, last = conversation.messages
+        if prefill == "reasoning" and last.reasoning:
+            last = replace(last, reasoning=f"{last.reasoning}{CUT} ")
+        else:
+            *parts, text = last.parts or ("",)
+            last = replace(last, parts=(*parts, f"{text}{CUT} "))
+        whole = replace(conversation, messages=(*earlier, last), add_generation_prompt=False)
+        before, found, after = self._render_as_text(whole).rpartition(CUT)
+        if not found or CUT in before:
+            raise InvalidRequest("The template does not let this message be continued.", "messages")
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _render_as_text(self, conversation: Conversation) -> str:
+        render = self.template.value.render
+        if self.template.value.keeps_text:
+            return render(conversation)
+        return keep_as_text(
+            self.guard,
+            render(conversation),
+            lambda: render(self._defuser.conversation(conversation)),
+        )
+
+    @cached_property
+    def _defuser(self) -> Defuser:
+        return Defuser(self.vocabulary)
+
+    def encode(self, text: str) -> Ids:
+        """The ids of a written prompt."""
+        return self.with_one_bos(self.encoder.encode(self.trim_before_bos(text)), self.prefix_ids)
+
+    @property
+    def prefix_ids(self) -> Sequence[int]:
+        return self.template.value.prefix_ids
+
+    def trim_before_bos(self, text: str) -> str:
+        """A stray blank line at the top of a template must not hide its BOS."""
+        if text[:1].isspace() and self.bos.value is not None:
+            return text.lstrip() if text.lstrip().startswith(self.bos.name) else text
+        return text
+
+    def with_one_bos(self, ids: Ids, prefix: Sequence[int] = ()) -> Ids:
+        """May change `ids` in place."""
+        if prefix:
+            is_written = tuple(ids[: len(prefix)]) == tuple(prefix)
+            ids = ids if is_written else to_ids(prefix) + ids
+        bos = self.files.special_id("bos_token")
+        count = next((index for index, id in enumerate(ids) if id != bos), len(ids))
+        if count > 1:
+            del ids[: count - 1]
+        elif not count and self.bos.value is not None:
+            ids.insert(0, self.bos.value)
+        return ids
+
+    def encode_raw(self, text: str, *, add_bos: bool) -> Ids:
+        """For text whose markup is the caller's own: control strings in it are tokens."""
+        ids = self.encoder.encode(text)
+        return self.with_one_bos(ids) if add_bos else ids
+
+    def spell(self, text: str, ids: Ids) -> str:
+        """A written prompt as people read it, led by any control tokens that were added as ids."""
+        text = unguard(self.trim_before_bos(text))
+        bos = self.files.special_tokens.get("bos_token")
+        while bos and text.startswith(bos * 2):
+            text = text.removeprefix(bos)
+        added = [
+            id for id in ids[: len(self.prefix_ids) + 1] if id in (self.bos.value, *self.prefix_ids)
+        ]
+        lead = self.vocabulary.decode(id for id in added if id in self.vocabulary.control_ids)
+        return text if text.startswith(lead) else lead + text

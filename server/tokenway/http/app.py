@@ -1,0 +1,64 @@
+"""Puts the application together."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache, partial
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp
+
+from tokenway.config.settings import Settings
+from tokenway.core.errors import MethodNotAllowed, NotFound
+from tokenway.http import routes
+from tokenway.http.keys import Keys
+from tokenway.http.middleware import ActiveRequests, RequestMiddleware, error_response
+from tokenway.http.openapi import describe
+from tokenway.http.tracing import Tracing
+from tokenway.pipeline.core import Pipeline
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        response = error_response(path, MethodNotAllowed("This route takes another method."))
+        response.headers.update(error.headers or {})
+        return response
+    return error_response(path, NotFound("There is no such route. /docs lists them."))
+
+
+class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Without the outermost layer, which every token would cross: the front door is that."""
+        stack = super().build_middleware_stack()
+        return stack.app if isinstance(stack, ServerErrorMiddleware) else stack
+
+
+def create_app(settings: Settings, pipeline: Pipeline, active: ActiveRequests) -> FastAPI:
+    tracing = Tracing(str(settings.otlp_endpoint)) if settings.otlp_endpoint else None
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        if tracing:
+            tracing.close()
+
+    app = _App(title="tokenway", version=version("tokenway"), redoc_url=None, lifespan=lifespan)
+    routes.add_generation_routes(app, pipeline, settings)
+    routes.add_tokenizer_routes(app, pipeline, settings)
+    routes.add_status_routes(app, pipeline, active)
+    app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
+    app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_middleware(RequestMiddleware, settings, Keys(settings), active, tracing)
+    if settings.cors_origin:  # Outermost, since a preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origin,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    return app

@@ -1,0 +1,142 @@
+"""One serving process."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import uvicorn
+import uvloop
+
+from tokenway.config.settings import Settings
+from tokenway.core import memory
+from tokenway.core.errors import SetupError, Unavailable
+from tokenway.engines.base import Engine
+from tokenway.http.app import create_app
+from tokenway.http.connection import LimitedConnection, SlowReaders
+from tokenway.http.middleware import ActiveRequests
+from tokenway.pipeline.core import Pipeline, open_pipeline
+
+logger = logging.getLogger(__name__)
+
+_LAST_ERRORS_SECONDS = 2
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than a load balancer's usual minute, so that it is the one to close."""
+
+
+def bind(settings: Settings, *, shared: bool = False) -> socket.socket:
+    """Takes the port without listening yet, so a clash shows before the model is loaded."""
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        raise SetupError(
+            f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}."
+        ) from None
+    return listener
+
+
+class Server(uvicorn.Server):
+    """uvicorn would close its socket first; while draining, probes must still get an answer."""
+
+    def __init__(self, settings: Settings, pipeline: Pipeline) -> None:
+        self._active = ActiveRequests()
+        self._drain_timeout = settings.drain_timeout
+        self._drain: asyncio.Task[None] | None = None
+        self._was_interrupted = False
+        config = uvicorn.Config(
+            create_app(settings, pipeline, self._active),
+            http=partial(LimitedConnection, settings, SlowReaders(settings.max_unread_bytes)),  # type: ignore[arg-type]
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=4096,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    def interrupt(self) -> None:
+        """Only a second Ctrl-C hurries: a worker gets the first from its supervisor as well."""
+        self.stop(0 if self._was_interrupted else None)
+        self._was_interrupted = True
+
+    async def stop_when_dead(self, engine: Engine) -> None:
+        """Supervisors restart a process that has exited, not one that answers 503 for ever."""
+        while engine.alive:
+            await asyncio.sleep(0.25)
+        logger.error("stopping: %s", engine.problem())
+        self.stop(_LAST_ERRORS_SECONDS)
+
+    def stop(self, seconds: float | None = None) -> None:
+        """With `seconds`, it also cuts short a drain that has begun."""
+        if self._drain is None or seconds is not None:
+            seconds = self._drain_timeout if seconds is None else seconds
+            logger.info("draining %d requests for up to %g s", len(self._active.states), seconds)
+            self._drain = asyncio.create_task(self._drain_and_exit(seconds))
+
+    async def _drain_and_exit(self, seconds: float) -> None:
+        await self._active.drain(seconds)
+        self.should_exit = True
+
+
+def _settle() -> None:
+    """Gives back what loading took, and tunes the process for megabyte prompts."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)  # At the default of 700, one long history triggers several passes.
+    # While a large prompt is prepared, the event loop waits this long after every socket call.
+    sys.setswitchinterval(0.0005)
+    memory.give_back()
+    memory.keep_pages_for_prompts()
+
+
+async def _serve(settings: Settings, listener: socket.socket, parent: int | None) -> None:
+    async with open_pipeline(settings) as pipeline:
+        server = Server(settings, pipeline)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, server.stop)
+        loop.add_signal_handler(signal.SIGINT, server.interrupt)
+        if parent is not None:
+
+            def orphaned() -> None:
+                loop.remove_reader(parent)
+                server.stop()
+
+            loop.add_reader(parent, orphaned)
+        _settle()
+        host, port = listener.getsockname()[:2]
+        logger.info("serving %s on http://%s:%d", settings.name, host, port)
+        watch = asyncio.create_task(server.stop_when_dead(pipeline.engine))
+        await server.serve([listener])
+        if not watch.cancel():
+            raise Unavailable(pipeline.engine.problem() or "The engine has died.")
+
+
+def run(settings: Settings, listener: socket.socket, parent: int | None = None) -> None:
+    """`parent` is a descriptor that becomes readable when a supervising process is gone."""
+    # A stream takes two descriptors, and the usual soft limit is 1,024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # As a container's first process, we would otherwise ignore SIGTERM while the model loads.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    # An engine that is told to fork must not keep the port after we are gone.
+    os.register_at_fork(after_in_child=listener.close)
+    uvloop.run(_serve(settings, listener, parent))

@@ -1,0 +1,136 @@
+"""Events to chunks, or to one reply."""
+
+from collections.abc import Iterable, Sequence
+
+import orjson
+
+from tokenway.core.conversation import Json
+from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, fold
+from tokenway.core.sampling import Logprob
+from tokenway.pipeline.core import Pipeline
+from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.job import Job
+from tokenway.protocols.chat.request import ChatBody
+from tokenway.protocols.long_json import LargeItems, as_array
+from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
+from tokenway.tokens.vocabulary import Vocabulary
+
+
+def logprob_entries(vocabulary: Vocabulary, logprobs: Sequence[Logprob]) -> Iterable[Json]:
+    def entry(token_id: int, logprob: float) -> Json:
+        data = list(vocabulary.bytes_of(token_id))
+        return {"token": token_label(vocabulary, token_id), "logprob": logprob, "bytes": data}
+
+    return as_array(
+        logprobs,
+        lambda own: {**entry(*own[:2]), "top_logprobs": [entry(*other) for other in own.top]},
+    )
+
+
+def _change(event: Event, text: str | None = None) -> Json:
+    match event:
+        case Reasoning():
+            return {"reasoning_content": text or event.text, "reasoning": text or event.text}
+        case Content():
+            return {"content": text or event.text}
+        case CallStart(index, id, name):
+            function = {"name": name, "arguments": ""}
+            return {
+                "tool_calls": [{"index": index, "id": id, "type": "function", "function": function}]
+            }
+        case CallArguments(index):
+            return {"tool_calls": [{"index": index, "function": {"arguments": text or event.text}}]}
+
+
+def _choice(index: int, change: Json) -> Json:
+    return {"index": index, "delta": change, "logprobs": None, "finish_reason": None}
+
+
+class ChatWriter(ChoicesWriter[ChatBody]):
+    id_prefix, chunk_object = "chatcmpl", "chat.completion.chunk"
+
+    def __init__(self, body: ChatBody, job: Job, pipeline: Pipeline) -> None:
+        super().__init__(body, job, pipeline)
+        self._per_token = body.logprobs or body.return_token_ids
+        self._pieces: dict[tuple[int, type], list[bytes]] = {}
+
+    def opening(self) -> bytes:
+        # The OpenAI SDK needs the choices opened in order, and the role only once.
+        first, *others = (_choice(index, {"role": "assistant"}) for index in range(self.job.n))
+        return self.chunk(first, **self._prompt_ids()) + b"".join(map(self.chunk, others))
+
+    def write(self, delta: Delta) -> bytes:
+        if self._per_token:
+            choices = [_choice(delta.index, _change(event)) for event in delta.events]
+            choices = choices or [_choice(delta.index, {})]
+            choices[-1] |= self._token_fields(delta)
+            frames = b"".join(map(self.chunk, choices))
+        else:
+            frames = b""
+            for event in delta.events:
+                frames += self._frame(delta.index, event)
+        if delta.finish:
+            frames += self.chunk(_choice(delta.index, {}) | finish_fields(delta.finish))
+        return frames
+
+    def _frame(self, index: int, event: Event) -> bytes:
+        if isinstance(event, CallStart):
+            self._pieces.pop((index, CallArguments), None)
+            return self.chunk(_choice(index, _change(event)))
+        key = (index, type(event))
+        if (pieces := self._pieces.get(key)) is None:
+            pieces = self._pieces[key] = self.frame_pieces(_choice(index, _change(event, SLOT)))
+        return orjson.dumps(event.text).join(pieces)
+
+    def size_of(self, delta: Delta) -> int:
+        ids = self.job.prompts[0].ids if self.body.return_token_ids and not delta.index else ()
+        return super().size_of(delta) + len(ids)
+
+    def heartbeat(self) -> bytes:
+        return self.chunk(_choice(0, {}))
+
+    def reply(self, choices: list[Delta]) -> Json:
+        return {
+            **self.head,
+            "object": "chat.completion",
+            "choices": LargeItems(map(self._whole_choice, choices)),
+            "usage": self.usage(),
+            **self._prompt_ids(),
+        }
+
+    def _whole_choice(self, choice: Delta) -> Json:
+        answer = fold(choice.events)
+        message: Json = {
+            "role": "assistant",
+            "content": answer.content,
+            "reasoning_content": answer.reasoning,
+            "reasoning": answer.reasoning,
+        }
+        if answer.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": c.id,
+                    "type": "function",
+                    "function": {"name": c.name, "arguments": c.arguments},
+                }
+                for c in answer.tool_calls
+            ]
+        return {
+            "index": choice.index,
+            "message": message,
+            "logprobs": None,
+            **self._token_fields(choice),
+            **finish_fields(choice.finish),
+        }
+
+    def _token_fields(self, delta: Delta) -> Json:
+        fields: Json = (
+            {"token_ids": as_array(delta.token_ids)} if self.body.return_token_ids else {}
+        )
+        if self.body.logprobs:
+            fields["logprobs"] = {"content": logprob_entries(self.vocabulary, delta.logprobs)}
+        return fields
+
+    def _prompt_ids(self) -> Json:
+        wanted = self.body.return_token_ids
+        return {"prompt_token_ids": as_array(self.job.prompts[0].ids)} if wanted else {}

@@ -1,0 +1,163 @@
+"""Events to chunks, or to one reply."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, count
+
+import orjson
+
+from tokenway.config.settings import Limits
+from tokenway.core.conversation import Json
+from tokenway.core.events import Content
+from tokenway.core.sampling import Logprob
+from tokenway.pipeline.checks import check_limit
+from tokenway.pipeline.core import Pipeline
+from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.job import Job
+from tokenway.pipeline.prompts import Prompt
+from tokenway.pipeline.sizes import TOKEN_BYTES
+from tokenway.protocols.completions.request import CompletionBody
+from tokenway.protocols.long_json import LargeItems, as_array, dumps_long
+from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
+from tokenway.tokens.decoder import Decoder
+from tokenway.tokens.vocabulary import Vocabulary
+
+
+def _prompt_offsets(vocabulary: Vocabulary, ids: Sequence[int], text: str) -> list[int]:
+    """Each token's place in the prompt's text."""
+    decoder, shown, first = Decoder(vocabulary, at_start=True), ids, 0
+    if ids[0] in vocabulary.control_ids:
+        # The ids have one BOS, where the text may have none or several.
+        bos = vocabulary.decode(ids[:1])
+        written = next(n for n in count() if not text.startswith(bos, n * len(bos)))
+        sent = next((n for n, id in enumerate(ids) if id != ids[0]), len(ids))
+        first = max(0, written - sent) * len(bos)
+        shown = ids[max(0, sent - written) :]
+    lengths = [len(vocabulary.from_symbols(decoder.step(id))) for id in shown]
+    lengths[:0] = [0] * (len(ids) - len(shown))
+    # A normaliser can make the tokens longer or shorter than the text that they came from.
+    return [min(offset, len(text)) for offset in accumulate(lengths[:-1], initial=first)]
+
+
+class _Logprobs:
+    """One choice's logprobs, with each token's place in the text."""
+
+    def __init__(self, vocabulary: Vocabulary, offset: int, *, keep_special: bool) -> None:
+        self._vocabulary = vocabulary
+        self._keep_special = keep_special
+        self._decoder = Decoder(vocabulary)
+        self._offset = offset
+
+    def columns(self, delta: Delta, prompt_ids: Sequence[int], offsets: list[int]) -> Json:
+        """The prompt's come first, if it is echoed here. Its first token has no logprob."""
+
+        def entries() -> Iterator[Logprob | None]:
+            scores = chain([None], delta.prompt_logprobs or ()) if prompt_ids else ()
+            return chain(scores, delta.logprobs)
+
+        ids = chain(prompt_ids, (entry.token_id for entry in delta.logprobs))
+        return {
+            "tokens": (token_label(self._vocabulary, id) for id in ids),
+            "text_offset": chain(offsets, list(map(self._advance, delta.logprobs))),
+            "token_logprobs": (entry and entry.logprob for entry in entries()),
+            "top_logprobs": map(self._alternatives, entries()),
+        }
+
+    def _advance(self, entry: Logprob) -> int:
+        offset, text = self._offset, self._decoder.step(entry.token_id)
+        self._offset += len(self._vocabulary.from_symbols(text, keep_special=self._keep_special))
+        return offset
+
+    def _alternatives(self, entry: Logprob | None) -> dict[str, float] | None:
+        """As with OpenAI, the token itself is always among them."""
+        top: dict[str, float] = {}
+        for id, logprob in (*entry.top, entry[:2]) if entry else ():
+            top.setdefault(token_label(self._vocabulary, id), logprob)
+        return top or None
+
+
+class CompletionWriter(ChoicesWriter[CompletionBody]):
+    id_prefix, chunk_object = "cmpl", "text_completion"
+
+    def __init__(self, body: CompletionBody, job: Job, pipeline: Pipeline) -> None:
+        super().__init__(body, job, pipeline)
+        self._is_plain = body.logprobs is None and not (body.echo or body.return_token_ids)
+        self._started: dict[int, _Logprobs] = {}
+        self._pieces: dict[int, list[bytes]] = {}
+        self._echoed: tuple[Prompt, str, list[int]] | None = None
+        self.has_large_deltas = body.echo or body.return_token_ids
+        if self.has_large_deltas:
+            self._check_size(pipeline.settings)
+
+    def _check_size(self, limits: Limits) -> None:
+        """Every choice repeats its prompt."""
+        prompts, size = self.job.prompts, 0
+        if self.body.echo:
+            size = sum(self.vocabulary.decoded_size(prompt.ids) for prompt in prompts)
+            check_limit(size, limits, "max_body_bytes", "echo")
+        if self.body.return_token_ids:
+            size += 8 * sum(len(prompt.ids) for prompt in prompts)
+        if not self.body.stream:
+            check_limit(size * self.job.n, limits, "max_reply_bytes", "n")
+
+    def size_of(self, delta: Delta) -> int:
+        repeats_prompt = self.has_large_deltas and delta.index not in self._started
+        ids = self.job.prompts[delta.index // self.job.n].ids if repeats_prompt else ()
+        return super().size_of(delta) + TOKEN_BYTES * len(ids)
+
+    def opening(self) -> bytes:
+        return b""
+
+    def write(self, delta: Delta) -> bytes:
+        if delta.prompt_logprobs:
+            chunk = {**self.head, "choices": LargeItems([self._choice(delta)])}
+            return b"".join([b"data: ", dumps_long(chunk), b"\n\n"])
+        if not self._is_plain or delta.finish:
+            return self.chunk(self._choice(delta))
+        if not delta.events:
+            return b""
+        if (pieces := self._pieces.get(delta.index)) is None:
+            pieces = self._pieces[delta.index] = self.frame_pieces(_bare(delta.index, SLOT))
+        return orjson.dumps(_text(delta)).join(pieces)
+
+    def heartbeat(self) -> bytes:
+        return self.chunk(_bare(0, ""))
+
+    def reply(self, choices: list[Delta]) -> Json:
+        whole = LargeItems(map(self._choice, choices))
+        return {**self.head, "choices": whole, "usage": self.usage()}
+
+    def _choice(self, delta: Delta) -> Json:
+        body, prompt = self.body, self.job.prompts[delta.index // self.job.n]
+        choice = _bare(delta.index, _text(delta)) | finish_fields(delta.finish)
+        is_first = delta.index not in self._started
+        echo, offsets = self._echo(prompt) if is_first and body.echo else ("", [])
+        if is_first:
+            self._started[delta.index] = _Logprobs(
+                self.vocabulary, len(echo), keep_special=not body.skip_special_tokens
+            )
+            choice["text"] = echo + choice["text"]
+            if body.return_token_ids:
+                choice["prompt_token_ids"] = as_array(prompt.ids)
+        if body.logprobs is not None:
+            echoed = prompt.ids if offsets else ()
+            choice["logprobs"] = self._started[delta.index].columns(delta, echoed, offsets)
+        if body.return_token_ids:
+            choice["token_ids"] = as_array(delta.token_ids)
+        return choice
+
+    def _echo(self, prompt: Prompt) -> tuple[str, list[int]]:
+        """The prompt's text and its tokens' places in it, found once for a run of its choices."""
+        if self._echoed is None or self._echoed[0] is not prompt:
+            text = self.vocabulary.decode_text(prompt.ids) if prompt.text is None else prompt.text
+            is_scored = self.body.logprobs is not None
+            offsets = _prompt_offsets(self.vocabulary, prompt.ids, text) if is_scored else []
+            self._echoed = (prompt, text, offsets)
+        return self._echoed[1:]
+
+
+def _text(delta: Delta) -> str:
+    return "".join([event.text for event in delta.events if isinstance(event, Content)])
+
+
+def _bare(index: int, text: str) -> Json:
+    return {"index": index, "text": text, "logprobs": None, "finish_reason": None}

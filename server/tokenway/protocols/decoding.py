@@ -1,0 +1,161 @@
+"""Bytes to a validated request body, with errors that name the field."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+
+from tokenway.config.settings import Limits
+from tokenway.core.errors import InvalidRequest
+from tokenway.pipeline.checks import check_limit
+from tokenway.tokens.marks import SURROGATE
+
+B = TypeVar("B", bound=BaseModel)
+_SLICE = 1 << 20
+_CONTAINERS = (dict, list)
+_LIST_LIMITS = {
+    **dict.fromkeys(("messages", "input"), "max_messages"),
+    **dict.fromkeys(("logit_bias", "stop_token_ids"), "max_listed_ids"),
+    "tools": "max_tools",
+}
+_TOKEN_IDS = ("prompt", "tokens")
+
+
+def decode_json(data: bytes, limits: Limits) -> Any:
+    """Refuses lone surrogates, which the guard relies on."""
+    if len(data) > min(limits.max_json_values, limits.max_json_fields):
+        # Parsed, a value takes many times the bytes that it took to write, so count first.
+        values, fields = _count(data, limits)
+        check_limit(values, limits, "max_json_values", "body")
+        check_limit(fields, limits, "max_json_fields", "body")
+    try:
+        return from_json(
+            data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys"
+        )
+    except ValueError as error:
+        raise _explain_syntax(data, str(error)) from None
+
+
+def _explain_syntax(data: bytes, cause: str) -> InvalidRequest:
+    if "recursion" in cause:
+        return InvalidRequest("The JSON is nested too deeply (--max-json-depth).")
+    with suppress(ValueError, RecursionError):
+        # The hook is Python, so the event loop gets its turns during this second reading.
+        if place := _find_surrogate(json.loads(data, object_hook=lambda fields: fields), ()):
+            return InvalidRequest(f"`{place}` holds a lone surrogate, which is not text.", place)
+    with suppress(UnicodeDecodeError):
+        if "\0" not in data.decode()[:2]:
+            return InvalidRequest(f"The body is not valid JSON: {cause}.")
+    return InvalidRequest("The body is not valid JSON: it is in another encoding than UTF-8.")
+
+
+def _count(data: bytes, limits: Limits) -> tuple[int, int]:
+    """At least the values and the fields, and exactly where either may be over its limit."""
+
+    def count(text: bytes) -> tuple[int, int]:
+        containers = text.count(b"{") + text.count(b"[")
+        return containers + text.count(b","), containers + text.count(b":")
+
+    values, fields = count(data)
+    if values <= limits.max_json_values and fields <= limits.max_json_fields:
+        return values, fields
+    counts = list(map(count, _outside_strings(data)))
+    return sum(values for values, _ in counts), sum(fields for _, fields in counts)
+
+
+def _outside_strings(data: bytes) -> Iterator[bytes]:
+    is_inside, backslash = False, b""
+    for start in range(0, len(data), _SLICE):
+        text = (backslash + data[start : start + _SLICE]).replace(b"\\\\", b"")
+        backslash = b"\\" if text.endswith(b"\\") else b""
+        pieces = text.replace(b'\\"', b"").split(b'"')
+        yield b"".join(pieces[is_inside::2])
+        is_inside ^= len(pieces) % 2 == 0
+
+
+def _path(steps: Sequence[str | int]) -> str:
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
+    return SURROGATE.sub("\ufffd", path.removeprefix("."))
+
+
+def _find_surrogate(value: Any, steps: tuple[str | int, ...]) -> str | None:
+    if isinstance(value, str):
+        return _path(steps) if SURROGATE.search(value) else None
+    if isinstance(value, _CONTAINERS):
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if place := _find_surrogate(step, (*steps, step)) or _find_surrogate(
+                item, (*steps, step)
+            ):
+                return place
+    return None
+
+
+def _measure(value: Any) -> tuple[int, int, list[str]]:
+    """Its depth, the values in it, and its calls' arguments, which are JSON inside strings."""
+    depth, size, arguments, level = 0, 0, [], [value]
+    while level:
+        depth += 1
+        size += sum(map(len, level))
+        arguments += [
+            text
+            for node in level
+            if type(node) is dict and type(text := node.get("arguments")) is str
+        ]
+        level = [
+            item
+            for container in level
+            for item in (container.values() if type(container) is dict else container)
+            if type(item) in _CONTAINERS
+        ]
+    return depth, size, arguments
+
+
+def validate(schema: type[B], raw: Any, limits: Limits) -> B:
+    if not isinstance(raw, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    fields = 0
+    for field, value in raw.items():
+        if isinstance(value, _CONTAINERS):
+            if field in _LIST_LIMITS:
+                check_limit(len(value), limits, _LIST_LIMITS[field], field)
+            depth, size, arguments = _measure(value)
+            check_limit(1 + depth, limits, "max_json_depth", field)
+            if field not in _TOKEN_IDS:
+                fields += size
+                if fields + sum(map(len, arguments)) > limits.max_json_fields:
+                    fields += sum(
+                        sum(map(text.count, (b",", b"{", b"[")))
+                        for inner in arguments
+                        for text in _outside_strings(inner.encode())
+                    )
+                check_limit(fields, limits, "max_json_fields", field)
+    # Clients send null for "not set".
+    given = {key: value for key, value in raw.items() if value is not None}
+    try:
+        return schema.model_validate(given)
+    except ValidationError as error:
+        raise _explain(error, given) from None
+
+
+def _explain(error: ValidationError, raw: Any) -> InvalidRequest:
+    """Of a union's many complaints, the one that got furthest into the input is the real one."""
+    faults = []
+    for fault in error.errors(include_url=False, include_input=False)[:50]:
+        steps, node = [], raw
+        for step in fault["loc"]:  # It also holds the names of a union's members.
+            if (
+                step in node
+                if isinstance(node, dict)
+                else isinstance(step, int) and isinstance(node, list)
+            ):
+                steps.append(step)
+                node = node[step]
+        if fault["type"] == "missing":
+            steps.append(fault["loc"][-1])
+        is_specific = not fault["type"].endswith("_type")
+        faults.append(((len(steps), is_specific), _path(steps), fault["msg"]))
+    _, place, message = max(faults, key=lambda fault: fault[0])
+    return InvalidRequest(f"`{place}`: {message.removeprefix('Value error, ')}", place)

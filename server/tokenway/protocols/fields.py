@@ -1,0 +1,127 @@
+"""Request fields that several protocols share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from tokenway.config.settings import Truncation
+from tokenway.core.errors import UnsupportedParameter
+
+T = TypeVar("T")
+K = TypeVar("K")
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""A list that reports its first bad item, not a million of them."""
+Entries = Annotated[dict[K, T], Field(fail_fast=True)]
+TokenId = Annotated[int, Field(ge=0, strict=True)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+PositiveCount = Annotated[int, Field(ge=1, lt=2**31)]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+MOST_LOGPROBS = 20
+
+# Parameters of OpenAI, vLLM and others that would change a result, with the values that would not.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        """
+        chat_template documents prompt_embeds suffix audio functions function_call
+        structured_outputs guided_json guided_regex guided_choice guided_grammar structural_tag
+        grammar json_schema regex ebnf bad_words allowed_token_ids logprob_token_ids
+        logits_processors vllm_xargs use_beam_search repetition_detection mm_processor_kwargs
+        media_io_kwargs kv_transfer_params ec_transfer_params lora_path watermarking
+        return_tokens_as_token_ids truncate_prompt_tokens truncation_side
+        """.split(),
+        (False, "", [], {}),
+    ),
+    "prompt_logprobs": (),
+    "web_search_options": (),
+    "best_of": (1,),
+    "length_penalty": (1,),
+    "typical_p": (1,),
+    "modalities": (["text"],),
+}
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, unless they are known to change the result."""
+
+    model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
+    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = _UNSUPPORTED
+    advice: ClassVar[Mapping[str, str]] = {
+        "chat_template": "Only the operator chooses the template, with --chat-template.",
+        "truncate_prompt_tokens": "Use `truncation`.",
+        "prompt_logprobs": "Use /v1/completions with `echo` and `logprobs`.",
+        "previous_response_id": "This server stores nothing: send the whole history as `input`.",
+    }
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, raw: Any) -> Any:
+        for name in cls.unsupported.keys() & raw.keys():
+            if raw[name] not in cls.unsupported[name]:
+                raise UnsupportedParameter(
+                    f"`{name}` is not supported. {cls.advice.get(name, '')}".strip(), name
+                )
+        return raw
+
+
+class GenerationBody(Body):
+    stream: bool = False
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    logit_bias: Entries[Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    min_tokens: Count | None = None
+    stop_token_ids: Items[TokenId] | None = None
+    ignore_eos: bool | None = None
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
+    prompt_cache_key: str | None = None
+    """Requests with the same key go to the same replica."""
+    priority: int = Field(default=0, ge=-(2**31), lt=2**31)
+    truncation: Truncation | None = None
+
+    def forget_input(self) -> None:
+        """Once the prompt is ids, a request that runs for long need not hold its history."""
+        for name in self.model_fields_set & {"messages", "input", "prompt", "system"}:
+            setattr(self, name, [])
+
+    def task_fields(self, **sampling: Any) -> dict[str, Any]:
+        """The arguments for `Task` that these fields decide."""
+        sampling |= {name: getattr(self, name) for name in _SAMPLING}
+        return {
+            "sampling": {name: value for name, value in sampling.items() if value is not None},
+            "is_streamed": self.stream,
+            "cache_salt": self.cache_salt,
+            "cache_key": self.prompt_cache_key,
+            "priority": self.priority,
+            "truncation": self.truncation,
+        }
+
+
+_SAMPLING = """
+temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty
+logit_bias seed min_tokens stop_token_ids ignore_eos
+""".split()
+
+
+class ConversationBody(GenerationBody):
+    chat_template_kwargs: dict[str, Any] = {}
+    thinking_token_budget: Count | None = None
+    include_reasoning: bool = True
+    replay: Literal["template", "append_only"] = "template"
+    """Under --replay, `append_only` keeps even the turns that the template would rewrite."""
+
+    def task_fields(self, **sampling: Any) -> dict[str, Any]:
+        return super().task_fields(**sampling) | {
+            "thinking_budget": self.thinking_token_budget,
+            "include_reasoning": self.include_reasoning,
+            "append_only": self.replay == "append_only",
+        }

@@ -1,0 +1,45 @@
+"""Request fields that chat and text completions share."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from tokenway.core.conversation import ResponseFormat
+from tokenway.formats.reader import TextRules
+from tokenway.protocols.fields import Items, PositiveCount
+
+
+class StreamOptions(BaseModel, frozen=True):  # pydantic copies a default that is not frozen.
+    include_usage: bool | None = None
+
+
+class ChoiceFields(BaseModel):
+    n: PositiveCount = 1
+    stop: str | Items[str] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    def text_rules(self) -> TextRules:
+        # Harnesses pad their stop lists with empty strings, which can match nothing.
+        stops = filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)
+        return TextRules(
+            tuple(stops), self.include_stop_str_in_output, not self.skip_special_tokens
+        )
+
+
+class NamedSchema(BaseModel):
+    name: str = "response"
+    description: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+
+    def response_format(self) -> ResponseFormat:
+        return ResponseFormat(self.schema_, self.name, self.description)
+
+
+class PlainFormat(BaseModel):
+    type: Literal["text", "json_object"]
+
+    def response_format(self) -> ResponseFormat | None:
+        return ResponseFormat(None) if self.type == "json_object" else None

@@ -1,0 +1,77 @@
+"""What the writers for chat and text completions share."""
+
+import secrets
+from typing import ClassVar, TypeVar
+
+from tokenway.core.conversation import Json
+from tokenway.core.errors import TokenwayError
+from tokenway.core.events import Finish
+from tokenway.pipeline.core import Pipeline
+from tokenway.pipeline.job import Job
+from tokenway.protocols.chat.request import ChatBody
+from tokenway.protocols.completions.request import CompletionBody
+from tokenway.protocols.writer import Writer, data_frame, openai_error
+from tokenway.tokens.vocabulary import Vocabulary
+
+B = TypeVar("B", bound=ChatBody | CompletionBody)
+_DONE = b"data: [DONE]\n\n"
+SLOT = "\0"
+"""Stands for the text in a frame that is serialised once and filled in for every token."""
+
+
+def token_label(vocabulary: Vocabulary, token_id: int) -> str:
+    """Half a character is spelled as OpenAI does, so that no two tokens look alike."""
+    data = vocabulary.bytes_of(token_id)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def finish_fields(finish: Finish | None) -> Json:
+    if finish is None:
+        return {"finish_reason": None}
+    fields: Json = {"finish_reason": finish.reason, "stop_reason": finish.matched}
+    if finish.malformed:
+        fields["malformed"] = finish.malformed
+    if finish.forced:
+        fields["forced_token_indices"] = finish.forced
+    return fields
+
+
+class ChoicesWriter(Writer[B]):
+    id_prefix: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: B, job: Job, pipeline: Pipeline) -> None:
+        super().__init__(body, job, pipeline)
+        self.head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object,
+            "created": self.created,
+            "model": self.model_name,
+        }
+
+    def chunk(self, *choices: Json, **fields: object) -> bytes:
+        return data_frame({**self.head, "choices": choices, **fields})
+
+    def frame_pieces(self, choice: Json) -> list[bytes]:
+        """Joined by a JSON string, they are the choice's frame with that string in each slot."""
+        return self.chunk(choice).split(rb'"\u0000"')
+
+    def usage(self) -> Json:
+        usage = self.job.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, **self.prompt_notes()},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+
+    def closing(self) -> bytes:
+        wants_usage = self.body.stream_options.include_usage
+        return self.chunk(usage=self.usage()) + _DONE if wants_usage else _DONE
+
+    def failure(self, error: TokenwayError) -> bytes:
+        return data_frame(openai_error(error)) + _DONE

@@ -1,0 +1,51 @@
+"""The many ways to switch thinking, made one."""
+
+from typing import Any, get_args
+
+from tokenway.core.conversation import Json
+from tokenway.core.errors import InvalidRequest
+from tokenway.formats.model_format import ModelFormat
+from tokenway.protocols.fields import Effort
+
+
+def thinking_fields(
+    model: ModelFormat, options: Json, mode: str | None, effort: str | None
+) -> dict[str, Any]:
+    """The arguments for `Conversation`. `mode` is `thinking.type`."""
+    options = dict(options)
+    votes: dict[str, bool] = {}
+    for name in ("thinking", "enable_thinking"):
+        if (value := options.pop(name, None)) is not None:
+            param = f"chat_template_kwargs.{name}"
+            if not isinstance(value, bool):
+                raise InvalidRequest(f"`{param}` must be true or false.", param)
+            votes[param] = value
+    if (own := options.pop("reasoning_effort", None)) is not None:
+        param = "chat_template_kwargs.reasoning_effort"
+        if own not in get_args(Effort) or effort not in (None, own):
+            raise InvalidRequest(
+                f"`{param}` is unknown, or differs from `reasoning_effort`.", param
+            )
+        effort = own
+    if effort:
+        votes["reasoning_effort"] = effort != "none"
+    if mode in ("enabled", "disabled"):
+        votes["thinking"] = mode == "enabled"
+    if len(set(votes.values())) > 1:
+        names = " and ".join(f"`{name}`" for name in votes)
+        raise InvalidRequest(
+            f"{names} conflict: one switches thinking on, another off.", [*votes][-1]
+        )
+
+    thinking = next(iter(votes.values()), None)
+    if thinking and not model.can_think:
+        raise InvalidRequest("This model has no thinking mode to switch on.", next(iter(votes)))
+    if thinking is False and model.always_thinks:
+        raise InvalidRequest("This model's thinking cannot be switched off.", next(iter(votes)))
+    if thinking is None and mode == "adaptive" and model.can_think:
+        thinking = True
+    return {
+        "thinking": thinking,
+        "effort": None if effort == "none" else effort,
+        "options": options,
+    }

@@ -1,0 +1,71 @@
+"""Replies that need no engine: rendered prompts and the tokenizer, in vLLM's shapes."""
+
+from tokenway.config.settings import Limits
+from tokenway.core.conversation import Json
+from tokenway.formats.model_format import ModelFormat
+from tokenway.pipeline.checks import check_ids, check_limit
+from tokenway.pipeline.prompts import Prompt
+from tokenway.protocols.fields import Body, Items, TokenId
+from tokenway.protocols.long_json import as_array
+from tokenway.tokens.encoder import Ids
+
+
+class TokenizeBody(Body):
+    """Takes `prompt`, or else the fields of a chat request."""
+
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: Items[TokenId]
+
+
+def rendered(model: ModelFormat, prompt: Prompt) -> Json:
+    text = (
+        model.vocabulary.decode_text(prompt.ids)
+        if prompt.text is None
+        else model.spell(prompt.text, prompt.ids)
+    )
+    reply = {
+        "token_ids": as_array(prompt.ids),
+        "prompt": text,
+        "truncated_tokens": prompt.truncated_tokens,
+    }
+    if prompt.origin:
+        reply |= {
+            "replayed_tokens": prompt.replayed_tokens,
+            "replay_diverged_at": prompt.diverged_at,
+        }
+    return reply
+
+
+def tokenized(model: ModelFormat, ids: Ids, context_length: int | None, with_strings: bool) -> Json:
+    strings = as_array(ids, model.vocabulary.tokenizer.id_to_token) if with_strings else None
+    return {
+        "count": len(ids),
+        "max_model_len": context_length,
+        "tokens": as_array(ids),
+        "token_strs": strings,
+    }
+
+
+def detokenized(model: ModelFormat, body: DetokenizeBody, limits: Limits) -> Json:
+    check_ids(body.tokens, model, "tokens")
+    check_limit(model.vocabulary.decoded_size(body.tokens), limits, "max_body_bytes", "tokens")
+    return {"prompt": model.vocabulary.decode_text(body.tokens)}
+
+
+def tokenizer_info(model: ModelFormat, context_length: int | None) -> Json:
+    files, template = model.files, model.template.value
+    return {
+        "tokenizer_class": files.tokenizer_class,
+        **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
+        **files.special_tokens,
+        "add_bos_token": model.bos.value is not None,
+        "model_max_length": context_length,
+        "chat_template": template.source
+        if model.template.name.startswith("jinja")
+        else files.templates.get("default"),
+    }

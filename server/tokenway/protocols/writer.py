@@ -1,0 +1,82 @@
+"""What every protocol's writer is, and the pieces that they share."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+from tokenway.core.conversation import Json
+from tokenway.core.errors import TokenwayError
+from tokenway.pipeline.core import Pipeline
+from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.job import Job, reply_bytes
+from tokenway.protocols.fields import GenerationBody
+from tokenway.protocols.long_json import dumps
+
+B = TypeVar("B", bound=GenerationBody)
+_OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+def data_frame(payload: Any) -> bytes:
+    return b"data: " + dumps(payload) + b"\n\n"
+
+
+def event_frame(payload: Json) -> bytes:
+    return f"event: {payload['type']}\n".encode() + data_frame(payload)
+
+
+def openai_error(error: TokenwayError) -> Json:
+    general = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = _OPENAI_ERROR_TYPES.get(error.status, general)
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+class Writer(ABC, Generic[B]):
+    """Turns a job's deltas into server-sent events, or its whole choices into one reply."""
+
+    has_large_deltas = False
+    """Whether a single event of a stream can be too large to write on the event loop."""
+
+    def __init__(self, body: B, job: Job, pipeline: Pipeline) -> None:
+        self.body = body
+        self.job = job
+        self.model_name = pipeline.settings.name
+        self.vocabulary = pipeline.model.vocabulary
+        self.created = int(time.time())
+        self._replays = pipeline.settings.replay
+
+    @abstractmethod
+    def opening(self) -> bytes: ...
+
+    @abstractmethod
+    def write(self, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def closing(self) -> bytes: ...
+
+    @abstractmethod
+    def heartbeat(self) -> bytes:
+        """An event, not a comment: clients' idle timers count only what they can parse."""
+
+    @abstractmethod
+    def failure(self, error: TokenwayError) -> bytes: ...
+
+    @abstractmethod
+    def reply(self, choices: list[Delta]) -> Json: ...
+
+    def size_of(self, delta: Delta) -> int:
+        """About the bytes that writing it makes."""
+        return reply_bytes(delta)
+
+    def prompt_notes(self) -> dict[str, int]:
+        """What the gateway did to the prompt, for the usage and for headers."""
+        prompts = self.job.prompts
+        notes = {}
+        if truncated := sum(prompt.truncated_tokens for prompt in prompts):
+            notes["truncated_tokens"] = truncated
+        if self._replays and prompts[0].conversation:
+            notes["replayed_tokens"] = prompts[0].replayed_tokens
+        if prompts[0].diverged_at is not None:
+            notes["replay_diverged_at"] = prompts[0].diverged_at
+        return notes
