@@ -36,6 +36,8 @@ class Until:
     shortest: int = 0
     longest: int | None = None
     """The characters of the text."""
+    without: tuple[str, ...] = ()
+    """Other markers that the text cannot hold."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,14 +73,22 @@ class Maybe:
 
 @dataclass(frozen=True, slots=True)
 class Many:
-    """The item any number of times, or not at all."""
+    """The item any number of times, or not at all, unless the counts say otherwise."""
 
     item: "Grammar"
+    fewest: int = 0
+    most: int | None = None
 
 
-Grammar = (
-    str | Literal | Pattern | JsonValue | Until | Thought | Without | Series | OneOf | Maybe | Many
-)
+@dataclass(eq=False, slots=True)
+class Rule:
+    """A part that is written once however often it is used. Its body may refer to it."""
+
+    body: "Grammar" = ""
+
+
+Text = str | Literal | Pattern | JsonValue | Until | Thought | Without
+Grammar = Text | Series | OneOf | Maybe | Many | Rule
 
 
 def series(*items: Grammar) -> Grammar:
@@ -88,6 +98,10 @@ def series(*items: Grammar) -> Grammar:
 
 def one_of(*items: Grammar) -> Grammar:
     return OneOf(items) if len(items) > 1 else items[0]
+
+
+def maybe(item: Grammar) -> Grammar:
+    return "" if item == "" else Maybe(item)
 
 
 def not_spellable(control: str) -> InvalidRequest:

@@ -1,63 +1,34 @@
-"""The call formats of Llama 3: a JSON object as the whole answer, or a function tag.
+"""The calls of Llama 3 and 4. Most have no opener, so only a tool's name tells them from text."""
 
-{"name": "get_weather", "parameters": {"city": "Paris"}}
-<|python_tag|>{"name": "get_weather", "parameters": {"city": "Paris"}}
-<function=get_weather>{"city": "Paris"}</function>
-"""
+from tokenway.parsers.declarations import CallFormat
+from tokenway.parsers.declared_calls import call_parser
 
-from tokenway.core.grammar import Grammar, Pattern, Without, one_of, series
-from tokenway.parsers.constraint import Constraint
-from tokenway.parsers.json_calls import JsonToolParser, call_object_grammar
-from tokenway.parsers.scanner import Ended, Malformed, Reading
+_OBJECT = CallFormat(
+    shape="json-object",
+    call='{"name": "{name}", "parameters": {arguments}}',
+    separator="; ",
+    # Llama 3's template refuses a history with several calls in one turn.
+    parallel=False,
+)
+JSON_CALLS = call_parser(
+    _OBJECT,
+    _OBJECT.but(block="<|python_tag|>{calls}", use="accept"),
+    _OBJECT.but(block="<|python_start|>{calls}<|python_end|>", use="accept"),
+    # Llama 4's template writes past calls so.
+    _OBJECT.but(block="<|python_start|><|python_end|>{calls}", use="accept"),
+    CallFormat(
+        shape="name-then-json", call="<function={name}>{arguments}</function>", use="accept"
+    ),
+)
 
-_FUNCTION = "<function="
-
-
-class LlamaParser(JsonToolParser):
-    openers = ("<|python_tag|>", _FUNCTION)
-    closers = ("</function>",)
-
-    def parse(self) -> Reading[None]:
-        try:
-            yield from self._objects(unmarked=True)
-        except Malformed:  # Usually an ordinary answer.
-            if self.in_call:
-                self.out.flag("tool_call")
-            self.out.content(self.give_back())
-            self.in_call = False
-        except Ended:
-            if self.in_call and not self.cut_off:
-                self.out.flag("tool_call")
-            raise
-        yield from super().parse()
-
-    def block(self, opener: str) -> Reading[None]:
-        if opener == _FUNCTION:
-            name, _ = yield from self.read_name(">")
-            self.start_call(name)
-            yield from self.json_arguments()
-            self.end_call()
-            yield from self.expect(*self.closers)
-        else:
-            yield from self._objects(unmarked=False)
-
-    def _objects(self, unmarked: bool) -> Reading[None]:
-        yield from self.expect("{")
-        while True:
-            yield from self.call_object(unmarked=unmarked)
-            try:
-                while (yield from self.expect(";", "{")) == ";":
-                    self.unclaimed.clear()
-            except (Malformed, Ended):
-                self.out.content(self.give_back())
-                return
-
-    @classmethod
-    def calls_grammar(cls, constraint: Constraint) -> Grammar:
-        # The template refuses a history with several calls in one turn.
-        return call_object_grammar(constraint, "parameters")
-
-    @classmethod
-    def text_or_calls_grammar(cls, constraint: Constraint) -> Grammar:
-        text = series(Pattern(r"[^{< \t\r\n]"), Without(cls.openers))
-        return one_of(text, cls.calls_grammar(constraint))
+_LIST = CallFormat(
+    shape="literal",
+    block="[{calls}]",
+    call="{name}({arguments})",
+    separator=", ",
+    argument="{key}={value}",
+    argument_separator=", ",
+)
+PYTHON_CALLS = call_parser(
+    _LIST, _LIST.but(block="<|python_start|>[{calls}]<|python_end|>", use="accept")
+)

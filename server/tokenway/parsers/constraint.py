@@ -1,6 +1,8 @@
 """What a request demands of the answer, before any format has its say."""
 
+from copy import copy
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 from tokenway.config.settings import Limits
 from tokenway.core.conversation import Conversation, Json, Tool
@@ -13,6 +15,21 @@ from tokenway.schemas.plain import simplify
 ANY_OBJECT: Json = {"type": "object"}
 GAP = Pattern(r"[ \n]{0,2}")
 """Room for a format's framing, but not for a model to fill with whitespace."""
+
+
+def _sorted_properties(schema: Json) -> Json:
+    def each(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(each, value))
+        return _sorted_properties(value) if isinstance(value, dict) else value
+
+    found = dict(schema)
+    for keyword in schema.keys() & {"anyOf", "items", "prefixItems", "additionalProperties"}:
+        found[keyword] = each(schema[keyword])
+    for keyword in schema.keys() & {"properties", "$defs"}:
+        names = sorted(schema[keyword], key=str.lower)
+        found[keyword] = {name: each(schema[keyword][name]) for name in names}
+    return found
 
 
 class Signature:
@@ -28,6 +45,12 @@ class Signature:
             self.parameters = simplify(parameters, budget, None if tool.strict else self.give_up)
         except Fault as fault:
             raise self.refusal(fault) from None
+
+    def with_sorted_keys(self) -> Self:
+        """For models that write keys in alphabetical order, whatever the schema's."""
+        other = copy(self)
+        other.parameters = _sorted_properties(self.parameters)
+        return other
 
     def give_up(self, fault: Fault) -> None:
         """A strict tool is refused. Another goes on without the keyword, and the reply says so."""

@@ -1,28 +1,22 @@
 """For formats whose calls, or at least their arguments, are JSON."""
 
-import json
+from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from tokenway.core.grammar import Grammar, JsonValue, Literal, one_of, series
-from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.scanner import Malformed, Reading, Sink
 from tokenway.parsers.tools import ToolParser
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
+
+class CallKeys(NamedTuple):
+    """The keys of a call that is one JSON object."""
+
+    name: str = "name"
+    arguments: tuple[str, ...] = ("arguments", "parameters")
+    others: tuple[str, ...] = ("type",)
 
 
-def call_object_grammar(constraint: Constraint, key: str = "arguments") -> Grammar:
-    return one_of(
-        *(
-            series(
-                Literal(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{key}": '),
-                JsonValue(tool.parameters),
-                "}",
-            )
-            for tool in constraint.tools
-        )
-    )
+USUAL_KEYS = CallKeys()
 
 
 class JsonToolParser(ToolParser):
@@ -31,28 +25,28 @@ class JsonToolParser(ToolParser):
     closers: tuple[str, ...] = ()
     """Markers that end a call even if its brackets are not balanced."""
 
-    def call_object(self, *, unmarked: bool = False) -> Reading[None]:
+    def call_object(self, *, unmarked: bool = False, keys: CallKeys = USUAL_KEYS) -> Reading[None]:
         """Reads `{"name": ..., "arguments": ...}` after its opening brace.
 
         An unmarked object might be a JSON answer, so it is a call only if it names a known tool.
         """
         name: str | None = None
-        early_arguments = ""
+        early_arguments, known = "", (keys.name, *keys.arguments, *keys.others)
         while (yield from self.expect('"', "}")) != "}":
             key, _ = yield from self.read_name('"')
             yield from self.expect(":")
-            if key in _ARGUMENT_KEYS and name is not None and not self.in_call:
+            if key in keys.arguments and name is not None and not self.in_call:
                 self.start_call(name)
                 yield from self.json_arguments()
-            elif unmarked and not self.in_call and key not in ("name", "type", *_ARGUMENT_KEYS):
+            elif unmarked and not self.in_call and key not in known:
                 raise Malformed
-            elif key == "name" and name is None:
+            elif key == keys.name and name is None:
                 name = self._string((yield from self._whole_value()))
                 if unmarked and name not in self.tools:
                     raise Malformed
             else:
                 value = yield from self._whole_value()
-                early_arguments = value if key in _ARGUMENT_KEYS else early_arguments
+                early_arguments = value if key in keys.arguments else early_arguments
             if (yield from self.expect(",", "}")) == "}":
                 break
         if not self.in_call:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from tokenway.core.conversation import Tool
 from tokenway.core.grammar import Grammar, JsonValue, one_of, series
@@ -26,6 +26,10 @@ class Start:
 
 class ReasoningParser(Scanner):
     """Reads the whole output, and hands the answer to `self.answer`."""
+
+    reasons: ClassVar[bool] = True
+    tool_call_parser: ClassVar[str | None] = None
+    """The call parser that stands for calls which this parser reads itself."""
 
     def __init__(self, out: Output, start: Start) -> None:
         super().__init__(out)
@@ -68,6 +72,8 @@ class ReasoningParser(Scanner):
 
 
 class NoReasoning(ReasoningParser):
+    reasons = False
+
     def parse(self) -> Reading[None]:
         self.answering = True
         yield from self.until(into=self.answer)

@@ -123,6 +123,31 @@ class Scanner(ABC):
                 raise Ended
             yield
 
+    def accept(self, *markers: str) -> Reading[str | None]:
+        """Consumes a marker if it comes at once. Whitespace is not skipped."""
+        patterns = _compile(self.out.vocabulary, markers)
+        while True:
+            found = (patterns.whole if self.ended else patterns.or_partial).match(self._buffer)
+            if found and not found.lastindex:
+                return self._take(found[0], patterns)
+            if self.ended or (self._buffer and not found):
+                return None
+            yield
+
+    def skip(self, *markers: str) -> Reading[str | None]:
+        """Like `expect`, but where no marker comes, nothing is consumed."""
+        start = len(self.unclaimed)
+        try:
+            return (yield from self.expect(*markers))
+        except (Malformed, Ended):
+            self.rewind(start)
+            return None
+
+    def rewind(self, start: int = 0) -> None:
+        """Has `unclaimed[start:]` read again."""
+        self._buffer = "".join(self.unclaimed[start:]) + self._buffer
+        del self.unclaimed[start:]
+
     def peek(self) -> Reading[str]:
         """Skips whitespace and returns the next character without consuming it."""
         while True:
@@ -153,6 +178,10 @@ class Scanner(ABC):
         """At the end of the output, forgets held text that is surely the start of a marker."""
         if self._buffer in prefixes(map(self.out.vocabulary.to_symbols, markers)):
             self._buffer = self._buffer if self._buffer.isascii() else ""
+
+    def is_control(self, marker: str) -> bool:
+        """Whether the marker holds a control token, so that no text can pass for it."""
+        return bool(self.out.vocabulary.control_pattern.search(marker))
 
     def _take(self, text: str, patterns: _Markers) -> str:
         self._buffer = self._buffer[len(text) :]

@@ -5,7 +5,6 @@
 The prompt may have opened the thought already, or closed it. Only the first closing tag counts.
 """
 
-from contextlib import suppress
 from typing import ClassVar
 
 from tokenway.core.events import Content
@@ -66,15 +65,17 @@ class ThinkParser(ReasoningParser):
                 raise
         self.thinking, self.answering = False, True
         self.unclaimed.clear()
+        yield from self._answer()
+
+    def _answer(self) -> Reading[None]:
         yield from self.until(into=self.answer)
 
     def _opening(self) -> Reading[None]:
         """Models may repeat a tag that the prompt ends in, or close a thought they never opened."""
         tags = (self.opening,) if self.thinking else (self.opening, self.end)
-        with suppress(Malformed, Ended):
-            self.thinking = (yield from self.expect(*tags)) == self.opening
+        if tag := (yield from self.skip(*tags)):
+            self.thinking = tag == self.opening
             self.unclaimed.clear()
-        (self.out.reasoning if self.thinking else self.answer)(self.give_back())
 
     def _thought(self) -> Reading[None]:
         calls = self.tool_parser
@@ -115,17 +116,3 @@ class ThinkParser(ReasoningParser):
             self.unclaimed.clear()
             self.out.reasoning("".join(held))
         return True
-
-
-class VerbatimThinkParser(ThinkParser):
-    """DeepSeek-V3.2 and V4 put no newlines around their tags, so any that come are text."""
-
-    trims_newlines = False
-
-
-class MistralThinkParser(VerbatimThinkParser):
-    opening, end = "[THINK]", "[/THINK]"
-
-
-class SeedThinkParser(VerbatimThinkParser):
-    opening, end = "<seed:think>", "</seed:think>"

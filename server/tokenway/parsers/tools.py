@@ -21,11 +21,15 @@ class ToolParser(Scanner):
     """Whitespace before an opener that is part of the markup."""
     hint: ClassVar[str | None] = None
     """Text by which a prompt asks for this format, for templates that cannot show a past call."""
+    reasoning_parser: ClassVar[str | None] = None
+    """The reasoning parser without which these calls cannot be read."""
 
     def __init__(self, out: Output, tools: Sequence[Tool]) -> None:
         super().__init__(out)
         self.tools = {tool.name: tool for tool in tools}
         self.in_call = False
+        self.is_announced = False
+        """True where the text is known to be a call, as in a message that is sent to a tool."""
         self._stray: list[str] = []
         """Text from inside a call. It follows the call, whose arguments must come in one run."""
 

@@ -14,6 +14,7 @@ from tokenway.core.grammar import (
     Maybe,
     OneOf,
     Pattern,
+    Rule,
     Series,
     Thought,
     Until,
@@ -85,9 +86,15 @@ class _Writer:
         self._vocabulary = model.vocabulary
         self._stop_ids = model.stop_ids
         self._rules: list[str] = []
+        self._names: dict[Rule, str] = {}
+        self._unwritten: list[Rule] = []
 
     def write(self, grammar: Grammar) -> str:
         start = self._convert(grammar)
+        while self._unwritten:
+            rule = self._unwritten.pop()
+            body = self._convert(rule.body)
+            self._rules.append(f"{self._names[rule]}: {body}")
         return "\n".join([f"start: {start}", *self._rules])
 
     def _define(self, prefix: str, body: str, attributes: str = "") -> str:
@@ -116,17 +123,28 @@ class _Writer:
             case Thought(marker, without):
                 return self._thought(marker, without)
             case Without(markers):
-                # Text never matches a control token, so only the other markers need excluding.
-                plain = [m for m in markers if not self._vocabulary.control_pattern.search(m)]
-                return self._define("TEXT", _ANY + "".join(map(_banned, plain)))
+                return self._define("TEXT", _ANY + self._without(markers))
             case Series(items):
                 return f"({' '.join(map(self._convert, items))})"
             case OneOf(items):
                 return f"({' | '.join(map(self._convert, items))})"
             case Maybe(item):
                 return f"({self._convert(item)})?"
-            case Many(item):
+            case Many(item, 0, None):
                 return f"({self._convert(item)})*"
+            case Many(item, fewest, most):
+                counts = f"{{{fewest},{'' if most is None else most}}}"
+                return '""' if most == 0 else f"({self._convert(item)}){counts}"
+            case Rule():
+                if node not in self._names:
+                    self._names[node] = f"shared{len(self._names)}"
+                    self._unwritten.append(node)
+                return self._names[node]
+
+    def _without(self, markers: tuple[str, ...]) -> str:
+        """Text never matches a control token, so only the other markers need excluding."""
+        controls = self._vocabulary.control_pattern
+        return "".join(_banned(marker) for marker in markers if not controls.search(marker))
 
     def _literal(self, text: str) -> str:
         return (
@@ -138,10 +156,11 @@ class _Writer:
     def _until(self, node: Until) -> str:
         before, *rest = self._vocabulary.control_pattern.split(node.marker)
         text = f"/(?s:.{{{node.shortest},{'' if node.longest is None else node.longest}}})/"
+        text += self._without(node.without)
         if not rest:
             text = self._define("TEXT", text + _banned(before.strip() or before))
             return self._define("lazy", f"{text} {json.dumps(before)}", "[lazy]")
-        text = self._define("TEXT", f"{text} {json.dumps(before)}" if before else text)
+        text = self._define("TEXT", f"({text}) {json.dumps(before)}" if before else text)
         return f"({text} {self._convert(''.join(rest))})"
 
     def _thought(self, marker: str, without: tuple[str, ...]) -> str:

@@ -15,13 +15,14 @@ from tokenway.core.grammar import (
     Maybe,
     OneOf,
     Pattern,
+    Rule,
     Series,
     Thought,
     Until,
     Without,
     not_spellable,
 )
-from tokenway.engines.xgrammar.ebnf import Rules, either, quote
+from tokenway.engines.xgrammar.ebnf import Rules, either, quote, times
 from tokenway.engines.xgrammar.ebnf_json import JsonRules
 from tokenway.schemas import regex
 from tokenway.tokens.vocabulary import Vocabulary
@@ -29,7 +30,7 @@ from tokenway.tokens.vocabulary import Vocabulary
 
 def structural_tag(grammar: Grammar, vocabulary: Vocabulary) -> str:
     rules = Rules(vocabulary)
-    source = rules.source(_Writer(rules).convert(grammar))
+    source = rules.source(_Writer(rules).write(grammar))
     return json.dumps({"type": "structural_tag", "format": {"type": "grammar", "grammar": source}})
 
 
@@ -38,6 +39,15 @@ class _Writer:
         self._rules = rules
         self._json = JsonRules(rules)
         self._vocabulary = rules.vocabulary
+        self._names: dict[Rule, str] = {}
+        self._unwritten: list[Rule] = []
+
+    def write(self, grammar: Grammar) -> str:
+        root = self.convert(grammar)
+        while self._unwritten:
+            rule = self._unwritten.pop()
+            self._rules.define_as(self._names[rule], self.convert(rule.body))
+        return root
 
     def convert(self, node: Grammar) -> str:
         rules, vocabulary = self._rules, self._vocabulary
@@ -73,8 +83,15 @@ class _Writer:
                 return rules.define(either(map(self.convert, items)))
             case Maybe(item):
                 return f"({self.convert(item)})?"
-            case Many(item):
+            case Many(item, 0, None):
                 return f"({self.convert(item)})*"
+            case Many(item, fewest, most):
+                return times(self.convert(item), fewest, most)
+            case Rule():
+                if node not in self._names:
+                    self._names[node] = f"shared{len(self._names)}"
+                    self._unwritten.append(node)
+                return self._names[node]
 
     def _token_or_text(self, piece: str) -> str:
         token = self._vocabulary.controls.get(piece)
@@ -83,11 +100,12 @@ class _Writer:
     def _until(self, node: Until) -> str:
         # A parser takes a closing tag with or without the line break that belongs before it.
         rules, tag, end = self._rules, node.marker.strip() or node.marker, self.convert(node.marker)
-        counted = regex.ANY.without(tag[0])
+        banned = [tag, *node.without]
+        counted = regex.ANY.without(marker[0] for marker in banned)
         if node.longest is not None:
             return rules.define(f"{rules.run(counted, node.shortest, node.longest)} {end}")
-        text = f"{rules.text([tag])} {end}"
+        text = f"{rules.text(banned)} {end}"
         if node.shortest:
-            first, more = rules.harmless_start(regex.ANY, [tag]), node.shortest - 1
+            first, more = rules.harmless_start(regex.ANY, banned), node.shortest - 1
             text = f"{first} {rules.run(counted, more, more)} {text}"
         return rules.define(text)

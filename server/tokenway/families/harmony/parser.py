@@ -58,12 +58,15 @@ class HarmonyCalls(ToolParser):
     """Stands for the calls that `HarmonyParser` reads along with the other channels."""
 
     openers = ()
+    reasoning_parser = "openai_gptoss"
 
     def block(self, opener: str) -> Reading[None]:
         raise Malformed
 
 
 class HarmonyParser(ReasoningParser):
+    tool_call_parser = "openai"
+
     def __init__(self, out: Output, start: Start) -> None:
         super().__init__(out, start)
         self.thinking = start.prefill == "reasoning"

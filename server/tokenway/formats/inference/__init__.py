@@ -1,0 +1,1 @@
+"""Derives declarations for a model that no built-in one fits. Its caller tests each of them."""

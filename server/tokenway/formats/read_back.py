@@ -1,0 +1,99 @@
+"""Whether parsers get back exactly what went into the turns that a template wrote."""
+
+import json
+from collections.abc import Iterable
+
+from tokenway.core.conversation import parse_arguments
+from tokenway.core.events import Answer, fold
+from tokenway.formats.turns import AWKWARD, THOUGHT, TOOL, Turn, Turns
+from tokenway.parsers.output import Output
+from tokenway.parsers.reasoning import ReasoningParser, Start
+from tokenway.parsers.scanner import Malformed, Reading
+from tokenway.parsers.tools import ToolParser
+
+Reasoning = type[ReasoningParser]
+Calls = type[ToolParser]
+
+
+def _read(
+    turns: Turns, turn: Turn, reasoning: Reasoning, calls: Calls | None
+) -> tuple[Answer, list[str]]:
+    symbols, out = turns.vocabulary.to_symbols, Output(turns.vocabulary, keep_special=True)
+    parser = reasoning(out, Start(symbols(turn.before), None, (TOOL,), calls))
+    parser.feed(symbols(turn.output))
+    parser.finish(cut_off=False)
+    return fold(out.events), out.malformed
+
+
+def _has_the_calls(answer: Answer, turn: Turn) -> bool:
+    found = [(call.name, parse_arguments(call.arguments)) for call in answer.tool_calls]
+    wanted = [(call.name, call.values) for call in turn.message.calls]
+    # Unlike ==, this tells true from 1.
+    return json.dumps(found, sort_keys=True) == json.dumps(wanted, sort_keys=True)
+
+
+def _reads_all(
+    turns: Turns, some: Iterable[Turn | None], reasoning: Reasoning, calls: Calls | None
+) -> bool:
+    """Spaces at the ends do not count, since tokenizers put them there and take them away."""
+    for turn in filter(None, some):
+        answer, malformed = _read(turns, turn, reasoning, calls)
+        texts = [(text or "").strip(" ") for text in (answer.reasoning, answer.content)]
+        is_same = texts == [turn.message.reasoning or "", turn.message.text()]
+        # Where the stop token closes a call, or history lacks the last tag, that is no slip.
+        is_regular = not malformed or _lacks_only_its_end(turns, turn, reasoning, calls)
+        if not (is_same and is_regular and _has_the_calls(answer, turn)):
+            return False
+    return True
+
+
+def _lacks_only_its_end(turns: Turns, turn: Turn, reasoning: Reasoning, calls: Calls | None) -> bool:
+    symbols, out = turns.vocabulary.to_symbols, Output(turns.vocabulary)
+    parser = reasoning(out, Start(symbols(turn.before), None, (TOOL,), calls))
+    parser.feed(symbols(turn.output))
+    return not out.malformed
+
+
+def reads_reasoning(turns: Turns, reasoning: Reasoning) -> bool:
+    answers = (turns.thought_and_answer, turns.answer, turns.direct_answer)
+    if not _reads_all(turns, answers, reasoning, None):
+        return False
+    turn = turns.thought_and_call
+    thought = _read(turns, turn, reasoning, None)[0].reasoning if turn else THOUGHT
+    return (thought or "").strip(" ") == THOUGHT
+
+
+def reads_one_call(turns: Turns, reasoning: Reasoning, calls: Calls) -> bool:
+    """Whatever else comes with it."""
+    turn = turns.word_call
+    return turn is not None and _has_the_calls(_read(turns, turn, reasoning, calls)[0], turn)
+
+
+def reads_calls(turns: Turns, reasoning: Reasoning, calls: Calls) -> bool:
+    if not (turns.call and _reads_all(turns, [turns.call], reasoning, calls)):
+        return False
+    some = [turns.word_call, turns.typed_call, turns.empty_call, turns.two_calls]
+    # A template that puts a string between quotes without escaping it cannot write every call.
+    if (turn := turns.awkward_call) and not any(
+        f"{quote}{AWKWARD['text_key']}{quote}" in turn.output for quote in "'\""
+    ):
+        some.append(turn)
+    return _reads_all(turns, some, reasoning, calls)
+
+
+def answer_text(turns: Turns, turn: Turn | None, reasoning: Reasoning) -> str:
+    """What a call parser would be given."""
+    pieces: list[str] = []
+
+    class Collector(ToolParser):
+        openers = ()
+
+        def parse(self) -> Reading[None]:
+            yield from self.until(into=pieces.append)
+
+        def block(self, opener: str) -> Reading[None]:
+            raise Malformed
+
+    if turn:
+        _read(turns, turn, reasoning, Collector)
+    return turns.vocabulary.from_symbols("".join(pieces)).strip()

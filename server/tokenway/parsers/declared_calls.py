@@ -1,0 +1,121 @@
+"""The call parser that declarations drive."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from tokenway.core.conversation import Tool
+from tokenway.core.grammar import Grammar, Pattern, Until, Without, one_of, series
+from tokenway.parsers.constraint import Constraint
+from tokenway.parsers.declarations import CallFormat
+from tokenway.parsers.json_calls import JsonToolParser
+from tokenway.parsers.output import Output
+from tokenway.parsers.scanner import Ended, Malformed, Reading
+from tokenway.parsers.shapes.base import Shape
+from tokenway.parsers.shapes.json_arguments import JsonObject, NameThenJson
+from tokenway.parsers.shapes.literal import LiteralCalls
+from tokenway.parsers.shapes.nested import NestedTags
+from tokenway.parsers.shapes.tagged import Tagged
+from tokenway.parsers.tools import ToolParser
+
+_SHAPES: dict[str, Callable[[CallFormat], Shape]] = {
+    "json-object": JsonObject,
+    "json-array": JsonObject,
+    "name-then-json": NameThenJson,
+    "tagged": Tagged,
+    "nested-tags": NestedTags,
+    "literal": LiteralCalls,
+}
+_GAP = Pattern(r"[ \n]{0,4}")
+"""Room for what ends a thought and what leads to calls."""
+
+
+class DeclaredCalls(JsonToolParser):
+    """Reads any of its formats. A grammar demands the first."""
+
+    shapes: ClassVar[tuple[Shape, ...]]
+
+    def __init__(self, out: Output, tools: Sequence[Tool]) -> None:
+        super().__init__(out, tools)
+        self._calls_started = 0
+        self._by_opener: dict[str, list[Shape]] = {}
+        for shape in self.shapes:
+            for opener in [shape.opener] if shape.opener else shape.named_openers(self.tools):
+                self._by_opener.setdefault(opener, []).append(shape)
+
+    def start_call(self, name: str) -> None:
+        super().start_call(name)
+        self._calls_started += 1
+
+    def parse(self) -> Reading[None]:
+        if bare := [shape for shape in self.shapes if not shape.opener]:
+            yield from self.attempt(self._first_that_fits(bare, is_opened=False))
+        markers = [lead + opener for opener in self._by_opener for lead in ("", *self.lead_ins)]
+        while True:
+            self.unclaimed.clear()
+            marker = yield from self.until(*markers, into=self.out.content)
+            yield from self.attempt(self.block(marker.lstrip()))
+
+    def block(self, opener: str) -> Reading[None]:
+        yield from self._first_that_fits(self._by_opener[opener], is_opened=True)
+
+    def _first_that_fits(self, shapes: list[Shape], *, is_opened: bool) -> Reading[None]:
+        """Until a call has started, nothing has been passed on, so another format can be tried."""
+        before = self._calls_started
+        for shape in shapes:
+            opener = self.unclaimed[:1] if is_opened else []
+            self.rewind()
+            try:
+                yield from shape.read_block(self)
+                return
+            except (Malformed, Ended):
+                if self._calls_started > before or (shape is shapes[-1] and shape.is_marked):
+                    raise
+                self.rewind()
+                if opener:
+                    yield from self.accept(self.out.vocabulary.from_symbols(opener[0]))
+        self.out.content(self.give_back())
+
+    def finish(self, *, cut_off: bool) -> None:
+        if self.in_call:
+            self.drop_cut_marker(*(tag for shape in self.shapes for tag in shape.value_closers))
+        super().finish(cut_off=cut_off)
+
+    @classmethod
+    def block_grammar(cls, constraint: Constraint) -> Grammar:
+        return cls.shapes[0].block_grammar(constraint)
+
+    @classmethod
+    def calls_grammar(cls, constraint: Constraint) -> Grammar:
+        return series(_GAP, cls.shapes[0].opener or "", cls.block_grammar(constraint))
+
+    @classmethod
+    def text_or_calls_grammar(cls, constraint: Constraint) -> Grammar:
+        names = [tool.name for tool in constraint.tools]
+        openers = (*cls.openers, *(o for shape in cls.shapes for o in shape.named_openers(names)))
+        if opener := cls.shapes[0].opener:
+            others = tuple(other for other in openers if other != opener)
+            calls = series(Until(opener, without=others), cls.block_grammar(constraint))
+            return one_of(Without(openers), calls)
+        # Text must not start as a bare call could.
+        starts = "".join(sorted({"{", "[", *(opener[0] for opener in openers)}))
+        first = one_of(Pattern(rf"[^{re.escape(starts)} \t\r\n]"), Pattern(r"\[[0-9\"'\]-]"))
+        return one_of(series(first, Without(openers)), cls.calls_grammar(constraint))
+
+
+def call_parser(*forms: CallFormat) -> type[DeclaredCalls]:
+    """Raises `ValueError` for a format whose patterns do not suit its shape."""
+
+    class Parser(DeclaredCalls):
+        shapes = tuple(_SHAPES[form.shape](form) for form in forms)
+        openers = tuple(dict.fromkeys(shape.opener for shape in shapes if shape.opener))
+        lead_ins = tuple({form.lead[at:] for form in forms for at in range(len(form.lead))})
+        hint = forms[0].hint
+
+    return Parser
+
+
+def call_formats(parser: type[ToolParser] | None) -> tuple[CallFormat, ...]:
+    """Empty for a parser that is written as code."""
+    is_declared = parser is not None and issubclass(parser, DeclaredCalls)
+    return tuple(shape.form for shape in getattr(parser, "shapes", ()) if is_declared)

@@ -1,0 +1,181 @@
+"""A declared turn of several messages. Each one's header says what it is, or whom it is for.
+
+     to=self<|message|>I need the tool.<|end|><|start|>assistant to=ls<|message|>...
+
+The output starts at a header. Words that belong in no header are kept: as content where no
+message follows them, and otherwise as reasoning, so that they spoil neither an answer nor a call.
+"""
+
+import re
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+from tokenway.core.grammar import Grammar, JsonValue, Many, Rule, Thought, Without
+from tokenway.core.grammar import Literal as Name
+from tokenway.core.grammar import maybe, one_of, series
+from tokenway.parsers.constraint import Constraint
+from tokenway.parsers.declarations import PLACEHOLDER, ReasoningFormat
+from tokenway.parsers.markup import fill, tags
+from tokenway.parsers.output import Output
+from tokenway.parsers.reasoning import ReasoningParser, Start
+from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
+
+Kind = Literal["thought", "answer", "call"]
+_LAST_TAG = re.compile(r"[<\[][^<\[]*$")
+_FIRST_TAG = re.compile(r"[<\[][^>\]]*[>\]]")
+
+
+class DeclaredMessages(ReasoningParser):
+    form: ClassVar[ReasoningFormat]
+
+    def __init__(self, out: Output, start: Start) -> None:
+        super().__init__(out, start)
+        form = self.form
+        patterns: dict[Kind, str] = {"thought": form.thought, "answer": form.answer}
+        self._headers = {
+            kind: "".join(PLACEHOLDER.split(pattern)[:-2])
+            for kind, pattern in (patterns | {"call": form.call}).items()
+            if pattern
+        }
+        self._header_ends = {
+            kind: found[0] if (found := _LAST_TAG.search(header)) else header.rpartition("}")[2]
+            for kind, header in self._headers.items()
+        }
+        self._between = tags(form.separator)
+        self._body_ends = (*self._between, *tags(form.ending))
+        tail, symbols = start.tail.rstrip(), out.vocabulary.to_symbols
+        opened = [k for k in patterns if tail.endswith(symbols(self._headers[k].strip()))]
+        self.thinking = start.prefill == "reasoning" or opened == ["thought"]
+        self.answering = start.prefill == "content" or opened == ["answer"]
+        if not form.keeps_newlines:
+            out.trim_newlines(
+                thought_started=start.prefill == "reasoning",
+                answer_started=start.prefill == "content",
+            )
+        self._spoken: set[Kind] = set()
+        self._times_closed = 0
+
+    def parse(self) -> Reading[None]:
+        if self.thinking or self.answering:
+            yield from self._text("thought" if self.thinking else "answer")
+        while True:
+            yield from self._message()
+
+    def _message(self) -> Reading[None]:
+        self.unclaimed.clear()
+        try:
+            text, marker = yield from self.read_name(*self._header_ends.values(), *self._body_ends)
+        except (Ended, Malformed):
+            text, marker = self.give_back(), ""
+        self.unclaimed.clear()
+        if marker in self._header_ends.values():
+            kind = self._kind(text, marker)
+            yield from self._call() if kind == "call" else self._text(kind)
+        elif text.strip() and not (self.cut_off and self._could_start_header(text)):
+            self.out.flag("header")
+            if marker:
+                self._sink("answer")(text)
+            else:
+                yield from self._text("answer", text)
+        elif self.ended and not marker:
+            raise Ended
+
+    def _kind(self, text: str, marker: str) -> Kind:
+        header = (self.out.vocabulary.from_symbols(text) + marker).strip()
+        for kind, pattern in self._headers.items():
+            if re.fullmatch(r"[^\s<]*".join(map(re.escape, pattern.strip().split("{name}"))), header):
+                return kind
+        if text.strip():
+            self.out.flag("header")
+            self._sink("thought")(text.strip())
+        kinds = [kind for kind, end in self._header_ends.items() if end == marker]
+        return kinds[0] if len(kinds) == 1 else "answer"
+
+    def _could_start_header(self, text: str) -> bool:
+        text = self.out.vocabulary.from_symbols(text).strip()
+        names = [tool.name for tool in self.start.tools] or [""]
+        headers = (h.replace("{name}", name) for h in self._headers.values() for name in names)
+        return any(whole.strip().startswith(text) for whole in (*headers, *self._between))
+
+    def _sink(self, kind: Kind) -> Sink:
+        """A line break joins the message to an earlier one of its kind."""
+        answer = self.out.content if self.form.call else self.answer
+        sink = self.out.reasoning if kind == "thought" else answer
+        joiner = "\n" * (kind in self._spoken)
+
+        def write(text: str) -> None:
+            nonlocal joiner
+            if text:
+                self._spoken.add(kind)
+                sink(joiner + text)
+                joiner = ""
+
+        return write
+
+    def _text(self, kind: Kind, start: str = "") -> Reading[None]:
+        write = self._sink(kind)
+        write(start)
+        self.thinking = kind == "thought"
+        try:
+            yield from self.until(*self._body_ends, into=write)
+        except Ended:
+            if self.thinking and not self.cut_off:
+                self.out.flag("unclosed_reasoning")
+            raise
+        self.thinking = False
+
+    def _call(self) -> Reading[None]:
+        if not self.tool_parser:
+            yield from self._text("answer")
+            return
+        calls, before = self.tool_parser(self.out, self.start.tools), self.out.calls
+        calls.is_announced = True
+        is_cut_off = False
+        try:
+            yield from self.until(*self._body_ends, into=calls.feed)
+        except Ended:
+            is_cut_off = self.cut_off
+        calls.finish(cut_off=is_cut_off)
+        if self.out.calls == before and not is_cut_off:
+            self.out.flag("tool_call")
+
+    def closing(self) -> str:
+        self._times_closed += 1
+        # With tools the model may pick the next message, once; it could pick a thought again.
+        self.answering = not self.tool_parser or self._times_closed > 1
+        return self.form.separator + self._headers["answer"] * self.answering
+
+    def grammar(self, constraint: Constraint) -> Grammar:
+        form, schema = self.form, constraint.schema
+        content = Without(self._body_ends) if schema is None else JsonValue(schema)
+        if constraint.tools and not form.call:  # Calls are then part of the answer.
+            content = self.answer_grammar(constraint)
+        if self.answering:
+            return series(content, form.ending)
+        calls = self._calls_grammar(constraint)
+        choices = [calls] if calls else []
+        if not (calls and constraint.must_call):
+            more = maybe(series(form.separator, calls)) if calls and schema is None else ""
+            choices.append(series(self._headers["answer"], content, more))
+        end = self._between[0]
+        controls = [found[0] for tag in self._body_ends if (found := _FIRST_TAG.match(tag))]
+        thought = series(Thought(end, tuple(controls)), form.separator.partition(end)[2])
+        if not self.thinking:
+            thought = "" if self._times_closed else maybe(series(self._headers["thought"], thought))
+        return series(thought, one_of(*choices), form.ending)
+
+    def _calls_grammar(self, constraint: Constraint) -> Grammar:
+        if not (self.tool_parser and constraint.tools and self.form.call):
+            return ""
+        messages = (
+            fill(
+                self.form.call,
+                name=Name(tool.name),
+                calls=self.tool_parser.calls_grammar(
+                    replace(constraint, tools=(tool,), parallel=False)
+                ),
+            )
+            for tool in constraint.tools
+        )
+        call = Rule(one_of(*messages))
+        return series(call, Many(series(self.form.separator, call)) if constraint.parallel else "")

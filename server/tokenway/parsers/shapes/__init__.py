@@ -1,0 +1,1 @@
+"""One reader and one grammar for each shape that calls can have."""

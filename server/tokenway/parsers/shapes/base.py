@@ -1,0 +1,132 @@
+"""What every shape has: a block of calls, each with markup before and after its arguments."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+
+from tokenway.core.grammar import Grammar, Many, Rule, maybe, one_of, series
+from tokenway.parsers.constraint import Constraint, Signature
+from tokenway.parsers.declarations import PLACEHOLDER, CallFormat
+from tokenway.parsers.json_calls import JsonToolParser
+from tokenway.parsers.markup import Markup, fill, leading_space, tags
+from tokenway.parsers.scanner import Malformed, Reading
+from tokenway.parsers.value_grammars import Schemas
+
+_TAG = re.compile(r"[<\[].*[^\w\s]")
+_SHORTEST_OPENER = 3
+
+
+class Shape(ABC):
+    """Holds no state of an output, so all requests share one."""
+
+    def __init__(self, form: CallFormat, before: str, after: str, starts: Collection[str]) -> None:
+        """`before` and `after` surround what `read_body` reads, which has one of the `starts`."""
+        self.form = form
+        self.tail = Markup(after)
+        self.head = Markup(before, (*starts, *self.tail.first_tags))
+        opening, closing = form.block.split("{calls}")
+        if form.shape in ("json-array", "literal"):  # A list's brackets are tags of their own.
+            opening, closing = re.sub(r"\[\s*$", "\n[", opening), re.sub(r"^\s*\]", "]\n", closing)
+        self._opening, self._closing = tags(opening), tags(closing)
+        self._separators = tags(form.separator)
+        self._starts = self.head.first_tags[:1] if self.head.steps else list(starts)
+        first = [*self._opening, *self._starts, ""][0]
+        self.opener = first if len(first) >= _SHORTEST_OPENER else None
+        self.is_marked = bool(self.opener and _TAG.search(first))
+        """False if an answer could well start alike. Such a call must name one of the tools."""
+        self.closers = tuple(tag for tag in (*self.tail.first_tags, *self._closing) if tag[1:])
+        ends = (form.argument.partition("{value}")[2], form.string.partition("{value}")[2])
+        self.value_closers = tuple(end.partition("{key}")[0] for end in ends if end)
+
+    @abstractmethod
+    def read_body(self, parser: JsonToolParser, name: str, *, is_sure: bool) -> Reading[None]:
+        """Reads from the head to the tail, and starts and ends the call."""
+
+    @abstractmethod
+    def arguments_grammar(self, tool: Signature) -> Grammar: ...
+
+    def named_openers(self, names: Iterable[str]) -> list[str]:
+        """For a format that has no opener: how a call to each tool starts."""
+        pattern = self.form.block.replace("{calls}", self.form.call)
+        before, slot, after, *_ = PLACEHOLDER.split(pattern)
+        if self.opener or slot != "{name}" or not after.strip():
+            return []
+        return [before.lstrip() + name + after.rstrip() for name in names]
+
+    def read_block(self, parser: JsonToolParser) -> Reading[None]:
+        parser.closers, is_sure = self.closers, self.is_marked or parser.is_announced
+        for tag in self._opening:
+            yield from parser.expect(tag)
+        while True:
+            name = (yield from self.head.read(parser, parser.tools)).get("{name}", "")
+            if name and not is_sure and name not in parser.tools:
+                raise Malformed
+            yield from self.read_body(parser, name, is_sure=is_sure)
+            if self.form.use == "report":
+                parser.out.flag("tool_call")
+            if self.tail.first_tags:
+                first = yield from parser.skip_to(*self.tail.first_tags)
+                yield from self.tail.read(parser, parser.tools, after=first)
+            parser.unclaimed.clear()
+            # Once a list has held a call, the rest of it is no answer.
+            is_sure = is_sure or bool(self._closing)
+            if not (yield from self._is_another_call(parser)):
+                return
+
+    def _is_another_call(self, parser: JsonToolParser) -> Reading[bool]:
+        is_separated = False
+        while self._separators and (yield from parser.skip(*self._separators)):
+            is_separated = True
+            parser.unclaimed.clear()
+        if not self._closing and not self._opening and self.opener:
+            return False  # The next call is a block of its own.
+        ends = self._closing[:1]
+        marker = yield from parser.skip(*self._starts, *ends)
+        if marker in ends:
+            for tag in self._closing[1:]:
+                parser.unclaimed.clear()
+                yield from parser.expect(tag)
+            return False
+        parser.rewind()
+        if marker or (is_separated and not self._starts):
+            return True
+        if ends:
+            yield from parser.expect(*ends)
+        return False
+
+    def name_grammar(self, tool: Signature) -> Grammar:
+        return Schemas(tool).name(tool.name, '">')
+
+    def block_grammar(self, constraint: Constraint) -> Grammar:
+        """What follows the opener, or all of the block if there is none."""
+        form, opener = self.form, self.opener or ""
+        opening, closing = form.block.split("{calls}")
+        start, rest = self._call_grammar(constraint)
+        more = Many(series(form.separator, start, rest))
+        return series(
+            (opening + start).lstrip().removeprefix(opener),
+            rest,
+            more if constraint.parallel and form.parallel else "",
+            closing.rstrip(),
+            maybe("\n"),
+        )
+
+    def _call_grammar(self, constraint: Constraint) -> tuple[str, Grammar]:
+        """The text with which every call starts, and the rest."""
+        start = PLACEHOLDER.split(self.form.call)[0]
+        before, after = self.form.call.removeprefix(start).split("{arguments}")
+        calls = []
+        for tool in constraint.tools:
+            tool = tool.with_sorted_keys() if self.form.sorts_keys else tool
+            name = self.name_grammar(tool)
+            # A call without arguments may have one line break where others have two.
+            space = leading_space(after)
+            calls.append(
+                series(
+                    fill(before, name=name),
+                    self.arguments_grammar(tool),
+                    maybe(space) if self.form.argument else space,
+                    fill(after.lstrip(), name=name),
+                )
+            )
+        return start, Rule(one_of(*calls))

@@ -1,0 +1,91 @@
+"""The shape in which lists and objects are tags too, and the schema gives types at every depth.
+
+<call name="book"><guests>4</guests><dishes><item>soup</item></dishes></call>
+"""
+
+from tokenway.core.conversation import Json
+from tokenway.core.grammar import Grammar, one_of, series
+from tokenway.parsers.constraint import Signature
+from tokenway.parsers.json_calls import JsonToolParser
+from tokenway.parsers.literals import DEEPEST
+from tokenway.parsers.markup import fill
+from tokenway.parsers.scanner import Malformed, Reading
+from tokenway.parsers.shapes.tagged import Tagged
+from tokenway.parsers.value_grammars import Values, scalar
+from tokenway.parsers.values import Place, write_key
+
+_EMPTY = {"array": "[]", "object": "{}", "null": "null"}
+
+
+class NestedTags(Tagged):
+    def read_value(
+        self, parser: JsonToolParser, key: str, label: str | None, place: Place, depth: int = 0
+    ) -> Reading[None]:
+        types, end = place.types, self.end_markup.first_tags[0]
+        parser.unclaimed.clear()
+        marker = None if types == {"string"} else (yield from parser.skip(self.start, end))
+        empty = None if "string" in types else next((t for t in _EMPTY if t in types), None)
+        if marker == self.start:
+            yield from self._read_children(parser, place, depth + 1)
+        elif marker and empty:
+            parser.arguments(_EMPTY[empty])
+        else:
+            parser.rewind()
+            yield from super().read_value(parser, key, label, place)
+            return
+        yield from self.end_markup.read(parser, after=end)
+        parser.unclaimed.clear()
+
+    def _read_children(self, parser: JsonToolParser, place: Place, depth: int) -> Reading[None]:
+        """From after the first one's first tag to after that of their parent's closing."""
+        if depth > DEEPEST:
+            raise Malformed
+        key, _ = yield from self.read_key(parser)
+        containers = place.types & {"array", "object"}
+        is_list = containers == {"array"} if len(containers) == 1 else key == self.form.item
+        count = 0
+        while True:
+            if is_list:
+                parser.arguments(", " if count else "[")
+            else:
+                write_key(parser, key, is_first=not count)
+            child = place.element(count) if is_list else place.member(key)
+            yield from self.read_value(parser, key, None, child, depth)
+            count += 1
+            if (yield from parser.skip_to(self.start, self.end_markup.first_tags[0])) != self.start:
+                break
+            key, _ = yield from self.read_key(parser)
+        parser.arguments("]" if is_list else "}")
+
+    def arguments_grammar(self, tool: Signature) -> Grammar:
+        values = _NestedValues(tool, self)
+        return values.arguments(values.member, self.form.argument_separator)
+
+
+class _NestedValues(Values):
+    def __init__(self, tool: Signature, shape: NestedTags) -> None:
+        super().__init__(tool)
+        self._shape = shape
+
+    def member(self, key: str | None, schema: Json, path: str) -> Grammar:
+        shape = self._shape
+        name, end, rest = shape.closing_grammar(self, key, path)
+        kinds, choices = self.kinds(schema), []
+        for kind in kinds:
+            if kind["type"] == "string":
+                # Where the value could also be a list or an object, a tag would make it one.
+                is_only_text = all(other["type"] == "string" for other in kinds)
+                choices.append(self.raw_string(kind, path, end, *[shape.start] * (not is_only_text)))
+            elif kind["type"] in ("object", "array"):
+                choices.append(series(self.shared_container(kind, path), end))
+            else:
+                choices.append(series(scalar(kind), end))
+        return series(fill(shape.opening, key=name), one_of(*choices), rest)
+
+    def container(self, kind: Json, path: str) -> Grammar:
+        form = self._shape.form
+        if kind["type"] == "object":
+            return self.members(kind, path, self.member, form.argument_separator)
+        return self.elements(
+            kind, path, lambda item, at: self.member(form.item, item, at), form.argument_separator
+        )

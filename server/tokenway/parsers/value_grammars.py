@@ -1,0 +1,214 @@
+"""Grammars for values that are not written as JSON, from a schema in the plain form."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from tokenway.core.conversation import Json
+from tokenway.core.grammar import (
+    Grammar,
+    JsonValue,
+    Literal,
+    Many,
+    Maybe,
+    Pattern,
+    Rule,
+    Until,
+    Without,
+    maybe,
+    one_of,
+    series,
+)
+from tokenway.parsers.constraint import Signature
+from tokenway.parsers.literals import PYTHON_WORDS
+from tokenway.parsers.scanner import LONGEST_NAME
+from tokenway.schemas.lookup import TYPE_NAMES
+from tokenway.schemas.parts import Fault
+from tokenway.schemas.soundness import options
+
+Member = Callable[[str | None, Json, str], Grammar]
+"""From a key (None for any), its schema and its path."""
+
+FREE_KEY = Pattern(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+_ANY_KIND: list[Json] = [
+    *({"type": kind} for kind in ("string", "number", "boolean", "null")),
+    {"type": "array", "items": {}},
+    {"type": "object", "properties": {}, "required": [], "additionalProperties": {}},
+]
+_PYTHON_SPELLINGS = {word: python for python, word in PYTHON_WORDS.items()}
+_COMMA, _COLON = series(",", Maybe(" ")), series(":", Maybe(" "))
+_IN_QUOTES = Without(("'", "\\", "\n", "\r"))
+_IN_SINGLE_QUOTES = series(
+    "'", _IN_QUOTES, Many(series(Pattern(r"""\\[\\'"nrt]"""), _IN_QUOTES)), "'"
+)
+
+
+def _schema_of(value: Any) -> Json:
+    """The schema that only this value fits."""
+    if isinstance(value, list):
+        items = list(map(_schema_of, value))
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    if isinstance(value, dict):
+        members = {key: _schema_of(item) for key, item in value.items()}
+        closed = {"required": list(value), "additionalProperties": False}
+        return {"type": "object", "properties": members, **closed}
+    return {"type": TYPE_NAMES[type(value)], "enum": [value]}
+
+
+def scalar(kind: Json) -> Grammar:
+    """A number, a boolean or null, in JSON's or Python's spelling."""
+    if "enum" in kind:
+        words = [json.dumps(kind["enum"][0])]
+    elif kind["type"] in ("boolean", "null"):
+        words = ["null"] if kind["type"] == "null" else ["true", "false"]
+    else:
+        return JsonValue(kind)
+    return one_of(*words, *(_PYTHON_SPELLINGS[w] for w in words if w in _PYTHON_SPELLINGS))
+
+
+class Schemas:
+    """The parts of one tool's grammar that every spelling of values has."""
+
+    def __init__(self, tool: Signature) -> None:
+        self.tool = tool
+        self.definitions: Json = tool.parameters.get("$defs", {})
+
+    def kinds(self, schema: Json) -> list[Json]:
+        """The schema's alternatives, each with one type, and with one value if it is an enum."""
+        found: list[Json] = []
+        for option in options(schema, self.definitions):
+            if "enum" in option:
+                found += map(_schema_of, option["enum"])
+            else:
+                found += [option] if "type" in option else _ANY_KIND
+        return found
+
+    def name(self, text: str, banned: str, path: str = "#") -> Grammar:
+        """A tool's name or a key, which a reader would end at any of the banned characters."""
+        is_whole = text == text.strip() and not re.search(f"[{re.escape(banned)}\n]", text)
+        if not is_whole or not 0 < len(text) <= LONGEST_NAME:
+            cause = "this model's call format cannot spell such a name"
+            raise self.tool.refusal(Fault("name", path, cause))
+        return Literal(text)
+
+    def arguments(self, member: Member, separator: Grammar) -> Grammar:
+        objects = [kind for kind in self.kinds(self.tool.parameters) if kind["type"] == "object"]
+        if not objects:
+            raise self.tool.refusal(Fault("type", "#", "arguments are an object"))
+        return one_of(*(self.members(kind, "#", member, separator) for kind in objects))
+
+    def members(self, kind: Json, path: str, member: Member, separator: Grammar) -> Grammar:
+        for keyword in kind.keys() & {"minProperties", "maxProperties"}:
+            cause = "this model's call format cannot count parameters"
+            self.tool.give_up(Fault(keyword, path, cause))
+        if not kind["properties"] and (extra := kind["additionalProperties"]) is not False:
+            one = Rule(member(None, extra, f"{path}/additionalProperties"))
+            return Maybe(series(one, Many(series(separator, one))))
+        # From the last: `first` is what may follow when none has been written, `rest` otherwise.
+        required = set(kind["required"])
+        first: Grammar = ""
+        rest: Grammar = ""
+        for key, schema in reversed(kind["properties"].items()):
+            one = Rule(member(key, schema, f"{path}/properties/{key}"))
+            if key in required:
+                first, rest = series(one, rest), Rule(series(separator, one, rest))
+            else:
+                first = Rule(one_of(series(one, rest), first))
+                rest = Rule(series(Maybe(series(separator, one)), rest))
+        return first
+
+    def elements(
+        self, kind: Json, path: str, element: Callable[[Json, str], Grammar], separator: Grammar
+    ) -> Grammar:
+        fewest, most = kind.get("minItems", 0), kind.get("maxItems")
+        head = [element(item, f"{path}/prefixItems") for item in kind.get("prefixItems", ())]
+        rest: Grammar = ""
+        if kind["items"] is not False:
+            item = Rule(element(kind["items"], f"{path}/items"))
+            head = head or [item]
+            left = None if most is None else max(0, most - len(head))
+            rest = Many(series(separator, item), max(0, fewest - len(head)), left)
+        for place in reversed(range(len(head[:most]))):
+            more = series(separator if place else "", head[place], rest)
+            rest = Rule(more if place < fewest else maybe(more))
+        return "" if most == 0 else rest
+
+    def raw_string(self, kind: Json, path: str, end: str, *without: str) -> Grammar:
+        """With its end."""
+        if "enum" in kind:
+            (text,) = kind["enum"]
+            if any(marker.strip() in text for marker in (end, *without)):
+                cause = "a value holds this model's closing tag"
+                raise self.tool.refusal(Fault("enum", path, cause))
+            return series(Literal(text), end)
+        if "pattern" in kind:
+            cause = "this model writes strings raw, where no `pattern` or `format` can be held to"
+            self.tool.give_up(Fault("pattern", path, cause))
+        return Until(end, kind.get("minLength", 0), kind.get("maxLength"), without)
+
+
+class Values(Schemas, ABC):
+    """For spellings in which a value holds others, so that a schema can refer to itself."""
+
+    def __init__(self, tool: Signature) -> None:
+        super().__init__(tool)
+        self._rules: dict[int, tuple[Json, Rule]] = {}
+        self._unbuilt: list[tuple[Json, str, Rule]] = []
+        self._is_building = False
+
+    @abstractmethod
+    def container(self, kind: Json, path: str) -> Grammar:
+        """An object or an array."""
+
+    def shared_container(self, kind: Json, path: str) -> Grammar:
+        """Built once for each schema, and in turn, since references can lead arbitrarily deep."""
+        if id(kind) not in self._rules:
+            self._rules[id(kind)] = (kind, Rule())
+            self._unbuilt.append((kind, path, self._rules[id(kind)][1]))
+        if not self._is_building:
+            self._is_building = True
+            while self._unbuilt:
+                schema, where, rule = self._unbuilt.pop()
+                rule.body = self.container(schema, where)
+            self._is_building = False
+        return self._rules[id(kind)][1]
+
+
+class LiteralValues(Values):
+    """As `LiteralReader` reads them: Python, or bare keys with strings between two markers."""
+
+    def __init__(self, tool: Signature, string: str = "") -> None:
+        super().__init__(tool)
+        self._opening, _, self._closing = string.partition("{value}")
+
+    def value(self, schema: Json, path: str) -> Grammar:
+        return one_of(*(self.of_kind(kind, path) for kind in self.kinds(schema)))
+
+    def of_kind(self, kind: Json, path: str) -> Grammar:
+        if kind["type"] in ("object", "array"):
+            return self.shared_container(kind, path)
+        return self._string(kind, path) if kind["type"] == "string" else scalar(kind)
+
+    def _string(self, kind: Json, path: str) -> Grammar:
+        if self._opening:
+            return series(self._opening, self.raw_string(kind, path, self._closing))
+        if "enum" in kind:
+            (text,) = kind["enum"]
+            is_plain = re.fullmatch(r"[\w .,:/-]*", text)
+            return one_of(JsonValue({"enum": [text]}), *[Literal(f"'{text}'")] * bool(is_plain))
+        # Lengths and patterns are held to in JSON's spelling, which is Python's too.
+        return one_of(JsonValue(kind), *[_IN_SINGLE_QUOTES] * (kind.keys() == {"type"}))
+
+    def container(self, kind: Json, path: str) -> Grammar:
+        if kind["type"] == "array":
+            return series("[", self.elements(kind, path, self.value, _COMMA), "]")
+        return series("{", self.members(kind, path, self._member, _COMMA), "}")
+
+    def _member(self, key: str | None, schema: Json, path: str) -> Grammar:
+        if self._opening:
+            name = FREE_KEY if key is None else self.name(key, ":'\"}", path)
+        else:
+            name = self._string({"type": "string"} if key is None else _schema_of(key), path)
+        return series(name, _COLON, self.value(schema, path))
