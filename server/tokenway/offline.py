@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, cast
 
-from tokenway.config.settings import FormatSettings, Limits
+from tokenway.config.settings import FormatSettings, PipelineSettings
+from tokenway.core.errors import SetupError
 from tokenway.core.events import Call, FinishReason, fold
 from tokenway.formats.model_format import ModelFormat
-from tokenway.formats.reader import Reader
-from tokenway.pipeline.checks import check_ids, check_task
-from tokenway.pipeline.prompts import Prompt, PromptBuilder, Window
+from tokenway.gateway.callers import Caller
+from tokenway.gateway.catalogue import Catalogue
+from tokenway.gateway.prepare import Prepared, prepare
+from tokenway.pipeline.checks import check_ids
+from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.task import Task
-from tokenway.protocols.decoding import decode_json, validate
+from tokenway.protocols.decoding import decode_json
 from tokenway.protocols.endpoints import CHAT
 from tokenway.protocols.tokenizer import rendered
 
@@ -22,6 +25,8 @@ from tokenway.protocols.tokenizer import rendered
 class Rendered:
     token_ids: list[int]
     prompt: str
+    adjusted: list[str] = field(default_factory=list)
+    """The fields that the server would name in `x-tokenway-adjusted`."""
 
 
 @dataclass(frozen=True)
@@ -31,48 +36,50 @@ class Reply:
     tool_calls: list[Call]
     finish_reason: FinishReason
     malformed: list[str]
+    adjusted: list[str] = field(default_factory=list)
 
 
 class ChatFormat:
     """A model's template and parsers. Requests are chat-completions bodies."""
 
-    def __init__(self, model: ModelFormat) -> None:
+    def __init__(self, model: ModelFormat, *, strict: bool = False) -> None:
         self._model = model
+        settings = PipelineSettings(model=model.files.name, strict=strict)
+        self._catalogue = Catalogue.without_engine(settings, model)
 
     @property
     def stop_token_ids(self) -> list[int]:
         return sorted(self._model.stop_ids)
 
     def render(self, request: Mapping[str, Any]) -> Rendered:
-        result = rendered(self._model, self._build(request)[1])
-        return Rendered(list(result["token_ids"]), result["prompt"])
+        prepared, _, prompt = self._prepare(request)
+        result = rendered(self._model, prompt)
+        return Rendered(list(result["token_ids"]), result["prompt"], prepared.adjustments.fields)
 
     def parse(self, request: Mapping[str, Any], token_ids: Iterable[int]) -> Reply:
         """Reads the ids sampled for a request. Without a stop token, they count as cut off."""
-        task, prompt = self._build(request)
+        prepared, task, prompt = self._prepare(request)
         ids = [int(id) for id in token_ids]
         check_ids(ids, self._model, "token_ids")
-        stop_ids = self._model.stop_ids.union(task.sampling.get("stop_token_ids", ()))
-        reader = Reader(self._model, prompt.conversation, prompt.ids, task.rules, stop_ids)
+        reader = prepared.served.pipeline.readers(task, prepared.adjustments)(prompt)
         finish = reader.finish(cut_off=not any(map(reader.feed, ids)))
-        answer = fold(reader.out.take())
+        answer = fold(task.shown(reader.out.take()))
         return Reply(
             answer.reasoning,
             answer.content,
             answer.tool_calls,
             finish.reason,
             list(finish.malformed),
+            prepared.adjustments.fields,
         )
 
-    def _build(self, request: Mapping[str, Any]) -> tuple[Task, Prompt]:
-        limits = Limits()
+    def _prepare(self, request: Mapping[str, Any]) -> tuple[Prepared, Task, Prompt]:
         # By way of JSON, so that the request is checked exactly as one from the network is.
-        raw = decode_json(json.dumps(dict(request)).encode(), limits)
-        task = CHAT.to_task(validate(CHAT.schema, raw, limits), self._model)
-        check_task(task, self._model, limits)
-        length = None if task.truncation in (None, "disabled") else self._model.context_length
-        window = Window(length, task.sampling.get("max_tokens"), task.truncation or "disabled")
-        return task, PromptBuilder(self._model).build(task, window)[0]
+        raw = decode_json(json.dumps(dict(request)).encode(), self._catalogue.limits)
+        prepared = prepare(self._catalogue, CHAT, raw, Caller())
+        task = cast(Task, prepared.task)
+        # The caller's own engine may have a longer context than the model's files say.
+        return prepared, task, prepared.prompt(must_fit=task.truncation in ("auto", "middle"))
 
 
 def load(
@@ -83,6 +90,7 @@ def load(
     tool_call_parser: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    strict: bool = False,
 ) -> ChatFormat:
     """Loads a hub model or a folder. The options mean what the flags of the same names do."""
     settings = FormatSettings(
@@ -93,4 +101,7 @@ def load(
         revision=revision,
         trust_remote_code=trust_remote_code,
     )
-    return ChatFormat(ModelFormat(settings))
+    loaded = ModelFormat(settings)
+    if not loaded.has_template:
+        raise SetupError(f"{settings.model} has no chat template. Give one as `chat_template`.")
+    return ChatFormat(loaded, strict=strict)

@@ -12,10 +12,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from tests.support.gateway import events_of, in_thread, wait_for
 from tests.support.requests import THINK, assistant, call, tool, user
-from tokenway.config.settings import Settings
+from tokenway.config.sources import Sources
 from tokenway.core.errors import SetupError, Unauthorized
 from tokenway.core.logs import JsonFormatter
-from tokenway.http.keys import Keys
+from tokenway.gateway.callers import Callers
 
 CHAT = "/v1/chat/completions"
 KEYS = {"api_key": ["first-key", "second-key"]}
@@ -71,41 +71,43 @@ def test_a_key_may_come_in_either_header(gateway, headers, status):
     )
 
 
+def callers_with(key_file):
+    return Callers(Sources({"model": "m", "api_key_file": key_file}).load().keys)
+
+
 def test_keys_come_from_flags_the_variable_and_a_file_as_people_save_it(tmp_path, monkeypatch):
     path = tmp_path / "keys"
     path.write_bytes(b"\xef\xbb\xbfone\r\n\r\n# a comment\r\n two \r\n")
     monkeypatch.setenv("TOKENWAY_API_KEY", "three, four")
-    keys = Keys(Settings(model="m", api_key_file=path))
-    assert (
-        len({keys.owner([(b"x-api-key", key)]) for key in (b"one", b"two", b"three", b"four")}) == 4
-    )
+    keys = callers_with(path)
+    assert len({keys.identify([key]) for key in (b"one", b"two", b"three", b"four")}) == 4
     for wrong in (b"", b"# a comment"):
         with pytest.raises(Unauthorized):
-            keys.owner([(b"x-api-key", wrong)])
+            keys.identify([wrong])
 
 
 @pytest.mark.parametrize("between", [b"\n", b"\r\n", b""])
 def test_no_comment_in_a_key_file_is_a_key_or_part_of_one(tmp_path, between):
     path, mark = tmp_path / "keys", b"\xef\xbb\xbf"
     path.write_bytes(mark + b"sk-a#1" + between + mark + b"# second file\nsk-c # carol\n")
-    keys = Keys(Settings(model="m", api_key_file=path))
-    assert keys.owner([(b"x-api-key", b"sk-a#1")]) != keys.owner([(b"x-api-key", b"sk-c")])
+    keys = callers_with(path)
+    assert keys.identify([b"sk-a#1"]) != keys.identify([b"sk-c"])
     for wrong in (mark + b"# second file", b"# second file", b"sk-c # carol"):
         with pytest.raises(Unauthorized):
-            keys.owner([(b"x-api-key", wrong)])
+            keys.identify([wrong])
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
 def test_a_key_file_in_another_encoding_is_refused(tmp_path, encoding):
     (tmp_path / "keys").write_text("# Zoë\nsk-a\n", encoding)
     with pytest.raises(SetupError, match="Save it as UTF-8"):
-        Keys(Settings(model="m", api_key_file=tmp_path / "keys"))
+        callers_with(tmp_path / "keys")
 
 
 def test_an_empty_key_file_does_not_open_the_server(tmp_path):
     (tmp_path / "keys").write_text("\n")
     with pytest.raises(SetupError, match="holds no API key"):
-        Keys(Settings(model="m", api_key_file=tmp_path / "keys"))
+        callers_with(tmp_path / "keys")
 
 
 def test_cors_is_off_unless_configured(gateway):

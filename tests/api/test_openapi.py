@@ -6,7 +6,9 @@ from schemathesis import GenerationMode
 
 from tests.support.gateway import NAME
 
+POOLING = ["/v1/embeddings", "/v1/rerank"]
 POSTS = [
+    *POOLING,
     "/v1/chat/completions",
     "/v1/chat/completions/render",
     "/v1/completions",
@@ -16,6 +18,7 @@ POSTS = [
     "/tokenize",
     "/detokenize",
 ]
+NEEDED = {"messages", "input", "prompt", "tokens", "max_tokens", "query", "documents"}
 
 
 @pytest.fixture
@@ -27,7 +30,7 @@ def test_every_body_is_described(client):
     paths = client.http.get("/openapi.json").json()["paths"]
     assert {
         path for path, methods in paths.items() if "requestBody" in methods.get("post", {})
-    } == set(POSTS)
+    } == {*POSTS, "/v2/rerank", "/rerank"}
     assert client.status("/docs") == 200
 
 
@@ -36,9 +39,12 @@ def test_every_body_is_described(client):
     [
         *(("POST", path, mode) for path in POSTS for mode in GenerationMode),
         ("GET", "/v1/models/{id}", GenerationMode.POSITIVE),
+        *(("GET", "/v1/usage", mode) for mode in GenerationMode),
     ],
 )
-def test_schemathesis_finds_no_server_error(client, method, path, mode):
+def test_schemathesis_finds_no_server_error(gateway, client, method, path, mode):
+    if path in POOLING:
+        client = gateway("v32", runner="pooling")
     operation = schemathesis.openapi.from_url(f"{client.url}/openapi.json")[path][method]
 
     @settings(max_examples=25)
@@ -46,7 +52,7 @@ def test_schemathesis_finds_no_server_error(client, method, path, mode):
     def check(case, random):
         if isinstance(case.body, dict):
             # Most requests would otherwise end at the model's name, or at the first bad option.
-            optional = set(case.body) - {"messages", "input", "prompt", "tokens", "max_tokens"}
+            optional = set(case.body) - NEEDED
             case.body = {
                 k: v for k, v in case.body.items() if k not in optional or random.random() < 0.3
             }

@@ -1,21 +1,18 @@
-import asyncio
 import json
 import signal
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from resource import RLIMIT_FSIZE, setrlimit
 
 import pytest
 
 from tests.support import models
 from tests.support.engine import ScriptedEngine
-from tests.support.gateway import TOKENWAY, wait_for
+from tests.support.gateway import TOKENWAY, run_batch, wait_for
 from tests.support.replica import POISON, FakeReplica
 from tests.support.requests import user
-from tokenway.config.settings import BatchSettings
+from tokenway.config.settings import PipelineSettings
 from tokenway.core.errors import SetupError, Unavailable
-from tokenway.gateway.batch import Batch
-from tokenway.pipeline.core import Pipeline
 
 
 def line(custom_id, url="/v1/chat/completions", **body):
@@ -34,17 +31,16 @@ def results(path):
 
 @pytest.fixture
 def run(tmp_path):
-    def run_batch(content, *scripts):
+    def run_lines(content, *scripts):
         source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
         source.write_bytes(content if isinstance(content, bytes) else "\n".join(content).encode())
-        settings, model = BatchSettings(model="m"), models.model("qwen")
+        settings, model = PipelineSettings(model="m"), models.model("qwen")
         engine = ScriptedEngine(settings, model)
         engine.play(*scripts)
-        with closing(Batch(source, target, settings)) as batch:
-            asyncio.run(batch.run(Pipeline(settings, model, engine), 1, lambda: None))
+        run_batch(engine, source, target)
         return results(target)
 
-    return run_batch
+    return run_lines
 
 
 def test_each_line_gets_its_protocols_reply(run):

@@ -9,9 +9,9 @@ import pytest
 from tests.support import models
 from tests.support.gateway import TOKENWAY
 from tests.support.requests import user
-from tokenway.cli.flags import read_settings
-from tokenway.cli.main import parse_arguments
-from tokenway.config.settings import BatchSettings, Settings
+from tokenway.cli.main import parse_arguments, sources_of
+from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS
+from tokenway.config.settings import BatchOptions
 from tokenway.core.errors import SetupError
 from tokenway.formats import report
 
@@ -88,10 +88,9 @@ def test_flags_win_over_variables_and_the_rest_goes_to_the_engine(monkeypatch):
         "UPSTREAM": "http://a,http://b",
     }.items():
         monkeypatch.setenv(f"TOKENWAY_{name}", value)
-    settings = read_settings(
-        Settings, parse_arguments(["serve", "--port", "2", "--", "--port", "3"])
-    )
-    assert (settings.model, settings.port, settings.replay, settings.engine_args) == (
+    config = sources_of(parse_arguments(["serve", "--port", "2", "--", "--port", "3"])).load()
+    (settings,) = config.models
+    assert (settings.model, config.server.port, settings.replay, settings.engine_args) == (
         "m",
         2,
         True,
@@ -100,12 +99,12 @@ def test_flags_win_over_variables_and_the_rest_goes_to_the_engine(monkeypatch):
     assert [url.host for url in settings.upstream] == ["a", "b"]
     monkeypatch.setenv("TOKENWAY_PORT", "tcp://somewhere")
     with pytest.raises(SetupError, match="TOKENWAY_PORT"):
-        read_settings(Settings, parse_arguments(["serve"]))
+        sources_of(parse_arguments(["serve"])).load()
 
 
 def test_the_docs_name_every_flag():
     docs = "".join(path.read_text(encoding="utf-8") for path in (models.ROOT / "docs").glob("*.md"))
-    names = {*Settings.model_fields, *BatchSettings.model_fields} - {"model", "engine_args"}
+    names = {*MODEL_FIELDS, *SERVER_FIELDS, *BatchOptions.model_fields} - {"model", "engine_args"}
     assert [name for name in names if f"`--{name.replace('_', '-')}" not in docs] == []
 
 

@@ -16,7 +16,8 @@ from tests.support.gateway import events_of, in_thread
 from tests.support.requests import WEATHER, hermes, user
 from tokenway import plugins
 from tokenway.cli.main import build_parser
-from tokenway.config.settings import BatchSettings, Settings
+from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS
+from tokenway.config.settings import BatchOptions
 from tokenway.core import metrics
 
 VALUES = Path(__file__).parents[2] / "deploy/helm/tokenway/values.yaml"
@@ -97,6 +98,9 @@ def _python():
     for module in (tokenway, plugins):
         for key in module.__all__:
             name, value = f"python {module.__name__}.{key}", getattr(module, key)
+            if not callable(value):  # A union of types.
+                yield name
+                continue
             yield from (_class if inspect.isclass(value) else _signature)(name, value)
 
 
@@ -107,8 +111,8 @@ def _command_line():
             for flag in action.option_strings:
                 yield f"flag {command} {flag}"
                 yield from (f"flag {command} {flag} {choice}" for choice in action.choices or ())
-    for settings in (Settings, BatchSettings):
-        yield from (f"variable TOKENWAY_{name.upper()}" for name in settings.model_fields)
+    for name in (*MODEL_FIELDS, *SERVER_FIELDS, *BatchOptions.model_fields):
+        yield f"variable TOKENWAY_{name.upper()}"
 
 
 def _metrics():

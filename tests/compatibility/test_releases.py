@@ -1,9 +1,7 @@
 """Each folder beside this file holds what one release offered, and files that it wrote."""
 
-import asyncio
 import json
 import shutil
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,10 +9,9 @@ import pytest
 from tests.compatibility.surface import surface
 from tests.support import models
 from tests.support.engine import ScriptedEngine
+from tests.support.gateway import run_batch
 from tests.support.requests import THINK, user
-from tokenway.config.settings import BatchSettings
-from tokenway.gateway.batch import Batch
-from tokenway.pipeline.core import Pipeline
+from tokenway.config.settings import PipelineSettings
 
 RELEASES = [Path(__file__).parent / commit for commit in ("4cead91",)]
 
@@ -33,11 +30,10 @@ def test_its_batch_output_is_resumed(release, tmp_path):
     """The release ran all lines but the last. Among them are bad ones, with and without an id."""
     target = Path(shutil.copy(release / "batch-output.jsonl", tmp_path))
     written = target.read_bytes()
-    settings, model = BatchSettings(model="m"), models.model("qwen")
+    settings, model = PipelineSettings(model="m"), models.model("qwen")
     engine = ScriptedEngine(settings, model)
     engine.play("Hello")
-    with closing(Batch(release / "batch-input.jsonl", target, settings)) as batch:
-        asyncio.run(batch.run(Pipeline(settings, model, engine), 1, lambda: None))
+    run_batch(engine, release / "batch-input.jsonl", target)
     assert target.read_bytes().startswith(written)
     added = json.loads(target.read_bytes().removeprefix(written))
     assert (added["custom_id"], added["response"]["status_code"]) == ("last", 200)

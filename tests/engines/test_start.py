@@ -8,7 +8,7 @@ from tests.support.engine import ScriptedEngine
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.errors import SetupError
 from tokenway.engines import choose
-from tokenway.pipeline import core
+from tokenway.gateway import loading
 
 
 def test_an_engine_that_fails_to_start_is_closed(monkeypatch):
@@ -21,13 +21,9 @@ def test_an_engine_that_fails_to_start_is_closed(monkeypatch):
         async def close(self):
             closed.append(self)
 
-    async def run():
-        async with core.open_pipeline(PipelineSettings(model=models.folder("qwen"))):
-            pass
-
-    monkeypatch.setattr(core, "create_engine", Failing)
+    monkeypatch.setattr(loading, "create_engine", Failing)
     with pytest.raises(SetupError, match="Out of memory"):
-        asyncio.run(run())
+        asyncio.run(loading.Loader().load([PipelineSettings(model=models.folder("qwen"))]))
     assert len(closed) == 1
 
 

@@ -6,6 +6,7 @@ import pytest
 import tokenway
 from tests.golden.cases import GOLDEN, cases, model_of, request_of
 from tests.support import models
+from tokenway.core.adjustments import Adjustments
 from tokenway.formats.detect import choose_template
 from tokenway.protocols.chat.convert import to_task
 from tokenway.protocols.chat.request import ChatBody
@@ -42,7 +43,7 @@ def test_what_the_template_refuses_is_refused_in_its_words(case):
 
 def written(template, request):
     model = models.model("qwen3")
-    conversation = to_task(ChatBody.model_validate(request), model).source
+    conversation = to_task(ChatBody.model_validate(request), model, Adjustments()).source
     return unguard(template.render(model.guard.conversation(conversation)))
 
 

@@ -9,7 +9,7 @@ from tests.support.gateway import serve, wait_for
 from tests.support.replica import FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import user
-from tokenway.config.settings import Settings
+from tokenway.config.sources import Sources
 from tokenway.http import workers
 
 TEXT = "One two three four five six seven eight nine ten"
@@ -68,8 +68,9 @@ def test_listening_beyond_loopback_without_a_key_is_warned_of(monkeypatch, caplo
     listener = MagicMock()
     listener.__enter__().getsockname.return_value = ("0.0.0.0", 8000)
     monkeypatch.setattr(workers, "bind", lambda settings: listener)
-    monkeypatch.setattr(workers, "run", lambda settings, listener: None)
-    workers.serve(Settings(model="m", api_key=["k"]))
+    monkeypatch.setattr(workers, "run", lambda sources, config, listener: None)
+    closed, open_to_all = Sources({"model": "m", "api_key": ["k"]}), Sources({"model": "m"})
+    workers.serve(closed, closed.load())
     assert "without an API key" not in caplog.text
-    workers.serve(Settings(model="m"))
+    workers.serve(open_to_all, open_to_all.load())
     assert "without an API key" in caplog.text

@@ -3,6 +3,8 @@
 import asyncio
 from itertools import count, repeat
 
+import numpy as np
+
 from tokenway.core.sampling import Logprob
 from tokenway.engines.base import Engine, Step
 
@@ -70,6 +72,12 @@ class ScriptedEngine(Engine):
         finally:
             self.running -= 1
             self.aborted += not finish
+
+    async def pool(self, request):
+        """Made up, but different for every input."""
+        self.requests.append(request)
+        vectors = [np.random.default_rng([*input.ids]).random(8, "f") for input in request.inputs]
+        return [vector / np.linalg.norm(vector) for vector in vectors]
 
 
 def _scores(ids, top):

@@ -3,13 +3,14 @@
 import asyncio
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import anthropic
@@ -17,14 +18,22 @@ import httpx
 import openai
 import psutil
 import uvloop
+import yaml
 
 from tests.support import models
 from tests.support.engine import ScriptedEngine
 from tests.support.requests import user
-from tokenway.config.settings import Settings
+from tokenway.config.server_settings import ServerSettings
+from tokenway.config.sources import Config, Sources
 from tokenway.engines.upstream.pool import Pool
+from tokenway.gateway.batch import Batch
+from tokenway.gateway.callers import Callers
+from tokenway.gateway.catalogue import Catalogue, ServedModel
+from tokenway.gateway.gateway import Gateway
+from tokenway.gateway.ledger import Ledger
+from tokenway.gateway.store.choose import create_store
 from tokenway.http.server import Server, bind
-from tokenway.pipeline.core import Pipeline
+from tokenway.pipeline.pipeline import Pipeline
 
 NAME = "test-model"
 TOKENWAY = [sys.executable, "-m", "tokenway"]
@@ -91,20 +100,49 @@ class Client:
     def chunks(self, **body):
         return events_of(self.try_chat(stream=True, stream_options={"include_usage": True}, **body))
 
-    def metric(self, series):
+    def metric(self, selector):
+        """The sum of the series whose names start so, and that have at least these labels."""
+        name, labels = selector.partition("{")[0], re.findall(r'\w+="[^"]*"', selector)
         lines = self.http.get("/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(series))
+        return sum(
+            float(line.split()[-1])
+            for line in lines
+            if line.startswith(name) and all(label in line for label in labels)
+        )
+
+
+def gateway_around(engine, config=None):
+    """A gateway with one model. Open its ledger before it serves."""
+    config = config or Config(ServerSettings(), [engine.settings])
+    served = ServedModel.of(Pipeline(engine.settings, engine.model, engine))
+    callers = Callers(config.keys, share_prefix_cache=config.server.share_prefix_cache)
+    return Gateway(Catalogue([served]), callers, Ledger(create_store(None)))
+
+
+def run_batch(engine, source, target):
+    async def run(batch):
+        gateway = gateway_around(engine)
+        await gateway.ledger.open()
+        try:
+            await batch.run(gateway, 1, lambda: None)
+        finally:
+            await gateway.ledger.close()
+
+    with closing(Batch(source, target, engine.settings)) as batch:
+        asyncio.run(run(batch))
 
 
 @contextmanager
 def in_thread(family, **options):
-    """Yields a `Client`. Options are `Settings` fields; the engine is scripted or a pool."""
-    settings = Settings(model=models.folder(family), served_model_name=NAME, port=0, **options)
-    formats = ("chat_template", "reasoning_parser", "tool_call_parser")
+    """Yields a `Client`. Options are flags, as fields; the engine is scripted or a pool."""
+    flags = {"model": models.folder(family), "served_model_name": NAME, "port": 0, **options}
+    config = Sources(flags).load()
+    (settings,) = config.models
+    formats = ("chat_template", "reasoning_parser", "tool_call_parser", "runner")
     model = models.model(family, **{name: options[name] for name in formats if name in options})
     engine = (Pool if settings.upstream else ScriptedEngine)(settings, model)
-    server = Server(settings, Pipeline(settings, model, engine))
-    listener = bind(settings)
+    gateway = gateway_around(engine, config)
+    server, listener = Server(config.server, gateway), bind(config.server)
     client = Client(listener.getsockname()[1], *options.get("api_key", ())[:1])
     client.engine, client.server = engine, server
     loop = uvloop.new_event_loop()
@@ -112,9 +150,11 @@ def in_thread(family, **options):
 
     def run():
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(gateway.ledger.open())
             runner.run(engine.start())
             runner.run(server.serve([listener]))
             runner.run(engine.close())
+            runner.run(gateway.ledger.close())
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
@@ -198,3 +238,12 @@ def serve(model, *flags, environment=None):
         NAME,
     ]
     return Process([*command, *flags], port, environment)
+
+
+def serve_config(path, config, *flags, environment=None):
+    """Writes the file, and starts `tokenway serve --config`. Call `wait()` on the result."""
+    path.write_text(yaml.safe_dump(config))
+    port = free_port()
+    return Process(
+        [*TOKENWAY, "serve", "--config", path, "--port", port, *flags], port, environment
+    )

@@ -9,7 +9,8 @@ import numpy as np
 
 from tests.support import models
 from tests.support.requests import user
-from tokenway.config.settings import Limits
+from tokenway.config.limits import Limits
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.events import fold
 from tokenway.engines.transformers.lark import Matchers
 from tokenway.engines.xgrammar.structural_tag import structural_tag
@@ -94,7 +95,9 @@ def token_kinds(family):
 
 def start(family, **fields):
     model = models.model(family)
-    task = to_task(ChatBody.model_validate({"messages": [user("Go")], **fields}), model)
+    task = to_task(
+        ChatBody.model_validate({"messages": [user("Go")], **fields}), model, Adjustments()
+    )
     prompt = model.encode(model.write(task.source))
     reader = Reader(model, task.source, prompt, task.rules, model.stop_ids)
     return reader, constraint_of(task.source, Limits())

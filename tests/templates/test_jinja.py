@@ -187,7 +187,7 @@ def test_a_refusal_names_the_message():
 def test_the_template_may_be_in_tokenizer_config_and_have_a_variant_for_tools(tmp_path):
     folder = shutil.copytree(models.folder("qwen"), tmp_path / "model")
     (folder / "chat_template.jinja").unlink()
-    with pytest.raises(tokenway.SetupError, match="Give --chat-template"):
+    with pytest.raises(tokenway.SetupError, match="Give one as `chat_template`"):
         tokenway.load(folder)
     config = json.loads((folder / "tokenizer_config.json").read_text())
     config["chat_template"] = [{"name": name, "template": name} for name in ("default", "tool_use")]

@@ -10,10 +10,11 @@ import pytest
 from tests.support import models
 from tests.support.engine import ScriptedEngine
 from tokenway.config.settings import PipelineSettings
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.errors import SetupError
 from tokenway.formats.model_format import ModelFormat
-from tokenway.pipeline.core import Pipeline
-from tokenway.pipeline.task import RawPrompts, Task
+from tokenway.pipeline.pipeline import Pipeline
+from tokenway.pipeline.task import RawPrompts, Scope, Task
 from tokenway.tokens.files import read_model_files
 
 
@@ -70,7 +71,8 @@ def pipeline_with(**generation_config):
 
 def test_the_penalties_of_the_generation_config_are_defaults_too():
     pipeline = pipeline_with(presence_penalty=1.5, frequency_penalty=0.5, repetition_penalty=1.1)
-    job = pipeline.job(Task(RawPrompts(["a"]), {"frequency_penalty": 0}), "", 0)
+    task = Task(RawPrompts(["a"]), {"frequency_penalty": 0})
+    job = pipeline.job(task, Scope(), Adjustments(), None)
     sampling = job.generations[0]._first_request.sampling
     assert (sampling.presence_penalty, sampling.frequency_penalty) == (1.5, 0)
     assert sampling.repetition_penalty == 1.1

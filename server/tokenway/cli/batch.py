@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import signal
 import sys
 from contextlib import closing
@@ -11,29 +12,37 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from tokenway.cli.flags import read_settings
-from tokenway.config.settings import BatchSettings
+from tokenway.config.layers import given_layer, validated
+from tokenway.config.server_settings import ServerSettings
+from tokenway.config.settings import BatchOptions, PipelineSettings
+from tokenway.config.sources import Config
 from tokenway.core import logs
 from tokenway.gateway.batch import Batch
-from tokenway.pipeline.core import open_pipeline
+from tokenway.gateway.gateway import open_gateway
+
+logger = logging.getLogger(__name__)
 
 
-async def _run(batch: Batch, settings: BatchSettings) -> None:
-    async with open_pipeline(settings) as pipeline:
+async def _run(batch: Batch, settings: PipelineSettings, concurrency: int) -> None:
+    async with open_gateway(Config(ServerSettings(), [settings])) as gateway:
         if task := asyncio.current_task():
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True)) as progress:
             bar = progress.add_task("requests", total=batch.total, completed=batch.outcomes.total())
-            await batch.run(pipeline, settings.concurrency, lambda: progress.advance(bar))
+            await batch.run(gateway, concurrency, lambda: progress.advance(bar))
+        for (_, model), totals in (await gateway.ledger.usage()).items():
+            logger.info("usage", extra={"fields": {"model": model, **totals._asdict()}})
 
 
 def run_batch(arguments: argparse.Namespace) -> int:
-    settings = read_settings(BatchSettings, arguments)
+    settings = read_settings(arguments)
+    options = validated(BatchOptions, [given_layer(vars(arguments), BatchOptions.model_fields)])
     logs.configure("info")
     with closing(Batch(arguments.input, arguments.output, settings)) as batch:
         try:
             if batch.outcomes.total() < batch.total:
-                uvloop.run(_run(batch, settings))
+                uvloop.run(_run(batch, settings, options.concurrency))
         except asyncio.CancelledError:
             return 128 + signal.SIGTERM
         finally:

@@ -2,56 +2,46 @@
 
 import argparse
 import os
-from collections.abc import Collection
-from typing import Any, TypeVar, get_args, get_origin
+from collections.abc import Iterable
+from typing import Any, get_args, get_origin
 
-from pydantic import ValidationError
-
+from tokenway.config.layers import flag_of, given_layer, validated
 from tokenway.config.settings import PipelineSettings
-from tokenway.core.errors import SetupError
-
-S = TypeVar("S", bound=PipelineSettings)
+from tokenway.config.values import Options
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def add_flags(
-    parser: argparse.ArgumentParser, settings: type[PipelineSettings], only: Collection[str] = ()
-) -> None:
-    fields = settings.model_fields
-    from_variable = "?" if os.environ.get("TOKENWAY_MODEL") else None
+def add_model(parser: argparse.ArgumentParser, *, is_optional: bool = False) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        nargs=from_variable,
+        nargs="?" if is_optional or os.environ.get("TOKENWAY_MODEL") else None,
         default=argparse.SUPPRESS,
-        help=fields["model"].description,
+        help=PipelineSettings.model_fields["model"].description,
     )
-    for name, field in fields.items():
-        if name in ("model", "engine_args") or (only and name not in only):
-            continue
-        options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.description}
-        if field.annotation is bool:
-            options["action"] = argparse.BooleanOptionalAction
-        elif get_origin(field.annotation) is list:
-            options |= {"action": "append", "help": f"{field.description} May be repeated."}
-        elif field.default is not None:
-            options["help"] += f" Default: {field.default}."
-            if all(isinstance(choice, str) for choice in get_args(field.annotation)):
-                options["choices"] = get_args(field.annotation) or None
-        parser.add_argument(flag(name), **options)
 
 
-def read_settings(settings: type[S], arguments: argparse.Namespace) -> S:
-    """Flags win over `TOKENWAY_*` variables."""
-    given = {
-        name: value for name, value in vars(arguments).items() if name in settings.model_fields
-    }
-    try:
-        return settings(**given)
-    except ValidationError as error:
-        name, message = str(error.errors()[0]["loc"][0]), error.errors()[0]["msg"]
-        where = flag(name) if name in given else f"TOKENWAY_{name.upper()}"
-        raise SetupError(f"{where}: {message}") from None
+def add_flags(parser: argparse.ArgumentParser, groups: Iterable[type[Options]]) -> None:
+    for group in groups:
+        section = parser.add_argument_group(group.__doc__)
+        for name, field in group.model_fields.items():
+            if name in ("model", "engine_args"):
+                continue
+            options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.description}
+            choices = get_args(field.annotation)
+            if field.annotation is bool:
+                options["action"] = argparse.BooleanOptionalAction
+            elif get_origin(field.annotation) is list:
+                options |= {"action": "append", "help": f"{field.description} May be repeated."}
+            elif choices and all(isinstance(choice, str) for choice in choices):
+                options |= {"choices": choices, "type": str.lower}
+            if isinstance(field.default, str | int | float) and field.annotation is not bool:
+                options["help"] += f" Default: {field.default}."
+            if "choices" not in options and field.annotation is not bool:
+                options["metavar"] = name.rpartition("_")[2].upper()
+            section.add_argument(flag_of(name), **options)
+
+
+def read_settings(arguments: argparse.Namespace) -> PipelineSettings:
+    """For a command with one model and no server."""
+    layer = given_layer(vars(arguments), PipelineSettings.model_fields)
+    return validated(PipelineSettings, [layer], "MODEL")

@@ -9,13 +9,13 @@ from rich.console import Console
 from rich.text import Text
 
 from tokenway.cli.flags import read_settings
-from tokenway.config.settings import PipelineSettings
 from tokenway.core.errors import SetupError
-from tokenway.engines.base import NoEngine
 from tokenway.formats import report
 from tokenway.formats.model_format import ModelFormat
-from tokenway.pipeline.core import Pipeline
-from tokenway.protocols.decoding import decode_json, validate
+from tokenway.gateway.callers import Caller
+from tokenway.gateway.catalogue import Catalogue
+from tokenway.gateway.prepare import prepare
+from tokenway.protocols.decoding import decode_json
 from tokenway.protocols.endpoints import CHAT
 from tokenway.protocols.long_json import dumps
 from tokenway.protocols.tokenizer import rendered
@@ -25,7 +25,7 @@ _TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def render(arguments: argparse.Namespace) -> int:
-    settings = read_settings(PipelineSettings, arguments)
+    settings = read_settings(arguments)
     try:
         data = (
             sys.stdin.buffer.read()
@@ -34,10 +34,12 @@ def render(arguments: argparse.Namespace) -> int:
         )
     except OSError as error:
         raise SetupError(f"Cannot read {arguments.request}: {error.strerror}.") from None
-    body = validate(CHAT.schema, decode_json(data, settings), settings)
+    raw = decode_json(data, settings)
     model = ModelFormat(settings)
-    pipeline = Pipeline(settings, model, NoEngine(settings, model))
-    (prompt,) = pipeline.prompts(CHAT.to_task(body, model))
+    request = prepare(Catalogue.without_engine(settings, model), CHAT, raw, Caller())
+    prompt = request.prompt()
+    if adjusted := request.adjustments.fields:
+        print(f"adjusted: {', '.join(adjusted)}", file=sys.stderr)
     if arguments.json:
         sys.stdout.buffer.write(dumps(rendered(model, prompt)) + b"\n")
         return 0
@@ -57,7 +59,7 @@ def render(arguments: argparse.Namespace) -> int:
 
 
 def check(arguments: argparse.Namespace) -> int:
-    model = ModelFormat(read_settings(PipelineSettings, arguments))
+    model = ModelFormat(read_settings(arguments))
     for topic, finding in report.findings(model).items():
         print(f"{topic:<20} {finding}")
     for warning in report.warnings(model):

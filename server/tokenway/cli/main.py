@@ -1,25 +1,59 @@
 """Parses the command line and runs a command."""
 
 import argparse
+import logging
+import os
+import signal
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
 from tokenway.cli import inspect
 from tokenway.cli.batch import run_batch
-from tokenway.cli.flags import add_flags, read_settings
-from tokenway.config.settings import BatchSettings, FormatSettings, PipelineSettings, Settings
+from tokenway.cli.flags import add_flags, add_model
+from tokenway.cli.vllm_line import sort_words
+from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS
+from tokenway.config.limits import Limits
+from tokenway.config.server_settings import SERVER_GROUPS
+from tokenway.config.settings import MODEL_GROUPS, BatchOptions, FormatSettings, RequestSettings
+from tokenway.config.sources import Sources
+from tokenway.config.vllm_flags import VllmFlags
 from tokenway.core import logs
 from tokenway.core.errors import TokenwayError
 from tokenway.http.workers import serve
 
+logger = logging.getLogger(__name__)
+
 _EPILOG = "Each flag has a TOKENWAY_* variable. Flags after -- go to the engine."
+_SERVE_EPILOG = (
+    "Each flag has a TOKENWAY_* variable, and a key in the file of --config. The flags of "
+    "`vllm serve` work too, and any after -- go to the engine as they are."
+)
+_RENDERING_GROUPS = (FormatSettings, RequestSettings)
+
+
+def sources_of(arguments: argparse.Namespace) -> Sources:
+    flags = {n: v for n, v in vars(arguments).items() if n in MODEL_FIELDS | SERVER_FIELDS}
+    path = arguments.config or os.environ.get("TOKENWAY_CONFIG")
+    return Sources(flags, Path(path) if path else None, arguments.notes)
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    settings = read_settings(Settings, arguments)
-    logs.configure(settings.log_level)
-    return serve(settings)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+    sources = sources_of(arguments)
+    config = sources.load()
+    logs.configure(config.server.log_level, config.server.log_format)
+    for note in config.notes:
+        logger.info(note)
+    return serve(sources, config)
+
+
+def _add_serve(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    add_model(command, is_optional=True)
+    command.add_argument("--config", metavar="FILE.yaml", help="Models, named keys and any flag.")
+    add_flags(command, (*SERVER_GROUPS[:2], *MODEL_GROUPS, *SERVER_GROUPS[2:]))
+    command.set_defaults(run=_serve)
+    return command
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -29,20 +63,28 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("tokenway"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser("serve", help="serve a model", epilog=_EPILOG, allow_abbrev=False)
-    add_flags(command, Settings)
-    command.set_defaults(run=_serve)
+    usage = "tokenway serve [MODEL] [--config FILE.yaml] [flags]"
+    _add_serve(
+        commands.add_parser(
+            "serve", help="serve models", usage=usage, epilog=_SERVE_EPILOG, allow_abbrev=False
+        )
+    )
 
     command = commands.add_parser(
-        "batch", help="run an OpenAI Batch file", epilog=_EPILOG, allow_abbrev=False
+        "batch",
+        help="run an OpenAI Batch file",
+        usage="tokenway batch MODEL IN.jsonl OUT.jsonl [flags]",
+        epilog=_EPILOG,
+        allow_abbrev=False,
     )
-    add_flags(command, BatchSettings)
+    add_model(command)
+    add_flags(command, (BatchOptions, *MODEL_GROUPS, Limits))
     command.add_argument("input", metavar="IN.jsonl", type=Path)
     command.add_argument("output", metavar="OUT.jsonl", type=Path, help="Resumed if it exists.")
     command.set_defaults(run=run_batch)
 
     command = commands.add_parser("render", help="show a request's prompt", allow_abbrev=False)
-    add_flags(command, PipelineSettings, only=FormatSettings.model_fields)
+    _add_rendering_flags(command)
     command.add_argument("request", metavar="REQUEST.json", help="A chat request, or - for stdin.")
     command.add_argument("--json", action="store_true", help="Print the ids and the text as JSON.")
     command.set_defaults(run=inspect.render)
@@ -50,22 +92,36 @@ def build_parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "check", help="say what was detected and what looks wrong", allow_abbrev=False
     )
-    add_flags(command, PipelineSettings, only=FormatSettings.model_fields)
+    _add_rendering_flags(command)
     command.set_defaults(run=inspect.check)
     return parser
 
 
+def _add_rendering_flags(command: argparse.ArgumentParser) -> None:
+    add_model(command)
+    add_flags(command, _RENDERING_GROUPS)
+    command.add_argument(
+        "--max-model-len", default=argparse.SUPPRESS, metavar="LEN", help="The context length."
+    )
+
+
 def parse_arguments(words: list[str]) -> argparse.Namespace:
     split = words.index("--") if "--" in words else len(words)
-    arguments = build_parser().parse_args(words[:split])
-    if engine_args := words[split + 1 :]:
+    own, theirs = words[:split], VllmFlags()
+    if own[:1] == ["serve"]:
+        actions = _add_serve(argparse.ArgumentParser())._actions
+        switches = [flag for a in actions if a.nargs == 0 for flag in a.option_strings]
+        with_values = [flag for a in actions if a.nargs != 0 for flag in a.option_strings]
+        own[1:], theirs = sort_words(own[1:], switches, with_values)
+    arguments = build_parser().parse_args(own)
+    if engine_args := [*theirs.settings.pop("engine_args", ()), *words[split + 1 :]]:
         arguments.engine_args = engine_args
-    return arguments
+    return argparse.Namespace(**theirs.settings | vars(arguments), notes=theirs.notes)
 
 
 def main() -> None:
-    arguments = parse_arguments(sys.argv[1:])
     try:
+        arguments = parse_arguments(sys.argv[1:])
         sys.exit(arguments.run(arguments))
     except TokenwayError as error:
         sys.exit(f"tokenway: {error.message}")

@@ -89,6 +89,11 @@ class Overloaded(TokenwayError):
     code = "rate_limit_exceeded"
 
 
+class StoreFailed(TokenwayError):
+    status = 503
+    code = "store_unavailable"
+
+
 class GenerationFailed(TokenwayError):
     """The engine gave up on this request, but can serve others."""
 

@@ -2,10 +2,13 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.conversation import Image
@@ -21,6 +24,8 @@ class RequestGroup:
 
     def __init__(self, describe: Callable[[], bytes] = secrets.token_bytes) -> None:
         self._describe = describe
+        self.replicas: list[str] = []
+        """Those that it was sent to, in order."""
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -47,6 +52,34 @@ class EngineRequest:
     avoid: Sequence[str | None] = ()
     """Replicas that have already failed this generation."""
     group: RequestGroup = field(default_factory=RequestGroup)
+    adapter: str | None = None
+    """One of the engine's `adapters`."""
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingInput:
+    """A text to embed, or a query and a document to score."""
+
+    ids: Ids
+    second_start: int | None = None
+    """Where the ids begin that have the token type 1."""
+    texts: tuple[str, str] | None = None
+    """The pair, for an engine that `takes_pairs_as_text`."""
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingRequest:
+    id: str
+    inputs: Sequence[PoolingInput]
+    cache_salt: str | None = None
+    priority: int = 0
+    affinity: bytes = b""
+    group: RequestGroup = field(default_factory=RequestGroup)
+    adapter: str | None = None
+
+
+Vector = NDArray[np.float32]
+"""An embedding, or a score as its one element."""
 
 
 @dataclass(slots=True)
@@ -65,6 +98,9 @@ class Step:
 
 class Engine(ABC):
     takes_images = False
+    takes_adapters = False
+    """Whether it loads those of `--lora-modules`."""
+    takes_pairs_as_text = False
 
     def __init__(self, settings: PipelineSettings, model: ModelFormat) -> None:
         self.settings = settings
@@ -77,20 +113,31 @@ class Engine(ABC):
     async def close(self) -> None:  # noqa: B027
         """Releases what `start` took. It is also called after a `start` that raised."""
 
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """The names of the LoRA adapters that it serves, each with its path."""
+        return {adapter.name: adapter.path for adapter in self.settings.lora_modules}
+
     def problem(self) -> str | None:
         """Why requests cannot be served just now, if they cannot."""
         return None
 
     @property
     def alive(self) -> bool:
-        """False if only a restart can help. The server then exits."""
+        """False if only a restart can help. The server exits when that holds for all engines."""
         return self.problem() is None
 
     @abstractmethod
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         """Ends with a step that has `finish`, or raises. Closing it aborts the generation."""
 
+    async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
+        """One vector for each input, if the model's purpose is to embed or to rank."""
+        raise Unavailable("This engine can neither embed nor rank.")
+
 
 class NoEngine(Engine):
+    takes_adapters = True
+
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         raise Unavailable("This server only renders and tokenises: it runs with --engine none.")

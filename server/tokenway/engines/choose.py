@@ -48,6 +48,10 @@ def _choose(settings: PipelineSettings) -> tuple[str, str]:
     return "vllm", "vLLM is installed and sees a GPU"
 
 
+def is_in_process(settings: PipelineSettings) -> bool:
+    return not settings.upstream and settings.engine not in ("none", "remote")
+
+
 def create_engine(settings: PipelineSettings, model: ModelFormat) -> Engine:
     name, reason = _choose(settings)
     if name in _NEEDS and not find_spec(_NEEDS[name][0]):

@@ -13,6 +13,7 @@ from tokenway.parsers.reasoning import ReasoningParser
 from tokenway.parsers.tools import ToolParser
 from tokenway.templates.base import Template
 from tokenway.templates.jinja import JinjaTemplate
+from tokenway.templates.missing import MissingTemplate
 from tokenway.templates.mlc import CONFIG_NAME, MlcTemplate
 from tokenway.tokens.files import ModelFiles
 
@@ -43,13 +44,13 @@ def _own_template(files: ModelFiles) -> Choice[Template] | None:
 def choose_template(files: ModelFiles, wanted: str | None) -> Choice[Template]:
     ways = f"a .jinja file, an MLC-LLM .json file, or one of: {', '.join(TEMPLATES)}"
     if wanted is None:
-        if own := _own_template(files):
-            return own
-        raise SetupError(f"{files.name} has no chat template. Give --chat-template {ways}.")
+        return _own_template(files) or Choice(MissingTemplate(files), "none", "the model has none")
     if wanted in TEMPLATES:
         return Choice(TEMPLATES[wanted](files), wanted, "--chat-template names it")
     with suppress(OSError):
         return _from_file(files, Path(wanted), "--chat-template names it")
+    if "{{" in wanted or "{%" in wanted:
+        return Choice(JinjaTemplate(files, wanted), "jinja", "--chat-template holds it")
     raise SetupError(f"Cannot read the template {wanted!r}. --chat-template takes {ways}.")
 
 

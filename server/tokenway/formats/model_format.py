@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from tokenway.config.settings import FormatSettings
 from tokenway.core.conversation import Conversation
@@ -12,23 +12,15 @@ from tokenway.core.errors import InvalidRequest, SetupError
 from tokenway.families.harmony.parser import HarmonyCalls, HarmonyParser
 from tokenway.formats import detect
 from tokenway.formats.probes import Probes
+from tokenway.formats.purpose import Purpose, purpose_of
 from tokenway.parsers.reasoning import NoReasoning
+from tokenway.templates.missing import MissingTemplate
 from tokenway.tokens.encoder import Encoder, Ids, to_ids
 from tokenway.tokens.files import ModelFiles, read_model_files
 from tokenway.tokens.guard import inline_thought
 from tokenway.tokens.marks import CUT, unguard
 from tokenway.tokens.provenance import Defuser, keep_as_text
-
-_SAMPLING_DEFAULTS = {
-    "temperature": (0, 2),
-    "top_p": (0, 1),
-    "top_k": (-1, 2**31 - 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-}
-"""Each with its range. Outside it, a value kills an engine behind vLLM's Rust frontend."""
+from tokenway.tokens.sharing import shared
 
 
 def prefill_of(conversation: Conversation) -> Literal["reasoning", "content"] | None:
@@ -41,11 +33,32 @@ def prefill_of(conversation: Conversation) -> Literal["reasoning", "content"] | 
     return "reasoning" if in_thought else "content"
 
 
+def file_arguments(
+    settings: FormatSettings,
+) -> tuple[str, str | None, bool, str | None, str | None]:
+    """For `read_model_files`."""
+    return (
+        settings.model,
+        settings.revision,
+        settings.trust_remote_code,
+        settings.tokenizer,
+        settings.tokenizer_revision,
+    )
+
+
+def _context_length(files: ModelFiles, purpose: Purpose) -> int | None:
+    positions = files.setting("max_position_embeddings") or files.setting("n_positions")
+    if purpose == "generate":
+        return positions  # type: ignore[no-any-return]
+    # RoBERTa has two positions more than it can use, which only its tokenizer knows.
+    trained = files.sentence_config.get("max_seq_length") or files.longest_input
+    return int(min(filter(None, (positions, trained, 2**31))))
+
+
 class ModelFormat:
     def __init__(self, settings: FormatSettings, files: ModelFiles | None = None) -> None:
-        self.files = files = files or read_model_files(
-            settings.model, settings.revision, settings.trust_remote_code
-        )
+        self.files = files = files or read_model_files(*file_arguments(settings))
+        self.purpose = purpose_of(files, settings)
         self.vocabulary = vocabulary = files.vocabulary
         self.guard = files.guard
         self.template = template = detect.choose_template(files, settings.chat_template)
@@ -57,12 +70,12 @@ class ModelFormat:
                 "Use that one, or add --tool-call-parser none."
             )
         self.bos = detect.choose_bos(files, template, is_own=settings.chat_template is None)
-        self.encoder = Encoder(vocabulary, settings.token_cache_bytes)
+        self.encoder = shared(Encoder, vocabulary, settings.token_cache_bytes)
         self.vocabulary_size: int = max(vocabulary.size, files.setting("vocab_size") or 0)
         self.stop_sources = detect.choose_stop_ids(files, template.value)
         self.stop_ids = frozenset(id for id in self.stop_sources if id < self.vocabulary_size)
         self.stop_strings = [s for s in template.value.stop_strings if s not in vocabulary]
-        self.context_length: int | None = files.setting("max_position_embeddings")
+        self.context_length: int | None = _context_length(files, self.purpose)
         probes = Probes(template.value)
         if probes.writes_nothing():
             raise SetupError(f"The template {template.name} writes no text. Is its file empty?")
@@ -71,21 +84,12 @@ class ModelFormat:
         self.reasons = self.reasoning.value is not NoReasoning
 
     @property
+    def has_template(self) -> bool:
+        return not isinstance(self.template.value, MissingTemplate)
+
+    @property
     def can_think(self) -> bool:
         return self.reasons or self.switches_thinking
-
-    def sampling_defaults(self) -> dict[str, Any]:
-        config = self.files.generation_config
-        defaults = {key: config[key] for key in _SAMPLING_DEFAULTS if config.get(key) is not None}
-        for key, value in defaults.items():
-            lowest, highest = _SAMPLING_DEFAULTS[key]
-            if not (isinstance(value, int | float) and lowest <= value <= highest):
-                raise SetupError(f"generation_config.json: `{key}` must be {lowest} to {highest}.")
-        if "top_k" in defaults:
-            defaults["top_k"] = int(defaults["top_k"])
-        if config.get("do_sample") is False:
-            defaults["temperature"] = 0.0
-        return defaults
 
     def write(self, conversation: Conversation) -> str:
         """The prompt's text, with the guard's marks in it."""
@@ -143,7 +147,7 @@ class ModelFormat:
 
     @cached_property
     def _defuser(self) -> Defuser:
-        return Defuser(self.vocabulary)
+        return shared(Defuser, self.vocabulary)
 
     def encode(self, text: str) -> Ids:
         """The ids of a written prompt."""

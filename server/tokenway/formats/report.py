@@ -11,6 +11,8 @@ def findings(model: ModelFormat) -> dict[str, str]:
         for id in sorted(model.stop_ids)
     ]
     probes = Probes(model.template.value)
+    if model.purpose != "generate":
+        return {"purpose": f"to {model.purpose} texts of up to {model.context_length} tokens"}
     return {
         "template": f"{model.template.name}: {model.template.reason}",
         "reasoning parser": f"{model.reasoning.name}: {model.reasoning.reason}",
@@ -40,6 +42,10 @@ def _bos_writer(model: ModelFormat) -> str:
 
 def warnings(model: ModelFormat) -> list[str]:
     template, probes = model.template.value, Probes(model.template.value)
+    if model.purpose != "generate":
+        return []
+    if not model.has_template:
+        return ["There is no chat template, so only /v1/completions works. Give --chat-template."]
     found = []
     if not probes.two_turns():
         found.append("The template fails on a plain conversation.")

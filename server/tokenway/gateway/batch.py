@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from tokenway.config.settings import Limits
+from tokenway.config.limits import Limits
 from tokenway.core.conversation import Json
 from tokenway.core.errors import (
     InvalidRequest,
@@ -24,9 +24,11 @@ from tokenway.core.errors import (
     TokenwayError,
     Unavailable,
 )
-from tokenway.pipeline.core import Pipeline
-from tokenway.protocols.decoding import decode_json, validate
-from tokenway.protocols.endpoints import ENDPOINTS, check_model, error_body
+from tokenway.gateway.callers import Caller
+from tokenway.gateway.gateway import Gateway
+from tokenway.gateway.run import Run, fetch_images
+from tokenway.protocols.decoding import decode_json
+from tokenway.protocols.endpoints import ENDPOINTS, error_body
 from tokenway.protocols.long_json import dumps
 
 
@@ -141,13 +143,13 @@ class Batch:
         except OSError as error:
             raise SetupError(f"Cannot write {self._target}: {error.strerror}.") from None
 
-    async def run(self, pipeline: Pipeline, concurrency: int, advance: Callable[[], None]) -> None:
+    async def run(self, gateway: Gateway, concurrency: int, advance: Callable[[], None]) -> None:
         """Raises if the engine is lost, leaving the unfinished lines for the next run."""
         lines = (line for line in self._lines() if line.key not in self._done)
 
         async def work() -> None:
             for line in lines:
-                self._write(result := await _answer(line, pipeline))
+                self._write(result := await _answer(line, gateway))
                 self.outcomes["failed" if result["error"] else "succeeded"] += 1
                 advance()
 
@@ -159,15 +161,15 @@ class Batch:
             raise errors.exceptions[0] from None
 
 
-async def _answer(line: Line, pipeline: Pipeline) -> Json:
+async def _answer(line: Line, gateway: Gateway) -> Json:
     token = secrets.token_hex(12)
     url = str(line.request.get("url")) if isinstance(line.request, dict) else ""
     problem = None
     notes: Json = {}
     try:
-        status, body = 200, await _reply(line.request, url, pipeline, notes)
+        status, body = 200, await _reply(line.request, url, gateway, notes)
     except TokenwayError as error:
-        if isinstance(error, Unavailable) and not _is_the_lines_own(error, pipeline):
+        if isinstance(error, Unavailable) and not _is_the_lines_own(error, gateway):
             raise Unavailable(f"Line {line.number}: {error.message}") from None
         status, body = error.status, error_body(url, error)
         message = f"Line {line.number}: {error.message}"
@@ -177,40 +179,43 @@ async def _answer(line: Line, pipeline: Pipeline) -> Json:
             "param": error.param,
             "line": line.number,
         }
+    response = {"status_code": status, "request_id": f"req_{token}", "body": body}
+    if "adjusted" in notes:
+        response["adjusted"] = notes["adjusted"]
     return {
         "id": f"batch_req_{token}",
         "custom_id": line.custom_id,
-        "response": {"status_code": status, "request_id": f"req_{token}", "body": body, **notes},
+        "response": response,
         "error": problem,
     }
 
 
-def _is_the_lines_own(error: Unavailable, pipeline: Pipeline) -> bool:
+def _is_the_lines_own(error: Unavailable, gateway: Gateway) -> bool:
     """A line that has lost two replicas must not be run again, even if none is left."""
-    return isinstance(error, ReplicaLost) and not (error.should_retry and pipeline.engine.problem())
+    return isinstance(error, ReplicaLost) and not (error.should_retry and gateway.problem())
 
 
-async def _reply(request: Json | InvalidRequest, url: str, pipeline: Pipeline, notes: Json) -> Json:
-    if isinstance(request, InvalidRequest):
-        raise request
-    if url not in ENDPOINTS or request.get("method", "POST") != "POST":
+async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes: Json) -> Json:
+    if isinstance(line, InvalidRequest):
+        raise line
+    if url not in ENDPOINTS or line.get("method", "POST") != "POST":
         raise InvalidRequest(f"It must be a POST to one of {', '.join(ENDPOINTS)}.", "url")
-    endpoint = ENDPOINTS[url]
-    body: Any = validate(endpoint.schema, request.get("body"), pipeline.settings)
-    check_model(body.model, pipeline.settings.name)
-    if body.stream:
+    request = gateway.prepare(ENDPOINTS[url], line.get("body"), Caller(), notes)
+    if getattr(request.body, "stream", False):
         raise InvalidRequest("A batch cannot stream.", "stream")
-    task = await pipeline.load_images(endpoint.to_task(body, pipeline.model))
+    await fetch_images(request)
     may_start_over = True
     while True:
-        job = await asyncio.to_thread(pipeline.job, task, "", time.monotonic())
-        if job.adjusted:
-            notes["adjusted"] = job.adjusted
+        run = await asyncio.to_thread(Run, request, gateway.ledger, time.monotonic(), notes)
+        writer: Any = run.writer
         try:
-            return endpoint.writer(body, job, pipeline).reply(await job.collect(pipeline.settings))
+            reply: Json = writer.reply(await writer.job.collect(gateway.catalogue.limits))
+            return reply
         except ReplicaLost as error:  # An answer under a grammar can only be done again.
             if not (may_start_over and error.should_retry):
                 raise
             may_start_over = False
         except Overloaded:
             await asyncio.sleep(1)
+        finally:
+            run.complete()

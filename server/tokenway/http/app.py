@@ -11,14 +11,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.types import ASGIApp
 
-from tokenway.config.settings import Settings
+from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import MethodNotAllowed, NotFound
-from tokenway.http import routes
-from tokenway.http.keys import Keys
-from tokenway.http.middleware import ActiveRequests, RequestMiddleware, error_response
+from tokenway.gateway.gateway import Gateway
+from tokenway.http.middleware import RequestMiddleware, error_response
 from tokenway.http.openapi import describe
+from tokenway.http.request_state import ActiveRequests
+from tokenway.http.routes import engine, status, tokenizer, usage
 from tokenway.http.tracing import Tracing
-from tokenway.pipeline.core import Pipeline
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
@@ -32,12 +32,12 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
 
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        """Without the outermost layer, which every token would cross: the front door is that."""
+        """Without the outermost layer, which every token would cross: our middleware is that."""
         stack = super().build_middleware_stack()
         return stack.app if isinstance(stack, ServerErrorMiddleware) else stack
 
 
-def create_app(settings: Settings, pipeline: Pipeline, active: ActiveRequests) -> FastAPI:
+def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequests) -> FastAPI:
     tracing = Tracing(str(settings.otlp_endpoint)) if settings.otlp_endpoint else None
 
     @asynccontextmanager
@@ -46,13 +46,20 @@ def create_app(settings: Settings, pipeline: Pipeline, active: ActiveRequests) -
         if tracing:
             tracing.close()
 
-    app = _App(title="tokenway", version=version("tokenway"), redoc_url=None, lifespan=lifespan)
-    routes.add_generation_routes(app, pipeline, settings)
-    routes.add_tokenizer_routes(app, pipeline, settings)
-    routes.add_status_routes(app, pipeline, active)
+    app = _App(
+        title="tokenway",
+        version=version("tokenway"),
+        redoc_url=None,
+        lifespan=lifespan,
+        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+    )
+    engine.add_routes(app, gateway, settings)
+    tokenizer.add_routes(app, gateway, settings)
+    status.add_routes(app, gateway, active)
+    usage.add_routes(app, gateway)
     app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(RequestMiddleware, settings, Keys(settings), active, tracing)
+    app.add_middleware(RequestMiddleware, settings, gateway, active, tracing)
     if settings.cors_origin:  # Outermost, since a preflight carries no key.
         app.add_middleware(
             CORSMiddleware,

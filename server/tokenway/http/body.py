@@ -3,26 +3,25 @@
 import asyncio
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import Request
 
-from tokenway.config.settings import Settings
-from tokenway.core.conversation import Conversation
+from tokenway.config.limits import Limits
+from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import InvalidRequest, RequestTimeout, TooLarge, UnsupportedEncoding
+from tokenway.gateway.prepare import Prepared
+from tokenway.gateway.run import fetch_images
+from tokenway.http.request_state import STATE
 from tokenway.http.threads import SMALL, run_by_size
-from tokenway.pipeline.core import Pipeline
-from tokenway.pipeline.task import Task
-from tokenway.protocols.decoding import decode_json, validate
-from tokenway.protocols.endpoints import Endpoint, check_model
-from tokenway.protocols.fields import Body
+from tokenway.protocols.decoding import decode_json
 
 T = TypeVar("T")
-B = TypeVar("B", bound=Body)
 
 
-async def read_body(request: Request, settings: Settings) -> bytes:
-    limit, state = settings.max_body_bytes, request.scope["state"]
+async def read_body(request: Request, settings: ServerSettings) -> "ReceivedBody":
+    limit, state = settings.max_body_bytes, request.scope[STATE]
     too_large = f"The body is over this server's limit of {limit} bytes (--max-body-bytes)."
     if int(request.headers.get("content-length", 0)) > limit:
         raise TooLarge(too_large)
@@ -46,48 +45,34 @@ async def read_body(request: Request, settings: Settings) -> bytes:
         raise InvalidRequest(f"The body is not valid {encoding}.") from None
     except TimeoutError:
         raise RequestTimeout("The body took too long to arrive (--stall-timeout).") from None
-    return b"".join(chunks)
+    return ReceivedBody(b"".join(chunks), settings)
 
 
-class Intake:
-    """One request's body."""
-
-    def __init__(self, data: bytes, pipeline: Pipeline) -> None:
+class ReceivedBody:
+    def __init__(self, data: bytes, limits: Limits) -> None:
         self._data = data
-        self._pipeline = pipeline
+        self._limits = limits
         self.size = len(data)
         self.image_bytes = 0
 
     def json(self) -> Any:
         """Only once: the bytes are let go, since a request may then wait or run for long."""
         data, self._data = self._data, b""
-        return decode_json(data, self._pipeline.settings)
+        return decode_json(data, self._limits)
 
-    def body(self, schema: type[B], raw: Any) -> B:
-        settings = self._pipeline.settings
-        body = validate(schema, raw, settings)
-        check_model(body.model, settings.name)
-        return body
-
-    def task(self, endpoint: Endpoint, raw: Any) -> tuple[Any, Task]:
-        body = self.body(endpoint.schema, raw)
-        return body, endpoint.to_task(body, self._pipeline.model)
-
-    async def prepare(
-        self, read: Callable[[Any], tuple[Any, Task]], finish: Callable[[Any, Task], T]
+    async def process(
+        self, prepare: Callable[[Any], Prepared], finish: Callable[[Prepared], T]
     ) -> T:
-        """Both steps take one turn in a lane if they can, so that waiting bodies stay unparsed."""
+        """Both steps take one turn on a thread if they can, so waiting bodies stay unparsed."""
 
-        def begin() -> list[T] | tuple[Any, Task]:
-            body, task = read(self.json())
-            has_images = isinstance(task.source, Conversation) and task.source.images
-            if has_images or (self.size <= SMALL and not task.is_light):
-                return body, task
-            return [finish(body, task)]
+        def begin() -> list[T] | Prepared:
+            request = prepare(self.json())
+            if request.images or (self.size <= SMALL and not request.task.is_light):
+                return request
+            return [finish(request)]
 
         if isinstance(begun := await run_by_size(self.size, begin), list):
             return begun[0]
-        body, task = begun[0], await self._pipeline.load_images(begun[1])
-        if isinstance(task.source, Conversation):
-            self.image_bytes = sum(len(image.url) for image in task.source.images)
-        return await run_by_size(max(self.size, SMALL + 1), lambda: finish(body, task))
+        await fetch_images(begun)
+        self.image_bytes = sum(len(image.url) for image in begun.images)
+        return await run_by_size(max(self.size, SMALL + 1), partial(finish, begun))

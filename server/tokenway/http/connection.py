@@ -6,7 +6,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from tokenway.config.settings import Settings
+from tokenway.config.server_settings import ServerSettings
 from tokenway.core import metrics
 from tokenway.core.errors import HeadersTooLarge, InvalidRequest, RequestTimeout, TokenwayError
 from tokenway.protocols.endpoints import error_body
@@ -38,7 +38,7 @@ class SlowReaders:
 
 
 class LimitedConnection(HttpToolsProtocol):
-    def __init__(self, settings: Settings, slow_readers: SlowReaders, **uvicorn: Any) -> None:
+    def __init__(self, settings: ServerSettings, slow_readers: SlowReaders, **uvicorn: Any) -> None:
         super().__init__(**uvicorn)
         self._settings = settings
         self._slow_readers = slow_readers
@@ -119,7 +119,7 @@ class LimitedConnection(HttpToolsProtocol):
         if self._is_refused:
             return
         self._is_refused = True
-        metrics.REQUESTS.labels("other", error.status).inc()
+        metrics.REQUESTS.labels("other", error.status, "", "").inc()
         if self._is_serving or self.transport.is_closing():  # There is no place for an error.
             self.transport.abort()
             return

@@ -1,7 +1,6 @@
 """Sends a job's result, and aborts the job when nobody is there to get it."""
 
 import asyncio
-import re
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -10,9 +9,9 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from tokenway.config.settings import Settings
-from tokenway.core import metrics
-from tokenway.http.middleware import RequestState
+from tokenway.config.server_settings import ServerSettings
+from tokenway.gateway.run import Run
+from tokenway.http.request_state import RequestState
 from tokenway.http.threads import SMALL, run_by_size
 from tokenway.protocols.long_json import dumps, dumps_long
 from tokenway.protocols.writer import Writer
@@ -27,19 +26,15 @@ _STREAM_HEADERS = [
 class JobResponse(Response):
     """A stream's status waits for the first token or heartbeat, so early errors can use it."""
 
-    def __init__(self, writer: Writer[Any], state: RequestState, settings: Settings) -> None:
+    def __init__(self, run: Run, state: RequestState, settings: ServerSettings) -> None:
         self.background = None
+        notes = run.writer.prompt_notes() if isinstance(run.writer, Writer) else {}
         self.raw_headers = [
             (f"x-tokenway-{name.replace('_', '-')}".encode(), b"%d" % count)
-            for name, count in writer.prompt_notes().items()
+            for name, count in notes.items()
         ]
-        if adjusted := writer.job.adjusted:
-            # Proxies refuse long headers, and the log and the metric have the rest.
-            self.raw_headers.append((b"x-tokenway-adjusted", ",".join(adjusted[:32]).encode()))
-            state.notes["adjusted"] = adjusted
-            for field in {re.sub(r"\[\d+\]", "", name) for name in adjusted}:
-                metrics.ADJUSTED.labels(field).inc()
-        self._writer = writer
+        self._run = run
+        self._writer: Any = run.writer
         self._state = state
         self._settings = settings
         self._is_open = False
@@ -53,15 +48,12 @@ class JobResponse(Response):
         listener.add_done_callback(self._on_leaving)
         try:
             # In a task of its own, so that a token does not resume every layer of the framework.
-            work = self._stream() if self._writer.body.stream else self._reply()
-            await asyncio.create_task(work)
+            is_streamed = isinstance(self._writer, Writer) and self._writer.body.stream
+            await asyncio.create_task(self._stream() if is_streamed else self._reply())
         finally:
             listener.remove_done_callback(self._on_leaving)
             listener.cancel()
-            usage = self._writer.job.count()
-            self._state.notes.update(
-                prompt_tokens=usage.prompt_tokens, output_tokens=usage.output_tokens
-            )
+            self._run.complete(client_left=isinstance(self._state.cause, ClientDisconnect))
 
     def _on_leaving(self, listener: object) -> None:
         self._state.interrupt(ClientDisconnect())
@@ -69,6 +61,7 @@ class JobResponse(Response):
     async def _reply(self) -> None:
         writer = self._writer
         choices = await writer.job.collect(self._settings)
+        await self._complete()
         size = sum(map(writer.size_of, choices))
         write = dumps if size <= SMALL else dumps_long
         body = await run_by_size(size, lambda: write(writer.reply(choices)))
@@ -99,14 +92,19 @@ class JobResponse(Response):
                         self._is_sending = False
         finally:
             self._timer.cancel()
+        await self._complete()
         await send({"type": "http.response.body", "body": writer.closing()})
+
+    async def _complete(self) -> None:
+        if counted := self._run.complete():
+            await counted
 
     async def _open(self) -> bytes:
         self._is_open = True
         self._state.stream_failure = self._writer.failure
         headers = _STREAM_HEADERS + self.raw_headers
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        return self._writer.opening()
+        return bytes(self._writer.opening())
 
     def _schedule_tick(self) -> None:
         """A timer twice an interval costs nothing per token, unlike a timeout around each one."""

@@ -15,14 +15,16 @@ from functools import partial
 import uvicorn
 import uvloop
 
-from tokenway.config.settings import Settings
+from tokenway.config.server_settings import ServerSettings
+from tokenway.config.sources import Config, Sources
 from tokenway.core import memory
 from tokenway.core.errors import SetupError, Unavailable
-from tokenway.engines.base import Engine
+from tokenway.gateway.availability import watch_models
+from tokenway.gateway.gateway import Gateway, open_gateway
 from tokenway.http.app import create_app
 from tokenway.http.connection import LimitedConnection, SlowReaders
-from tokenway.http.middleware import ActiveRequests
-from tokenway.pipeline.core import Pipeline, open_pipeline
+from tokenway.http.reloading import Reloader
+from tokenway.http.request_state import ActiveRequests
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ _KEEP_ALIVE_SECONDS = 75
 """Longer than a load balancer's usual minute, so that it is the one to close."""
 
 
-def bind(settings: Settings, *, shared: bool = False) -> socket.socket:
+def bind(settings: ServerSettings, *, shared: bool = False) -> socket.socket:
     """Takes the port without listening yet, so a clash shows before the model is loaded."""
     try:
         family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
@@ -49,13 +51,13 @@ def bind(settings: Settings, *, shared: bool = False) -> socket.socket:
 class Server(uvicorn.Server):
     """uvicorn would close its socket first; while draining, probes must still get an answer."""
 
-    def __init__(self, settings: Settings, pipeline: Pipeline) -> None:
-        self._active = ActiveRequests()
+    def __init__(self, settings: ServerSettings, gateway: Gateway) -> None:
+        self.active = ActiveRequests()
         self._drain_timeout = settings.drain_timeout
         self._drain: asyncio.Task[None] | None = None
         self._was_interrupted = False
         config = uvicorn.Config(
-            create_app(settings, pipeline, self._active),
+            create_app(settings, gateway, self.active),
             http=partial(LimitedConnection, settings, SlowReaders(settings.max_unread_bytes)),  # type: ignore[arg-type]
             ws="none",
             log_config=None,
@@ -77,22 +79,21 @@ class Server(uvicorn.Server):
         self.stop(0 if self._was_interrupted else None)
         self._was_interrupted = True
 
-    async def stop_when_dead(self, engine: Engine) -> None:
+    async def stop_when_dead(self, gateway: Gateway) -> None:
         """Supervisors restart a process that has exited, not one that answers 503 for ever."""
-        while engine.alive:
-            await asyncio.sleep(0.25)
-        logger.error("stopping: %s", engine.problem())
+        await watch_models(gateway)
+        logger.error("stopping: %s", gateway.problem())
         self.stop(_LAST_ERRORS_SECONDS)
 
     def stop(self, seconds: float | None = None) -> None:
         """With `seconds`, it also cuts short a drain that has begun."""
         if self._drain is None or seconds is not None:
             seconds = self._drain_timeout if seconds is None else seconds
-            logger.info("draining %d requests for up to %g s", len(self._active.states), seconds)
+            logger.info("draining %d requests for up to %g s", len(self.active.states), seconds)
             self._drain = asyncio.create_task(self._drain_and_exit(seconds))
 
     async def _drain_and_exit(self, seconds: float) -> None:
-        await self._active.drain(seconds)
+        await self.active.drain(seconds)
         self.should_exit = True
 
 
@@ -107,10 +108,13 @@ def _settle() -> None:
     memory.keep_pages_for_prompts()
 
 
-async def _serve(settings: Settings, listener: socket.socket, parent: int | None) -> None:
-    async with open_pipeline(settings) as pipeline:
-        server = Server(settings, pipeline)
-        loop = asyncio.get_running_loop()
+async def _serve(
+    sources: Sources, config: Config, listener: socket.socket, parent: int | None
+) -> None:
+    loop, hangup = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, hangup.set)
+    async with open_gateway(config) as gateway:
+        server = Server(config.server, gateway)
         loop.add_signal_handler(signal.SIGTERM, server.stop)
         loop.add_signal_handler(signal.SIGINT, server.interrupt)
         if parent is not None:
@@ -122,14 +126,20 @@ async def _serve(settings: Settings, listener: socket.socket, parent: int | None
             loop.add_reader(parent, orphaned)
         _settle()
         host, port = listener.getsockname()[:2]
-        logger.info("serving %s on http://%s:%d", settings.name, host, port)
-        watch = asyncio.create_task(server.stop_when_dead(pipeline.engine))
+        names = ", ".join(model.name for model in gateway.catalogue.models)
+        logger.info("serving %s on http://%s:%d", names, host, port)
+        reloads = asyncio.create_task(Reloader(sources, config, gateway, server.active).run(hangup))
+        watch = asyncio.create_task(server.stop_when_dead(gateway))
         await server.serve([listener])
+        reloads.cancel()
+        await asyncio.wait([reloads])
         if not watch.cancel():
-            raise Unavailable(pipeline.engine.problem() or "The engine has died.")
+            raise Unavailable(gateway.problem() or "The engine has died.")
 
 
-def run(settings: Settings, listener: socket.socket, parent: int | None = None) -> None:
+def run(
+    sources: Sources, config: Config, listener: socket.socket, parent: int | None = None
+) -> None:
     """`parent` is a descriptor that becomes readable when a supervising process is gone."""
     # A stream takes two descriptors, and the usual soft limit is 1,024.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -139,4 +149,4 @@ def run(settings: Settings, listener: socket.socket, parent: int | None = None) 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     # An engine that is told to fork must not keep the port after we are gone.
     os.register_at_fork(after_in_child=listener.close)
-    uvloop.run(_serve(settings, listener, parent))
+    uvloop.run(_serve(sources, config, listener, parent))

@@ -16,8 +16,8 @@ SMALL = 32 * 1024
 """Bytes. Less is quicker done than handed to a thread."""
 _WORTH_GIVING_BACK = 1 << 21
 # Every busy thread takes its turn at the GIL before the event loop gets it back, so there are few.
-_LANES = {
-    largest: ThreadPoolExecutor(threads, thread_name_prefix="lane")
+_THREADS = {
+    largest: ThreadPoolExecutor(threads, thread_name_prefix="by-size")
     for largest, threads in ((1 << 17, 4), (1 << 19, 2), (1 << 21, 1), (1 << 23, 1), (1 << 62, 1))
 }
 
@@ -25,10 +25,10 @@ _LANES = {
 async def run_by_size(size: int, work: Callable[[], T]) -> T:
     if size <= SMALL:
         return work()
-    lane = next(lane for largest, lane in _LANES.items() if size <= largest)
+    threads = next(threads for largest, threads in _THREADS.items() if size <= largest)
     loop = asyncio.get_running_loop()
     try:
-        return await loop.run_in_executor(lane, work)
+        return await loop.run_in_executor(threads, work)
     finally:
         if size > _WORTH_GIVING_BACK:  # Soon, when what the work took has been freed.
             loop.call_later(0.2, loop.run_in_executor, None, memory.give_back)

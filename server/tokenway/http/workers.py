@@ -9,51 +9,57 @@ import signal
 import sys
 import tempfile
 
-from tokenway.config.settings import Settings
+from tokenway.config.sources import Config, Sources
 from tokenway.core import logs, metrics
 from tokenway.core.errors import SetupError
-from tokenway.http.keys import Keys
+from tokenway.engines.choose import is_in_process
 from tokenway.http.server import bind, run
 
 logger = logging.getLogger(__name__)
 
 
-def serve(settings: Settings) -> int:
+def serve(sources: Sources, config: Config) -> int:
     """Returns the exit status."""
-    if settings.workers > 1 and not (settings.upstream or settings.engine == "none"):
+    settings = config.server
+    if settings.workers > 1 and any(map(is_in_process, config.models)):
         raise SetupError("--workers needs --upstream: each worker would load the model again.")
-    has_keys = bool(Keys(settings))
     with bind(settings) as listener:
         address, port = listener.getsockname()[:2]
-        if not has_keys and not ipaddress.ip_address(address).is_loopback:
+        if not config.keys and not ipaddress.ip_address(address).is_loopback:
             logger.warning("listening on %s without an API key: set --api-key", address)
         if settings.workers == 1:
-            run(settings, listener)
+            run(sources, config, listener)
             return 0
-    if settings.replay:
+    if any(model.replay for model in config.models):
         logger.warning("each worker has its own --replay store, so turns that change worker miss")
-    return _supervise(settings.model_copy(update={"port": port}))
+    return _supervise(sources, config, port)
 
 
-def _work(settings: Settings) -> None:
-    logs.configure(settings.log_level)
+def _work(sources: Sources, config: Config, port: int) -> None:
+    logs.configure(config.server.log_level, config.server.log_format)
     parent = multiprocessing.parent_process()
     try:
         # With a socket each, the kernel spreads connections evenly; on a shared one it does not.
-        run(settings, bind(settings, shared=True), parent.sentinel if parent else None)
+        listener = bind(config.server.model_copy(update={"port": port}), shared=True)
+        run(sources, config, listener, parent.sentinel if parent else None)
     except SetupError as error:
         sys.exit(f"tokenway: {error.message}")
 
 
-def _supervise(settings: Settings) -> int:
+def _supervise(sources: Sources, config: Config, port: int) -> int:
     """When one worker ends, all drain: restarting is the job of whatever started us."""
-    context = multiprocessing.get_context("spawn")
-    workers = [context.Process(target=_work, args=(settings,)) for _ in range(settings.workers)]
+    context, count = multiprocessing.get_context("spawn"), config.server.workers
+    workers = [context.Process(target=_work, args=(sources, config, port)) for _ in range(count)]
 
     def stop(*_: object) -> None:
         for worker in workers:
             if worker.pid:
                 worker.terminate()
+
+    def pass_on(number: int, frame: object) -> None:
+        for worker in workers:
+            if worker.pid and worker.is_alive():
+                os.kill(worker.pid, number)
 
     with tempfile.TemporaryDirectory(prefix="tokenway-metrics-") as directory:
         os.environ[metrics.SHARED_DIRECTORY] = directory
@@ -61,6 +67,7 @@ def _supervise(settings: Settings) -> int:
         signal.signal(signal.SIGINT, stop)
         for worker in workers:
             worker.start()
+        signal.signal(signal.SIGHUP, pass_on)  # Only now, so that the workers inherit ignoring it.
         multiprocessing.connection.wait([worker.sentinel for worker in workers])
         stop()
         for worker in workers:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tokenway.config.settings import Limits
+from tokenway.config.limits import Limits
 from tokenway.core.conversation import Conversation, Json, Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import Grammar, Pattern

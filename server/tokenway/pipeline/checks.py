@@ -1,8 +1,9 @@
 """Refuses a task that is over a limit or that the model cannot honour."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
-from tokenway.config.settings import Limits
+from tokenway.config.limits import Limits
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
@@ -17,12 +18,14 @@ def check_limit(count: int, limits: Limits, name: str, param: str) -> None:
         )
 
 
-def check_ids(token_ids: Iterable[int], model: ModelFormat, param: str) -> None:
+def check_ids(token_ids: Collection[int], model: ModelFormat, param: str) -> None:
     if (largest := max(token_ids, default=0)) >= model.vocabulary_size:
         raise InvalidRequest(
             f"`{param}` holds the token id {largest}; ids end at {model.vocabulary_size - 1}.",
             param,
         )
+    if (smallest := min(token_ids, default=0)) < 0:
+        raise InvalidRequest(f"`{param}` holds the token id {smallest}; ids start at 0.", param)
 
 
 def check_task(task: Task, model: ModelFormat, limits: Limits) -> None:
@@ -55,7 +58,9 @@ def _check_conversation(conversation: Conversation, limits: Limits) -> None:
         )
 
 
-def check_generation(task: Task, conversation: Conversation, model: ModelFormat) -> None:
+def check_generation(
+    task: Task, conversation: Conversation, model: ModelFormat, adjustments: Adjustments
+) -> None:
     """What rendering alone would not need."""
     if conversation.callable_tools and model.calls.value is None:
         raise InvalidRequest(

@@ -9,10 +9,10 @@ import time
 from collections.abc import AsyncGenerator, Callable, MutableSequence, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from tokenway.core import metrics
 from tokenway.core.errors import GenerationFailed, Interrupted, Overloaded
-from tokenway.core.events import Event, Finish, Reasoning
+from tokenway.core.events import Event, Finish
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import Logprob, PackedLogprobs
 from tokenway.engines.base import Engine, EngineRequest, Step
@@ -41,6 +41,14 @@ class Delta:
     prompt_logprobs: Sequence[Logprob] | None = None
 
 
+class Timings(Protocol):
+    """Takes note of how quickly a request's tokens come."""
+
+    def first_token(self, at: float) -> None: ...
+
+    def between_tokens(self, gaps: Sequence[float]) -> None: ...
+
+
 class Generation:
     def __init__(
         self,
@@ -50,15 +58,17 @@ class Generation:
         task: Task,
         reader: Reader,
         constraint: Constraint | None,
-        arrival: float,
+        timings: Timings,
     ) -> None:
         self._engine = engine
         self._first_request = request
         self._budget = task.thinking_budget
-        self._include_reasoning = task.include_reasoning
+        self._task = task
         self._constraint = constraint
-        self._last_step = arrival
-        self._has_started = False
+        self._timings = timings
+        self._last_step = 0.0
+        self.has_started = False
+        self.finish: Finish | None = None
         self._gaps: list[float] = []
         self._delta = Delta(index, [], [], [])
         self._forced: list[int] = []
@@ -90,7 +100,7 @@ class Generation:
                     else:
                         raise GenerationFailed("The engine ended a generation without a reason.")
             except Overloaded:
-                if not self._has_started or (room_tries := room_tries + 1) > _ROOM_TRIES:
+                if not self.has_started or (room_tries := room_tries + 1) > _ROOM_TRIES:
                     raise
                 await asyncio.sleep(_ROOM_SECONDS)
             except Interrupted as error:
@@ -147,13 +157,13 @@ class Generation:
 
     def _read(self, step: Step) -> None:
         now = time.monotonic()
-        if self._has_started:
+        if self.has_started:
             self._gaps.append((now - self._last_step) / (len(step.token_ids) or 1))
             if len(self._gaps) >= _GAPS_PER_RECORD:
                 self._record_gaps()
         else:
-            metrics.FIRST_TOKEN.observe(now - self._last_step)
-        self._has_started, self._last_step = True, now
+            self._timings.first_token(now)
+        self.has_started, self._last_step = True, now
         if step.cached_tokens and not self._lost and not self._forced:
             self.cached_tokens = step.cached_tokens
         if self._first_request.sampling.max_tokens == 0:
@@ -199,21 +209,17 @@ class Generation:
             self._finish(cut_off=True)
 
     def _record_gaps(self) -> None:
-        for gap in self._gaps:
-            metrics.INTER_TOKEN.observe(gap)
+        self._timings.between_tokens(self._gaps)
         self._gaps.clear()
 
     def _finish(self, *, cut_off: bool) -> None:
         self._record_gaps()
-        self._delta.finish = self.reader.finish(cut_off=cut_off, forced=self._forced)
-        for kind in self._delta.finish.malformed:
-            metrics.MALFORMED.labels(kind).inc()
+        self._delta.finish = self.finish = self.reader.finish(cut_off=cut_off, forced=self._forced)
 
     def _take(self) -> Delta:
         delta, self._delta = self._delta, Delta(self._delta.index, [], [], [])
         delta.events = self.reader.out.take()
         if self.on_delta:
             self.on_delta(delta)
-        if not self._include_reasoning:
-            delta.events = [event for event in delta.events if not isinstance(event, Reasoning)]
+        delta.events = self._task.shown(delta.events)
         return delta

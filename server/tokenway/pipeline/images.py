@@ -17,7 +17,9 @@ from yarl import URL
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.conversation import Conversation, Image
 from tokenway.core.errors import InvalidRequest
+from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.checks import check_limit
+from tokenway.pipeline.task import Task
 from tokenway.templates.history import sort_results
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
@@ -27,7 +29,15 @@ _FETCH_SECONDS = 20
 warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
 
 
-async def with_loaded_images(
+async def load_images(task: Task, model: ModelFormat, settings: PipelineSettings) -> Task:
+    if not isinstance(task.source, Conversation) or not task.source.images:
+        return task
+    if not model.template.value.takes_images:
+        raise InvalidRequest("This model takes no images.", "messages")
+    return replace(task, source=await _with_loaded_images(task.source, task.n, settings))
+
+
+async def _with_loaded_images(
     conversation: Conversation, choices: int, settings: PipelineSettings
 ) -> Conversation:
     check_limit(len(conversation.images), settings, "max_images", "images")

@@ -3,14 +3,15 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import cycle
+from typing import NamedTuple
 
-from tokenway.config.settings import Limits
-from tokenway.core import metrics
+from tokenway.config.limits import Limits
 from tokenway.core.errors import InvalidRequest
-from tokenway.core.events import CallStart, Event
+from tokenway.core.events import CallStart, Event, Finish
 from tokenway.core.sampling import PackedLogprobs
+from tokenway.engines.base import RequestGroup
 from tokenway.pipeline.generation import Delta, Generation
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.sizes import LOGPROB_BYTES, TOKEN_BYTES
@@ -20,25 +21,31 @@ _DELTAS_PER_TURN = 16
 _LONGEST_MERGED_TEXT = 2048
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int
-    output_tokens: int
-    reasoning_tokens: int
+class Usage(NamedTuple):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 class Job:
     """Choice `i` belongs to prompt `i // n`."""
 
     def __init__(
-        self, prompts: Sequence[Prompt], generations: Sequence[Generation], adjusted: Sequence[str]
+        self, prompts: Sequence[Prompt], generations: Sequence[Generation], group: RequestGroup
     ) -> None:
-        self.adjusted = adjusted
-        """The fields that are not served exactly as the request wrote them."""
         self.prompts = prompts
         self.generations = generations
+        self.group = group
         self.n = len(generations) // len(prompts)
+
+    @property
+    def has_started(self) -> bool:
+        return any(generation.has_started for generation in self.generations)
+
+    @property
+    def finishes(self) -> list[Finish]:
+        return [generation.finish for generation in self.generations if generation.finish]
 
     def deltas(self) -> AsyncGenerator[Delta, None]:
         """Closing it aborts whatever is still running."""
@@ -108,15 +115,6 @@ class Job:
             sum(len(choice.reader.token_ids) for choice in choices),
             sum(choice.reader.reasoning_tokens for choice in choices),
         )
-
-    def count(self) -> Usage:
-        """Adds the usage to the metrics. For when the job is over, however it ended."""
-        usage = self.usage()
-        metrics.PROMPT_TOKENS.inc(usage.prompt_tokens)
-        metrics.CACHED_TOKENS.inc(usage.cached_tokens)
-        metrics.OUTPUT_TOKENS.inc(usage.output_tokens)
-        metrics.REASONING_TOKENS.inc(usage.reasoning_tokens)
-        return usage
 
 
 def reply_bytes(delta: Delta) -> int:

@@ -13,7 +13,7 @@ from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline import truncation
 from tokenway.pipeline.checks import check_ids
 from tokenway.pipeline.replay import Origin, Replay
-from tokenway.pipeline.task import RawPrompts, Task
+from tokenway.pipeline.task import RawPrompts, Scope, Task
 from tokenway.tokens.encoder import Ids, to_ids
 
 _DEFAULT_REPLY_ROOM = 4096
@@ -92,23 +92,23 @@ class PromptBuilder:
         self._model = model
         self._replay = replay
 
-    def build(self, task: Task, window: Window, owner: str = "") -> list[Prompt]:
+    def build(self, task: Task, window: Window, scope: Scope) -> list[Prompt]:
         source = task.source
         if isinstance(source, RawPrompts):
             return [self._raw(prompt, source.add_bos, window) for prompt in source.prompts]
         if task.append_only and not self._replay:
             raise InvalidRequest("This server does not run with --replay.", "replay")
-        prompt = self._chat(task, source, window, owner)
+        prompt = self._chat(task, source, window, scope)
         if not prompt.ids:
             raise InvalidRequest("The prompt is empty.", "messages")
         return [prompt if window.fits(len(prompt.ids)) else self._shorten(prompt, source, window)]
 
-    def _chat(self, task: Task, conversation: Conversation, window: Window, owner: str) -> Prompt:
+    def _chat(self, task: Task, conversation: Conversation, window: Window, scope: Scope) -> Prompt:
         if self._replay:
             self._refuse_hopeless(sum(len(m.text()) for m in conversation.messages), window)
-            scope = f"{owner}:{task.cache_salt}"
+            owner = repr((scope.owner, scope.adapter, task.cache_salt))
             ids, origin, diverged_at = self._replay.build(
-                conversation, scope, append_only=task.append_only
+                conversation, owner, append_only=task.append_only
             )
             return Prompt(ids, conversation, origin=origin, diverged_at=diverged_at)
         text = self._model.write(conversation)

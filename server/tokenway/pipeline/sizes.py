@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenway.config.settings import Limits
+from tokenway.config.limits import Limits
 from tokenway.parsers.constraint import Constraint
 from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.prompts import Prompt
@@ -10,6 +10,7 @@ from tokenway.pipeline.task import Task
 
 TOKEN_BYTES = 16
 LOGPROB_BYTES = 80
+NUMBER_BYTES = 22
 _PROMPT_LOGPROB_BYTES = 160
 """A replica sends them all at once, so they are in memory as text and as objects together."""
 _SCHEMA_PART_BYTES = 256

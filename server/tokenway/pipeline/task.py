@@ -2,11 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tokenway.config.settings import Truncation
 from tokenway.core.conversation import Conversation
+from tokenway.core.events import Event, Reasoning
 from tokenway.formats.reader import TextRules
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """Keeps what is cached for one key or adapter from the others."""
+
+    owner: str = ""
+    shares_prefix_cache: bool = True
+    adapter: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +47,11 @@ class Task:
     cache_key: str | None = None
     priority: int = 0
 
+    def shown(self, events: list[Event]) -> list[Event]:
+        if self.include_reasoning:
+            return events
+        return [event for event in events if not isinstance(event, Reasoning)]
+
     @property
     def is_light(self) -> bool:
         """Whether, from a small body, it is sure to be prepared in a few milliseconds."""
@@ -44,3 +59,28 @@ class Task:
         if isinstance(source, RawPrompts):
             return self.n * len(source.prompts) <= 16
         return self.n <= 16 and len(source.messages) <= 64 and not source.needs_grammar
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingTask:
+    """Inputs to embed, or documents to rank for a query."""
+
+    inputs: Sequence[str | Sequence[int]]
+    query: str | None = None
+    add_special_tokens: bool = True
+    most_tokens: int | None = None
+    """If the request asks for longer inputs to be cut. -1 is the model's own length."""
+    cut_side: Literal["left", "right"] = "right"
+    most_query_tokens: int | None = None
+    most_document_tokens: int | None = None
+    dimensions: int | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+
+    @property
+    def is_light(self) -> bool:
+        return len(self.inputs) <= 16
+
+    @property
+    def field(self) -> str:
+        return "input" if self.query is None else "documents"

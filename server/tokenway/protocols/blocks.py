@@ -7,10 +7,9 @@ from pydantic_core import from_json
 
 from tokenway.core.conversation import Json
 from tokenway.core.events import CallArguments, CallStart, Content, Finish, Reasoning
-from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job
-from tokenway.protocols.writer import B, Writer, event_frame
+from tokenway.protocols.writer import B, ReplyContext, Writer, event_frame
 
 
 @dataclass(slots=True)
@@ -35,8 +34,8 @@ class Block:
 class BlockWriter(Writer[B]):
     """A buffered reply goes through the very same steps, and only the frames are left out."""
 
-    def __init__(self, body: B, job: Job, pipeline: Pipeline) -> None:
-        super().__init__(body, job, pipeline)
+    def __init__(self, body: B, job: Job, context: ReplyContext) -> None:
+        super().__init__(body, job, context)
         self.finish: Finish | None = None
         self.closed_blocks: list[Json] = []
         self._block: Block | None = None

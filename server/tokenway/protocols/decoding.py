@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import from_json
 
-from tokenway.config.settings import Limits
+from tokenway.config.limits import Limits
 from tokenway.core.errors import InvalidRequest
 from tokenway.pipeline.checks import check_limit
+from tokenway.protocols.fields import Body
 from tokenway.tokens.marks import SURROGATE
 
-B = TypeVar("B", bound=BaseModel)
+B = TypeVar("B", bound=Body)
 _SLICE = 1 << 20
 _CONTAINERS = (dict, list)
 _LIST_LIMITS = {
@@ -21,7 +22,6 @@ _LIST_LIMITS = {
     **dict.fromkeys(("logit_bias", "stop_token_ids"), "max_listed_ids"),
     "tools": "max_tools",
 }
-_TOKEN_IDS = ("prompt", "tokens")
 
 
 def decode_json(data: bytes, limits: Limits) -> Any:
@@ -119,11 +119,12 @@ def validate(schema: type[B], raw: Any, limits: Limits) -> B:
     fields = 0
     for field, value in raw.items():
         if isinstance(value, _CONTAINERS):
-            if field in _LIST_LIMITS:
+            may_be_ids = field in schema.token_id_fields
+            if field in _LIST_LIMITS and not may_be_ids:
                 check_limit(len(value), limits, _LIST_LIMITS[field], field)
             depth, size, arguments = _measure(value)
             check_limit(1 + depth, limits, "max_json_depth", field)
-            if field not in _TOKEN_IDS:
+            if not may_be_ids:
                 fields += size
                 if fields + sum(map(len, arguments)) > limits.max_json_fields:
                     fields += sum(

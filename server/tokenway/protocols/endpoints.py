@@ -1,48 +1,68 @@
-"""The protocols that generate, each as its three parts. Nothing here knows HTTP."""
+"""The protocols that need an engine, each as its three parts. Nothing here knows HTTP."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Json
-from tokenway.core.errors import TokenwayError, UnknownModel
+from tokenway.core.errors import TokenwayError
 from tokenway.formats.model_format import ModelFormat
-from tokenway.pipeline.task import Task
+from tokenway.formats.purpose import PURPOSES, Purpose
+from tokenway.pipeline.task import PoolingTask, Task
+from tokenway.protocols import tokenizer
 from tokenway.protocols.chat import convert as chat
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.chat.writer import ChatWriter
 from tokenway.protocols.completions import request as completions
 from tokenway.protocols.completions.writer import CompletionWriter
-from tokenway.protocols.fields import GenerationBody
+from tokenway.protocols.embeddings.request import (
+    EmbeddingBody,
+    RerankBody,
+    to_embedding_task,
+    to_rerank_task,
+)
+from tokenway.protocols.embeddings.writer import EmbeddingWriter, PoolingWriter, RerankWriter
+from tokenway.protocols.fields import Body
 from tokenway.protocols.messages import convert as messages
 from tokenway.protocols.messages.request import MessagesBody
 from tokenway.protocols.messages.writer import MessagesWriter, anthropic_error
 from tokenway.protocols.responses import convert as responses
 from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.responses.writer import ResponsesWriter
-from tokenway.protocols.writer import Writer, openai_error
+from tokenway.protocols.writer import ReplyContext, Writer, openai_error
+
+AnyWriter = Writer[Any] | PoolingWriter[Any]
 
 
-class Endpoint(NamedTuple):
-    schema: type[GenerationBody]
-    to_task: Callable[[Any, ModelFormat], Task]
-    writer: type[Writer[Any]]
+class Protocol(NamedTuple):
+    schema: type[Body]
+    to_task: Callable[[Any, ModelFormat, Adjustments], Task | PoolingTask]
+    writer: Callable[[Any, Any, ReplyContext], AnyWriter]
     summary: str
+    purposes: tuple[Purpose, ...] = ("generate",)
+    """Those of the models that can serve it."""
 
 
-CHAT = Endpoint(ChatBody, chat.to_task, ChatWriter, "Create a chat completion")
-MESSAGES = Endpoint(MessagesBody, messages.to_task, MessagesWriter, "Create an Anthropic message")
+CHAT = Protocol(ChatBody, chat.to_task, ChatWriter, "Create a chat completion")
+COMPLETIONS = Protocol(
+    completions.CompletionBody, completions.to_task, CompletionWriter, "Complete raw text or ids"
+)
+MESSAGES = Protocol(MessagesBody, messages.to_task, MessagesWriter, "Create an Anthropic message")
+TOKENIZE = COMPLETIONS._replace(
+    schema=tokenizer.TokenizeBody, to_task=tokenizer.to_task, purposes=PURPOSES
+)
+_RERANK = Protocol(RerankBody, to_rerank_task, RerankWriter, "Rank documents", ("rank", "embed"))
 ENDPOINTS = {
     "/v1/chat/completions": CHAT,
-    "/v1/completions": Endpoint(
-        completions.CompletionBody,
-        completions.to_task,
-        CompletionWriter,
-        "Complete raw text or ids",
-    ),
-    "/v1/responses": Endpoint(
+    "/v1/completions": COMPLETIONS,
+    "/v1/responses": Protocol(
         ResponsesBody, responses.to_task, ResponsesWriter, "Create a response"
     ),
     "/v1/messages": MESSAGES,
+    "/v1/embeddings": Protocol(
+        EmbeddingBody, to_embedding_task, EmbeddingWriter, "Create embeddings", ("embed",)
+    ),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), _RERANK),
 }
 
 
@@ -58,8 +78,3 @@ def error_body(path: str, error: TokenwayError) -> Json:
     if path == "/v1/responses" and error.param and error.code != "unsupported_parameter":
         error.param = _RESPONSES_FIELDS.get(error.param.partition("[")[0], error.param)
     return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
-
-
-def check_model(wanted: str | None, served: str) -> None:
-    if wanted not in (None, "", served):
-        raise UnknownModel(f"The model {wanted!r} does not exist here; {served!r} does.", "model")

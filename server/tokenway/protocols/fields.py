@@ -1,12 +1,12 @@
 """Request fields that several protocols share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from tokenway.config.settings import Truncation
-from tokenway.core.errors import UnsupportedParameter
+from tokenway.core.errors import InvalidRequest, UnsupportedParameter
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -19,6 +19,10 @@ PositiveCount = Annotated[int, Field(ge=1, lt=2**31)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Texts = Annotated[
+    str | Items[TokenId] | Items[str] | Items[Items[TokenId]], Field(union_mode="left_to_right")
+]
+"""A text or its ids, or a list of either."""
 MOST_LOGPROBS = 20
 
 # Parameters of OpenAI, vLLM and others that would change a result, with the values that would not.
@@ -43,11 +47,20 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
+def as_list(texts: Texts, field: str) -> Sequence[str | Sequence[int]]:
+    if isinstance(texts, str):
+        return [texts]
+    if not texts:
+        raise InvalidRequest(f"The {field} is empty.", field)
+    return [texts] if isinstance(texts[0], int) else texts
+
+
 class Body(BaseModel):
     """Unknown fields are ignored, unless they are known to change the result."""
 
     model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = _UNSUPPORTED
+    token_id_fields: ClassVar[Collection[str]] = ("prompt", "tokens")
     advice: ClassVar[Mapping[str, str]] = {
         "chat_template": "Only the operator chooses the template, with --chat-template.",
         "truncate_prompt_tokens": "Use `truncation`.",
@@ -55,7 +68,7 @@ class Body(BaseModel):
         "previous_response_id": "This server stores nothing: send the whole history as `input`.",
     }
 
-    model: str | None = None
+    model: str | None = Field(default=None, max_length=4096)
 
     @model_validator(mode="before")
     @classmethod
@@ -66,6 +79,11 @@ class Body(BaseModel):
                     f"`{name}` is not supported. {cls.advice.get(name, '')}".strip(), name
                 )
         return raw
+
+    def forget_input(self) -> None:
+        """Once the prompt is ids, a request that runs for long need not hold its history."""
+        for name in self.model_fields_set & {"messages", "input", "prompt", "system"}:
+            setattr(self, name, [])
 
 
 class GenerationBody(Body):
@@ -87,11 +105,6 @@ class GenerationBody(Body):
     """Requests with the same key go to the same replica."""
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     truncation: Truncation | None = None
-
-    def forget_input(self) -> None:
-        """Once the prompt is ids, a request that runs for long need not hold its history."""
-        for name in self.model_fields_set & {"messages", "input", "prompt", "system"}:
-            setattr(self, name, [])
 
     def task_fields(self, **sampling: Any) -> dict[str, Any]:
         """The arguments for `Task` that these fields decide."""

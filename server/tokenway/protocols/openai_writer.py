@@ -6,11 +6,10 @@ from typing import ClassVar, TypeVar
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
 from tokenway.core.events import Finish
-from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.job import Job
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.completions.request import CompletionBody
-from tokenway.protocols.writer import Writer, data_frame, openai_error
+from tokenway.protocols.writer import ReplyContext, Writer, data_frame, openai_error
 from tokenway.tokens.vocabulary import Vocabulary
 
 B = TypeVar("B", bound=ChatBody | CompletionBody)
@@ -43,8 +42,8 @@ class ChoicesWriter(Writer[B]):
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: B, job: Job, pipeline: Pipeline) -> None:
-        super().__init__(body, job, pipeline)
+    def __init__(self, body: B, job: Job, context: ReplyContext) -> None:
+        super().__init__(body, job, context)
         self.head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object,
@@ -70,7 +69,7 @@ class ChoicesWriter(Writer[B]):
         }
 
     def closing(self) -> bytes:
-        wants_usage = self.body.stream_options.include_usage
+        wants_usage = self.body.stream_options.include_usage or self.context.always_streams_usage
         return self.chunk(usage=self.usage()) + _DONE if wants_usage else _DONE
 
     def failure(self, error: TokenwayError) -> bytes:

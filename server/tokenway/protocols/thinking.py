@@ -1,8 +1,10 @@
 """The many ways to switch thinking, made one."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, get_args
 
-from tokenway.core.conversation import Json
+from tokenway.core.conversation import Conversation, Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.protocols.fields import Effort
@@ -49,3 +51,14 @@ def thinking_fields(
         "effort": None if effort == "none" else effort,
         "options": options,
     }
+
+
+def with_defaults(conversation: Conversation, defaults: Mapping[str, Any]) -> Conversation:
+    """`defaults` are from `thinking_fields`. However a request spells a choice, it wins."""
+    thinking = defaults["thinking"] if conversation.thinking is None else conversation.thinking
+    return replace(
+        conversation,
+        thinking=thinking,
+        effort=conversation.effort or (None if thinking is False else defaults["effort"]),
+        options=defaults["options"] | conversation.options,
+    )

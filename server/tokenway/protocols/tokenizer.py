@@ -1,10 +1,14 @@
 """Replies that need no engine: rendered prompts and the tokenizer, in vLLM's shapes."""
 
-from tokenway.config.settings import Limits
+from tokenway.config.limits import Limits
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Json
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.checks import check_ids, check_limit
+from tokenway.pipeline.pooling_inputs import frame_of
 from tokenway.pipeline.prompts import Prompt
+from tokenway.pipeline.task import RawPrompts, Task
+from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.fields import Body, Items, TokenId
 from tokenway.protocols.long_json import as_array
 from tokenway.tokens.encoder import Ids
@@ -18,8 +22,23 @@ class TokenizeBody(Body):
     return_token_strs: bool = False
 
 
+class TokenizeChatBody(ChatBody):
+    return_token_strs: bool = False
+
+
 class DetokenizeBody(Body):
     tokens: Items[TokenId]
+
+
+def to_task(body: TokenizeBody, model: ModelFormat, adjustments: Adjustments) -> Task:
+    return Task(RawPrompts([body.prompt], body.add_special_tokens))
+
+
+def encoded(model: ModelFormat, body: TokenizeBody) -> Ids:
+    if model.purpose == "generate" or not body.add_special_tokens:
+        return model.encode_raw(body.prompt, add_bos=body.add_special_tokens)
+    frame = frame_of(model.vocabulary.tokenizer, is_pair=False)
+    return frame.before + model.encoder.encode(body.prompt) + frame.after
 
 
 def rendered(model: ModelFormat, prompt: Prompt) -> Json:

@@ -2,15 +2,16 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from tokenway.config.limits import Limits
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
-from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job, reply_bytes
 from tokenway.protocols.fields import GenerationBody
 from tokenway.protocols.long_json import dumps
+from tokenway.tokens.vocabulary import Vocabulary
 
 B = TypeVar("B", bound=GenerationBody)
 _OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -32,19 +33,29 @@ def openai_error(error: TokenwayError) -> Json:
     }
 
 
+class ReplyContext(NamedTuple):
+    """What a reply needs to know of the model that is served."""
+
+    model_name: str
+    vocabulary: Vocabulary
+    limits: Limits
+    replays: bool
+    always_streams_usage: bool
+
+
 class Writer(ABC, Generic[B]):
     """Turns a job's deltas into server-sent events, or its whole choices into one reply."""
 
     has_large_deltas = False
     """Whether a single event of a stream can be too large to write on the event loop."""
 
-    def __init__(self, body: B, job: Job, pipeline: Pipeline) -> None:
+    def __init__(self, body: B, job: Job, context: ReplyContext) -> None:
         self.body = body
         self.job = job
-        self.model_name = pipeline.settings.name
-        self.vocabulary = pipeline.model.vocabulary
+        self.context = context
+        self.model_name = context.model_name
+        self.vocabulary = context.vocabulary
         self.created = int(time.time())
-        self._replays = pipeline.settings.replay
 
     @abstractmethod
     def opening(self) -> bytes: ...
@@ -75,7 +86,7 @@ class Writer(ABC, Generic[B]):
         notes = {}
         if truncated := sum(prompt.truncated_tokens for prompt in prompts):
             notes["truncated_tokens"] = truncated
-        if self._replays and prompts[0].conversation:
+        if self.context.replays and prompts[0].conversation:
             notes["replayed_tokens"] = prompts[0].replayed_tokens
         if prompts[0].diverged_at is not None:
             notes["replay_diverged_at"] = prompts[0].diverged_at

@@ -1,6 +1,6 @@
 """What the schemas of one request may cost, counted before any grammar compiler sees them."""
 
-from tokenway.config.settings import Limits
+from tokenway.config.limits import Limits
 from tokenway.schemas import regex
 
 DEEPEST = 100

@@ -7,15 +7,22 @@ installed: 500 MB and seconds that a gateway has no use for. So it runs here, an
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 
-def export(model: str, revision: str | None, trust_remote_code: bool) -> tuple[dict[str, Any], str]:
+def export(
+    model: str,
+    revision: str | None,
+    trust_remote_code: bool,
+    tokenizer_name: str,
+    tokenizer_revision: str | None,
+) -> tuple[dict[str, Any], str]:
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
     from transformers import AutoTokenizer
 
-    def find(name: str) -> Path | None:
+    def find(name: str, model: str, revision: str | None) -> Path | None:
         """None only for a file that is known not to exist: its stop ids would go unnoticed."""
         if Path(model).is_dir():
             return path if (path := Path(model, name)).exists() else None
@@ -32,14 +39,14 @@ def export(model: str, revision: str | None, trust_remote_code: bool) -> tuple[d
                 "by the files that are in the cache."
             ) from None
 
-    def read(name: str) -> Any:
+    def read(name: str, source: tuple[str, str | None] = (model, revision)) -> Any:
         try:
-            return json.loads(path.read_bytes()) if (path := find(name)) else {}
+            return json.loads(path.read_bytes()) if (path := find(name, *source)) else {}
         except ValueError as error:
             raise ValueError(f"{name} is not valid JSON: {error}") from None
 
     tokenizer = AutoTokenizer.from_pretrained(
-        model, revision=revision, trust_remote_code=trust_remote_code
+        tokenizer_name, revision=tokenizer_revision, trust_remote_code=trust_remote_code
     )
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError("it has no tokenizer.json")
@@ -47,25 +54,33 @@ def export(model: str, revision: str | None, trust_remote_code: bool) -> tuple[d
     templates = tokenizer.chat_template
     if "vision_config" in config:
         templates = read("chat_template.json").get("chat_template") or templates
+    tokenizer_config = read("tokenizer_config.json", (tokenizer_name, tokenizer_revision))
+    modules = []
+    # A chat model that was cached without this file must still start while the hub is down.
+    with suppress(OSError):
+        modules = read("modules.json")
     facts = {
         "config": config,
         "generation_config": read("generation_config.json"),
         "tokenizer_class": type(tokenizer).__name__,
         "special_tokens": tokenizer.special_tokens_map,
-        "asks_for_bos": bool(read("tokenizer_config.json").get("add_bos_token")),
+        "asks_for_bos": bool(tokenizer_config.get("add_bos_token")),
         "templates": {"default": templates} if isinstance(templates, str) else templates or {},
+        "longest_input": tokenizer.model_max_length,
+        "sentence_modules": [module["type"].rpartition(".")[2] for module in modules],
+        "sentence_config": read("sentence_bert_config.json") if modules else {},
     }
     return facts, tokenizer.backend_tokenizer.to_str()
 
 
 def main() -> None:
-    model, revision, trust_remote_code = json.loads(sys.argv[1])
+    arguments = json.loads(sys.argv[1])
     result, sys.stdout = sys.stdout.buffer, sys.stderr
     # With mistral_common in sight, AutoTokenizer picks a class that has no Jinja template.
-    for module in ["mistral_common"] + ([] if trust_remote_code else ["torch"]):
+    for module in ["mistral_common"] + ([] if arguments["trust_remote_code"] else ["torch"]):
         sys.modules[module] = None  # type: ignore[assignment]
     try:
-        facts, tokenizer = export(model, revision, trust_remote_code)
+        facts, tokenizer = export(**arguments)
     except (OSError, ValueError) as error:
         sys.exit(" ".join(str(error).split()))
     result.write(f"{json.dumps(facts)}\n{tokenizer}".encode())

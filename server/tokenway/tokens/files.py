@@ -1,19 +1,23 @@
 """What a model folder or hub repository says, without its weights."""
 
 import json
+import re
 import subprocess
 import sys
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
-
-from tokenizers import Tokenizer
 
 from tokenway.core.conversation import Json
 from tokenway.core.errors import SetupError
 from tokenway.tokens import export
 from tokenway.tokens.guard import Guard
+from tokenway.tokens.sharing import shared, vocabulary_of
 from tokenway.tokens.vocabulary import Vocabulary
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,15 @@ class ModelFiles:
     asks_for_bos: bool
     templates: dict[str, str]
     """Jinja sources by name; most models have only `default`."""
+    longest_input: int | None = None
+    """As the tokenizer has it. Many say 1e30."""
+    sentence_modules: Sequence[str] = ()
+    """The kinds of module in a sentence-transformers model, such as `Pooling`."""
+    sentence_config: Json = field(default_factory=dict)
 
-    @cached_property
+    @property
     def guard(self) -> Guard:
-        return Guard(self.vocabulary)
+        return shared(Guard, self.vocabulary)
 
     def setting(self, key: str) -> Any:
         """A value of config.json, where vision models keep it one level down."""
@@ -47,14 +56,40 @@ class ModelFiles:
 
 
 def read_model_files(
-    model: str, revision: str | None = None, trust_remote_code: bool = False
+    model: str,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    tokenizer: str | None = None,
+    tokenizer_revision: str | None = None,
 ) -> ModelFiles:
+    for name in filter(None, (model, tokenizer)):
+        _check_is_somewhere(name)
+    arguments = {
+        "model": model,
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+        "tokenizer_name": tokenizer or model,
+        "tokenizer_revision": tokenizer_revision
+        or (revision if tokenizer in (None, model) else None),
+    }
     # -P keeps this package's modules from shadowing others of the same name.
-    arguments = json.dumps([model, revision, trust_remote_code])
-    command = [sys.executable, "-P", export.__file__, arguments]
+    command = [sys.executable, "-P", export.__file__, json.dumps(arguments)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     if result.returncode:
         cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise SetupError(f"Cannot load the tokenizer of {model!r}: {cause}")
-    facts, _, tokenizer = result.stdout.partition(b"\n")
-    return ModelFiles(model, Vocabulary(Tokenizer.from_buffer(tokenizer)), **json.loads(facts))
+        raise SetupError(f"Cannot load the tokenizer of {tokenizer or model!r}: {cause}")
+    facts, _, source = result.stdout.partition(b"\n")
+    return ModelFiles(model, vocabulary_of(source), **json.loads(facts))
+
+
+def _check_is_somewhere(name: str) -> None:
+    """The hub's client would call a mistyped folder a badly formed repository id."""
+    path = Path(name)
+    if path.is_dir() or (_HUB_NAME.fullmatch(name) and not path.exists()):
+        return
+    if path.exists():
+        raise SetupError(f"{name} is a file. Name the model's folder.")
+    siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    guesses = get_close_matches(path.name, siblings, n=1)
+    hint = f" Did you mean {path.parent / guesses[0]}?" if guesses else ""
+    raise SetupError(f"There is no folder {name}, and that is no name of a hub model.{hint}")

@@ -53,6 +53,8 @@ class Vocabulary:
         self.hides_first_space = not self._byte_level and self._decode_pieces(["▁a"]) == "a"
         self.whole_texts: dict[int, str] = {}
         """The symbol or text of each token seen so far that is whole UTF-8 by itself."""
+        self.derived: dict[object, object] = {}
+        """What `sharing.shared` has built from it."""
 
     def __contains__(self, control: str) -> bool:
         return control in self.controls

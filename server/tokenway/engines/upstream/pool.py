@@ -111,7 +111,6 @@ class Pool(Engine):
                 replica.is_listed = address in addresses
                 if not replica.is_listed and not replica.in_flight:
                     self._watchers.pop(members.pop(address)).cancel()
-                    metrics.forget_replica(replica.name)
             for address in addresses:
                 if address not in members:
                     replica = Replica(self._http, self.settings, self.model, url, address)
@@ -155,7 +154,7 @@ class Pool(Engine):
         while True:
             replica = await self._choose(request, placement, declined)
             if is_failover:
-                metrics.FAILOVERS.inc()
+                metrics.FAILOVERS.labels(self.settings.name).inc()
             is_failover, has_yielded = True, False
             replica.in_flight += 1
             placement.running[replica.name] += 1

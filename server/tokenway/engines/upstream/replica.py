@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import Counter
 from contextlib import aclosing, suppress
 
 import aiohttp
@@ -23,6 +24,8 @@ from tokenway.formats.model_format import ModelFormat
 logger = logging.getLogger(__name__)
 
 _UNCHECKED = "The replica has not been checked yet."
+_series_users: Counter[tuple[str, str]] = Counter()
+"""After a reload, a pool that is draining may share a replica's series with its successor."""
 
 
 class Replica:
@@ -44,6 +47,8 @@ class Replica:
         self._reported: object = None
         self.connection = Connection(http, model, url, address, self._on_token)
         self.name = str(url.with_host(address).with_user(None)).rstrip("/")
+        self._labels = (self.name, settings.name)
+        _series_users[self._labels] += 1
         self.fault: str | None = _UNCHECKED
         self.objection: str | None = None
         """Why it does not belong in the pool, even if it is well."""
@@ -74,7 +79,7 @@ class Replica:
             logger.log(
                 logging.ERROR if self.problem else logging.INFO, "replica %s: %s", self.name, text
             )
-            metrics.REPLICA_HEALTHY.labels(self.name).set(self.problem is None)
+            metrics.REPLICA_HEALTHY.labels(*self._labels).set(self.problem is None)
 
     def exclude(self, cause: str) -> None:
         """For a fault that a probe may not show. It lasts a while, or until the replica is down."""
@@ -92,6 +97,10 @@ class Replica:
             self._probe.cancel()
         if self._verdict:
             self._verdict.set_result(False)
+        _series_users[self._labels] -= 1
+        if not _series_users[self._labels]:
+            del _series_users[self._labels]
+            metrics.forget(metrics.REPLICA_HEALTHY, *self._labels)
 
     @property
     def is_awaited(self) -> bool:

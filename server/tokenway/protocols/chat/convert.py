@@ -1,5 +1,6 @@
 """The request to a task."""
 
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Image, Message, ToolCall
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
@@ -16,7 +17,7 @@ from tokenway.protocols.chat.request import (
 from tokenway.protocols.thinking import thinking_fields
 
 
-def to_task(body: ChatBody, model: ModelFormat) -> Task:
+def to_task(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Task:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
     fields = body.task_fields(

@@ -7,12 +7,12 @@ import orjson
 from tokenway.core.conversation import Json
 from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, fold
 from tokenway.core.sampling import Logprob
-from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
+from tokenway.protocols.writer import ReplyContext
 from tokenway.tokens.vocabulary import Vocabulary
 
 
@@ -49,8 +49,8 @@ def _choice(index: int, change: Json) -> Json:
 class ChatWriter(ChoicesWriter[ChatBody]):
     id_prefix, chunk_object = "chatcmpl", "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, job: Job, pipeline: Pipeline) -> None:
-        super().__init__(body, job, pipeline)
+    def __init__(self, body: ChatBody, job: Job, context: ReplyContext) -> None:
+        super().__init__(body, job, context)
         self._per_token = body.logprobs or body.return_token_ids
         self._pieces: dict[tuple[int, type], list[bytes]] = {}
 

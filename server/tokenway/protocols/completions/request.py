@@ -1,13 +1,18 @@
 """The request, and its task."""
 
-from typing import Annotated
-
 from pydantic import Field
 
-from tokenway.core.errors import InvalidRequest
+from tokenway.core.adjustments import Adjustments
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.task import RawPrompts, Task
-from tokenway.protocols.fields import MOST_LOGPROBS, Body, Count, GenerationBody, Items, TokenId
+from tokenway.protocols.fields import (
+    MOST_LOGPROBS,
+    Body,
+    Count,
+    GenerationBody,
+    Texts,
+    as_list,
+)
 from tokenway.protocols.openai_fields import ChoiceFields
 
 
@@ -19,9 +24,7 @@ class CompletionBody(ChoiceFields, GenerationBody):
         "tools": ([],),
     }
 
-    prompt: Annotated[
-        str | Items[TokenId] | Items[str] | Items[Items[TokenId]], Field(union_mode="left_to_right")
-    ]
+    prompt: Texts
     """Control strings in a text are control tokens. Ids pass untouched."""
     max_tokens: Count = 16
     max_completion_tokens: Count | None = None
@@ -31,10 +34,7 @@ class CompletionBody(ChoiceFields, GenerationBody):
     """Whether a text gets BOS, if the model uses one and the text has none."""
 
 
-def to_task(body: CompletionBody, model: ModelFormat) -> Task:
-    if not (prompt := body.prompt) and not isinstance(prompt, str):
-        raise InvalidRequest("The prompt is empty.", "prompt")
-    is_single = isinstance(prompt, str) or isinstance(prompt[0], int)
+def to_task(body: CompletionBody, model: ModelFormat, adjustments: Adjustments) -> Task:
     scores_prompt = body.echo and body.logprobs is not None
     fields = body.task_fields(
         max_tokens=body.max_tokens
@@ -45,5 +45,5 @@ def to_task(body: CompletionBody, model: ModelFormat) -> Task:
     )
     if scores_prompt:  # A scorer slices by position: unasked truncation would corrupt it silently.
         fields["truncation"] = body.truncation or "disabled"
-    prompts = RawPrompts([prompt] if is_single else prompt, body.add_special_tokens)  # type: ignore[list-item, arg-type]
+    prompts = RawPrompts(as_list(body.prompt, "prompt"), body.add_special_tokens)
     return Task(prompts, n=body.n, rules=body.text_rules(), **fields)

@@ -5,12 +5,11 @@ from itertools import accumulate, chain, count
 
 import orjson
 
-from tokenway.config.settings import Limits
+from tokenway.config.limits import Limits
 from tokenway.core.conversation import Json
 from tokenway.core.events import Content
 from tokenway.core.sampling import Logprob
 from tokenway.pipeline.checks import check_limit
-from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job
 from tokenway.pipeline.prompts import Prompt
@@ -18,6 +17,7 @@ from tokenway.pipeline.sizes import TOKEN_BYTES
 from tokenway.protocols.completions.request import CompletionBody
 from tokenway.protocols.long_json import LargeItems, as_array, dumps_long
 from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
+from tokenway.protocols.writer import ReplyContext
 from tokenway.tokens.decoder import Decoder
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -78,15 +78,15 @@ class _Logprobs:
 class CompletionWriter(ChoicesWriter[CompletionBody]):
     id_prefix, chunk_object = "cmpl", "text_completion"
 
-    def __init__(self, body: CompletionBody, job: Job, pipeline: Pipeline) -> None:
-        super().__init__(body, job, pipeline)
+    def __init__(self, body: CompletionBody, job: Job, context: ReplyContext) -> None:
+        super().__init__(body, job, context)
         self._is_plain = body.logprobs is None and not (body.echo or body.return_token_ids)
         self._started: dict[int, _Logprobs] = {}
         self._pieces: dict[int, list[bytes]] = {}
         self._echoed: tuple[Prompt, str, list[int]] | None = None
         self.has_large_deltas = body.echo or body.return_token_ids
         if self.has_large_deltas:
-            self._check_size(pipeline.settings)
+            self._check_size(context.limits)
 
     def _check_size(self, limits: Limits) -> None:
         """Every choice repeats its prompt."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Image, Message, Tool, ToolCall
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
@@ -23,7 +24,7 @@ from tokenway.protocols.messages.request import (
     Turn,
 )
 from tokenway.protocols.thinking import thinking_fields
-from tokenway.protocols.tools import function_tool
+from tokenway.protocols.tools import function_tool, leave_out_hosted
 
 _CHOICES: dict[str, Literal["none", "auto", "required"]] = {
     "auto": "auto",
@@ -35,16 +36,18 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 """Claude Code leads with this block. It tells the model nothing, and it breaks the prefix cache."""
 
 
-def to_task(body: CountBody, model: ModelFormat) -> Task:
+def to_task(body: CountBody, model: ModelFormat, adjustments: Adjustments) -> Task:
     fields = body.task_fields(max_tokens=body.max_tokens)
     if body.thinking and body.thinking_token_budget is None:
         fields["thinking_budget"] = body.thinking.budget_tokens
     rules = TextRules(tuple(filter(None, body.stop_sequences)))
     # The protocol demands max_tokens, so clients send a large one whatever the context is.
-    return Task(_conversation(body, model), rules=rules, max_tokens_is_ceiling=True, **fields)
+    return Task(
+        _conversation(body, model, adjustments), rules=rules, max_tokens_is_ceiling=True, **fields
+    )
 
 
-def _conversation(body: CountBody, model: ModelFormat) -> Conversation:
+def _conversation(body: CountBody, model: ModelFormat, adjustments: Adjustments) -> Conversation:
     texts = [body.system] if isinstance(body.system, str) else [b.text for b in body.system]
     system = tuple(
         text for text in texts if not (text.startswith(_ATTRIBUTION) and "\n" not in text.strip())
@@ -68,11 +71,17 @@ def _conversation(body: CountBody, model: ModelFormat) -> Conversation:
     mode = body.thinking.type if body.thinking else None
     # Here effort is a hint for any reply, not a switch, so it counts only where there is thinking.
     effort = effort if model.can_think and mode != "disabled" else None
+    tools = []
+    for index, tool in enumerate(body.tools):
+        if tool.type in (None, "custom"):
+            tools.append(_tool(tool))
+        else:
+            leave_out_hosted(index, adjustments)
     wanted = body.output_config.format or body.output_format
     is_prefill = messages[-1].role == "assistant" and not messages[-1].calls
     return Conversation(
         tuple(messages),
-        tuple(_tool(tool) for tool in body.tools if tool.type in (None, "custom")),
+        tuple(tools),
         tool_choice=_CHOICES[choice.type],
         forced_tool=choice.name if choice.type == "tool" else None,
         parallel_calls=not choice.disable_parallel_tool_use,

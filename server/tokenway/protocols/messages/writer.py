@@ -6,12 +6,11 @@ import secrets
 from tokenway.core.conversation import Json
 from tokenway.core.errors import ContextOverflow, TokenwayError
 from tokenway.core.events import CallStart, Content, Reasoning
-from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.job import Job
 from tokenway.protocols.blocks import Block, BlockWriter
 from tokenway.protocols.long_json import dumps
 from tokenway.protocols.messages.request import MessagesBody
-from tokenway.protocols.writer import event_frame
+from tokenway.protocols.writer import ReplyContext, event_frame
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -40,8 +39,8 @@ def anthropic_error(error: TokenwayError) -> Json:
 
 
 class MessagesWriter(BlockWriter[MessagesBody]):
-    def __init__(self, body: MessagesBody, job: Job, pipeline: Pipeline) -> None:
-        super().__init__(body, job, pipeline)
+    def __init__(self, body: MessagesBody, job: Job, context: ReplyContext) -> None:
+        super().__init__(body, job, context)
         self._id = f"msg_{secrets.token_hex(12)}"
         self._eager_tools = {tool.name for tool in body.tools if tool.eager_input_streaming}
         self._held_call: Block | None = None

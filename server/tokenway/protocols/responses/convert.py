@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Image, Message, ToolCall
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
@@ -10,6 +11,7 @@ from tokenway.pipeline.task import Task
 from tokenway.protocols.responses.request import (
     CallItem,
     Content,
+    HostedTool,
     ImagePart,
     Item,
     MessageItem,
@@ -21,9 +23,10 @@ from tokenway.protocols.responses.request import (
 from tokenway.protocols.responses.thoughts import unpack
 from tokenway.protocols.responses.tools import INPUT, declared_tools, flat_name
 from tokenway.protocols.thinking import thinking_fields
+from tokenway.protocols.tools import leave_out_hosted
 
 
-def to_task(body: ResponsesBody, model: ModelFormat) -> Task:
+def to_task(body: ResponsesBody, model: ModelFormat, adjustments: Adjustments) -> Task:
     messages = [] if body.instructions is None else [Message("system", (body.instructions,))]
     messages += (
         [Message("user", (body.input,))] if isinstance(body.input, str) else _messages(body.input)
@@ -32,6 +35,9 @@ def to_task(body: ResponsesBody, model: ModelFormat) -> Task:
         raise InvalidRequest("`input` is empty.", "input")
     if "message.output_text.logprobs" in body.include:
         raise InvalidRequest("Logprobs are served by /v1/chat/completions only.", "include")
+    for index, tool in enumerate(body.tools):
+        if isinstance(tool, HostedTool):
+            leave_out_hosted(index, adjustments)
     choice = body.tool_choice
     conversation = Conversation(
         tuple(messages),

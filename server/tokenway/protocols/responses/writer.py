@@ -6,13 +6,12 @@ from typing import Any
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
 from tokenway.core.events import CallStart, Content, Reasoning
-from tokenway.pipeline.core import Pipeline
 from tokenway.pipeline.job import Job
 from tokenway.protocols.blocks import Block, BlockWriter
 from tokenway.protocols.responses.request import CustomTool, HostedTool, ResponsesBody
 from tokenway.protocols.responses.thoughts import pack
 from tokenway.protocols.responses.tools import INPUT, declared_tools
-from tokenway.protocols.writer import openai_error
+from tokenway.protocols.writer import ReplyContext, openai_error
 
 _ECHOED = {
     "instructions",
@@ -29,8 +28,8 @@ _FAILURE_CODES = ("context_length_exceeded", "rate_limit_exceeded")
 
 
 class ResponsesWriter(BlockWriter[ResponsesBody]):
-    def __init__(self, body: ResponsesBody, job: Job, pipeline: Pipeline) -> None:
-        super().__init__(body, job, pipeline)
+    def __init__(self, body: ResponsesBody, job: Job, context: ReplyContext) -> None:
+        super().__init__(body, job, context)
         self._token = secrets.token_hex(12)
         self._tools = {declared.flat_name: declared for declared in declared_tools(body.tools)}
         self._sequence = 0

@@ -1,102 +1,102 @@
 """Joins a model's format to an engine."""
 
 import hashlib
-import logging
 import secrets
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from tokenway.config.settings import PipelineSettings
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation
 from tokenway.core.errors import InvalidRequest, Unavailable
 from tokenway.core.events import Event, fold
 from tokenway.core.sampling import Sampling
 from tokenway.engines.base import Engine, EngineRequest, RequestGroup
-from tokenway.engines.choose import create_engine
-from tokenway.formats import report
 from tokenway.formats.model_format import ModelFormat, prefill_of
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import Constraint, constraint_of
-from tokenway.pipeline.checks import check_generation, check_task
-from tokenway.pipeline.generation import Delta, Generation
-from tokenway.pipeline.images import with_loaded_images
+from tokenway.pipeline.checks import check_generation, check_limit, check_task
+from tokenway.pipeline.defaults import sampling_defaults
+from tokenway.pipeline.generation import Delta, Generation, Timings
 from tokenway.pipeline.job import Job
+from tokenway.pipeline.pooling import PoolingJob
+from tokenway.pipeline.pooling_inputs import InputBuilder
 from tokenway.pipeline.prompts import Prompt, PromptBuilder, Window
 from tokenway.pipeline.replay import Origin, Replay
 from tokenway.pipeline.salt import cache_salt
 from tokenway.pipeline.sizes import check_sizes
-from tokenway.pipeline.task import Task
+from tokenway.pipeline.task import PoolingTask, Scope, Task
 from tokenway.tokens.encoder import Ids
-
-logger = logging.getLogger(__name__)
 
 
 class Pipeline:
-    """`prompts` and `job` only compute, so they may run on any thread."""
+    """Its methods only compute, so they may run on any thread."""
 
-    def __init__(self, settings: PipelineSettings, model: ModelFormat, engine: Engine) -> None:
-        self._isolates_owners = settings.isolates_keys
+    def __init__(
+        self,
+        settings: PipelineSettings,
+        model: ModelFormat,
+        engine: Engine,
+        replay: Replay | None = None,
+    ) -> None:
+        """`replay` is that of a pipeline which this one replaces."""
         self.settings = settings
         self.model = model
         self.engine = engine
-        self._defaults = model.sampling_defaults()
-        self._replay = (
-            Replay(model, settings.replay_bytes, settings.replay_ttl) if settings.replay else None
-        )
-        self._builder = PromptBuilder(model, self._replay)
+        self._defaults = sampling_defaults(model.files, settings)
+        if settings.replay and not replay:
+            replay = Replay(model, settings.replay_bytes, settings.replay_ttl)
+        self.replay = replay
+        self._builder = PromptBuilder(model, replay)
 
     @property
     def context_length(self) -> int | None:
         lengths = (self.settings.max_model_len, self.engine.context_length)
         return min(filter(None, lengths), default=None)
 
-    async def load_images(self, task: Task) -> Task:
-        if not isinstance(task.source, Conversation) or not task.source.images:
-            return task
-        if not self.model.template.value.takes_images:
-            raise InvalidRequest("This model takes no images.", "messages")
-        return replace(task, source=await with_loaded_images(task.source, task.n, self.settings))
-
-    def prompts(self, task: Task, owner: str = "", *, must_fit: bool = True) -> list[Prompt]:
-        """`owner` keeps one API key's remembered turns from another's."""
+    def prompts(
+        self, task: Task, scope: Scope, adjustments: Adjustments, *, must_fit: bool = True
+    ) -> list[Prompt]:
         check_task(task, self.model, self.settings)
         window = Window(
             self.context_length if must_fit else None,
-            task.sampling.get("max_tokens"),
+            self._capped(task.sampling.get("max_tokens"), adjustments),
             task.truncation or self.settings.truncation,
         )
         if task.max_tokens_is_ceiling:
             window = window.with_flexible_reply()
-        return self._builder.build(task, window, owner)
+        return self._builder.build(task, window, scope)
 
-    def job(self, task: Task, owner: str, arrival: float) -> Job:
-        constraint = (
-            self._constraint(task, task.source) if isinstance(task.source, Conversation) else None
+    def readers(self, task: Task, adjustments: Adjustments) -> Callable[[Prompt], Reader]:
+        """What makes a reader for each output that is sampled for the task."""
+        if isinstance(task.source, Conversation):
+            check_generation(task, task.source, self.model, adjustments)
+        stop_ids, min_tokens = self._stop_ids(task), task.sampling.get("min_tokens", 0)
+        return lambda prompt: Reader(
+            self.model, prompt.conversation, prompt.ids, task.rules, stop_ids, min_tokens
         )
-        prompts = self.prompts(task, owner)
+
+    def job(self, task: Task, scope: Scope, adjustments: Adjustments, timings: Timings) -> Job:
+        reader_for = self.readers(task, adjustments)
+        constraint = (
+            self._constraint(task.source) if isinstance(task.source, Conversation) else None
+        )
+        prompts = self.prompts(task, scope, adjustments)
         check_sizes(task, prompts, constraint, self.settings)
-        if problem := self.engine.problem():
-            raise Unavailable(problem)
+        self._check_engine()
         job_id = secrets.token_hex(12)
-        salt = cache_salt(owner if self._isolates_owners else "", task.cache_salt)
-        shared = self._shared_sampling(task)
-        stop_ids = frozenset(shared.stop_token_ids)
-        group = _group(task, prompts, salt, constraint)
+        salt = cache_salt(scope, task.cache_salt)
+        shared = self._shared_sampling(task, adjustments)
+        group = _group(task, prompts, (self.settings.name, salt, constraint and constraint.size))
         generations: list[Generation] = []
         for prompt in prompts:
             sampling, images = self._within_context(shared, prompt), prompt.images
+            if task.sampling.get("max_tokens") is not None and sampling is not shared:
+                adjustments.add("max_tokens", "The context has no room for `max_tokens`.")
             affinity = task.cache_key.encode() if task.cache_key else prompt.affinity()
             for choice in range(task.n):
-                index = len(generations)
-                reader = Reader(
-                    self.model,
-                    prompt.conversation,
-                    prompt.ids,
-                    task.rules,
-                    stop_ids,
-                    sampling.min_tokens,
-                )
+                index, reader = len(generations), reader_for(prompt)
                 request = EngineRequest(
                     f"{job_id}-{index}",
                     prompt.ids,
@@ -105,24 +105,43 @@ class Pipeline:
                     cache_salt=salt,
                     group=group,
                     priority=task.priority,
-                    affinity=affinity,
+                    affinity=affinity + (scope.adapter or "").encode(),
                     is_watched=task.is_streamed
                     or task.thinking_budget is not None
                     or reader.may_end_early,
+                    adapter=scope.adapter,
                 )
                 generation = Generation(
-                    index, self.engine, request, task, reader, constraint, arrival
+                    index, self.engine, request, task, reader, constraint, timings
                 )
-                if self._replay and prompt.origin and not reader.parser.start.prefill:
-                    _remember_when_done(self._replay, prompt.origin, prompt.ids, generation)
+                if self.replay and prompt.origin and not reader.parser.start.prefill:
+                    _remember_when_done(self.replay, prompt.origin, prompt.ids, generation)
                 generations.append(generation)
         if constraint:  # Here, off the event loop, and before anything has been sent.
             generations[0].grammar(constraint)
-        adjusted = constraint.unenforced if constraint else []
-        return Job([prompt.without_history() for prompt in prompts], generations, adjusted)
+            for field in constraint.unenforced:
+                adjustments.add(field, f"The grammar cannot hold to all of `{field}`.")
+        return Job([prompt.without_history() for prompt in prompts], generations, group)
 
-    def _constraint(self, task: Task, conversation: Conversation) -> Constraint | None:
-        check_generation(task, conversation, self.model)
+    def pooling_job(self, task: PoolingTask, scope: Scope, adjustments: Adjustments) -> PoolingJob:
+        check_limit(len(task.inputs), self.settings, "max_inputs", task.field)
+        inputs = self._input_builder.build(task, self.context_length, adjustments)
+        size = 7 * sum(len(input.ids) for input in inputs)
+        check_limit(size, self.settings, "max_request_bytes", task.field)
+        self._check_engine()
+        return PoolingJob(
+            self.engine, task, inputs, cache_salt(scope, task.cache_salt), scope.adapter
+        )
+
+    @cached_property
+    def _input_builder(self) -> InputBuilder:
+        return InputBuilder(self.model, pairs_as_text=self.engine.takes_pairs_as_text)
+
+    def _check_engine(self) -> None:
+        if problem := self.engine.problem():
+            raise Unavailable(problem)
+
+    def _constraint(self, conversation: Conversation) -> Constraint | None:
         if conversation.images and not self.engine.takes_images:
             raise InvalidRequest("This engine takes no images.", "messages")
         constraint = constraint_of(conversation, self.settings)
@@ -137,20 +156,25 @@ class Pipeline:
             )
         return constraint
 
-    def _shared_sampling(self, task: Task) -> Sampling:
-        values = {**self._defaults, **task.sampling}
-        model = self.model
+    def _capped(self, max_tokens: int | None, adjustments: Adjustments) -> int | None:
+        most = self.settings.override_generation_config.max_new_tokens
+        if most and max_tokens and max_tokens > most:
+            adjustments.add("max_tokens", f"A reply of this model has at most {most} tokens.")
+            return most
+        return max_tokens
+
+    def _stop_ids(self, task: Task) -> frozenset[int]:
+        vocabulary = self.model.vocabulary
         # Special tokens leave no text to match, so a stop string that spells one stops on its id.
-        named = (model.vocabulary.controls.get(stop) for stop in task.rules.stop)
-        stop_ids = {
-            *values.get("stop_token_ids", ()),
-            *model.vocabulary.special_ids.intersection(named),
-        }
-        values["stop_token_ids"] = tuple(
-            sorted(stop_ids if values.get("ignore_eos") else stop_ids | model.stop_ids)
-        )
+        named = vocabulary.special_ids.intersection(map(vocabulary.controls.get, task.rules.stop))
+        asked = named.union(task.sampling.get("stop_token_ids", ()))
+        return asked if task.sampling.get("ignore_eos") else asked | self.model.stop_ids
+
+    def _shared_sampling(self, task: Task, adjustments: Adjustments) -> Sampling:
+        values = {**self._defaults, **task.sampling}
+        values["stop_token_ids"] = tuple(sorted(self._stop_ids(task)))
         values["top_k"] = max(0, values.get("top_k", 0))
-        values.setdefault("max_tokens", model.files.generation_config.get("max_new_tokens"))
+        values["max_tokens"] = self._capped(values["max_tokens"], adjustments)
         return Sampling(**values)
 
     def _within_context(self, sampling: Sampling, prompt: Prompt) -> Sampling:
@@ -166,11 +190,9 @@ class Pipeline:
         return sampling if most == sampling.max_tokens else replace(sampling, max_tokens=most)
 
 
-def _group(
-    task: Task, prompts: Sequence[Prompt], salt: str | None, constraint: Constraint | None
-) -> RequestGroup:
+def _group(task: Task, prompts: Sequence[Prompt], circumstances: object) -> RequestGroup:
     ids = [prompt.ids for prompt in prompts]
-    facts = (task.sampling, task.n, salt, constraint and constraint.size)
+    facts = (task.sampling, task.n, circumstances)
     images = [image.url for prompt in prompts for image in prompt.images]
 
     def describe() -> bytes:
@@ -205,17 +227,3 @@ def _remember_when_done(
             replay.remember(origin, prompt, reader.token_ids, answer, reader.has_thought)
 
     generation.on_delta = watch
-
-
-@asynccontextmanager
-async def open_pipeline(settings: PipelineSettings) -> AsyncIterator[Pipeline]:
-    model = ModelFormat(settings)
-    logger.info("model: %s", settings.model, extra={"fields": report.findings(model)})
-    for warning in report.warnings(model):
-        logger.warning(warning)
-    engine = create_engine(settings, model)
-    try:
-        await engine.start()
-        yield Pipeline(settings, model, engine)
-    finally:
-        await engine.close()

@@ -1,0 +1,76 @@
+"""The options that a server has once, however many models it serves."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, HttpUrl, NonNegativeFloat, PositiveFloat
+
+from tokenway.config.limits import Limits
+from tokenway.config.values import MIB, Count, Listed, Options, Secret
+
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
+]
+
+
+class ProcessSettings(Options):
+    """The server"""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(default=8000, ge=0, le=65535)
+    """The port to listen on."""
+    workers: Count = 1
+    """Processes that share the port. More than one needs --upstream or --engine none."""
+    store: Secret | None = None
+    """Where quotas and usage are kept: sqlite:///PATH or valkey://HOST:PORT/DB. By default, in a
+    store that lasts as long as the server."""
+    cors_origin: Listed[str] = []
+    """An origin that browsers may call from."""
+    disable_fastapi_docs: bool = False
+    """Leave out /docs and /openapi.json."""
+    heartbeat_interval: PositiveFloat = 15
+    """Seconds of silence after which a stream gets a heartbeat."""
+    drain_timeout: NonNegativeFloat = 120
+    """Seconds that requests get to finish after SIGTERM."""
+    log_level: LogLevel = "info"
+    """The least level to log."""
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """auto is text on a terminal, and JSON elsewhere."""
+    otlp_endpoint: HttpUrl | None = None
+    """An OTLP/HTTP collector for traces. Needs the otel extra."""
+
+
+class AccessSettings(Options):
+    """Keys without names or quotas (for those, see --config)"""
+
+    api_key: Listed[Secret] = []
+    """A key that clients must send."""
+    api_key_file: Path | None = None
+    """A file of such keys, one a line."""
+    share_prefix_cache: bool = False
+    """Let all keys use one prefix cache. Each can then test guesses at the others' prompts."""
+
+
+class ConnectionLimits(Options):
+    """Limits on connections"""
+
+    max_header_bytes: Count = 64 * 1024
+    """The size of a request's first line and headers."""
+    header_timeout: PositiveFloat = 30
+    """Seconds in which they must arrive."""
+    max_pending_body_bytes: Count = 512 * MIB
+    """The large bodies that one worker is receiving, or has not yet turned into prompts."""
+    max_unread_bytes: Count = 512 * MIB
+    """The replies that one worker holds for clients that are slow to read them."""
+    max_concurrent_requests: Count = 2048
+    """The POST requests that one worker handles at a time."""
+    stall_timeout: PositiveFloat = 300
+    """Seconds for which a client may leave a request unsent or a reply unread."""
+
+
+SERVER_GROUPS = (ProcessSettings, AccessSettings, ConnectionLimits, Limits)
+
+
+class ServerSettings(ProcessSettings, AccessSettings, ConnectionLimits, Limits):
+    pass

@@ -1,0 +1,151 @@
+"""What becomes of each flag of `vllm serve` that is not one of ours."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+from tokenway.config.vllm_flag_names import OTHER_NAMES, VALUE_COUNTS
+from tokenway.core.errors import SetupError
+
+FIT_TO_MEMORY = ("auto", "-1")
+"""As a `max_model_len`, these leave the choice to vLLM."""
+RENAMED = {
+    "allowed-origins": "cors_origin",
+    "allowed-media-domains": "allowed_image_host",
+    "shutdown-timeout": "drain_timeout",
+    "h11-max-incomplete-event-size": "max_header_bytes",
+}
+
+
+def _each(reasons: dict[str, str]) -> dict[str, str]:
+    return {name: reason for names, reason in reasons.items() for name in names.split()}
+
+
+UNNEEDED = _each(
+    {
+        "enable-auto-tool-choice enable-prompt-tokens-details enable-request-id-headers "
+        "enable-tokenizer-info-endpoint": "that is always on",
+        "chat-template-content-format": "the template shows what it takes",
+        "sse-keep-alive-interval": "streams get heartbeats (--heartbeat-interval)",
+        "api-server-count": "one process serves an engine, and --workers is for replicas",
+        "uvicorn-log-level disable-uvicorn-access-log disable-access-log-for-endpoints "
+        "log-error-stack": "--log-level decides what is logged",
+        "max-log-len enable-log-outputs enable-log-deltas": "prompts and replies are not logged",
+        "enable-per-request-metrics enable-server-load-tracking": "/metrics has the figures",
+        "allowed-methods allowed-headers allow-credentials": "--cors-origin decides alone",
+        "h11-max-header-count max-tokenize-tokens": "limits in bytes bound that",
+        "fingerprint-mode fingerprint-value": "replies carry no fingerprint",
+        "enable-scale-out": "/v1/completions takes and returns token ids",
+        "enable-offline-docs enable-flash-late-interaction cohere-is-reasoning-model "
+        "cohere-format anthropic-disabled-thinking-effort dp-supervisor-probe-interval-s "
+        "dp-supervisor-probe-timeout-s dp-supervisor-probe-failure-threshold "
+        "data-parallel-supervisor-port": "it tunes a part of vLLM's server that is not used",
+    }
+)
+RETIRED = {
+    "swap-space": 1,
+    "max-seq-len-to-capture": 1,
+    "num-scheduler-steps": 1,
+    "guided-decoding-backend": 1,
+    "disable-cascade-attn": 0,
+    "disable-mm-preprocessor-cache": 0,
+    "disable-frontend-multiprocessing": 0,
+    "enable-reasoning": 0,
+}
+"""With their numbers of values. Older recipes have them, and none changed a result."""
+IMPOSSIBLE = _each(
+    {
+        "headless headless-client-handshake-address": "Run `vllm serve` itself on that node.",
+        "grpc grpc-port tokens-only mm-tensor-refs-config data-parallel-multi-port-external-lb": (
+            "Run `vllm serve` with it, and give its HTTP address to --upstream."
+        ),
+        "ssl-keyfile ssl-certfile ssl-ca-certs ssl-cert-reqs ssl-ciphers enable-ssl-refresh": (
+            "End TLS in an ingress or a proxy in front of tokenway."
+        ),
+        "uds": "Use --host and --port.",
+        "root-path": "Have the proxy in front strip the prefix.",
+        "middleware": "Keys and quotas go in --config; anything else, in a proxy in front.",
+        "tool-parser-plugin reasoning-parser-plugin": (
+            "Leave out the plugin and its parser's name to have the format detected, or port the "
+            "parser to `tokenway.plugins`."
+        ),
+        "tool-server": "Run the tools in the client.",
+        "trust-request-chat-template": "Serve the model under a second name with that template.",
+        "trust-request-mm-kwargs": "Give the engine --mm-processor-kwargs.",
+        "allowed-local-media-path": "Send images as data: URLs.",
+        "hf-token": "Set the variable HF_TOKEN.",
+        "reasoning-effort-map": "Have requests name an effort that the model has.",
+        "response-role": "Leave it out: replies have the role `assistant`.",
+        "return-tokens-as-token-ids": "Have requests set `return_token_ids`.",
+        "exclude-tools-when-tool-choice-none": "Have such requests leave out `tools`.",
+        "tool-strict-level": "Have requests set `strict` on their tools.",
+    }
+)
+
+
+class Flag(NamedTuple):
+    name: str
+    value_count: int
+    is_off: bool = False
+
+
+def _opposite(name: str) -> str:
+    return re.sub(
+        r"^(en|dis)able-", lambda found: "disable-" if found[1] == "en" else "enable-", name
+    )
+
+
+def find_flag(word: str) -> Flag | None:
+    """By any spelling that vLLM takes: short, negated, abbreviated, or with underscores or keys."""
+    if word.startswith("-O"):
+        return Flag("optimization-level", int(word == "-O"))
+    counts = VALUE_COUNTS | RETIRED
+    written = word.partition(".")[0].replace("_", "-")
+    name = OTHER_NAMES.get(written) or written.removeprefix("--")
+    if name in counts:
+        return Flag(name, counts[name])
+    for switch in (name.removeprefix("no-"), _opposite(name)):
+        if counts.get(switch) == 0:
+            return Flag(switch, 0, is_off=True)
+    longer = [known for known in VALUE_COUNTS if known.startswith(name)]
+    return Flag(longer[0], counts[longer[0]]) if len(longer) == 1 else None
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    return next(iter(get_close_matches(name, list(known), n=1, cutoff=0.5)), None)
+
+
+@dataclass
+class VllmFlags:
+    """Collects what such flags amount to."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, flag: Flag, word: str, values: Sequence[str]) -> None:
+        """`word` is the flag as it was written, which the engine reads as vLLM would."""
+        name = flag.name
+        if name in IMPOSSIBLE and not flag.is_off:
+            raise SetupError(f"tokenway cannot honour --{name}. {IMPOSSIBLE[name]}")
+        if name in RENAMED:
+            self.settings[RENAMED[name]] = _renamed_value(flag, values)
+        elif name in RETIRED:
+            self.notes.append(f"{word} is not needed: vLLM 0.35 no longer has it")
+        elif name in UNNEEDED or name in IMPOSSIBLE:
+            self.notes.append(f"{word} is not needed: {UNNEEDED.get(name, 'that is always off')}")
+        else:
+            self.settings.setdefault("engine_args", []).extend([word, *values])
+
+
+def _renamed_value(flag: Flag, values: Sequence[str]) -> Any:
+    if flag.value_count != 1:
+        return list(values)
+    if len(values) != 1:
+        raise SetupError(f"--{flag.name} takes one value.")
+    try:
+        return json.loads(values[0])
+    except ValueError:
+        return values[0]

@@ -1,0 +1,76 @@
+"""Reads the YAML of `--config`."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenway.config.values import MIB
+from tokenway.core.errors import SetupError
+from tokenway.core.text_files import read_text
+
+_MOST_BYTES = 4 * MIB
+
+
+class _Scalar(str):
+    """As it was written, since YAML makes 1.1 of the revision `1.10` and 83 of the key `0123`."""
+
+    value: Any
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:  # YAML would keep the second and say nothing.
+                    problem = f"`{key.value}` is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _scalar(loader: yaml.SafeLoader, node: yaml.Node) -> _Scalar:
+    scalar = _Scalar(node.value)
+    is_date = node.tag.endswith("timestamp")
+    scalar.value = (
+        node.value if is_date else yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+    )
+    return scalar
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _scalar)
+
+
+def typed(value: Any) -> Any:
+    """With numbers and booleans as YAML reads them, for values whose type we do not know."""
+    if isinstance(value, dict):
+        return {str(key): typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(typed, value))
+    return value.value if isinstance(value, _Scalar) else value
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise SetupError(f"{path} is over the limit of {_MOST_BYTES // MIB} MiB.")
+        return yaml.load(read_text(path), _Loader)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
+        mark, problem = error.problem_mark, str(error.problem)
+        if (
+            "undefined alias" in problem
+            or "'*'" in str(error.context)
+            or "alias" in str(error.context)
+        ):
+            problem = "a value that starts with * needs quotes, unless it names an anchor"
+        elif "\\t" in problem:
+            problem = "YAML takes no tab here; use spaces"
+        raise SetupError(f"{path}, line {mark.line + 1 if mark else 1}: {problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise SetupError(
+            f"{path} is not valid YAML ({getattr(error, 'reason', 'a bad value')})."
+        ) from None

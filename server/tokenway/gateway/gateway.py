@@ -1,0 +1,68 @@
+"""What a server or a batch has in force: its models, its keys and its ledger."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenway.config.sources import Config
+from tokenway.core.conversation import Json
+from tokenway.engines.base import Engine
+from tokenway.gateway.callers import Caller, Callers, matches
+from tokenway.gateway.catalogue import Catalogue
+from tokenway.gateway.ledger import Ledger
+from tokenway.gateway.loading import Loader
+from tokenway.gateway.prepare import Prepared, prepare
+from tokenway.gateway.store.choose import create_store
+from tokenway.protocols.endpoints import Protocol
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Gateway:
+    catalogue: Catalogue
+    callers: Callers
+    ledger: Ledger
+    loader: Loader = field(default_factory=Loader)
+
+    def prepare(self, protocol: Protocol, body: Any, caller: Caller, notes: Json) -> Prepared:
+        return prepare(self.catalogue, protocol, body, caller, notes)
+
+    def problem(self) -> str | None:
+        """Why no model can be served just now, if none can."""
+        problems = [model.pipeline.engine.problem() for model in self.catalogue.models]
+        return " ".join(sorted({*filter(None, problems)})) if all(problems) else None
+
+    @property
+    def alive(self) -> bool:
+        return any(model.pipeline.engine.alive for model in self.catalogue.models)
+
+    async def reload(self, config: Config) -> list[Engine]:
+        """Changes all or nothing. Returns the engines that new requests no longer use."""
+        self.catalogue = await self.loader.load(config.models)
+        self.callers = _callers(config, self.catalogue)
+        return self.loader.take_unused(self.catalogue)
+
+
+def _callers(config: Config, catalogue: Catalogue) -> Callers:
+    names = [name for model in catalogue.visible(Caller()) for name in model.names]
+    for key in config.keys:
+        for wanted in key.models or ():
+            # Not an error, since a replica may yet list an adapter of that name.
+            if not any(matches(name, wanted) for name in names):
+                logger.warning("the key %s may use %r, which is not served", key.name, wanted)
+    return Callers(config.keys, share_prefix_cache=config.server.share_prefix_cache)
+
+
+@asynccontextmanager
+async def open_gateway(config: Config) -> AsyncIterator[Gateway]:
+    url = config.server.store
+    ledger, loader = Ledger(create_store(url.get_secret_value() if url else None)), Loader()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(loader.close)
+        stack.push_async_callback(ledger.close)
+        await ledger.open()  # First, since models can take minutes.
+        catalogue = await loader.load(config.models)
+        yield Gateway(catalogue, _callers(config, catalogue), ledger, loader)

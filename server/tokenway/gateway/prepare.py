@@ -1,0 +1,67 @@
+"""The one way in, for the server, batch files, `render` and the Python API."""
+
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from tokenway.core.adjustments import Adjustments
+from tokenway.core.conversation import Conversation, Image, Json
+from tokenway.gateway.callers import Caller
+from tokenway.gateway.catalogue import Catalogue, ServedModel
+from tokenway.pipeline.generation import Timings
+from tokenway.pipeline.prompts import Prompt
+from tokenway.pipeline.task import PoolingTask, Scope, Task
+from tokenway.protocols.decoding import validate
+from tokenway.protocols.endpoints import AnyWriter, Protocol
+from tokenway.protocols.thinking import with_defaults
+
+
+@dataclass(slots=True)
+class Prepared:
+    """A request that is valid, and whose model is known."""
+
+    protocol: Protocol
+    body: Any
+    caller: Caller
+    served: ServedModel
+    task: Task | PoolingTask
+    adjustments: Adjustments
+
+    @property
+    def images(self) -> list[Image]:
+        source = self.task.source if isinstance(self.task, Task) else None
+        return source.images if isinstance(source, Conversation) else []
+
+    def prompt(self, *, must_fit: bool = True) -> Prompt:
+        """What the engine would get, for a protocol that generates."""
+        task, pipeline = cast(Task, self.task), self.served.pipeline
+        return pipeline.prompts(task, self._scope(), self.adjustments, must_fit=must_fit)[0]
+
+    def writer(self, timings: Timings) -> AnyWriter:
+        """With its job, which is ready to run."""
+        task, pipeline = self.task, self.served.pipeline
+        job = (
+            pipeline.job(task, self._scope(), self.adjustments, timings)
+            if isinstance(task, Task)
+            else pipeline.pooling_job(task, self._scope(), self.adjustments)
+        )
+        self.body.forget_input()
+        return self.protocol.writer(self.body, job, self.served.reply_context())
+
+    def _scope(self) -> Scope:
+        return Scope(self.caller.key.digest, self.caller.shares_prefix_cache, self.served.adapter)
+
+
+def prepare(
+    catalogue: Catalogue, protocol: Protocol, raw: Any, caller: Caller, notes: Json | None = None
+) -> Prepared:
+    """`notes` gets the model's name as soon as that is known, so that a refusal has it too."""
+    body = validate(protocol.schema, raw, catalogue.limits)
+    served = catalogue.find(body.model, caller, protocol.purposes)
+    if notes is not None:
+        notes["model"] = served.name
+    adjustments = Adjustments(strict=served.pipeline.settings.strict)
+    task = protocol.to_task(body, served.pipeline.model, adjustments)
+    defaults = served.template_defaults
+    if defaults and isinstance(task, Task) and isinstance(task.source, Conversation):
+        task = replace(task, source=with_defaults(task.source, defaults))
+    return Prepared(protocol, body, caller, served, task, adjustments)

@@ -1,0 +1,88 @@
+"""A request from its job to its completion, where its usage is counted whichever way it ended."""
+
+import re
+from collections.abc import Awaitable, Sequence
+
+from tokenway.core import metrics
+from tokenway.core.conversation import Json
+from tokenway.gateway import quotas
+from tokenway.gateway.ledger import Ledger
+from tokenway.gateway.prepare import Prepared
+from tokenway.gateway.store.base import Totals
+from tokenway.pipeline.images import load_images
+from tokenway.pipeline.job import Usage
+from tokenway.pipeline.task import Task
+
+
+class _Timings:
+    def __init__(self, model: str, arrival: float) -> None:
+        self._model = model
+        self._arrival = arrival
+
+    def first_token(self, at: float) -> None:
+        metrics.FIRST_TOKEN.labels(self._model).observe(at - self._arrival)
+
+    def between_tokens(self, gaps: Sequence[float]) -> None:
+        observe = metrics.INTER_TOKEN.labels(self._model).observe
+        for gap in gaps:
+            observe(gap)
+
+
+async def fetch_images(request: Prepared) -> None:
+    if isinstance(request.task, Task):
+        pipeline = request.served.pipeline
+        request.task = await load_images(request.task, pipeline.model, pipeline.settings)
+
+
+def note_adjustments(request: Prepared, notes: Json) -> None:
+    if fields := request.adjustments.fields:
+        notes["adjusted"] = fields
+        for field in {re.sub(r"\[\d+\]", "", name) for name in fields}:
+            metrics.ADJUSTED.labels(field, request.served.name).inc()
+
+
+class Run:
+    """Making one only computes, so that may happen on any thread. `notes` is for the log line."""
+
+    def __init__(self, request: Prepared, ledger: Ledger, arrival: float, notes: Json) -> None:
+        self._key = request.caller.key
+        self._model = request.served.name
+        self._ledger = ledger
+        self._notes = notes
+        self._charged = 0
+        self._is_complete = False
+        self.writer = request.writer(_Timings(self._model, arrival))
+        note_adjustments(request, notes)
+
+    async def admit(self) -> list[quotas.Allowance]:
+        """Charges the prompt now, so that requests which run side by side cannot all get in."""
+        if not any(self._key.quota):
+            return []
+        tokens = self.writer.job.usage().prompt_tokens
+        counted = await self._ledger.count(quotas.admission(self._key, tokens))
+        self._charged = tokens
+        return quotas.allowances(self._key, counted)
+
+    def complete(self, *, client_left: bool = False) -> Awaitable[object] | None:
+        """Await the result before the reply's end is sent: the next request may go elsewhere."""
+        if self._is_complete:
+            return None
+        self._is_complete, job = True, self.writer.job
+        usage = Usage()
+        # An engine has worked on the prompt of a client that left, but not on one that it failed.
+        if job.has_started or client_left:
+            usage = job.usage()
+            self._ledger.add_usage(self._key.name, self._model, Totals(1, *usage[:3]))
+            for counter, amount in zip(metrics.TOKENS, usage, strict=True):
+                counter.labels(self._model, self._key.name).inc(amount)
+        self._notes.update(prompt_tokens=usage.prompt_tokens, output_tokens=usage.output_tokens)
+        if replicas := job.group.replicas:
+            self._notes["replica"] = ",".join(replicas)
+        if finishes := job.finishes:
+            self._notes["finish_reason"] = ",".join(sorted({finish.reason for finish in finishes}))
+            for kind in (kind for finish in finishes for kind in finish.malformed):
+                metrics.MALFORMED.labels(kind, self._model).inc()
+        if not any(self._key.quota):
+            return None
+        more = usage.prompt_tokens + usage.output_tokens - self._charged
+        return self._ledger.count(quotas.correction(self._key, more))

@@ -1,0 +1,30 @@
+"""Which store `--store` asks for."""
+
+import os
+from pathlib import Path
+
+from tokenway.core import metrics
+from tokenway.core.errors import SetupError
+from tokenway.gateway.store.base import Store
+from tokenway.gateway.store.sqlite import SqliteStore
+
+_SQLITE = "sqlite:///"
+
+
+def create_store(url: str | None) -> Store:
+    if url is None:
+        workers = os.environ.get(metrics.SHARED_DIRECTORY)
+        return SqliteStore(Path(workers, "store.sqlite") if workers else None)
+    if url.startswith(_SQLITE) and url != _SQLITE:
+        path = Path(url.removeprefix(_SQLITE)).expanduser().absolute()
+        if not path.parent.is_dir():
+            raise SetupError(
+                f"--store: there is no folder {path.parent}. "
+                "An absolute path makes four slashes, as in sqlite:////var/lib/tokenway.db."
+            )
+        return SqliteStore(path)
+    if url.partition("://")[0] in ("valkey", "valkeys", "redis", "rediss"):
+        from tokenway.gateway.store.valkey import ValkeyStore
+
+        return ValkeyStore(url)
+    raise SetupError("--store takes sqlite:///PATH or valkey://HOST:PORT/DB.")

@@ -1,0 +1,37 @@
+"""The routes that need an engine."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+
+from tokenway.config.server_settings import ServerSettings
+from tokenway.gateway.gateway import Gateway
+from tokenway.gateway.run import Run
+from tokenway.http.body import read_body
+from tokenway.http.job_response import JobResponse
+from tokenway.http.openapi import takes
+from tokenway.http.rate_limits import rate_limit_headers
+from tokenway.http.request_state import STATE, RequestState
+from tokenway.protocols.endpoints import ENDPOINTS, Protocol
+
+
+def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
+    def handler(protocol: Protocol) -> Callable[[Request], Awaitable[Response]]:
+        async def generate(request: Request) -> Response:
+            state: RequestState = request.scope[STATE]
+            body = await read_body(request, settings)
+            run = await body.process(
+                partial(gateway.prepare, protocol, caller=state.caller, notes=state.notes),
+                partial(Run, ledger=gateway.ledger, arrival=state.arrival, notes=state.notes),
+            )
+            # Images are kept for a failover, and documents for the reply.
+            state.hold(body.size if "rank" in protocol.purposes else body.image_bytes)
+            state.headers |= rate_limit_headers(await run.admit())
+            return JobResponse(run, state, settings)
+
+        return generate
+
+    for path, protocol in ENDPOINTS.items():
+        described = takes(protocol.schema, streams="generate" in protocol.purposes)
+        app.post(path, summary=protocol.summary, **described)(handler(protocol))

@@ -1,0 +1,69 @@
+"""The routes that tell of the server: its models, its health and its metrics."""
+
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from tokenway.config.settings import is_pattern
+from tokenway.core import metrics
+from tokenway.core.conversation import Json
+from tokenway.core.errors import Unavailable
+from tokenway.gateway.callers import Caller
+from tokenway.gateway.catalogue import ServedModel
+from tokenway.gateway.gateway import Gateway
+from tokenway.http.json_response import json_response
+from tokenway.http.request_state import STATE, ActiveRequests
+
+
+def _card(model: ServedModel, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": model.created,
+        "owned_by": "tokenway",
+        "root": model.root,
+        "parent": model.pipeline.settings.name if model.adapter else None,
+        "max_model_len": model.pipeline.context_length,
+    }
+
+
+def add_routes(app: FastAPI, gateway: Gateway, active: ActiveRequests) -> None:
+    @app.get("/v1/models")
+    async def list_models(request: Request) -> Response:
+        """Those that the key may use, under each of their names."""
+        models = gateway.catalogue.visible(request.scope[STATE].caller)
+        cards = [_card(m, name) for m in models for name in m.names if not is_pattern(name)]
+        return json_response({"object": "list", "data": cards})
+
+    @app.get("/v1/models/{id:path}")
+    async def get_model(request: Request, id: str) -> Response:
+        model = gateway.catalogue.find(id, request.scope[STATE].caller)
+        return json_response(_card(model, id or model.name))
+
+    @app.get("/health")
+    async def health() -> Response:
+        """200 only while some model can be served."""
+        if problem := "The server is shutting down." if active.draining else gateway.problem():
+            raise Unavailable(problem)
+        return json_response({"status": "ok"})
+
+    @app.get("/live")
+    async def live() -> Response:
+        """200 unless only a restart can help."""
+        if not gateway.alive:
+            raise Unavailable(gateway.problem() or "The engine has died.")
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    def prometheus_metrics(request: Request) -> Response:
+        """A named key that is no admin's sees nothing of other keys, or of their models."""
+        caller: Caller = request.scope[STATE].caller
+        sees_all = caller.key.is_admin or not caller.key.is_named
+        own = {"", *(model.name for model in gateway.catalogue.visible(caller))}
+
+        def is_shown(labels: Mapping[str, str]) -> bool:
+            model = labels.get("model") or labels.get("model_name", "")
+            return sees_all or (labels.get("key", "") in ("", caller.name) and model in own)
+
+        return Response(metrics.exposition(is_shown), media_type=CONTENT_TYPE_LATEST)

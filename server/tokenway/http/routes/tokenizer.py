@@ -1,0 +1,97 @@
+"""The routes that render and tokenise. They need no engine, and count against no quota."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+from tokenway.config.server_settings import ServerSettings
+from tokenway.core.conversation import Json
+from tokenway.gateway.catalogue import ServedModel
+from tokenway.gateway.gateway import Gateway
+from tokenway.gateway.prepare import Prepared
+from tokenway.gateway.run import note_adjustments
+from tokenway.http.body import read_body
+from tokenway.http.json_response import json_response
+from tokenway.http.openapi import takes
+from tokenway.http.request_state import STATE, RequestState
+from tokenway.http.threads import run_by_size
+from tokenway.pipeline.checks import check_limit
+from tokenway.protocols import tokenizer
+from tokenway.protocols.decoding import validate
+from tokenway.protocols.endpoints import CHAT, MESSAGES, TOKENIZE, Protocol
+from tokenway.protocols.messages.request import CountBody
+
+_COUNT = MESSAGES._replace(schema=CountBody)
+
+
+def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
+    async def respond(
+        request: Request, protocol_of: Callable[[Any], Protocol], answer: Callable[[Prepared], Json]
+    ) -> Response:
+        state: RequestState = request.scope[STATE]
+
+        def finish(prepared: Prepared) -> Response:
+            reply = answer(prepared)
+            note_adjustments(prepared, state.notes)
+            return json_response(reply)
+
+        body = await read_body(request, settings)
+        return await body.process(
+            lambda raw: gateway.prepare(protocol_of(raw), raw, state.caller, state.notes), finish
+        )
+
+    def find(request: Request, name: str | None) -> ServedModel:
+        state: RequestState = request.scope[STATE]
+        served = gateway.catalogue.find(name, state.caller)
+        state.notes["model"] = served.name
+        return served
+
+    @app.post("/v1/chat/completions/render", **takes(CHAT.schema))
+    async def render(request: Request) -> Response:
+        """The ids that the engine would get for a chat request, and their text."""
+
+        def answer(prepared: Prepared) -> Json:
+            return tokenizer.rendered(prepared.served.pipeline.model, prepared.prompt())
+
+        return await respond(request, lambda _: CHAT, answer)
+
+    @app.post("/v1/messages/count_tokens", **takes(CountBody))
+    async def count_tokens(request: Request) -> Response:
+        def answer(prepared: Prepared) -> Json:
+            return {"input_tokens": len(prepared.prompt(must_fit=False).ids)}
+
+        return await respond(request, lambda _: _COUNT, answer)
+
+    @app.post("/tokenize", **takes(tokenizer.TokenizeBody, CHAT.schema))
+    async def tokenize(request: Request) -> Response:
+        def protocol_of(raw: Any) -> Protocol:
+            is_chat = isinstance(raw, dict) and raw.get("messages") is not None
+            return CHAT._replace(schema=tokenizer.TokenizeChatBody) if is_chat else TOKENIZE
+
+        def answer(prepared: Prepared) -> Json:
+            body, pipeline = prepared.body, prepared.served.pipeline
+            if isinstance(body, tokenizer.TokenizeBody):
+                ids = tokenizer.encoded(pipeline.model, body)
+            else:
+                ids = prepared.prompt(must_fit=False).ids
+            with_strings = body.return_token_strs
+            check_limit(len(ids) * (8 + 8 * with_strings), settings, "max_reply_bytes", "prompt")
+            return tokenizer.tokenized(pipeline.model, ids, pipeline.context_length, with_strings)
+
+        return await respond(request, protocol_of, answer)
+
+    @app.post("/detokenize", **takes(tokenizer.DetokenizeBody))
+    async def detokenize(request: Request) -> Response:
+        def answer() -> Response:
+            body = validate(tokenizer.DetokenizeBody, received.json(), settings)
+            model = find(request, body.model).pipeline.model
+            return json_response(tokenizer.detokenized(model, body, settings))
+
+        received = await read_body(request, settings)
+        return await run_by_size(received.size, answer)
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info(request: Request, model: str | None = None) -> Response:
+        pipeline = find(request, model).pipeline
+        return json_response(tokenizer.tokenizer_info(pipeline.model, pipeline.context_length))

@@ -1,0 +1,60 @@
+"""`GET /v1/usage`."""
+
+import math
+import re
+import time
+from datetime import UTC, datetime
+from typing import Annotated
+
+from fastapi import FastAPI, Query, Request, Response
+
+from tokenway.core.errors import InvalidRequest, UnsupportedParameter
+from tokenway.gateway.gateway import Gateway
+from tokenway.gateway.store.base import END_OF_TIME, HOUR
+from tokenway.http.json_response import json_response
+from tokenway.http.request_state import STATE, RequestState
+
+Time = Annotated[str | None, Query(description="Unix seconds or ISO 8601, in UTC by default.")]
+
+
+def _seconds(text: str, name: str) -> float:
+    try:
+        if re.fullmatch(r"\d+(\.\d+)?", text):
+            seconds = float(text)
+        else:  # The + of an offset arrives as a space unless it was escaped.
+            moment = datetime.fromisoformat(re.sub(r"(:\d\d(?:\.\d+)?) (?=\d\d)", r"\1+", text))
+            seconds = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    except (ValueError, OverflowError):
+        seconds = math.nan
+    if not 0 <= seconds <= END_OF_TIME:  # A later time was meant as milliseconds.
+        raise InvalidRequest(
+            f"`{name}` must be Unix seconds, or a time like 2026-01-31T12:00Z.", name
+        )
+    return seconds
+
+
+def add_routes(app: FastAPI, gateway: Gateway) -> None:
+    @app.get("/v1/usage")
+    async def usage(request: Request, since: Time = None, until: Time = None) -> Response:
+        """What ended from `since` to before `until`: a key's own, or all for an admin."""
+        state: RequestState = request.scope[STATE]
+        for name in request.query_params.keys() - {"since", "until"}:
+            raise UnsupportedParameter("This route takes only `since` and `until`.", name[:64])
+        period = {
+            "since": math.floor(_seconds(since, "since")) if since else 0,
+            "until": math.ceil(_seconds(until, "until")) if until else END_OF_TIME,
+        }
+        if period["since"] > period["until"]:
+            raise InvalidRequest("`since` is after `until`.", "since")
+        now = int(time.time())
+        for name, second in period.items():
+            if second < now - now % HOUR - HOUR and second % HOUR:  # Only whole hours are left.
+                period[name] -= second % HOUR
+                state.notes.setdefault("adjusted", []).append(name)
+        rows = await gateway.ledger.usage(**period)
+        data = [
+            {"key": key, "model": model, **totals._asdict()}
+            for (key, model), totals in rows.items()
+            if state.caller.key.is_admin or key == state.caller.name
+        ]
+        return json_response({"object": "list", "data": data})

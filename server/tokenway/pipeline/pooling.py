@@ -1,0 +1,110 @@
+"""All the inputs of one request to embed or to rank, from their ids to their results."""
+
+import asyncio
+import hashlib
+import secrets
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tokenway.config.limits import Limits
+from tokenway.core.errors import InvalidRequest, TokenwayError
+from tokenway.core.events import Finish
+from tokenway.engines.base import Engine, PoolingInput, PoolingRequest, RequestGroup, Vector
+from tokenway.pipeline.checks import check_limit
+from tokenway.pipeline.job import Usage
+from tokenway.pipeline.sizes import NUMBER_BYTES
+from tokenway.pipeline.task import PoolingTask
+
+_BATCH_INPUTS, _BATCH_TOKENS = 64, 32_768
+_BATCHES_AT_ONCE = 4
+"""Enough to keep a GPU busy, while other requests still get in between."""
+
+
+class PoolingJob:
+    finishes: Sequence[Finish] = ()
+
+    def __init__(
+        self,
+        engine: Engine,
+        task: PoolingTask,
+        inputs: Sequence[PoolingInput],
+        salt: str | None,
+        adapter: str | None,
+    ) -> None:
+        self._engine = engine
+        self._inputs = inputs
+        self._dimensions = task.dimensions
+        self._field = task.field
+        self._ranks_by_similarity = task.query is not None and engine.model.purpose == "embed"
+        self.has_started = False
+
+        def describe() -> bytes:
+            digest = hashlib.sha256(repr((engine.settings.name, salt)).encode())
+            for input in inputs:
+                digest.update(input.ids)
+            return digest.digest()
+
+        self.group = RequestGroup(describe)
+        id = secrets.token_hex(12)
+        self._requests = [
+            PoolingRequest(
+                f"{id}-{place}", batch, salt, task.priority, id.encode(), self.group, adapter
+            )
+            for place, batch in enumerate(_batches(inputs))
+        ]
+
+    def usage(self) -> Usage:
+        return Usage(sum(len(input.ids) for input in self._inputs))
+
+    async def collect(self, limits: Limits) -> list[Vector]:
+        """An embedding for each input, or a score for each document."""
+        results: list[Sequence[Vector]] = [() for _ in self._requests]
+        waiting = enumerate(self._requests)
+
+        async def work() -> None:
+            for place, request in waiting:
+                vectors = await self._engine.pool(request)
+                results[place] = [self._shortened(vector) for vector in vectors]
+                size = NUMBER_BYTES * len(results[place][0]) * len(self._inputs)
+                check_limit(size, limits, "max_reply_bytes", self._field)
+                self.has_started = True
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in self._requests[:_BATCHES_AT_ONCE]:
+                    group.create_task(work())
+        except* TokenwayError as errors:
+            raise errors.exceptions[0] from None
+        vectors = [vector for batch in results for vector in batch]
+        if not self._ranks_by_similarity:
+            return vectors
+        query = _unit(vectors.pop())
+        return [np.atleast_1d(_unit(vector) @ query) for vector in vectors]
+
+    def _shortened(self, vector: Vector) -> Vector:
+        """As with OpenAI, a vector of length 1 is scaled to have that length again."""
+        if self._dimensions in (None, len(vector)):
+            return vector
+        if self._dimensions and self._dimensions > len(vector):
+            raise InvalidRequest(
+                f"This model's embeddings have {len(vector)} dimensions.", "dimensions"
+            )
+        head = vector[: self._dimensions].copy()
+        return _unit(head) if abs(np.linalg.norm(vector) - 1) < 0.02 else head
+
+
+def _unit(vector: Vector) -> Vector:
+    return vector / np.float32(max(float(np.linalg.norm(vector)), 1e-12))
+
+
+def _batches(inputs: Sequence[PoolingInput]) -> Iterator[list[PoolingInput]]:
+    batch: list[PoolingInput] = []
+    tokens = 0
+    for input in inputs:
+        if batch and (len(batch) == _BATCH_INPUTS or tokens + len(input.ids) > _BATCH_TOKENS):
+            yield batch
+            batch, tokens = [], 0
+        batch.append(input)
+        tokens += len(input.ids)
+    yield batch

@@ -1,0 +1,1 @@
+"""Embeddings in OpenAI's shape, and reranking in the one that vLLM serves."""

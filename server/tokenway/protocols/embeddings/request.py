@@ -1,0 +1,97 @@
+"""The requests, and their tasks."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from tokenway.core.adjustments import Adjustments
+from tokenway.core.errors import InvalidRequest
+from tokenway.formats.model_format import ModelFormat
+from tokenway.pipeline.task import PoolingTask
+from tokenway.protocols.fields import Body, Count, Items, PositiveCount, Texts, as_list
+
+
+class PoolingBody(Body):
+    unsupported = {
+        "messages": (),
+        "padding": ("do_not_pad",),
+        "use_activation": (True,),
+        "normalize": (True,),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        **dict.fromkeys(
+            ("instruction", "chat_template", "chat_template_kwargs", "mm_processor_kwargs"),
+            ("", {}),
+        ),
+    }
+    advice = {
+        "messages": "Send the text as `input`.",
+        "instruction": "Put it into the query.",
+    }
+
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1, lt=2**31)
+    """Cut longer inputs to this many tokens; -1 is the model's own length."""
+    truncation_side: Literal["left", "right"] = "right"
+    add_special_tokens: bool = True
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
+    priority: int = Field(default=0, ge=-(2**31), lt=2**31)
+
+    def task_fields(self) -> dict[str, Any]:
+        return {
+            "most_tokens": self.truncate_prompt_tokens,
+            "cut_side": self.truncation_side,
+            "add_special_tokens": self.add_special_tokens,
+            "cache_salt": self.cache_salt,
+            "priority": self.priority,
+        }
+
+
+class EmbeddingBody(PoolingBody):
+    token_id_fields = ("input",)
+
+    input: Texts
+    """Control strings in a text stay text. Ids pass untouched."""
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveCount | None = None
+
+
+def to_embedding_task(
+    body: EmbeddingBody, model: ModelFormat, adjustments: Adjustments
+) -> PoolingTask:
+    return PoolingTask(
+        as_list(body.input, "input"), dimensions=body.dimensions, **body.task_fields()
+    )
+
+
+def _text_of(document: Any) -> Any:
+    """Cohere's and Jina's clients may wrap it."""
+    return document["text"] if isinstance(document, dict) and [*document] == ["text"] else document
+
+
+Document = Annotated[str, BeforeValidator(_text_of)]
+
+
+class RerankBody(PoolingBody):
+    query: str
+    documents: str | Items[Document]
+    top_n: Count = 0
+    """0 is all."""
+    return_documents: bool = True
+    max_tokens_per_query: Count = 0
+    max_tokens_per_doc: Count = 0
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.documents] if isinstance(self.documents, str) else self.documents
+
+
+def to_rerank_task(body: RerankBody, model: ModelFormat, adjustments: Adjustments) -> PoolingTask:
+    if not body.texts:
+        raise InvalidRequest("`documents` is empty.", "documents")
+    return PoolingTask(
+        body.texts,
+        body.query,
+        most_query_tokens=body.max_tokens_per_query or None,
+        most_document_tokens=body.max_tokens_per_doc or None,
+        **body.task_fields(),
+    )
