@@ -4,7 +4,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tokenway.config.settings import Limits
+from tokenway.config.limits import Limits
 from tokenway.core.conversation import Conversation, Json, Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import Grammar, Pattern
