@@ -88,6 +88,7 @@ def load(
     chat_template: str | PathLike[str] | None = None,
     reasoning_parser: str | None = None,
     tool_call_parser: str | None = None,
+    format_file: str | PathLike[str] | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     strict: bool = False,
@@ -98,6 +99,7 @@ def load(
         chat_template=None if chat_template is None else fspath(chat_template),
         reasoning_parser=reasoning_parser,
         tool_call_parser=tool_call_parser,
+        format_file=None if format_file is None else fspath(format_file),
         revision=revision,
         trust_remote_code=trust_remote_code,
     )

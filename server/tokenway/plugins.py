@@ -14,12 +14,16 @@ from tokenway.core.grammar import (
 )
 from tokenway.engines.base import Engine, EngineRequest, Step
 from tokenway.parsers.constraint import Constraint, Signature
+from tokenway.parsers.declarations import CallFormat, ReasoningFormat
+from tokenway.parsers.declared_calls import call_parser
+from tokenway.parsers.declared_reasoning import reasoning_parser
 from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.think import ThinkParser
 from tokenway.parsers.tools import ToolParser
 from tokenway.templates.base import Template
 
 __all__ = [
+    "CallFormat",
     "Constraint",
     "Conversation",
     "Engine",
@@ -33,6 +37,7 @@ __all__ = [
     "Maybe",
     "Message",
     "Pattern",
+    "ReasoningFormat",
     "Signature",
     "Step",
     "Template",
@@ -41,6 +46,8 @@ __all__ = [
     "ToolCall",
     "ToolParser",
     "Until",
+    "call_parser",
     "one_of",
+    "reasoning_parser",
     "series",
 ]

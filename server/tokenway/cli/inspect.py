@@ -11,7 +11,9 @@ from rich.text import Text
 from tokenway.cli.flags import read_settings
 from tokenway.core.errors import SetupError
 from tokenway.formats import report
+from tokenway.formats.format_file import as_format_file
 from tokenway.formats.model_format import ModelFormat
+from tokenway.formats.parser_choice import INFERRED, RESPONSE_TEMPLATE
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue
 from tokenway.gateway.prepare import prepare
@@ -60,8 +62,17 @@ def render(arguments: argparse.Namespace) -> int:
 
 def check(arguments: argparse.Namespace) -> int:
     model = ModelFormat(read_settings(arguments))
+    declaration = as_format_file(model.reasoning.value, model.calls.value)
+    if arguments.print_format:
+        if not declaration:
+            raise SetupError("This model's parsers have no declaration that could be printed.")
+        sys.stdout.buffer.write(declaration.encode())
+        return 0
     for topic, finding in report.findings(model).items():
         print(f"{topic:<20} {finding}")
     for warning in report.warnings(model):
         print(f"warning: {warning}")
+    if {model.reasoning.name, model.calls.name} & {INFERRED, RESPONSE_TEMPLATE}:
+        print("\n# The format as a file for --format-file. --print-format prints only this.")
+        print(declaration, end="")
     return 0

@@ -93,6 +93,9 @@ def build_parser() -> argparse.ArgumentParser:
         "check", help="say what was detected and what looks wrong", allow_abbrev=False
     )
     _add_rendering_flags(command)
+    command.add_argument(
+        "--print-format", action="store_true", help="Print only a file for --format-file."
+    )
     command.set_defaults(run=inspect.check)
     return parser
 

@@ -35,6 +35,8 @@ class FormatSettings(Options):
     """A reasoning parser's name, or none. Detected by default."""
     tool_call_parser: str | None = None
     """A tool-call parser's name, or none. Detected by default."""
+    format_file: str | None = None
+    """A YAML file that declares how the model writes reasoning and calls."""
     runner: Literal["auto", "generate", "pooling"] = "auto"
     """Whether the model generates, or embeds or ranks."""
     convert: Literal["auto", "none", "embed", "classify"] = "auto"

@@ -1,4 +1,4 @@
-"""Chooses a model's template, parsers, BOS and stop ids from its files, and says why."""
+"""Chooses a model's template, BOS and stop ids from its files, and says why."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,9 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from tokenway.core.errors import SetupError
 from tokenway.core.text_files import read_text
 from tokenway.formats.probes import Probes
-from tokenway.formats.registries import REASONING_PARSERS, TEMPLATES, TOOL_PARSERS
-from tokenway.parsers.reasoning import ReasoningParser
-from tokenway.parsers.tools import ToolParser
+from tokenway.formats.registries import TEMPLATES
 from tokenway.templates.base import Template
 from tokenway.templates.jinja import JinjaTemplate
 from tokenway.templates.missing import MissingTemplate
@@ -52,39 +50,6 @@ def choose_template(files: ModelFiles, wanted: str | None) -> Choice[Template]:
     if "{{" in wanted or "{%" in wanted:
         return Choice(JinjaTemplate(files, wanted), "jinja", "--chat-template holds it")
     raise SetupError(f"Cannot read the template {wanted!r}. --chat-template takes {ways}.")
-
-
-def choose_reasoning_parser(
-    template: Template, wanted: str | None
-) -> Choice[type[ReasoningParser]]:
-    if name := wanted or template.reasoning_parser:
-        reason = "--reasoning-parser names it" if wanted else "it belongs to the template"
-        return Choice(REASONING_PARSERS[name], name, reason)
-    vocabulary = template.files.vocabulary
-    for name in REASONING_PARSERS:
-        if evidence := REASONING_PARSERS[name].recognise(template.source, vocabulary):
-            # One parser has both names; report the one that a vLLM user would expect.
-            label = "qwen3" if name == "deepseek_r1" and "<|im_start|>" in vocabulary else name
-            return Choice(REASONING_PARSERS[name], label, evidence)
-    return Choice(REASONING_PARSERS["none"], "none", "no reasoning markers were found")
-
-
-def choose_tool_parser(template: Template, wanted: str | None) -> Choice[type[ToolParser] | None]:
-    if name := wanted or template.tool_call_parser:
-        reason = "--tool-call-parser names it" if wanted else "it belongs to the template"
-        return Choice(None if name == "none" else TOOL_PARSERS[name], name, reason)
-    if "to=functions." in template.source:
-        return Choice(TOOL_PARSERS["openai"], "openai", "the template writes Harmony recipients")
-    probes = Probes(template)
-    for name in TOOL_PARSERS:
-        if probes.is_read_by(TOOL_PARSERS[name]):
-            return Choice(
-                TOOL_PARSERS[name], name, "it reads back the calls that the template writes"
-            )
-    for name in TOOL_PARSERS:
-        if (hint := TOOL_PARSERS[name].hint) and hint in probes.with_tools():
-            return Choice(TOOL_PARSERS[name], name, "the template asks for its format")
-    return Choice(None, "none", "the template writes no known call format")
 
 
 def tokenizer_adds_bos(files: ModelFiles) -> bool:

@@ -9,11 +9,10 @@ from typing import Literal
 from tokenway.config.settings import FormatSettings
 from tokenway.core.conversation import Conversation
 from tokenway.core.errors import InvalidRequest, SetupError
-from tokenway.families.harmony.parser import HarmonyCalls, HarmonyParser
 from tokenway.formats import detect
+from tokenway.formats.parsers import Parsers
 from tokenway.formats.probes import Probes
 from tokenway.formats.purpose import Purpose, purpose_of
-from tokenway.parsers.reasoning import NoReasoning
 from tokenway.templates.missing import MissingTemplate
 from tokenway.tokens.encoder import Encoder, Ids, to_ids
 from tokenway.tokens.files import ModelFiles, read_model_files
@@ -62,13 +61,6 @@ class ModelFormat:
         self.vocabulary = vocabulary = files.vocabulary
         self.guard = files.guard
         self.template = template = detect.choose_template(files, settings.chat_template)
-        self.reasoning = detect.choose_reasoning_parser(template.value, settings.reasoning_parser)
-        self.calls = detect.choose_tool_parser(template.value, settings.tool_call_parser)
-        if self.calls.value is HarmonyCalls and not issubclass(self.reasoning.value, HarmonyParser):
-            raise SetupError(
-                "Harmony calls are read by the openai_gptoss reasoning parser. "
-                "Use that one, or add --tool-call-parser none."
-            )
         self.bos = detect.choose_bos(files, template, is_own=settings.chat_template is None)
         self.encoder = shared(Encoder, vocabulary, settings.token_cache_bytes)
         self.vocabulary_size: int = max(vocabulary.size, files.setting("vocab_size") or 0)
@@ -79,9 +71,12 @@ class ModelFormat:
         probes = Probes(template.value)
         if probes.writes_nothing():
             raise SetupError(f"The template {template.name} writes no text. Is its file empty?")
+        stops = [vocabulary.decode([id]) for id in sorted(self.stop_ids)]
+        self.parsers = Parsers(settings, template.value, list(filter(None, stops)))
+        self.reasoning, self.calls = self.parsers.reasoning, self.parsers.calls
         self.switches_thinking = probes.switches_thinking()
         self.always_thinks = probes.always_thinks(self.reasoning.value)
-        self.reasons = self.reasoning.value is not NoReasoning
+        self.reasons = self.reasoning.value.reasons
 
     @property
     def has_template(self) -> bool:

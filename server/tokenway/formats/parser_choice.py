@@ -39,7 +39,7 @@ def _named(registry: Registry[T], name: str, flag: str) -> T:
         raise SetupError(
             f"{flag} {name}: there is no parser of that name. Leave the flag out, and the format "
             "is inferred from the model's template; `tokenway check` shows the result. Or declare "
-            f"it in a file for --output-format. The names are: {', '.join(registry)}."
+            f"it in a file for --format-file. The names are: {', '.join(registry)}."
         )
     return registry[name]
 
@@ -129,11 +129,11 @@ class CallChooser:
     def choose(self, wanted: str | None) -> Choice[Calls | None]:
         if wanted == RESPONSE_TEMPLATE:
             return _demanded(self._from_config(), "--tool-call-parser", "calls")
-        if wanted == "none":
-            return Choice(None, "none", "--tool-call-parser names it")
         if name := wanted or self._template.tool_call_parser:
-            parser = _named(registries.TOOL_PARSERS, name, "--tool-call-parser")
             reason = "--tool-call-parser names it" if wanted else "it belongs to the template"
+            if name == "none":
+                return Choice(None, name, reason)
+            parser = _named(registries.TOOL_PARSERS, name, "--tool-call-parser")
             return Choice(self._fitted(parser), name, reason)
         none = Choice[Calls | None](None, "none", "the template writes no known call format")
         return next(self._choices(), none)
@@ -195,5 +195,5 @@ def _demanded(choices: Iterator[Choice[T]], flag: str, part: str) -> Choice[T]:
         return choice
     raise SetupError(
         f"{flag} {RESPONSE_TEMPLATE}: the tokenizer's config has no response_template whose {part} "
-        "can be read. Leave the flag out, or declare the format in a file for --output-format."
+        "can be read. Leave the flag out, or declare the format in a file for --format-file."
     )

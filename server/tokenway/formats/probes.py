@@ -79,17 +79,3 @@ class Probes:
         if after_result and _SYSTEM.text() not in after_result:
             return "The template drops system text when the last message is not a user's."
         return None
-
-    def is_read_by(self, parser: type[ToolParser]) -> bool:
-        """Whether the parser gets back a call that the template writes."""
-        vocabulary = self._template.files.vocabulary
-        before = vocabulary.to_symbols(self._render(_QUESTION, tools=(_TOOL,)))
-        after = vocabulary.to_symbols(self._render(_QUESTION, *_LOOP, tools=(_TOOL,)))
-        shared = commonprefix([before, after])
-        # Where markers are ordinary text, two different ones can begin alike.
-        turn = after[len(shared if shared == before else shared.rstrip("<｜|[")) :]
-        calls = parser(Output(vocabulary), (_TOOL,))
-        calls.feed(turn.partition("probe result")[0])
-        calls.finish(cut_off=False)
-        found = [(c.name, parse_arguments(c.arguments)) for c in fold(calls.out.events).tool_calls]
-        return found == [(_CALL.name, _CALL.values)] and not calls.out.malformed

@@ -21,8 +21,10 @@ def _read(
     symbols, out = turns.vocabulary.to_symbols, Output(turns.vocabulary, keep_special=True)
     parser = reasoning(out, Start(symbols(turn.before), None, (TOOL,), calls))
     parser.feed(symbols(turn.output))
+    # A last tag that is missing is no slip: some templates close a block only after two calls.
+    slips = list(out.malformed)
     parser.finish(cut_off=False)
-    return fold(out.events), out.malformed
+    return fold(out.events), slips
 
 
 def _has_the_calls(answer: Answer, turn: Turn) -> bool:
@@ -40,27 +42,21 @@ def _reads_all(
         answer, malformed = _read(turns, turn, reasoning, calls)
         texts = [(text or "").strip(" ") for text in (answer.reasoning, answer.content)]
         is_same = texts == [turn.message.reasoning or "", turn.message.text()]
-        # Where the stop token closes a call, or history lacks the last tag, that is no slip.
-        is_regular = not malformed or _lacks_only_its_end(turns, turn, reasoning, calls)
-        if not (is_same and is_regular and _has_the_calls(answer, turn)):
+        if malformed or not (is_same and _has_the_calls(answer, turn)):
             return False
     return True
 
 
-def _lacks_only_its_end(turns: Turns, turn: Turn, reasoning: Reasoning, calls: Calls | None) -> bool:
-    symbols, out = turns.vocabulary.to_symbols, Output(turns.vocabulary)
-    parser = reasoning(out, Start(symbols(turn.before), None, (TOOL,), calls))
-    parser.feed(symbols(turn.output))
-    return not out.malformed
+def reads_thought(turns: Turns, reasoning: Reasoning) -> bool:
+    """Whatever becomes of the rest."""
+    some = filter(None, (turns.thought_and_answer, turns.thought_and_call))
+    thoughts = (_read(turns, turn, reasoning, None)[0].reasoning or "" for turn in some)
+    return all(thought.strip(" ") == THOUGHT for thought in thoughts)
 
 
 def reads_reasoning(turns: Turns, reasoning: Reasoning) -> bool:
     answers = (turns.thought_and_answer, turns.answer, turns.direct_answer)
-    if not _reads_all(turns, answers, reasoning, None):
-        return False
-    turn = turns.thought_and_call
-    thought = _read(turns, turn, reasoning, None)[0].reasoning if turn else THOUGHT
-    return (thought or "").strip(" ") == THOUGHT
+    return _reads_all(turns, answers, reasoning, None) and reads_thought(turns, reasoning)
 
 
 def reads_one_call(turns: Turns, reasoning: Reasoning, calls: Calls) -> bool:

@@ -51,11 +51,7 @@ def warnings(model: ModelFormat) -> list[str]:
         found.append("The template fails on a plain conversation.")
     elif problem := probes.system_problem():
         found.append(problem)
-    if model.calls.value is None:
-        found.append(
-            "No call format is known, so requests with tools are refused. "
-            "Name one with --tool-call-parser."
-        )
+    found += _unread(model)
     if not probes.shows_tools():
         found.append("The template drops tools: the model sees only those described in messages.")
     if not model.stop_ids and not model.stop_strings:
@@ -66,4 +62,31 @@ def warnings(model: ModelFormat) -> list[str]:
             found.append(f"The template's {field} {outside} are not in this vocabulary.")
     if not model.encoder.splits_exactly:
         found.append("This tokenizer cannot encode by piece, so every prompt is encoded whole.")
+    return found
+
+
+def _unread(model: ModelFormat) -> list[str]:
+    parsers, found = model.parsers, []
+    advice = "Declare the format in a file for --format-file."
+    if parsers.misses_thought:
+        found.append(
+            "The template writes reasoning that cannot be read back, so it arrives in the answer. "
+            f"Replies name `reasoning` as adjusted, and a strict model refuses. {advice}"
+        )
+    elif parsers.misreads_answer:
+        found.append(
+            f"The reasoning parser {model.reasoning.name} does not read back the template's "
+            f"answers exactly, so replies may hold markup. {advice}"
+        )
+    if model.calls.value is None:
+        cause = "The template writes calls that cannot be read back"
+        found.append(
+            f"{cause if parsers.misreads_calls else 'No call format is known'}, so requests with "
+            f"tools are refused. {advice[:-1]}, or name a --tool-call-parser."
+        )
+    elif parsers.misreads_calls:
+        found.append(
+            f"The tool-call parser {model.calls.name} does not read back all calls that the "
+            f"template writes. Replies name `tools` as adjusted, and a strict model refuses. {advice}"
+        )
     return found

@@ -58,6 +58,16 @@ def _check_conversation(conversation: Conversation, limits: Limits) -> None:
         )
 
 
+def check_readable(conversation: Conversation, model: ModelFormat, adjustments: Adjustments) -> None:
+    """Says where the template writes what the parsers do not read back."""
+    parsers = model.parsers
+    is_switched_off = conversation.thinking is False and model.switches_thinking
+    if parsers.misses_thought and not is_switched_off:
+        adjustments.add("reasoning", "This model's reasoning cannot be told from its answer.")
+    if parsers.misreads_calls and conversation.callable_tools:
+        adjustments.add("tools", "Not every call that this model writes can be read.")
+
+
 def check_generation(
     task: Task, conversation: Conversation, model: ModelFormat, adjustments: Adjustments
 ) -> None:
@@ -65,7 +75,7 @@ def check_generation(
     if conversation.callable_tools and model.calls.value is None:
         raise InvalidRequest(
             "This model has no known tool-call format, so no call could be parsed. "
-            "Leave out `tools`, or start the server with --tool-call-parser.",
+            "Leave out `tools`, or start the server with --tool-call-parser or --format-file.",
             "tools",
         )
     if task.thinking_budget is not None and not model.reasons:

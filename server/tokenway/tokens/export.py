@@ -66,6 +66,7 @@ def export(
         "special_tokens": tokenizer.special_tokens_map,
         "asks_for_bos": bool(tokenizer_config.get("add_bos_token")),
         "templates": {"default": templates} if isinstance(templates, str) else templates or {},
+        "response_template": tokenizer_config.get("response_template"),
         "longest_input": tokenizer.model_max_length,
         "sentence_modules": [module["type"].rpartition(".")[2] for module in modules],
         "sentence_config": read("sentence_bert_config.json") if modules else {},

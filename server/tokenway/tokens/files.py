@@ -37,6 +37,8 @@ class ModelFiles:
     sentence_modules: Sequence[str] = ()
     """The kinds of module in a sentence-transformers model, such as `Pooling`."""
     sentence_config: Json = field(default_factory=dict)
+    response_template: Any = None
+    """How to parse the model's output, where its tokenizer's config says so."""
 
     @property
     def guard(self) -> Guard:
