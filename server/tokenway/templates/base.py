@@ -37,6 +37,10 @@ class Template(ABC):
         """Why this template is the model's own, if it is."""
         return None
 
+    def findings(self) -> dict[str, str]:
+        """What is known of how the template is driven, for `tokenway check`."""
+        return {}
+
     @abstractmethod
     def render(self, conversation: Conversation) -> str:
         """Raises `InvalidRequest` for a conversation that the format cannot express."""
