@@ -86,8 +86,9 @@ def test_results_must_match_the_calls(results, cause):
     [
         ("low", "<｜User｜>"),
         ("medium", "Reasoning Effort: Absolute"),
-        ("xhigh", "Reasoning Effort: Beyond"),
+        ("xhigh", "Reasoning Effort: Absolute"),
+        ("max", "Reasoning Effort: Beyond"),
     ],
 )
-def test_v4_takes_the_nearest_of_its_three_efforts(effort, start):
+def test_v4_reads_each_effort_as_its_makers_library_does(effort, start):
     assert prompt("v4", user("Go"), reasoning_effort=effort).startswith(start)

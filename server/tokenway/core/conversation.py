@@ -8,6 +8,7 @@ from pydantic_core import from_json
 
 Json = dict[str, Any]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+_BROKEN = "INVALID_JSON"
 
 
 def parse_arguments(arguments: str) -> Json:
@@ -18,7 +19,7 @@ def parse_arguments(arguments: str) -> Json:
         values = from_json(arguments, allow_inf_nan=False)
     except ValueError:
         values = None
-    return values if isinstance(values, dict) else {"INVALID_JSON": arguments}
+    return values if isinstance(values, dict) else {_BROKEN: arguments}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,11 @@ class ToolCall:
     @classmethod
     def of(cls, id: str, name: str, values: Json) -> Self:
         return cls(id, name, json.dumps(values, ensure_ascii=False), values)
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the arguments are no JSON object, so that `values` only wraps them."""
+        return self.values == {_BROKEN: self.arguments}
 
 
 @dataclass(frozen=True, slots=True)

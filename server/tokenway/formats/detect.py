@@ -7,12 +7,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokenway.core.errors import SetupError
 from tokenway.core.text_files import read_text
+from tokenway.families.jinja import JinjaWithConventions
 from tokenway.formats.probes import Probes
 from tokenway.formats.registries import REASONING_PARSERS, TEMPLATES, TOOL_PARSERS
 from tokenway.parsers.reasoning import ReasoningParser
 from tokenway.parsers.tools import ToolParser
 from tokenway.templates.base import Template
-from tokenway.templates.jinja import JinjaTemplate
 from tokenway.templates.mlc import CONFIG_NAME, MlcTemplate
 from tokenway.tokens.files import ModelFiles
 
@@ -28,7 +28,7 @@ class Choice(NamedTuple, Generic[T]):
 def _from_file(files: ModelFiles, path: Path, reason: str) -> Choice[Template]:
     if path.suffix.lower() == ".json":
         return Choice(MlcTemplate.from_file(files, path), f"mlc ({path})", reason)
-    return Choice(JinjaTemplate(files, read_text(path)), f"jinja ({path})", reason)
+    return Choice(JinjaWithConventions(files, read_text(path)), f"jinja ({path})", reason)
 
 
 def _own_template(files: ModelFiles) -> Choice[Template] | None:

@@ -10,9 +10,11 @@ TEMPLATES: Registry[type[Template]] = Registry(
     "tokenway.templates",
     {
         "harmony": "tokenway.families.harmony.template:Harmony",
+        "kimi_k3": "tokenway.families.kimi_k3_prompt:KimiK3",
+        "deepseek_v41": "tokenway.families.deepseek.template_v41:DeepSeekV41",
         "deepseek_v4": "tokenway.families.deepseek.template:DeepSeekV4",
         "deepseek_v32": "tokenway.families.deepseek.template:DeepSeekV32",
-        "jinja": "tokenway.templates.jinja:JinjaTemplate",
+        "jinja": "tokenway.families.jinja:JinjaWithConventions",
     },
 )
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from tokenway.core.conversation import Conversation
+from tokenway.templates.thinking import ThinkingControls
 from tokenway.tokens.files import ModelFiles
 
 
@@ -25,6 +26,8 @@ class Template(ABC):
     tool_call_parser: str | None = None
     source: str = ""
     """The template's text, if it has one."""
+    thinking = ThinkingControls()
+    """Its own names for the thinking switch, and the efforts that it has."""
     takes_images = False
     keeps_text = False
     """True if it cannot make a control string out of typed text, which spares checking that."""
@@ -39,7 +42,7 @@ class Template(ABC):
 
     def findings(self) -> dict[str, str]:
         """What is known of how the template is driven, for `tokenway check`."""
-        return {}
+        return self.thinking.findings()
 
     @abstractmethod
     def render(self, conversation: Conversation) -> str:

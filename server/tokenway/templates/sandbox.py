@@ -47,6 +47,15 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+def variable_names(tree: nodes.Template) -> set[str]:
+    """Its own variables too: a template often gives a caller's variable a default."""
+    return {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+
+
+def string_constants(tree: nodes.Template) -> set[str]:
+    return {const.value for const in tree.find_all(nodes.Const) if isinstance(const.value, str)}
+
+
 class ChatEnvironment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(
@@ -55,9 +64,8 @@ class ChatEnvironment(ImmutableSandboxedEnvironment):
         self.globals["raise_exception"] = _raise_exception
         self.filters["tojson"] = _to_json
 
-    def with_marked_text(self, source: str, mark: Callable[[str], str]) -> Template:
+    def with_marked_text(self, tree: nodes.Template, mark: Callable[[str], str]) -> Template:
         """Compiles a template, each of whose own strings first goes through `mark`."""
-        tree = self.parse(source)
         for data in tree.find_all(nodes.TemplateData):
             data.data = mark(data.data)
         for constant in tree.find_all(nodes.Const):

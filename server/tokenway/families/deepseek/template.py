@@ -9,6 +9,7 @@ Where the reference encoders fail or garble, these go on; docs/differences.md li
 import json
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files as package_files
 from typing import Any
@@ -17,6 +18,7 @@ from tokenway.core.conversation import Conversation, Message, ToolCall
 from tokenway.core.errors import InvalidRequest
 from tokenway.templates.base import Template
 from tokenway.templates.history import in_call_order, lift_inline_thought, result_runs
+from tokenway.templates.thinking import EFFORTS, ThinkingControls
 from tokenway.tokens.files import ModelFiles
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -34,18 +36,12 @@ def _text(name: str) -> str:
     return path.read_text(encoding="utf-8")
 
 
-def _parameter(name: str, value: Any) -> str:
-    is_string = isinstance(value, str)
-    return (
-        f'<{DSML}parameter name="{name}" string="{"true" if is_string else "false"}">'
-        f"{value if is_string else _json(value)}</{DSML}parameter>\n"
-    )
-
-
-class _DeepSeek(Template):
+class DeepSeek(Template):
     keeps_text = True
     stop_strings = (EOS,)
     reasoning_parser = "deepseek_v3"
+    thinking = ThinkingControls(on={"thinking": True}, off={"thinking": False})
+    tag_start = DSML
     version: str
     calls_tag: str
     part_separator: str
@@ -66,14 +62,20 @@ class _DeepSeek(Template):
         text += message.text(self.part_separator)
         if message.calls:
             invokes = "".join(map(self._invoke, message.calls))
-            text += f"\n\n<{DSML}{self.calls_tag}>\n{invokes}</{DSML}{self.calls_tag}>"
+            tag = self.tag_start + self.calls_tag
+            text += f"\n\n<{tag}>\n{invokes}</{tag}>"
         return text + EOS
 
     def _invoke(self, call: ToolCall) -> str:
-        parameters = "".join([_parameter(name, value) for name, value in call.values.items()])
+        parameters = "".join([self._parameter(name, value) for name, value in call.values.items()])
+        tag = f"{self.tag_start}invoke"
+        return f'<{tag} name="{call.name}">\n{parameters or self.no_parameters}</{tag}>\n'
+
+    def _parameter(self, name: str, value: Any) -> str:
+        is_string, tag = isinstance(value, str), f"{self.tag_start}parameter"
         return (
-            f'<{DSML}invoke name="{call.name}">\n'
-            f"{parameters or self.no_parameters}</{DSML}invoke>\n"
+            f'<{tag} name="{name}" string="{"true" if is_string else "false"}">'
+            f"{value if is_string else _json(value)}</{tag}>\n"
         )
 
     def render(self, conversation: Conversation) -> str:
@@ -87,11 +89,11 @@ class _DeepSeek(Template):
         """The pieces after BOS. The first message is an instruction."""
 
 
-def _opening(thinks: bool) -> str:
+def opening(thinks: bool) -> str:
     return "<think>" if thinks else "</think>"
 
 
-class DeepSeekV32(_DeepSeek):
+class DeepSeekV32(DeepSeek):
     tool_call_parser = "deepseek_v32"
     version, calls_tag, part_separator, no_parameters = "v3.2", "function_calls", "\n", "\n"
 
@@ -127,7 +129,7 @@ class DeepSeekV32(_DeepSeek):
             for message in run:
                 if message.role == "assistant":
                     thinks = bool(conversation.thinking) and not questions_left
-                    pieces += [cue or ASSISTANT, _opening(thinks), self._assistant(message, thinks)]
+                    pieces += [cue or ASSISTANT, opening(thinks), self._assistant(message, thinks)]
                     cue, results_due = None, len(message.calls)
                 elif message.role == asker:
                     text = message.text()
@@ -141,13 +143,15 @@ class DeepSeekV32(_DeepSeek):
         if conversation.add_generation_prompt:
             if results_due > 0 and messages[-1].role == "tool":
                 raise InvalidRequest("Every tool call needs a result.", "messages")
-            pieces += [cue or ASSISTANT, _opening(bool(conversation.thinking))]
+            pieces += [cue or ASSISTANT, opening(bool(conversation.thinking))]
         return pieces
 
 
-class DeepSeekV4(_DeepSeek):
+class DeepSeekV4(DeepSeek):
     tool_call_parser = "deepseek_v4"
     version, calls_tag, part_separator, no_parameters = "v4", "tool_calls", "\n\n", ""
+    # It has three levels, and DeepSeek's library takes the other names for one of them.
+    thinking = replace(DeepSeek.thinking, efforts={level: {} for level in EFFORTS})
 
     @classmethod
     def recognise(cls, files: ModelFiles) -> str | None:
@@ -159,7 +163,7 @@ class DeepSeekV4(_DeepSeek):
         thinking = conversation.thinking is not False
         pieces: list[str] = []
         if thinking and conversation.effort not in ("minimal", "low"):
-            level = "max" if conversation.effort in ("xhigh", "max") else "high"
+            level = "max" if conversation.effort == "max" else "high"
             pieces.append(_text(f"v4-effort-{level}"))
         pieces += [messages[0].text("\n\n"), self._declarations(conversation)]
         questions_left = sum(message.role == "user" for message in messages)
@@ -169,7 +173,7 @@ class DeepSeekV4(_DeepSeek):
                 text = message.text("\n\n")
                 if message.role == "assistant":
                     thinks = thinking and (bool(conversation.tools) or not questions_left)
-                    pieces += [ASSISTANT, _opening(thinks), self._assistant(message, thinks)]
+                    pieces += [ASSISTANT, opening(thinks), self._assistant(message, thinks)]
                     in_user_turn = False
                 elif message.is_instruction:
                     pieces += ["\n\n" if in_user_turn else "", text]
@@ -180,5 +184,5 @@ class DeepSeekV4(_DeepSeek):
                     in_user_turn = True
                     questions_left -= message.role == "user"
         if conversation.add_generation_prompt:
-            pieces += [ASSISTANT, _opening(thinking)]
+            pieces += [ASSISTANT, opening(thinking)]
         return pieces

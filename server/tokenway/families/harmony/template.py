@@ -16,6 +16,7 @@ from tokenway.families.harmony.tools import namespace
 from tokenway.templates.base import Template
 from tokenway.templates.dates import prompt_date
 from tokenway.templates.history import in_call_order, result_runs
+from tokenway.templates.thinking import ThinkingControls
 from tokenway.tokens.files import ModelFiles
 
 _MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
@@ -32,6 +33,7 @@ class Harmony(Template):
     turn_ends = ("<|end|>",)
     reasoning_parser = "openai_gptoss"
     tool_call_parser = "openai"
+    thinking = ThinkingControls(efforts={level: {} for level in _EFFORTS})
 
     @classmethod
     def recognise(cls, files: ModelFiles) -> str | None:

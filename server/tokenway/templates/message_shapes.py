@@ -1,0 +1,108 @@
+"""The shape in which a Jinja template wants its messages, found by trying each."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tokenway.core.conversation import Conversation, Image, Json, Message, Tool, ToolCall
+from tokenway.tokens.guard import Guarded
+from tokenway.tokens.marks import GUARD
+
+_FIRST, _SECOND = Message("user", ("probe-one",)), Message("user", ("probe-two",))
+_TOOL = Tool({"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}})
+_CALL = Message("assistant", calls=(ToolCall.parse("a1B2c3D4e", "f", '{"x": "probe-x"}'),))
+_RESULT = Message("tool", ("1",), call_id="a1B2c3D4e", name="f")
+_THOUGHT = "probe-thought"
+_PRINTED_CHUNK = re.compile(r"""["']type["']: ?["']thinking""")
+
+
+@dataclass(frozen=True)
+class MessageShape:
+    content_lists: bool = False
+    empty_content: bool = True
+    """An empty string beside calls, as opposed to no content at all."""
+    string_arguments: bool = False
+    reasoning_chunk: bool = False
+    """Reasoning leads the content, as opposed to being a field."""
+    one_system_message: bool = False
+
+    def as_dict(self, message: Message) -> Json:
+        fields: Json = {"role": "system" if message.role == "developer" else message.role}
+        if self.content_lists or any(isinstance(part, Image) for part in message.parts):
+            fields["content"] = [
+                {"type": "image"} if isinstance(part, Image) else {"type": "text", "text": part}
+                for part in message.parts
+            ]
+        elif message.parts or not message.calls or self.empty_content:
+            fields["content"] = Guarded(text) if GUARD in (text := message.text()) else text
+        if self.reasoning_chunk and message.reasoning:
+            content = fields.get("content") or []
+            chunks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            fields["content"] = [{"type": "thinking", "thinking": message.reasoning}, *chunks]
+        elif message.reasoning is not None:
+            for name in ("reasoning_content", "reasoning", "thinking"):
+                fields[name] = message.reasoning
+        if message.calls:
+            fields["tool_calls"] = [self._call(call) for call in message.calls]
+        if message.call_id is not None:
+            fields["tool_call_id"] = message.call_id
+        if message.name is not None:
+            fields["name"] = message.name
+        return fields
+
+    def _call(self, call: ToolCall) -> Json:
+        arguments = call.arguments if self.string_arguments else call.values
+        function = {"name": call.name, "arguments": arguments}
+        return {"id": call.id, "type": "function", "function": function}
+
+
+Render = Callable[[Conversation, MessageShape], str]
+"""Gives no text if the template refuses."""
+
+
+def find_shape(render: Render) -> MessageShape:
+    shape = MessageShape()
+    question, lists = Conversation((_FIRST,)), replace(shape, content_lists=True)
+    if "probe-one" not in render(question, shape) and "probe-one" in render(question, lists):
+        shape = lists
+
+    answer, note = Message("assistant", ("probe-answer",)), Message("system", ("probe-note",))
+    text = render(Conversation((_FIRST, answer, note, _SECOND)), shape)
+    in_place = re.search("probe-answer.*probe-note", text, re.DOTALL)
+    shape = replace(shape, one_system_message=not in_place)
+
+    for_calls = (
+        replace(shape, string_arguments=string_arguments, empty_content=empty_content)
+        for string_arguments in (False, True)
+        for empty_content in (True, False)
+    )
+    shape = next((other for other in for_calls if _keeps_arguments(render, other)), shape)
+
+    chunk = replace(shape, reasoning_chunk=True)
+    needs_chunk = not _keeps_reasoning(render, shape) and _keeps_reasoning(render, chunk)
+    return chunk if needs_chunk else shape
+
+
+def shape_findings(render: Render, shape: MessageShape) -> dict[str, str]:
+    reasoning = "a content chunk" if shape.reasoning_chunk else "a field of the message"
+    arguments = "a JSON string" if shape.string_arguments else "an object"
+    return {
+        "past reasoning": reasoning if _keeps_reasoning(render, shape) else "not written",
+        "past arguments": arguments if _keeps_arguments(render, shape) else "not written",
+    }
+
+
+def _keeps_arguments(render: Render, shape: MessageShape) -> bool:
+    return "probe-x" in render(Conversation((_FIRST, _CALL, _RESULT), (_TOOL,)), shape)
+
+
+def _keeps_reasoning(render: Render, shape: MessageShape) -> bool:
+    """Within the current turn: most templates drop that of earlier ones."""
+    answer = Message("assistant", ("probe-answer",), _THOUGHT)
+    loop = (_FIRST, replace(_CALL, reasoning=_THOUGHT), _RESULT)
+    conversations = (
+        Conversation((_FIRST, answer), thinking=True, add_generation_prompt=False),
+        Conversation(loop, (_TOOL,), thinking=True),
+    )
+    texts = (render(conversation, shape) for conversation in conversations)
+    return any(_THOUGHT in text and not _PRINTED_CHUNK.search(text) for text in texts)
