@@ -31,7 +31,6 @@ def test_analysis_stays_until_a_final_answer_follows():
     ("fields", "cause"),
     [
         ({"reasoning_effort": "none"}, "cannot be switched off"),
-        ({"reasoning_effort": "max"}, "low, medium or high"),
         ({"chat_template_kwargs": {"current_date": "soon"}}, "must be a date"),
     ],
 )

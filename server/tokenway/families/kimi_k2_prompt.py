@@ -15,6 +15,9 @@ from typing import Any
 from tokenway.core.conversation import Conversation, Json, Message, ToolCall
 from tokenway.families.kimi_typescript import Inexpressible, declarations
 from tokenway.templates.conventions import Convention
+from tokenway.tokens.vocabulary import Vocabulary
+
+_ARGUMENTS = "<|tool_call_argument_begin|>"
 
 
 def _has_own_id(call: ToolCall) -> bool:
@@ -33,8 +36,10 @@ def _numbered(calls: tuple[ToolCall, ...], first: int) -> tuple[ToolCall, ...]:
 
 
 class NumberedCallIds(Convention):
-    sign = "<|tool_call_argument_begin|>"
     finding = ("past call ids", "functions.NAME:N")
+
+    def applies(self, source: str, vocabulary: Vocabulary) -> bool:
+        return _ARGUMENTS in source and _ARGUMENTS in vocabulary
 
     def messages(self, messages: Sequence[Message]) -> Sequence[Message]:
         renamed: list[Message] = []
@@ -62,8 +67,10 @@ def _with_sorted_keys(value: Any) -> Any:
 
 
 class TypeScriptTools(Convention):
-    sign = "tools_ts_str"
     finding = ("tool declarations", "TypeScript, or JSON for a schema that it cannot express")
+
+    def applies(self, source: str, vocabulary: Vocabulary) -> bool:
+        return "tools_ts_str" in source
 
     def variables(self, conversation: Conversation) -> Json:
         if not conversation.tools:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tokenway.core.conversation import Message
 from tokenway.templates.conventions import Convention
 from tokenway.tokens.marks import unguard
+from tokenway.tokens.vocabulary import Vocabulary
 
 _SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
 
@@ -25,8 +26,10 @@ def _with_short_ids(message: Message) -> Message:
 
 
 class ShortCallIds(Convention):
-    sign = "[TOOL_CALLS]"
     finding = ("past call ids", "nine letters and digits")
+
+    def applies(self, source: str, vocabulary: Vocabulary) -> bool:
+        return "[TOOL_CALLS]" in source
 
     def messages(self, messages: Sequence[Message]) -> Sequence[Message]:
         return [_with_short_ids(message) for message in messages]

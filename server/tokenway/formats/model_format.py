@@ -89,7 +89,7 @@ class ModelFormat:
 
     @property
     def can_think(self) -> bool:
-        return self.reasons or self.switches_thinking
+        return self.reasons or self.switches_thinking or bool(self.template.value.thinking.efforts)
 
     def write(self, conversation: Conversation) -> str:
         """The prompt's text, with the guard's marks in it."""

@@ -12,7 +12,7 @@ from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.task import PoolingTask, Scope, Task
 from tokenway.protocols.decoding import validate
 from tokenway.protocols.endpoints import AnyWriter, Protocol
-from tokenway.protocols.thinking import with_defaults
+from tokenway.protocols.thinking import with_defaults, with_known_effort
 
 
 @dataclass(slots=True)
@@ -61,7 +61,8 @@ def prepare(
         notes["model"] = served.name
     adjustments = Adjustments(strict=served.pipeline.settings.strict)
     task = protocol.to_task(body, served.pipeline.model, adjustments)
-    defaults = served.template_defaults
-    if defaults and isinstance(task, Task) and isinstance(task.source, Conversation):
-        task = replace(task, source=with_defaults(task.source, defaults))
+    if isinstance(task, Task) and isinstance(task.source, Conversation):
+        defaults = served.template_defaults
+        source = with_defaults(task.source, defaults) if defaults else task.source
+        task = replace(task, source=with_known_effort(source, served.pipeline.model, adjustments))
     return Prepared(protocol, body, caller, served, task, adjustments)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, get_args
 
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
@@ -14,8 +15,9 @@ def thinking_fields(
     model: ModelFormat, options: Json, mode: str | None, effort: str | None
 ) -> dict[str, Any]:
     """The arguments for `Conversation`. `mode` is `thinking.type`."""
-    options = dict(options)
-    votes: dict[str, bool] = {}
+    controls = model.template.value.thinking
+    switches, own_effort, options = controls.take_choices(options)
+    votes = {f"chat_template_kwargs.{name}": value for name, value in switches.items()}
     for name in ("thinking", "enable_thinking"):
         if (value := options.pop(name, None)) is not None:
             param = f"chat_template_kwargs.{name}"
@@ -44,11 +46,17 @@ def thinking_fields(
         raise InvalidRequest("This model has no thinking mode to switch on.", next(iter(votes)))
     if thinking is False and model.always_thinks:
         raise InvalidRequest("This model's thinking cannot be switched off.", next(iter(votes)))
-    if thinking is None and mode == "adaptive" and model.can_think:
+    if mode == "adaptive" and model.can_think and thinking is not False:
         thinking = True
+        options = options if switches else controls.adaptive | options
+    if own_effort and effort not in (None, own_effort):
+        raise InvalidRequest(
+            f"`chat_template_kwargs` has the effort {own_effort}, and the request {effort}.",
+            "reasoning_effort",
+        )
     return {
         "thinking": thinking,
-        "effort": None if effort == "none" else effort,
+        "effort": own_effort or (None if effort == "none" else effort),
         "options": options,
     }
 
@@ -62,3 +70,15 @@ def with_defaults(conversation: Conversation, defaults: Mapping[str, Any]) -> Co
         effort=conversation.effort or (None if thinking is False else defaults["effort"]),
         options=defaults["options"] | conversation.options,
     )
+
+
+def with_known_effort(
+    conversation: Conversation, model: ModelFormat, adjustments: Adjustments
+) -> Conversation:
+    """For a model without levels, any effort is just a way to switch thinking on."""
+    controls, wanted = model.template.value.thinking, conversation.effort
+    if not wanted or (nearest := controls.nearest_effort(wanted)) == wanted:
+        return conversation
+    levels = ", ".join(controls.efforts)
+    adjustments.add("reasoning_effort", f"This model has no effort {wanted}, only {levels}.")
+    return replace(conversation, effort=nearest)

@@ -48,9 +48,11 @@ class JinjaTemplate(Template):
         except TemplateSyntaxError as error:
             raise SetupError(f"Chat template, line {error.lineno}: {error.message}") from None
         self._for_tools = type(self)(files, own["tool_use"]) if "tool_use" in own else None
-        self._conventions = [c for c in self.known_conventions if c.sign in self.source]
+        self._conventions = [
+            c for c in self.known_conventions if c.applies(self.source, files.vocabulary)
+        ]
         self._pairs_by_id = "tool_call_id" in self.source
-        self._shape = find_shape(self._try)
+        self._shape = find_shape(self._try, files.vocabulary)
         self.thinking = find_controls(names, words, self._ask_with)
         self.takes_images = files.is_vision_model and self._writes_images()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tokenway.core.conversation import Conversation, Image, Json, Message, Tool, ToolCall
 from tokenway.tokens.guard import Guarded
 from tokenway.tokens.marks import GUARD
+from tokenway.tokens.vocabulary import Vocabulary
 
 _FIRST, _SECOND = Message("user", ("probe-one",)), Message("user", ("probe-two",))
 _TOOL = Tool({"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}})
@@ -60,7 +61,7 @@ Render = Callable[[Conversation, MessageShape], str]
 """Gives no text if the template refuses."""
 
 
-def find_shape(render: Render) -> MessageShape:
+def find_shape(render: Render, vocabulary: Vocabulary) -> MessageShape:
     shape = MessageShape()
     question, lists = Conversation((_FIRST,)), replace(shape, content_lists=True)
     if "probe-one" not in render(question, shape) and "probe-one" in render(question, lists):
@@ -79,7 +80,9 @@ def find_shape(render: Render) -> MessageShape:
     shape = next((other for other in for_calls if _keeps_arguments(render, other)), shape)
 
     chunk = replace(shape, reasoning_chunk=True)
-    needs_chunk = not _keeps_reasoning(render, shape) and _keeps_reasoning(render, chunk)
+    # A model whose vocabulary lacks the template's tags would take a thought for an answer.
+    between = _with_thought(render, chunk).partition(_THOUGHT)[2].partition("probe-answer")[0]
+    needs_chunk = vocabulary.control_pattern.search(between) and not _with_thought(render, shape)
     return chunk if needs_chunk else shape
 
 
@@ -87,7 +90,7 @@ def shape_findings(render: Render, shape: MessageShape) -> dict[str, str]:
     reasoning = "a content chunk" if shape.reasoning_chunk else "a field of the message"
     arguments = "a JSON string" if shape.string_arguments else "an object"
     return {
-        "past reasoning": reasoning if _keeps_reasoning(render, shape) else "not written",
+        "past reasoning": reasoning if _with_thought(render, shape) else "not written",
         "past arguments": arguments if _keeps_arguments(render, shape) else "not written",
     }
 
@@ -96,13 +99,14 @@ def _keeps_arguments(render: Render, shape: MessageShape) -> bool:
     return "probe-x" in render(Conversation((_FIRST, _CALL, _RESULT), (_TOOL,)), shape)
 
 
-def _keeps_reasoning(render: Render, shape: MessageShape) -> bool:
-    """Within the current turn: most templates drop that of earlier ones."""
+def _with_thought(render: Render, shape: MessageShape) -> str:
+    """A prompt that keeps past reasoning, if there is one. Most keep only the current turn's."""
     answer = Message("assistant", ("probe-answer",), _THOUGHT)
-    loop = (_FIRST, replace(_CALL, reasoning=_THOUGHT), _RESULT)
     conversations = (
         Conversation((_FIRST, answer), thinking=True, add_generation_prompt=False),
-        Conversation(loop, (_TOOL,), thinking=True),
+        Conversation(
+            (_FIRST, replace(answer, calls=_CALL.calls), _RESULT), (_TOOL,), thinking=True
+        ),
     )
     texts = (render(conversation, shape) for conversation in conversations)
-    return any(_THOUGHT in text and not _PRINTED_CHUNK.search(text) for text in texts)
+    return next((t for t in texts if _THOUGHT in t and not _PRINTED_CHUNK.search(t)), "")

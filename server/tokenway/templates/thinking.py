@@ -42,6 +42,22 @@ class ThinkingControls:
             return self.off
         return {**(self.on if thinking else {}), **self.efforts.get(effort or "", {})}
 
+    def take_choices(self, options: Json) -> tuple[dict[str, bool], str | None, Json]:
+        """The switches and the effort that `options` set by these names, and the other options."""
+        switches: dict[str, bool] = {}
+        effort, others = None, {}
+        for name, value in options.items():
+            levels = [level for level, own in self.efforts.items() if _sets(own, name, value)]
+            if _sets(self.off, name, value):
+                switches[name] = False
+            elif levels and name != "reasoning_effort":
+                effort = levels[0]
+            elif _sets(self.on, name, value) and not levels:
+                switches[name] = True
+            else:
+                others[name] = value
+        return switches, effort, others
+
     def nearest_effort(self, effort: str) -> str:
         """Of two that are equally near, the higher."""
         wanted = EFFORTS.index(effort)
@@ -61,6 +77,10 @@ class ThinkingControls:
             through = f" (through {', '.join(names)})" if names else ""
             found["efforts"] = ", ".join(self.efforts) + through
         return found
+
+
+def _sets(variables: Json, name: str, value: object) -> bool:
+    return name in variables and type(value) is type(variables[name]) and value == variables[name]
 
 
 def find_controls(

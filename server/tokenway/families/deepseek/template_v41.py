@@ -51,25 +51,27 @@ class DeepSeekV41(DeepSeek):
         conversation = _as_declared(conversation)
         thinking = conversation.thinking is not False
         effort = _EFFORT.format(_EFFORTS[conversation.effort or "high"]) if thinking else ""
-        head = effort + messages[0].text("\n\n") + self._declarations(conversation)
+        spoken = [m for m in messages if not m.is_instruction or m.text("")]
+        instruction = spoken.pop(0).text("\n\n") if spoken and spoken[0].is_instruction else ""
+        head = effort + instruction + self._declarations(conversation)
         pieces = [_SYSTEM, head] if head else []
         # Without tools, a thought is kept only until anyone else speaks.
-        others_left = sum(message.role != "assistant" for message in messages[1:])
+        others_left = sum(message.role != "assistant" for message in spoken)
         in_user_turn = False
-        for message in sort_results(messages[1:]):
+        for message in sort_results(spoken):
             text = message.text("\n\n")
             others_left -= message.role != "assistant"
             if message.role == "assistant":
                 thinks = thinking and (bool(conversation.tools) or not others_left)
                 pieces += [ASSISTANT, opening(thinks), self._assistant(message, thinks)]
                 in_user_turn = False
-            elif not message.is_instruction:
+            elif message.is_instruction:
+                pieces += [_SYSTEM, text]
+                in_user_turn = False
+            else:
                 text = f"<tool_result>{text}</tool_result>" if message.role == "tool" else text
                 pieces += ["\n\n" if in_user_turn else USER, text]
                 in_user_turn = True
-            elif text:
-                pieces += [_SYSTEM, text]
-                in_user_turn = False
         if conversation.add_generation_prompt:
             pieces += [ASSISTANT, opening(thinking)]
         return pieces

@@ -53,8 +53,8 @@ class Harmony(Template):
 
 
 def _system(conversation: Conversation) -> str:
-    effort = conversation.effort or "medium"
-    if conversation.thinking is False or effort not in _EFFORTS:
+    effort = Harmony.thinking.nearest_effort(conversation.effort or "medium")
+    if conversation.thinking is False:
         raise InvalidRequest(
             "This model always reasons, with an effort of low, medium or high.", "reasoning_effort"
         )
