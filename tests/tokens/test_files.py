@@ -18,9 +18,9 @@ from tokenway.pipeline.task import RawPrompts, Scope, Task
 from tokenway.tokens.files import read_model_files
 
 
-@pytest.mark.parametrize("status", [404, 503])
+@pytest.mark.parametrize(("status", "is_mirror"), [(404, False), (404, True), (503, False)])
 def test_a_hub_that_fails_on_the_generation_config_is_not_taken_to_lack_it(
-    tmp_path, monkeypatch, status
+    tmp_path, monkeypatch, status, is_mirror
 ):
     """The hub is a stand-in on loopback, and the other files are in the cache."""
     commit, repository = "a" * 40, tmp_path / "models--org--model"
@@ -34,7 +34,7 @@ def test_a_hub_that_fails_on_the_generation_config_is_not_taken_to_lack_it(
         def do_HEAD(self):
             is_failing = "generation_config" in self.path and status != 404
             self.send_response(status if is_failing else 404)
-            if not is_failing:
+            if not (is_failing or (is_mirror and "generation_config" in self.path)):
                 self.send_header("X-Error-Code", "EntryNotFound")
             self.send_header("Retry-After", "0")
             self.end_headers()

@@ -30,7 +30,10 @@ def export(
             return Path(hf_hub_download(model, name, revision=revision))
         except errors.RemoteEntryNotFoundError:
             return None
-        except errors.LocalEntryNotFoundError:
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror's 404 lacks the header by which the client tells a missing file.
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                return None
             is_known_missing = try_to_load_from_cache(model, name, revision=revision) is not None
             if is_known_missing or constants.HF_HUB_OFFLINE:
                 return None
