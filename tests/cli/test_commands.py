@@ -65,7 +65,7 @@ def test_check_warns_of_what_a_template_drops(tmp_path):
         (["--chat-template", "missing.jinja"], "Cannot read the template"),
         (["--workers", "2"], "--workers needs --upstream"),
         (["--upstream", "nowhere"], "--upstream:"),
-        (["--engine", "none", "--", "--tp", "2"], "Flags after --"),
+        (["--upstream", "http://127.0.0.1:9", "-tp", "2"], "-tp is for an engine in this process"),
     ],
 )
 def test_a_mistake_at_start_up_is_one_line(flags, cause):

@@ -11,7 +11,7 @@ from tests.support.gateway import events_of, free_port, in_thread, wait_for
 from tests.support.replica import FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import THINK, assistant, schema_format, system, user
-from tokenway.engines.upstream import pool
+from tokenway.engines.upstream import members
 from tokenway.engines.upstream.routing import pick
 
 THOUGHT, ANSWER = "One two 🦉 three four five six seven", '{"numbers": [1, 2, 3, 4, 5, 6, 7]}'
@@ -173,7 +173,7 @@ def test_a_name_with_many_addresses_is_many_replicas_and_may_change(monkeypatch)
     async def resolve(url):
         return list(addresses)
 
-    monkeypatch.setattr(pool, "resolve", resolve)
+    monkeypatch.setattr(members, "resolve", resolve)
     with (
         FakeReplica("v32", SCRIPT, addresses[0]) as one,
         FakeReplica("v32", SCRIPT, addresses[1], one.port) as two,
@@ -192,7 +192,7 @@ def test_a_name_with_many_addresses_is_many_replicas_and_may_change(monkeypatch)
 
 
 def test_a_host_with_both_kinds_of_address_is_one_replica():
-    assert asyncio.run(pool.resolve(URL("http://localhost:1"))) == ["127.0.0.1"]
+    assert asyncio.run(members.resolve(URL("http://localhost:1"))) == ["127.0.0.1"]
 
 
 def replicas(count):

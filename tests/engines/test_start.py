@@ -30,7 +30,7 @@ def test_an_engine_that_fails_to_start_is_closed(monkeypatch):
 def test_looking_for_a_gpu_does_not_touch_cuda_in_this_process(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert choose._sees_gpu() is False
+    assert choose._vllm_has_device.__wrapped__() is False
 
 
 @pytest.mark.parametrize("words", [["--served-model-name", "m"], ["--served_model_name=m"]])

@@ -23,6 +23,9 @@ from tokenway.tokens.files import read_model_files
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL3 = "HuggingFaceTB/SmolLM3-3B"
+BASE = "distilbert/distilgpt2"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 TEMPLATES = Path(__file__).parent / "templates"
@@ -124,7 +127,7 @@ def folder(name):
     """A family's folder, a maker's from ../shared, or else the name as it is."""
     if name in FAMILIES:
         return str(write_family(scratch() / name, FAMILIES[name]))
-    if name in (SMOL, SMOL3) or Path(name).is_absolute():
+    if name in (SMOL, SMOL3, BASE, EMBEDDER, RANKER) or Path(name).is_absolute():
         return name
     with tarfile.open(SHARED / "models" / f"{name}.tar.xz") as archive:
         archive.extractall(scratch(), filter="data")

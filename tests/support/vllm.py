@@ -63,3 +63,11 @@ def vllm_server(model, script, *flags, rust=False, port=None, token_route=True, 
 def gateway_with_vllm(model, script, *flags):
     """Starts tokenway with vLLM in its process. Call `wait()` on the result."""
     return serve(model, "--engine", "vllm", *flags, environment=script.environment)
+
+
+def adapter_folder(rank=8):
+    """An adapter without weights, which is all that the scripted worker reads."""
+    folder = Path(tempfile.mkdtemp(dir=models.scratch()))
+    config = {"r": rank, "lora_alpha": 16, "target_modules": ["q_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)

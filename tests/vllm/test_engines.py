@@ -10,10 +10,10 @@ import aiohttp
 import pytest
 
 from tests.support import models
-from tests.support.gateway import Client, Process, events_of, serve, wait_for
+from tests.support.gateway import NAME, Client, Process, events_of, serve, wait_for
 from tests.support.replies import joined, summary
 from tests.support.requests import THINK, WEATHER, dsml, schema_format, user
-from tests.support.vllm import Script, gateway_with_vllm, vllm_server
+from tests.support.vllm import Script, adapter_folder, gateway_with_vllm, vllm_server
 
 pytestmark = pytest.mark.vllm
 
@@ -51,16 +51,36 @@ def stack(request, tmp_path_factory):
         (record / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 99.0.0\n")
         search_path = filter(None, [str(record.parent), os.environ.get("PYTHONPATH")])
         script.environment["PYTHONPATH"] = os.pathsep.join(search_path)
+    flags = ["--block-size", "32", "--enable-lora", "--lora-modules", f"sql={adapter_folder()}"]
     with ExitStack() as processes:
         if "frontend" not in request.param:
-            gateway = gateway_with_vllm(MODEL, script, "--", "--block-size", "32")
+            gateway = gateway_with_vllm(MODEL, script, *flags)
         else:
             rust = request.param == "Rust frontend"
-            replica = processes.enter_context(
-                vllm_server(MODEL, script, "--block-size", "32", rust=rust)
-            )
+            replica = processes.enter_context(vllm_server(MODEL, script, *flags, rust=rust))
             gateway = serve(MODEL, "--upstream", replica.client.url, "--health-interval", 1)
         yield Stack(processes.enter_context(gateway).wait(), script, request.param)
+
+
+def test_an_adapter_is_served_by_its_name_and_has_a_prefix_cache_of_its_own(stack):
+    cards = stack.client.http.get("/v1/models").json()["data"]
+    assert [(card["id"], card["parent"]) for card in cards] == [(NAME, None), ("sql", NAME)]
+
+    def ask(model, **fields):
+        seed = stack.play("Hello.")
+        reply = stack.client.chat(
+            model=model, messages=[user("Rivers. " * 90)], seed=seed, **fields
+        )
+        (added,) = stack.script.added(seed)
+        is_cached = bool(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+        return reply["model"], added["lora"], is_cached
+
+    assert [ask(NAME), ask("sql"), ask("sql")] == [
+        (NAME, None, False),
+        ("sql", "sql", False),
+        ("sql", "sql", True),
+    ]
+    assert ask("sql", logit_bias={"5": 1})[:2] == ("sql", "sql")
 
 
 def test_the_engine_gets_the_rendered_ids_with_one_bos_and_every_value(stack):

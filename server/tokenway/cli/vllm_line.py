@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections import deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -10,10 +9,9 @@ from typing import Any
 
 from tokenway.config.layers import JSON_FIELDS, flag_of
 from tokenway.config.vllm_flag_names import MANY, VALUE_COUNTS
-from tokenway.config.vllm_flags import FIT_TO_MEMORY, VllmFlags, find_flag, nearest
+from tokenway.config.vllm_flags import FIT_TO_MEMORY, VllmFlags, find_flag, is_flag, nearest
 from tokenway.core.errors import SetupError
 
-_FLAG = re.compile(r"--?[a-zA-Z]")
 _TAKE_JSON = [flag_of(name) for name in JSON_FIELDS]
 
 
@@ -27,7 +25,7 @@ def sort_words(
     # Before MODEL, a flag for a list takes one value, or it would take MODEL too.
     has_model = "TOKENWAY_MODEL" in os.environ or any(w.startswith("--config") for w in words)
     while left:
-        if not _FLAG.match(word := left.popleft()):
+        if not is_flag(word := left.popleft()):
             ours.append(word)
             has_model = True
             continue
@@ -45,7 +43,7 @@ def sort_words(
         values = [value] if has_value else []
         while (
             left
-            and not _FLAG.match(left[0])
+            and not is_flag(left[0])
             and (len(values) < abs(count) or (count == MANY and has_model))
         ):
             values.append(left.popleft())

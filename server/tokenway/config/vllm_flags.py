@@ -92,6 +92,11 @@ class Flag(NamedTuple):
     is_off: bool = False
 
 
+def is_flag(word: str) -> bool:
+    """As opposed to a value, which may be a negative number."""
+    return bool(re.match(r"--?[a-zA-Z]", word))
+
+
 def _opposite(name: str) -> str:
     return re.sub(
         r"^(en|dis)able-", lambda found: "disable-" if found[1] == "en" else "enable-", name

@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from functools import cache
 from importlib.util import find_spec
 
 from tokenway.config.settings import PipelineSettings
@@ -26,10 +27,20 @@ ENGINES: Registry[type[Engine]] = Registry(
 _NEEDS = {"vllm": ("vllm", "vllm"), "transformers": ("torch", "local")}
 
 
-def _sees_gpu() -> bool:
+_FIND_DEVICE = """
+import sys, torch
+if not torch.cuda.device_count():
+    from vllm.platforms import current_platform
+    sys.exit(current_platform.is_unspecified())
+"""
+
+
+@cache
+def _vllm_has_device() -> bool:
+    """A GPU, or whatever else this build of vLLM or one of its plugins is for."""
     # In a process of its own: counting can initialise CUDA, which vLLM must do itself.
-    program = "import sys, torch; sys.exit(not torch.cuda.device_count())"
-    return not subprocess.run([sys.executable, "-c", program], check=False).returncode
+    command = [sys.executable, "-c", _FIND_DEVICE]
+    return not subprocess.run(command, capture_output=True, check=False).returncode
 
 
 def _choose(settings: PipelineSettings) -> tuple[str, str]:
@@ -43,9 +54,11 @@ def _choose(settings: PipelineSettings) -> tuple[str, str]:
         return settings.engine, "--engine names it"
     if not find_spec("vllm"):
         return "transformers", "vLLM is not installed"
-    if not _sees_gpu():
+    if any(word.partition("=")[0] == "--device" for word in settings.engine_args):
+        return "transformers", "--device is a flag of that engine"
+    if not _vllm_has_device():
         return "transformers", "vLLM is installed but sees no GPU"
-    return "vllm", "vLLM is installed and sees a GPU"
+    return "vllm", "vLLM is installed and has a device"
 
 
 def is_in_process(settings: PipelineSettings) -> bool:
@@ -59,7 +72,35 @@ def create_engine(settings: PipelineSettings, model: ModelFormat) -> Engine:
             f"The {name} engine needs tokenway's `{_NEEDS[name][1]}` extra. "
             "Install it, or give --upstream URL."
         )
-    if settings.engine_args and name in ("remote", "none"):
-        raise SetupError(f"Flags after -- are for an engine in this process, not for {name!r}.")
+    if settings.engine_args and name == "remote":
+        raise SetupError(
+            f"{settings.engine_args[0]} is for an engine in this process. With --upstream, give it "
+            "to `vllm serve` on the replicas."
+        )
+    if settings.engine_args and name == "none":
+        logger.info("the engine's flags are not needed: there is no engine")
+    kind = ENGINES[name]
+    if settings.lora_modules and not kind.takes_adapters:
+        raise SetupError(
+            f"The {name} engine loads no adapters. Give --lora-modules to `vllm serve`: those that "
+            "replicas list are served."
+        )
+    if (
+        is_in_process(settings)
+        and not kind.takes_pairs_as_text
+        and _needs_pair_template(settings, model)
+    ):
+        raise SetupError(
+            "This model ranks with a prompt around the query and the document, which only vLLM's "
+            "server writes. Run `vllm serve` with it, and give its address to --upstream."
+        )
     logger.info("engine: %s, because %s", name, reason)
-    return ENGINES[name](settings, model)
+    return kind(settings, model)
+
+
+def _needs_pair_template(settings: PipelineSettings, model: ModelFormat) -> bool:
+    """Unlike a cross-encoder's, a chat model's tokenizer puts nothing between two texts."""
+    if model.purpose != "rank":
+        return False
+    added = model.vocabulary.tokenizer.num_special_tokens_to_add
+    return bool(settings.chat_template) or added(True) == added(False)

@@ -2,20 +2,30 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
 import orjson
 from yarl import URL
 
-from tokenway.core.errors import Interrupted
-from tokenway.engines.base import EngineRequest, Step
-from tokenway.engines.upstream.wire import TOKEN_ROUTE, absorb, failure, request_body, slim_logprob
+from tokenway.core.errors import Interrupted, TokenwayError
+from tokenway.engines.base import EngineRequest, PoolingRequest, Step, Vector
+from tokenway.engines.upstream.pooling_wire import pooling_calls, vectors_in
+from tokenway.engines.upstream.wire import (
+    TOKEN_ROUTE,
+    Frontend,
+    absorb,
+    failure,
+    request_body,
+    slim_logprob,
+)
+from tokenway.engines.vllm_params import SharedGrammars
 from tokenway.formats.model_format import ModelFormat
 
-NO_TOKEN_ROUTE = f"The replica has no {TOKEN_ROUTE}. Start vLLM with --enable-scale-out."
+_NO_TOKEN_ROUTE = f"The replica has no {TOKEN_ROUTE}. Start vLLM with --enable-scale-out."
+_NO_POOLING_ROUTE = "The replica has no {}. Start vLLM's Python frontend with --runner pooling."
 BAD_KEY = "The replica refuses the gateway's key. Set --upstream-api-key."
 BROKEN = (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError, AttributeError)
 _TURN_BYTES = 8192
@@ -37,6 +47,7 @@ class Connection:
     ) -> None:
         self._http = http
         self._size = model.vocabulary_size
+        self._purpose = model.purpose
         self._on_token = on_token
         self._base = str(url.with_host(address)).rstrip("/")
         # The connection goes to one address, but a proxy or a certificate expects the name.
@@ -50,8 +61,7 @@ class Connection:
         }
         self._responses: set[aiohttp.ClientResponse] = set()
         self._waiting: set[asyncio.Timeout] = set()
-        self.rust_model: str | None = None
-        """The model's name, if the server has vLLM's Rust frontend."""
+        self.frontend = Frontend()
 
     async def ask(self, route: str, body: Any = None) -> tuple[int, Any]:
         """The status, and the JSON or None. With a body, it is a POST."""
@@ -63,13 +73,14 @@ class Connection:
                 return got.status, orjson.loads(await got.read())
             return got.status, None
 
-    async def generate(self, request: EngineRequest, tag: str | None) -> AsyncGenerator[Step, None]:
-        response = None
-        try:
-            response = await self._post(*request_body(request, tag, self.rust_model))
-            self._responses.add(response)
-            if response.status != 200 or request.sampling.prompt_logprobs is not None:
-                yield await self._whole_reply(response, request)
+    async def generate(
+        self, request: EngineRequest, tags: SharedGrammars[str] | None = None
+    ) -> AsyncGenerator[Step, None]:
+        tag = await tags.get(request.grammar) if tags and request.grammar is not None else None
+        route, body = request_body(request, tag, self.frontend)
+        async with self._post(route, body, request.adapter) as response:
+            if request.sampling.prompt_logprobs is not None:
+                yield await self._whole_reply(await response.read(), request)
                 return
             step, rest = Step([]), b""
             # Whatever has arrived makes one step, so tokens merge only when we are behind.
@@ -90,6 +101,33 @@ class Connection:
             if step.token_ids:
                 self._on_token()
             yield step
+
+    async def pool(self, request: PoolingRequest) -> AsyncGenerator[list[Vector], None]:
+        """Yields once."""
+        vectors: list[Vector] = []
+        for call in pooling_calls(request, self._purpose, self.frontend.model):
+            async with self._post(call.route, call.body, request.adapter) as response:
+                vectors += vectors_in(orjson.loads(await response.read()), call.size)
+            self._on_token()
+        yield vectors
+
+    @asynccontextmanager
+    async def _post(
+        self, route: str, body: Any, adapter: str | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Gives a response whose status is 200. Whatever breaks inside is an interruption."""
+        response = None
+        try:
+            async with asyncio.timeout(None) as patience:
+                self._waiting.add(patience)
+                try:
+                    response = await self._http.post(self._base + route, data=body, **self._options)
+                finally:
+                    self._waiting.discard(patience)
+            self._responses.add(response)
+            if response.status != 200:
+                raise self._failure(response.status, await response.read(), route, adapter)
+            yield response
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise NotReached(f"A replica cannot be reached ({type(error).__name__}).") from error
         except BROKEN as error:
@@ -99,23 +137,20 @@ class Connection:
                 self._responses.discard(response)
                 response.release()  # Closes an unfinished stream, which aborts its generation.
 
-    async def _post(self, route: str, body: Any) -> aiohttp.ClientResponse:
-        async with asyncio.timeout(None) as patience:
-            self._waiting.add(patience)
-            try:
-                return await self._http.post(self._base + route, data=body, **self._options)
-            finally:
-                self._waiting.discard(patience)
+    def _failure(self, status: int, data: bytes, route: str, adapter: str | None) -> TokenwayError:
+        if status == 401:
+            return NotReached(BAD_KEY)
+        if status == 404 and adapter:
+            return NotReached(f"The replica no longer has the adapter {adapter!r}.")
+        if status in (403, 404):  # Without the flag, Rust says 403 and Python 404.
+            generates = self._purpose == "generate"
+            return NotReached(_NO_TOKEN_ROUTE if generates else _NO_POOLING_ROUTE.format(route))
+        reply = None
+        with suppress(ValueError):
+            reply = orjson.loads(data)
+        return failure(status, reply)
 
-    async def _whole_reply(self, response: aiohttp.ClientResponse, request: EngineRequest) -> Step:
-        data = await response.read()
-        if response.status in (401, 403, 404):  # Without the flag, Rust says 403 and Python 404.
-            raise NotReached(BAD_KEY if response.status == 401 else NO_TOKEN_ROUTE)
-        if response.status != 200:
-            reply = None
-            with suppress(ValueError):
-                reply = orjson.loads(data)
-            raise failure(response.status, reply)
+    async def _whole_reply(self, data: bytes, request: EngineRequest) -> Step:
         step = Step([])
 
         def read() -> None:

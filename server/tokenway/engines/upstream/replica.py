@@ -12,13 +12,14 @@ from yarl import URL
 
 from tokenway.config.settings import PipelineSettings
 from tokenway.core import metrics
+from tokenway.core.conversation import Json
 from tokenway.core.errors import Aborted, Overloaded, TokenwayError, Unavailable
 from tokenway.core.sampling import Sampling
-from tokenway.engines.base import EngineRequest
+from tokenway.engines.base import EngineRequest, PoolingInput, PoolingRequest
 from tokenway.engines.upstream.connection import BAD_KEY, BROKEN, Connection
 from tokenway.engines.upstream.identity import Served
 from tokenway.engines.upstream.same_vocabulary import has_vocabulary_of
-from tokenway.engines.upstream.wire import Paused
+from tokenway.engines.upstream.wire import Frontend, Paused
 from tokenway.formats.model_format import ModelFormat
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ class Replica:
         """Why it does not belong in the pool, even if it is well."""
         self.served: Served | None = None
         self.context_length: int | None = None
+        self.adapters: dict[str, str] = {}
         self.in_flight = 0
         self.is_listed = True
         self.is_paused = False
@@ -111,7 +113,10 @@ class Replica:
         is_busy = self._heard and not (self.fault or self.is_paused or self.suspected.is_set())
         self._note_tokens()
         try:
-            if not is_busy:
+            if is_busy:  # Its tokens show that it is well, but not which adapters it has.
+                with suppress(TokenwayError, *BROKEN):
+                    await asyncio.wait_for(self._list_models(), self._settings.health_interval)
+            else:
                 self.fault = await self._find_fault()
                 self._note_tokens()
                 if not self.is_awaited:
@@ -144,15 +149,24 @@ class Replica:
             self._excluded_until = 0
             return f"The replica cannot be reached ({type(error).__name__})."
 
-    async def _identify(self) -> None:
+    async def _list_models(self) -> Json:
+        """Returns the card of the model itself."""
         status, reply = await self.connection.ask("/v1/models")
         if status != 200:
             raise Unavailable(BAD_KEY if status in (401, 403) else f"/v1/models gave {status}.")
-        card = reply["data"][0]
+        card, *others = reply["data"]
+        self.adapters = {
+            str(other["id"]): str(other.get("root") or other["id"])
+            for other in others
+            if other.get("parent")
+        }
+        return dict(card)
+
+    async def _identify(self) -> None:
+        card = await self._list_models()
         served = Served(str(card["id"]), str(card.get("root") or card["id"]))
         self.context_length = card.get("max_model_len")
-        is_rust = card.get("owned_by") == "vllm-frontend-rs"
-        self.connection.rust_model = served.id if is_rust else None
+        self.connection.frontend = Frontend(served.id, card.get("owned_by") == "vllm-frontend-rs")
         is_new = self.fault is not None or served != self.served
         if is_new and not await has_vocabulary_of(self._model, self.connection, served.id):
             raise Unavailable("The replica serves another vocabulary than the gateway's model has.")
@@ -198,7 +212,13 @@ class Replica:
 
     async def _ask_for_token(self) -> None:
         prompt = self._model.encode_raw("ping", add_bos=True)
-        request = EngineRequest(f"probe-{secrets.token_hex(8)}", prompt, Sampling(max_tokens=1))
-        async with aclosing(self.connection.generate(request, None)) as steps:
-            if not [id async for step in steps for id in step.token_ids]:
+        id = f"probe-{secrets.token_hex(8)}"
+        if self._model.purpose != "generate":
+            pooling = PoolingRequest(id, [PoolingInput(prompt, texts=("ping", "ping"))])
+            async with aclosing(self.connection.pool(pooling)) as results:
+                await anext(results)
+            return
+        request = EngineRequest(id, prompt, Sampling(max_tokens=1))
+        async with aclosing(self.connection.generate(request)) as steps:
+            if not [token async for step in steps for token in step.token_ids]:
                 raise Unavailable("The replica answers, but yields no tokens.")

@@ -1,7 +1,7 @@
 """The bodies that go to a vLLM server, and the replies that come back."""
 
 from collections.abc import AsyncIterator, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -38,27 +38,37 @@ class ImpossibleIds(Interrupted):
         super().__init__("A replica sent token ids that the model does not have.")
 
 
+class Frontend(NamedTuple):
+    """From a replica's /v1/models."""
+
+    model: str = ""
+    is_rust: bool = False
+
+
 def request_body(
-    request: EngineRequest, tag: str | None, rust_model: str | None
+    request: EngineRequest, tag: str | None, frontend: Frontend
 ) -> tuple[str, bytes | AsyncIterator[bytes]]:
-    """The route and the body. `rust_model` is the model's name on a replica with that frontend."""
+    """The route and the body."""
     params = sampling_params(request.sampling)
     if tag is not None:
         params["structured_outputs"] = {"structural_tag": tag}
     ids = np.frombuffer(request.prompt, dtype=np.uint32)
     body: Json = {"priority": request.priority}
+    if request.adapter:
+        body["model"] = request.adapter
     if request.cache_salt:
         body["cache_salt"] = request.cache_salt
     if request.sampling.prompt_logprobs is None:  # A stream has no field for them.
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-    if rust_model and request.sampling.logit_bias:
+    if frontend.is_rust and request.sampling.logit_bias:
         # Its token route cannot read the keys of logit_bias; its completions route can.
         if request.grammar is not None or request.images:
             raise InvalidRequest(
                 "With vLLM's Rust frontend, logit_bias cannot go with a grammar or images.",
                 "logit_bias",
             )
-        body |= params | {"model": rust_model, "prompt": ids, "add_special_tokens": False}
+        body |= params | {"prompt": ids, "add_special_tokens": False}
+        body.setdefault("model", frontend.model)
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         return "/v1/completions", orjson.dumps(body, option=_OPTIONS)
     body |= {

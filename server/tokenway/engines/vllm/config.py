@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 # These would change the prompt or the defaults behind the gateway's back, or do nothing.
 _OURS = ("model", "tokenizer", "revision", "generation_config", "override_generation_config")
+_PASSED_ON = ("tokenizer_revision", "runner", "convert")
 
 
 def parse_flags(settings: PipelineSettings) -> Namespace:
@@ -25,12 +26,18 @@ def parse_flags(settings: PipelineSettings) -> Namespace:
     for name in _OURS:
         if getattr(arguments, name) != parser.get_default(name):
             flag = "--" + name.replace("_", "-")
-            raise SetupError(f"{flag} cannot follow --: tokenway reads the model's files itself.")
-    if arguments.served_model_name not in (None, [settings.name]):
+            raise SetupError(f"Give {flag} before --: tokenway reads the model's files itself.")
+    if arguments.served_model_name not in (None, [settings.name], settings.names):
         raise SetupError("Give --served-model-name once, before --.")
     if settings.max_model_len and arguments.max_model_len not in (None, settings.max_model_len):
         logger.warning("--max-model-len is given twice; the one before -- counts")
     arguments.model, arguments.revision = settings.model, settings.revision
+    arguments.tokenizer = settings.tokenizer
+    for name in _PASSED_ON:
+        if (value := getattr(settings, name)) not in (None, "auto"):
+            setattr(arguments, name, value)
+    if settings.lora_modules:
+        arguments.enable_lora = True
     arguments.served_model_name = [settings.name]
     arguments.trust_remote_code |= settings.trust_remote_code
     arguments.max_model_len = settings.max_model_len or arguments.max_model_len

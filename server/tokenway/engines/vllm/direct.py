@@ -82,7 +82,12 @@ class DirectClient(PublicClient):
         )
         processor = self.llm.input_processor
         core_request = processor.process_inputs(
-            request.id, prompt, params, self._tasks, priority=request.priority
+            request.id,
+            prompt,
+            params,
+            self._tasks,
+            lora_request=self.adapters[request.adapter],
+            priority=request.priority,
         )
         processor.assign_request_id(core_request)
         core_request.reasoning_ended = True

@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from importlib.metadata import version
 from typing import Any
 
 from vllm import envs
 
-from tokenway.engines.base import Engine, EngineRequest, Step
+from tokenway.core import metrics
+from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, Step, Vector
 from tokenway.engines.vllm import config as vllm_config
+from tokenway.engines.vllm import pooling
+from tokenway.engines.vllm.adapters import load_adapters
 from tokenway.engines.vllm.public import DEAD, PublicClient
 from tokenway.engines.vllm.signals import EngineLock
 from tokenway.engines.vllm_params import check_for_vllm
@@ -20,6 +23,7 @@ TESTED_RELEASE = "0.35.0"
 
 
 class VllmEngine(Engine):
+    takes_adapters = True
     _llm: Any = None
     _lock: EngineLock | None = None
     _throughput: asyncio.Task[None] | None = None
@@ -43,10 +47,13 @@ class VllmEngine(Engine):
         self._lock = EngineLock()
         self._llm = llm = vllm_config.start_engine(arguments)
         self._lock.hold()
+        metrics.retain("vllm:")
         self.context_length = llm.model_config.max_model_len
         self.takes_images = llm.model_config.is_multimodal_model
         self._client = client(llm, self.model.vocabulary)
         await self._client.start()
+        await pooling.check_purpose(llm, self.model.purpose)
+        self._client.adapters = await load_adapters(llm, self.settings.lora_modules)
         await llm.reset_mm_cache()  # Profiling leaves dummy images in it.
         self._throughput = asyncio.create_task(self._log_throughput())
 
@@ -69,3 +76,10 @@ class VllmEngine(Engine):
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         check_for_vllm(request, self.model, self.context_length)
         return self._client.generate(request)
+
+    async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
+        adapter = self._client.adapters[request.adapter]
+        try:
+            return await pooling.pool(self._llm, request, self.model.purpose, adapter)
+        except Exception as error:
+            raise self._client.translate(error) from error

@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import io
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -44,6 +44,8 @@ _REFUSED: Any = getattr(exceptions, "VLLMClientError", ValueError)
 class PublicClient:
     def __init__(self, llm: Any, vocabulary: Vocabulary) -> None:
         self.llm = llm
+        self.adapters: Mapping[str | None, Any] = {}
+        """A `LoRARequest` for each name, and None for None."""
         self.vocabulary = vocabulary
         self.grammars = SharedGrammars(self.structured_outputs)
         self._expanded: WeakKeyDictionary[RequestGroup, tuple[int, asyncio.Task[Any]]] = (
@@ -71,7 +73,12 @@ class PublicClient:
                 else tokens_input(request.prompt.tolist(), cache_salt=request.cache_salt)
             )
             outputs = self.llm.generate(
-                prompt, params, request.id, priority=request.priority, reasoning_ended=True
+                prompt,
+                params,
+                request.id,
+                lora_request=self.adapters[request.adapter],
+                priority=request.priority,
+                reasoning_ended=True,
             )
             async with aclosing(outputs):
                 async for output in outputs:

@@ -3,6 +3,8 @@
 from unittest.mock import MagicMock
 
 import torch
+from vllm.lora.peft_helper import PEFTHelper
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig
@@ -46,6 +48,12 @@ class BaseWorker(WorkerBase):
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Checks the adapter's configuration as the GPU worker does."""
+        adapter = PEFTHelper.from_local_dir(lora_request.lora_path, None)
+        adapter.validate_legal(self.lora_config)
+        return True
 
     def probe_forward(self) -> str | None:
         return None

@@ -71,7 +71,6 @@ class ScriptedWorker(BaseWorker):
     def _admit(self, new: NewRequestData) -> None:
         if new.req_id not in self._requests:  # A preempted request keeps its place in the script.
             params = new.sampling_params
-            assert params is not None, "pooling is not supported"
             check_as_the_gpu_sampler_does(params)
             self._script.refresh()
             eos = self._fallback_eos if params.eos_token_id is None else params.eos_token_id

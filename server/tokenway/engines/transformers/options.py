@@ -1,0 +1,49 @@
+"""The engine's own flags. A line that was written for vLLM has others too."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from tokenway.config.vllm_flags import find_flag, is_flag
+from tokenway.core.errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {"half": "float16", "float": "float32"}
+_CHANGE_RESULTS = frozenset(
+    """hf-overrides hf-config-path model-weights config-format code-revision pooler-config
+    logits-processors logprobs-mode mm-processor-kwargs default-mm-loras io-processor-plugin
+    disable-sliding-window quantization""".split()
+)
+"""Of vLLM's flags. The others decide how fast it is, or where it runs."""
+
+
+class Options(NamedTuple):
+    device: str
+    dtype: str
+    most_running: int
+
+
+def read_options(words: Sequence[str]) -> Options:
+    parser = argparse.ArgumentParser(prog="tokenway serve MODEL --", allow_abbrev=False)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", choices=["auto", "float32", "float16", "bfloat16", *_DTYPES])
+    parser.add_argument("--max-num-seqs", "--max_num_seqs", type=int, default=16)
+    given, others = parser.parse_known_args(words)
+    if others and not is_flag(others[0]):
+        raise SetupError(f"The transformers engine does not take {others[0]}.")
+    for written in (word.partition("=")[0] for word in others if is_flag(word)):
+        if not (flag := find_flag(written)):
+            raise SetupError(f"The transformers engine does not take {written}.")
+        if flag.name in _CHANGE_RESULTS:
+            raise SetupError(
+                f"The transformers engine cannot honour {written}. Leave it out, or use vLLM: "
+                "--engine vllm or --upstream URL."
+            )
+        logger.info("%s is not needed: it tunes vLLM, and the engine is transformers", written)
+    # Most CPUs only emulate half precision: it is slower there, and coarser.
+    dtype = given.dtype or ("float32" if given.device == "cpu" else "auto")
+    return Options(given.device, _DTYPES.get(dtype, dtype), max(1, given.max_num_seqs))

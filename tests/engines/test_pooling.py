@@ -1,0 +1,147 @@
+"""Embeddings and reranking with real weights on every engine, against sentence-transformers."""
+
+import base64
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from tests.support.gateway import serve_config, wait_for
+from tests.support.models import EMBEDDER, RANKER
+from tests.support.vllm import Script, vllm_server
+
+pytestmark = pytest.mark.timeout(600)
+
+ON_VLLM = [pytest.param(engine, marks=pytest.mark.vllm) for engine in ("vllm", "remote")]
+LONG = "The river rose in the night, and by morning the bridge was gone. " * 60
+TEXTS = [
+    "Hello world",
+    "Größe und 東京 🙂",
+    "a",
+    "Rivers flow to the sea. " * 30,
+    " spaces\n\tand tabs ",
+]
+QUERY = "How many people live in Berlin?"
+DOCUMENTS = ["Berlin is known for its museums.", "Berlin has 3.5 million people.", "Tea", LONG]
+
+
+@pytest.fixture(scope="module", params=["transformers", *ON_VLLM])
+def client(request, tmp_path_factory):
+    engine, script = request.param, Script()
+    entries = [
+        {"model": model, "served_model_name": name, "engine": engine}
+        for model, name in ((EMBEDDER, "embed"), (RANKER, "rank"))
+    ]
+    with ExitStack() as running:
+        replicas = []
+        for entry in entries if engine == "remote" else ():
+            replicas.append(
+                running.enter_context(vllm_server(entry["model"], script, token_route=False))
+            )
+            entry |= {"upstream": replicas[-1].client.url, "health_interval": 0.5}
+        for replica in replicas:
+            replica.wait()
+        path = tmp_path_factory.mktemp("pooling") / "config.yaml"
+        gateway = serve_config(path, {"models": entries}, environment=script.environment)
+        client = running.enter_context(gateway).wait().client
+        client.engine_name = engine
+        yield client
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    return SentenceTransformer(EMBEDDER)
+
+
+@pytest.fixture(scope="module")
+def ranker():
+    return CrossEncoder(RANKER)
+
+
+def embed(client, input, **fields):
+    reply = client.ok("/v1/embeddings", model="embed", input=input, **fields)
+    assert [item["index"] for item in reply["data"]] == list(range(len(reply["data"])))
+    return np.array([item["embedding"] for item in reply["data"]])
+
+
+def scores(reply):
+    return [r["relevance_score"] for r in sorted(reply["results"], key=lambda r: r["index"])]
+
+
+def test_the_sdk_gets_the_embeddings_of_sentence_transformers(client, embedder):
+    reply = client.openai.embeddings.create(model="embed", input=TEXTS)
+    vectors = np.array([item.embedding for item in reply.data])
+    assert np.abs(vectors - embedder.encode(TEXTS)).max() < 1e-4
+    tokens = sum(map(len, embedder.tokenizer(TEXTS)["input_ids"]))
+    assert (reply.model, reply.usage.prompt_tokens) == ("embed", tokens)
+
+
+def test_text_ids_floats_and_base64_all_give_the_same(client, embedder):
+    expected, ids = embed(client, TEXTS[0]), embedder.tokenizer(TEXTS[0])["input_ids"]
+    assert embed(client, ids) == pytest.approx(expected, abs=1e-6)
+    assert embed(client, [ids, ids])[1:] == pytest.approx(expected, abs=1e-6)
+    (packed,) = embed(client, TEXTS[0], encoding_format="base64")
+    assert np.frombuffer(base64.b64decode(packed), "<f4") == pytest.approx(expected[0], abs=1e-6)
+
+
+def test_more_inputs_than_one_batch_keep_their_order(client, embedder):
+    texts = [f"Number {'word ' * (n % 7)}{n}" for n in range(150)]
+    assert np.abs(embed(client, texts) - embedder.encode(texts)).max() < 1e-4
+
+
+def test_dimensions_gives_the_first_ones_at_length_one(client, embedder):
+    expected = embedder.encode(TEXTS[:2], truncate_dim=32, normalize_embeddings=True)
+    assert np.abs(embed(client, TEXTS[:2], dimensions=32) - expected).max() < 1e-4
+    error = client.post("/v1/embeddings", model="embed", input="a", dimensions=385).json()["error"]
+    assert (error["param"], "384" in error["message"]) == ("dimensions", True)
+
+
+def test_a_text_that_is_too_long_is_cut_where_sentence_transformers_cuts_it(client, embedder):
+    response = client.post("/v1/embeddings", model="embed", input=LONG)
+    assert response.headers["x-tokenway-adjusted"] == "input"
+    assert np.abs(response.json()["data"][0]["embedding"] - embedder.encode(LONG)).max() < 1e-4
+    asked = client.post("/v1/embeddings", model="embed", input=LONG, truncate_prompt_tokens=20)
+    assert "x-tokenway-adjusted" not in asked.headers
+    assert asked.json()["usage"]["prompt_tokens"] == 20
+
+
+def test_a_typed_control_string_is_embedded_as_text(client, embedder):
+    assert np.abs(embed(client, "a [SEP] b") - embedder.encode("a [ SEP ] b")).max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("query", "documents"), [(QUERY, DOCUMENTS), (LONG, DOCUMENTS), ("[SEP]?", ["[CLS] x", ""])]
+)
+def test_scores_are_those_of_sentence_transformers(client, ranker, query, documents):
+    def as_text(text):
+        return text.replace("[", "[ ")
+
+    reply = client.ok("/v1/rerank", model="rank", query=query, documents=documents)
+    expected = ranker.predict([(as_text(query), as_text(document)) for document in documents])
+    assert scores(reply) == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_best_documents_come_first(client):
+    reply = client.ok("/v1/rerank", model="rank", query=QUERY, documents=DOCUMENTS, top_n=2)
+    assert [(r["index"], r["document"]["text"]) for r in reply["results"]] == [
+        (1, DOCUMENTS[1]),
+        (0, DOCUMENTS[0]),
+    ]
+
+
+def test_an_embedder_ranks_by_similarity(client, embedder):
+    reply = client.ok("/v1/rerank", model="embed", query=QUERY, documents=DOCUMENTS[:3])
+    expected = embedder.encode(DOCUMENTS[:3]) @ embedder.encode(QUERY)
+    assert scores(reply) == pytest.approx(expected, abs=1e-4)
+
+
+def test_each_model_has_its_own_metrics(client):
+    embed(client, "a")
+    client.ok("/v1/rerank", model="rank", query="a", documents=["b"])
+    for name in ("embed", "rank"):
+        assert client.metric(f'tokenway_prompt_tokens_total{{model="{name}"}}')
+        if client.engine_name == "vllm":  # Each engine that starts would remove the last one's.
+            wait_for(
+                lambda name=name: client.metric(f'vllm:prompt_tokens_total{{model_name="{name}"}}')
+            )
