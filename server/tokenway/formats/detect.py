@@ -7,10 +7,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokenway.core.errors import SetupError
 from tokenway.core.text_files import read_text
+from tokenway.families.jinja import JinjaWithConventions
 from tokenway.formats.probes import Probes
 from tokenway.formats.registries import TEMPLATES
 from tokenway.templates.base import Template
-from tokenway.templates.jinja import JinjaTemplate
 from tokenway.templates.missing import MissingTemplate
 from tokenway.templates.mlc import CONFIG_NAME, MlcTemplate
 from tokenway.tokens.files import ModelFiles
@@ -27,7 +27,7 @@ class Choice(NamedTuple, Generic[T]):
 def _from_file(files: ModelFiles, path: Path, reason: str) -> Choice[Template]:
     if path.suffix.lower() == ".json":
         return Choice(MlcTemplate.from_file(files, path), f"mlc ({path})", reason)
-    return Choice(JinjaTemplate(files, read_text(path)), f"jinja ({path})", reason)
+    return Choice(JinjaWithConventions(files, read_text(path)), f"jinja ({path})", reason)
 
 
 def _own_template(files: ModelFiles) -> Choice[Template] | None:
@@ -48,7 +48,7 @@ def choose_template(files: ModelFiles, wanted: str | None) -> Choice[Template]:
     with suppress(OSError):
         return _from_file(files, Path(wanted), "--chat-template names it")
     if "{{" in wanted or "{%" in wanted:
-        return Choice(JinjaTemplate(files, wanted), "jinja", "--chat-template holds it")
+        return Choice(JinjaWithConventions(files, wanted), "jinja", "--chat-template holds it")
     raise SetupError(f"Cannot read the template {wanted!r}. --chat-template takes {ways}.")
 
 
