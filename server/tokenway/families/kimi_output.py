@@ -28,8 +28,7 @@ K3_CALLS = call_parser(
         shape="tagged",
         block="<|open|>tools<|sep|>{calls}<|close|>tools<|sep|>",
         call='<|open|>call tool="{name}" index="{index}"<|sep|>{arguments}<|close|>call<|sep|>',
-        argument='<|open|>argument key="{key}" type="{type}"<|sep|>'
-        "{value}<|close|>argument<|sep|>",
+        argument='<|open|>argument key="{key}" type="{type}"<|sep|>{value}<|close|>argument<|sep|>',
         types={"string": "string"},
         escapes={"&": "&amp;", '"': "&quot;"},
     )

@@ -8,13 +8,16 @@ REASONING = reasoning_parser(
     ReasoningFormat(thought="[THINK]{reasoning}[/THINK]", keeps_newlines=True, hint="")
 )
 
+_NAMED = CallFormat(shape="name-then-json", call="[TOOL_CALLS]{name}[ARGS]{arguments}")
+_LIST = CallFormat(
+    shape="json-array",
+    block="[TOOL_CALLS][{calls}]",
+    call='{"name": "{name}", "arguments": {arguments}}',
+    separator=", ",
+)
 CALLS = call_parser(
-    CallFormat(shape="name-then-json", call="[TOOL_CALLS]{name}[ARGS]{arguments}"),
-    CallFormat(shape="name-then-json", call="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]{arguments}"),
-    CallFormat(
-        shape="json-array",
-        block="[TOOL_CALLS][{calls}]",
-        call='{"name": "{name}", "arguments": {arguments}}',
-        separator=", ",
-    ),
+    _NAMED,
+    _NAMED.but(call="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]{arguments}", use="accept"),
+    _LIST,
+    _LIST.but(block="[TOOL_CALLS] [{calls}]"),
 )

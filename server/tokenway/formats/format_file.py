@@ -70,7 +70,8 @@ def _form(kind: type[Form], fields: Any, where: str, build: Callable[[Form], obj
 
 def _cause(kind: type[Form], error: ValidationError, where: str) -> str:
     # A mistyped name also leaves a field missing, and is the more useful of the two.
-    first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    errors = error.errors()
+    first = next((found for found in errors if found["type"] == "extra_forbidden"), errors[0])
     name = ".".join([where, *map(str, first["loc"])])
     if first["type"] == "extra_forbidden":
         return f"`{name}` is unknown; the fields are {', '.join(kind.model_fields)}"

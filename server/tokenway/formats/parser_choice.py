@@ -18,8 +18,8 @@ from tokenway.formats.probes import Probes
 from tokenway.formats.read_back import (
     Calls,
     Reasoning,
+    finds_calls,
     reads_calls,
-    reads_one_call,
     reads_reasoning,
 )
 from tokenway.formats.turns import Turns
@@ -37,9 +37,9 @@ _FROM_CONFIG = "the tokenizer's config has a response_template"
 def _named(registry: Registry[T], name: str, flag: str) -> T:
     if name not in registry:
         raise SetupError(
-            f"{flag} {name}: there is no parser of that name. Leave the flag out, and the format "
-            "is inferred from the model's template; `tokenway check` shows the result. Or declare "
-            f"it in a file for --format-file. The names are: {', '.join(registry)}."
+            f"There is no {flag[2:].removesuffix('-parser')} parser {name!r}. Choose from: "
+            f"{', '.join(registry)}. Or leave {flag} out: the format is then inferred from the "
+            "template, as `tokenway check` shows. Or declare it in a file for --format-file."
         )
     return registry[name]
 
@@ -134,7 +134,7 @@ class CallChooser:
             if name == "none":
                 return Choice(None, name, reason)
             parser = _named(registries.TOOL_PARSERS, name, "--tool-call-parser")
-            return Choice(self._fitted(parser), name, reason)
+            return Choice(self._respaced(parser), name, reason)
         none = Choice[Calls | None](None, "none", "the template writes no known call format")
         return next(self._choices(), none)
 
@@ -142,10 +142,11 @@ class CallChooser:
         if name := self._reasoning.tool_call_parser:
             yield Choice(registries.TOOL_PARSERS[name], name, "it belongs to the reasoning parser")
         declared = _distinct(registries.TOOL_PARSERS)
-        close = [p for p in declared if reads_one_call(self._turns, self._reasoning, p)]
+        turns = self._turns
+        close = [p for p in declared if finds_calls(turns, turns.word_call, self._reasoning, p)]
         reason = "it reads back the calls that the template writes"
         for parser in close:
-            if self._fits(fitted := self._fitted(parser)):
+            if self._fits(fitted := self._respaced(parser)):
                 yield Choice(fitted, declared[parser], reason)
         for choice in self._from_config():
             if not self._turns.call or (choice.value and self._fits(choice.value)):
@@ -168,18 +169,14 @@ class CallChooser:
         if spec := self._template.files.response_template:
             guesses = response_template.call_guesses(spec, self._turns.stops)
             for parser in _built(guesses, _call_parser):
-                yield Choice(self._fitted(parser), RESPONSE_TEMPLATE, _FROM_CONFIG)
+                yield Choice(self._respaced(parser), RESPONSE_TEMPLATE, _FROM_CONFIG)
 
-    def _fitted(self, parser: Calls) -> Calls:
-        """With the template's white space, and with the format that the template writes first."""
+    def _respaced(self, parser: Calls) -> Calls:
         if not (forms := call_formats(parser)):
             return parser
         inferred = next(iter(call_formats(self._inferred)), None)
-        fitted = [respaced(form, inferred) if form.use == "write" else form for form in forms]
-        if len(written := [form for form in fitted if form.use == "write"]) > 1:
-            own = [form for form in written if self._fits(call_parser(form))]
-            fitted.sort(key=lambda form: form not in own)
-        return parser if tuple(fitted) == forms else call_parser(*fitted)
+        fitted = tuple(respaced(form, inferred) for form in forms)
+        return parser if fitted == forms else call_parser(*fitted)
 
 
 def _reasoning_parser(fields: Json) -> Reasoning:

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from tokenway.tokens.vocabulary import Vocabulary
 
+THOUGHT_TAG = re.compile(r"[<\[◁][\w|｜/:▁-]{0,24}(?i:think|thought|reason)[\w|｜/:▁-]{0,24}[>\]▷]")
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|◁[^◁▷\s]+▷")
 _PIECE = re.compile(rf"{_TAG.pattern}|\{{\w+\}}|\w+|.", re.DOTALL)
 
@@ -29,6 +30,19 @@ class Pieces:
 
     def common_start(self, first: str, second: str) -> str:
         return "".join(_common(self.split(first), self.split(second)))
+
+    def prompted_part(self, text: str, prompt: str) -> str:
+        """The start of a text that a prompt has too. Many templates indent the two differently."""
+        if text.startswith(prompt):
+            return prompt
+        wanted, length, end = [p for p in self.split(prompt) if not p.isspace()], 0, 0
+        for piece in self.split(text):
+            length += len(piece)
+            if not piece.isspace():
+                if not wanted or piece != wanted.pop(0):
+                    break
+                end = length
+        return max(text[:end], self.common_start(text, prompt), key=len)
 
     def common_end(self, first: str, second: str) -> str:
         return "".join(_common(self.split(first)[::-1], self.split(second)[::-1])[::-1])

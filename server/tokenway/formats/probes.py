@@ -2,15 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from os.path import commonprefix
 from typing import Any
 
-from tokenway.core.conversation import Conversation, Message, Tool, ToolCall, parse_arguments
+from tokenway.core.conversation import Conversation, Message, Tool, ToolCall
 from tokenway.core.errors import InvalidRequest
-from tokenway.core.events import fold
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import ReasoningParser, Start
-from tokenway.parsers.tools import ToolParser
 from tokenway.templates.base import Template
 
 _QUESTION = Message("user", ("probe question",))

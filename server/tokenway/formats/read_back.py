@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 from tokenway.core.conversation import parse_arguments
 from tokenway.core.events import Answer, fold
+from tokenway.formats.pieces import THOUGHT_TAG
 from tokenway.formats.turns import AWKWARD, THOUGHT, TOOL, Turn, Turns
+from tokenway.parsers.declared_reasoning import reasoning_format
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import ReasoningParser, Start
 from tokenway.parsers.scanner import Malformed, Reading
@@ -19,7 +21,11 @@ def _read(
     turns: Turns, turn: Turn, reasoning: Reasoning, calls: Calls | None
 ) -> tuple[Answer, list[str]]:
     symbols, out = turns.vocabulary.to_symbols, Output(turns.vocabulary, keep_special=True)
-    parser = reasoning(out, Start(symbols(turn.before), None, (TOOL,), calls))
+    before, form = turn.before, reasoning_format(reasoning)
+    # Where no tag opens a thought, every turn starts in one, which this turn has lost.
+    if form and form.thought.startswith("{reasoning}") and not turn.message.reasoning:
+        before += form.thought.removeprefix("{reasoning}")
+    parser = reasoning(out, Start(symbols(before), None, (TOOL,), calls))
     parser.feed(symbols(turn.output))
     # A last tag that is missing is no slip: some templates close a block only after two calls.
     slips = list(out.malformed)
@@ -48,10 +54,14 @@ def _reads_all(
 
 
 def reads_thought(turns: Turns, reasoning: Reasoning) -> bool:
-    """Whatever becomes of the rest."""
-    some = filter(None, (turns.thought_and_answer, turns.thought_and_call))
-    thoughts = (_read(turns, turn, reasoning, None)[0].reasoning or "" for turn in some)
-    return all(thought.strip(" ") == THOUGHT for thought in thoughts)
+    """Whether any thought that the template writes, or opens in a prompt, is taken for one."""
+    if some := [turn for turn in (turns.thought_and_answer, turns.thought_and_call) if turn]:
+        thoughts = (_read(turns, turn, reasoning, None)[0].reasoning or "" for turn in some)
+        return all(thought.strip(" ") == THOUGHT for thought in thoughts)
+    prompt = turns.prompt(thinking=True)
+    parser = reasoning(Output(turns.vocabulary), Start(turns.vocabulary.to_symbols(prompt)))
+    is_understood = parser.reasons and (parser.thinking or parser.answering)
+    return is_understood or not THOUGHT_TAG.match(turns.pieces.from_last_tag(prompt))
 
 
 def reads_reasoning(turns: Turns, reasoning: Reasoning) -> bool:
@@ -59,9 +69,8 @@ def reads_reasoning(turns: Turns, reasoning: Reasoning) -> bool:
     return _reads_all(turns, answers, reasoning, None) and reads_thought(turns, reasoning)
 
 
-def reads_one_call(turns: Turns, reasoning: Reasoning, calls: Calls) -> bool:
-    """Whatever else comes with it."""
-    turn = turns.word_call
+def finds_calls(turns: Turns, turn: Turn | None, reasoning: Reasoning, calls: Calls) -> bool:
+    """Whatever else comes with them."""
     return turn is not None and _has_the_calls(_read(turns, turn, reasoning, calls)[0], turn)
 
 

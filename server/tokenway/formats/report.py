@@ -87,6 +87,9 @@ def _unread(model: ModelFormat) -> list[str]:
     elif parsers.misreads_calls:
         found.append(
             f"The tool-call parser {model.calls.name} does not read back all calls that the "
-            f"template writes. Replies name `tools` as adjusted, and a strict model refuses. {advice}"
+            "template writes. Replies name `tools` as adjusted, and a strict model refuses. "
+            + advice
         )
+    elif parsers.misses_call_after_text:
+        found.append(f"Calls have no marker, so one that follows text arrives as text. {advice}")
     return found

@@ -15,12 +15,12 @@ from tokenway.templates.base import Template
 from tokenway.tokens.marks import unguard
 from tokenway.tokens.patterns import any_of
 
-QUESTION, THOUGHT, CONTENT, RESULT = "Probe question", "Probe thought", "Probe answer", "Probe result"
+QUESTION, THOUGHT, CONTENT, NEXT = "Probe question", "Probe thought", "Probe answer", "Probe sequel"
 NAME, IDS = "probe_tool", ("aPbQcRdSe", "fTgUhVkWm")
 # Keys are in alphabetical order, so that templates which sort them change nothing.
 NUMBERS: Json = {"first_key": 7101, "second_key": 7202}
 WORD: Json = {"text_key": "probeword"}
-AWKWARD: Json = {"text_key": 'a <b> & "c"\n\t\'d\' \\ é'}
+AWKWARD: Json = {"text_key": "a <b> & \"c\"\n\t'd' \\ é"}
 TYPED: Json = {
     "array_key": ["probeitem", 2],
     "boolean_key": True,
@@ -59,11 +59,15 @@ class Turns:
         self.vocabulary = template.files.vocabulary
         self.pieces = Pieces(self.vocabulary)
         self.stops = [*stops, *template.stop_strings]
-        self._thinking = True if self.prompt(thinking=True) is not None else None
+        self._stop = re.compile(any_of(self.stops))
+        # Some templates refuse to think, and some refuse to go without tools.
+        starts = [Conversation((), t, thinking=on) for t in ((), (TOOL,)) for on in (True, None)]
+        self._start = next((s for s in starts if self._after_question(s) is not None), starts[0])
 
-    def prompt(self, *, thinking: bool | None) -> str | None:
+    def prompt(self, *, thinking: bool) -> str:
         """What follows the question in a prompt."""
-        return self._after_question(Conversation((), thinking=thinking))
+        start = self._start if thinking else replace(self._start, thinking=False)
+        return self._after_question(start) or ""
 
     @cached_property
     def answer(self) -> Turn | None:
@@ -93,7 +97,7 @@ class Turns:
 
     @cached_property
     def two_calls(self) -> Turn | None:
-        turn = self._turn(_calls(NUMBERS, NUMBERS))
+        turn = self._turn(_calls(NUMBERS, NUMBERS), "7101")
         return turn if turn and turn.output.count("7101") == 2 else None
 
     @cached_property
@@ -123,35 +127,40 @@ class Turns:
             return text.rpartition(QUESTION)[2] if QUESTION in text else None
         return None
 
-    def _written(self, message: Message, start: Conversation) -> str | None:
-        """As the last message, where templates keep the most, or else before its results."""
-        past = replace(start, messages=(message,), add_generation_prompt=False)
-        results = [Message("tool", (RESULT,), call_id=c.id, name=c.name) for c in message.calls]
-        text = self._after_question(past)
-        if text is None and results:
-            text = self._after_question(replace(past, messages=(message, *results)))
-        return text and _with_json_arguments(text.partition(RESULT)[0], message.calls)
+    def _written(self, start: Conversation, message: Message) -> str | None:
+        """Up to the next message's text. Templates keep the most of the last message."""
+        results = [Message("tool", (NEXT,), call_id=c.id, name=c.name) for c in message.calls]
+        last, earlier = (
+            self._after_question(replace(start, messages=messages, add_generation_prompt=False))
+            for messages in ((message,), (message, *(results or [Message("user", (NEXT,))])))
+        )
+        earlier = earlier and earlier.partition(NEXT)[0]
+        # Some take a last answer for the start of one, and leave its thought open.
+        is_plain = not (message.reasoning or message.calls)
+        if last is None or (is_plain and earlier and self._stop.search(earlier)):
+            last = earlier
+        return last and _with_json_arguments(last, message.calls)
 
     def _turn(self, message: Message, *needed: str, may_think: bool = True) -> Turn | None:
-        tools = (TOOL,) if message.calls else ()
-        start = Conversation((), tools, thinking=self._thinking if may_think else False)
-        prompt, text = self._after_question(start), self._written(message, start)
+        start = replace(self._start, tools=(TOOL,)) if message.calls else self._start
+        start = start if may_think else replace(start, thinking=False)
+        prompt, text = self._after_question(start), self._written(start, message)
         if prompt is None or text is None:
             return None
         # Many prompts end in a tag that past turns lack. Those turns start where the two part.
-        before = prompt if text.startswith(prompt) else self.pieces.common_start(prompt, text)
-        output = self._turn_end.split(text[len(before) :])[0]
+        before = self.pieces.prompted_part(text, prompt)
+        output, *after_stop = self._stop.split(text[len(before) :])
+        if not after_stop and self._end_of_turn:
+            head, found, rest = output.rpartition(self._end_of_turn)
+            output = head if found and not any(word in rest for word in needed) else output
         return Turn(message, before, output) if all(word in output for word in needed) else None
 
     @cached_property
-    def _turn_end(self) -> re.Pattern[str]:
-        """The stop tokens, or where the template writes none, what it ends an answer with."""
-        start = Conversation((), thinking=self._thinking)
-        after = (self._written(Message("assistant", (CONTENT,)), start) or "").partition(CONTENT)[2]
-        ends = set(self.stops)
-        if after.strip() and not any(stop in after for stop in ends):
-            ends.add(after.strip())
-        return re.compile(any_of(ends))
+    def _end_of_turn(self) -> str:
+        """What follows an answer, for templates whose past turns end in no stop token."""
+        text = self._written(self._start, Message("assistant", (CONTENT,))) or ""
+        after = text.partition(CONTENT)[2]
+        return "" if self._stop.search(after) else after.strip()
 
 
 def _calls(*arguments: Json) -> Message:

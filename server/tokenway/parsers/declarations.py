@@ -8,7 +8,9 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-PLACEHOLDER = re.compile(r"(\{(?:calls|name|id|index|arguments|key|type|value|reasoning|content)\})")
+PLACEHOLDER = re.compile(
+    r"(\{(?:calls|name|id|index|arguments|key|type|value|reasoning|content)\})"
+)
 Shape = Literal["json-object", "json-array", "name-then-json", "tagged", "literal", "nested-tags"]
 TypeName = Literal["string", "number", "boolean", "null", "array", "object", "other"]
 
@@ -69,7 +71,8 @@ class CallFormat(_Declaration):
     @model_validator(mode="after")
     def _check_patterns(self) -> Self:
         self._check("block", "{calls}")
-        self._check("call", "{name}", "{arguments}", optional=("{id}", "{index}"))
+        if (self.shape, self.call) != ("name-then-json", "{arguments}"):  # A header has the name.
+            self._check("call", "{name}", "{arguments}", optional=("{id}", "{index}"))
         self._check("separator")
         self._check("argument_separator")
         if self.string:
@@ -122,8 +125,8 @@ class ReasoningFormat(_Declaration):
         if not self.separator:
             if self.call:
                 raise ValueError("`call` is a kind of message, so it needs a `separator`")
-            if self.thought and not all(map(str.strip, self.thought.split("{reasoning}"))):
-                raise ValueError("`thought` needs a tag on both sides of {reasoning}")
+            if self.thought and not self.thought.partition("{reasoning}")[2].strip():
+                raise ValueError("`thought` needs a tag after {reasoning}, which ends it")
             return self
         if not (self.thought and self.separator.strip()):
             raise ValueError("messages need a `thought`, and a `separator` that is not blank")

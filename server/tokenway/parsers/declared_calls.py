@@ -31,7 +31,7 @@ _GAP = Pattern(r"[ \n]{0,4}")
 
 
 class DeclaredCalls(JsonToolParser):
-    """Reads any of its formats. A grammar demands the first."""
+    """Reads any of its formats. A grammar demands the first, or another with the same opener."""
 
     shapes: ClassVar[tuple[Shape, ...]]
 
@@ -83,7 +83,9 @@ class DeclaredCalls(JsonToolParser):
 
     @classmethod
     def block_grammar(cls, constraint: Constraint) -> Grammar:
-        return cls.shapes[0].block_grammar(constraint)
+        first, *others = cls.shapes
+        alike = [s for s in others if s.opener == first.opener and s.form.use == "write"]
+        return one_of(*(shape.block_grammar(constraint) for shape in (first, *alike)))
 
     @classmethod
     def calls_grammar(cls, constraint: Constraint) -> Grammar:

@@ -10,9 +10,18 @@ import re
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-from tokenway.core.grammar import Grammar, JsonValue, Many, Rule, Thought, Without
+from tokenway.core.grammar import (
+    Grammar,
+    JsonValue,
+    Many,
+    Rule,
+    Thought,
+    Without,
+    maybe,
+    one_of,
+    series,
+)
 from tokenway.core.grammar import Literal as Name
-from tokenway.core.grammar import maybe, one_of, series
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.declarations import PLACEHOLDER, ReasoningFormat
 from tokenway.parsers.markup import fill, tags
@@ -31,10 +40,14 @@ class DeclaredMessages(ReasoningParser):
     def __init__(self, out: Output, start: Start) -> None:
         super().__init__(out, start)
         form = self.form
-        patterns: dict[Kind, str] = {"thought": form.thought, "answer": form.answer}
-        self._headers = {
+        patterns: dict[Kind, str] = {
+            "thought": form.thought,
+            "answer": form.answer,
+            "call": form.call,
+        }
+        self._headers: dict[Kind, str] = {
             kind: "".join(PLACEHOLDER.split(pattern)[:-2])
-            for kind, pattern in (patterns | {"call": form.call}).items()
+            for kind, pattern in patterns.items()
             if pattern
         }
         self._header_ends = {
@@ -44,7 +57,7 @@ class DeclaredMessages(ReasoningParser):
         self._between = tags(form.separator)
         self._body_ends = (*self._between, *tags(form.ending))
         tail, symbols = start.tail.rstrip(), out.vocabulary.to_symbols
-        opened = [k for k in patterns if tail.endswith(symbols(self._headers[k].strip()))]
+        opened = [k for k, header in self._headers.items() if tail.endswith(symbols(header.strip()))]
         self.thinking = start.prefill == "reasoning" or opened == ["thought"]
         self.answering = start.prefill == "content" or opened == ["answer"]
         if not form.keeps_newlines:
@@ -69,8 +82,8 @@ class DeclaredMessages(ReasoningParser):
             text, marker = self.give_back(), ""
         self.unclaimed.clear()
         if marker in self._header_ends.values():
-            kind = self._kind(text, marker)
-            yield from self._call() if kind == "call" else self._text(kind)
+            kind, recipient = self._kind(text, marker)
+            yield from self._call(recipient) if kind == "call" else self._text(kind)
         elif text.strip() and not (self.cut_off and self._could_start_header(text)):
             self.out.flag("header")
             if marker:
@@ -80,16 +93,18 @@ class DeclaredMessages(ReasoningParser):
         elif self.ended and not marker:
             raise Ended
 
-    def _kind(self, text: str, marker: str) -> Kind:
+    def _kind(self, text: str, marker: str) -> tuple[Kind, str]:
+        """With the name that the header holds, if any."""
         header = (self.out.vocabulary.from_symbols(text) + marker).strip()
         for kind, pattern in self._headers.items():
-            if re.fullmatch(r"[^\s<]*".join(map(re.escape, pattern.strip().split("{name}"))), header):
-                return kind
+            parts = map(re.escape, pattern.strip().split("{name}"))
+            if found := re.fullmatch(r"([^\s<]*)".join(parts), header):
+                return kind, found[1] if found.groups() else ""
         if text.strip():
             self.out.flag("header")
             self._sink("thought")(text.strip())
         kinds = [kind for kind, end in self._header_ends.items() if end == marker]
-        return kinds[0] if len(kinds) == 1 else "answer"
+        return kinds[0] if len(kinds) == 1 else "answer", ""
 
     def _could_start_header(self, text: str) -> bool:
         text = self.out.vocabulary.from_symbols(text).strip()
@@ -124,12 +139,12 @@ class DeclaredMessages(ReasoningParser):
             raise
         self.thinking = False
 
-    def _call(self) -> Reading[None]:
+    def _call(self, recipient: str) -> Reading[None]:
         if not self.tool_parser:
             yield from self._text("answer")
             return
         calls, before = self.tool_parser(self.out, self.start.tools), self.out.calls
-        calls.is_announced = True
+        calls.recipient = recipient
         is_cut_off = False
         try:
             yield from self.until(*self._body_ends, into=calls.feed)
@@ -147,7 +162,7 @@ class DeclaredMessages(ReasoningParser):
 
     def grammar(self, constraint: Constraint) -> Grammar:
         form, schema = self.form, constraint.schema
-        content = Without(self._body_ends) if schema is None else JsonValue(schema)
+        content: Grammar = Without(self._body_ends) if schema is None else JsonValue(schema)
         if constraint.tools and not form.call:  # Calls are then part of the answer.
             content = self.answer_grammar(constraint)
         if self.answering:
@@ -167,6 +182,8 @@ class DeclaredMessages(ReasoningParser):
     def _calls_grammar(self, constraint: Constraint) -> Grammar:
         if not (self.tool_parser and constraint.tools and self.form.call):
             return ""
+        if "{name}" not in self.form.call:  # One message holds all calls.
+            return fill(self.form.call, calls=self.tool_parser.calls_grammar(constraint))
         messages = (
             fill(
                 self.form.call,

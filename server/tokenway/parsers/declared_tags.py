@@ -91,7 +91,9 @@ class DeclaredTags(ThinkParser):
         if not calls or constraint.schema is not None:
             text = series(GAP, JsonValue(constraint.schema or {}), after)
         elif after.strip():
-            text = series(Until(after, without=calls.openers), maybe(calls.calls_grammar(constraint)))
+            text = series(
+                Until(after, without=calls.openers), maybe(calls.calls_grammar(constraint))
+            )
         else:
             text = calls.text_or_calls_grammar(constraint)
         return one_of(series(opening, text), *choices)

@@ -1,7 +1,7 @@
 """Reads a value that is written as in a program, and passes it on as JSON while it arrives.
 
-    {'name': "Ana", 'vip': True, 'floors': (1, 2)}
-    {name:<|"|>Ana<|"|>,vip:true}
+{'name': "Ana", 'vip': True, 'floors': (1, 2)}
+{name:<|"|>Ana<|"|>,vip:true}
 """
 
 import math

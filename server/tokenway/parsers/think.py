@@ -26,6 +26,8 @@ class ThinkParser(ReasoningParser):
         super().__init__(out, start)
         tail, symbols = start.tail.rstrip(), out.vocabulary.to_symbols
         opened, closed = tail.endswith(symbols(self.opening)), tail.endswith(symbols(self.end))
+        # Without an opening tag, every turn starts in a thought.
+        opened = opened and not closed and bool(self.opening or not start.prefill)
         self.thinking = opened or start.prefill == "reasoning"
         self.answering = not self.thinking and (closed or start.prefill == "content")
         if self.trims_newlines:
@@ -54,7 +56,7 @@ class ThinkParser(ReasoningParser):
         return series(Maybe(series(self.opening, Thought(self.end))), answer)
 
     def parse(self) -> Reading[None]:
-        if not self.answering:
+        if self.opening and not self.answering:
             yield from self._opening()
         if self.thinking:
             try:

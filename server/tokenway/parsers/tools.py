@@ -28,8 +28,8 @@ class ToolParser(Scanner):
         super().__init__(out)
         self.tools = {tool.name: tool for tool in tools}
         self.in_call = False
-        self.is_announced = False
-        """True where the text is known to be a call, as in a message that is sent to a tool."""
+        self.recipient: str | None = None
+        """Set where a message's header says that a call follows. Empty if it names no tool."""
         self._stray: list[str] = []
         """Text from inside a call. It follows the call, whose arguments must come in one run."""
 

@@ -12,7 +12,12 @@ from tokenway.parsers.tools import ToolParser
 from tokenway.schemas.lookup import alternatives, as_list, as_object, types_of
 
 _TYPES_BY_START = {
-    **{"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null", '"': "string"},
+    "{": "object",
+    "[": "array",
+    "t": "boolean",
+    "f": "boolean",
+    "n": "null",
+    '"': "string",
     **dict.fromkeys("-0123456789", "number"),
 }
 _WORDS = {*PYTHON_WORDS, *PYTHON_WORDS.values()}

@@ -58,7 +58,9 @@ def _check_conversation(conversation: Conversation, limits: Limits) -> None:
         )
 
 
-def check_readable(conversation: Conversation, model: ModelFormat, adjustments: Adjustments) -> None:
+def check_readable(
+    conversation: Conversation, model: ModelFormat, adjustments: Adjustments
+) -> None:
     """Says where the template writes what the parsers do not read back."""
     parsers = model.parsers
     is_switched_off = conversation.thinking is False and model.switches_thinking

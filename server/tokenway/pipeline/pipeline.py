@@ -16,7 +16,7 @@ from tokenway.engines.base import Engine, EngineRequest, RequestGroup
 from tokenway.formats.model_format import ModelFormat, prefill_of
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import Constraint, constraint_of
-from tokenway.pipeline.checks import check_generation, check_readable, check_limit, check_task
+from tokenway.pipeline.checks import check_generation, check_limit, check_readable, check_task
 from tokenway.pipeline.defaults import sampling_defaults
 from tokenway.pipeline.generation import Delta, Generation, Timings
 from tokenway.pipeline.job import Job

@@ -16,10 +16,6 @@ _NUMBERS = re.compile(r"(.*?)first_key(.*?)7101(.*?)second_key\2(?:7202)(.*)", r
 _QUOTES = ("'", '"')
 
 
-def with_placeholder(text: str, arguments: str) -> str:
-    return text.replace(arguments, "{arguments}")
-
-
 def argument_guesses(
     pieces: Pieces, numbers: str, word: str, typed: str, awkward: str
 ) -> Iterator[tuple[str, Json]]:

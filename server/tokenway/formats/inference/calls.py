@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import islice
 
 from tokenway.core.conversation import Json
-from tokenway.formats.inference.arguments import argument_guesses, with_placeholder
+from tokenway.formats.inference.arguments import argument_guesses
 from tokenway.formats.inference.repeats import repeats
 from tokenway.formats.read_back import Reasoning, answer_text
 from tokenway.formats.turns import CONTENT, IDS, NAME, NUMBERS, Turn, Turns
@@ -19,7 +19,7 @@ from tokenway.parsers.declarations import PLACEHOLDER
 from tokenway.parsers.markup import leading_space
 from tokenway.parsers.shapes.json_arguments import find_call_object
 
-_DIGIT = re.compile(r"(?<![\dA-Za-z.])\d(?![\dA-Za-z])")
+_ALONE = r"(?<![\d.]){}(?!\d)"
 _MOST_GUESSES = 24
 
 
@@ -39,24 +39,27 @@ def _guesses(turns: Turns, reasoning: Reasoning) -> Iterator[Json]:
         return re.sub("|".join(IDS), "{id}", text)
 
     one, two = _with_indexes(text_of(turns.call), text_of(turns.two_calls))
+    if (json_text := _json_arguments(one)) == one:  # The message's header has the name.
+        yield {"shape": "name-then-json", "call": "{arguments}", "parallel": bool(two)}
     if "{name}" not in one:
         return
-    if json_text := _json_arguments(one):
+    if json_text:
         ways: Iterator[tuple[str, Json]] = iter([(json_text, {})])
     else:
         others = map(text_of, (turns.word_call, turns.typed_call, turns.awkward_call))
         ways = argument_guesses(turns.pieces, one, *others)
     for arguments, fields in ways:
-        patterns = (with_placeholder(text, arguments) for text in (one, two))
+        patterns = (text.replace(arguments, "{arguments}") for text in (one, two))
         for block in _blocks(turns, *patterns):
             yield {"shape": _json_shape(block), "lead": lead(turns, reasoning), **block, **fields}
 
 
 def _with_indexes(one: str, two: str) -> tuple[str, str]:
     """A digit is an index if the next one stands only in a turn of two calls."""
+    digits, more_digits = (set(re.findall(_ALONE.format(r"\d"), text)) for text in (one, two))
     for first, second in ("01", "12"):
-        if first in _DIGIT.findall(one) and second in {*_DIGIT.findall(two)} - {*_DIGIT.findall(one)}:
-            index = re.compile(_DIGIT.pattern.replace(r"\d(", f"[{first}{second}]("))
+        if first in digits and second in more_digits - digits:
+            index = re.compile(_ALONE.format(f"[{first}{second}]"))
             return index.sub("{index}", one), index.sub("{index}", two)
     return one, two
 

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from os.path import commonprefix
 
 from tokenway.core.conversation import Json
+from tokenway.formats.pieces import THOUGHT_TAG
 from tokenway.formats.turns import CONTENT, NAME, THOUGHT, Turn, Turns
 from tokenway.parsers.markup import leading_space, tags
 
-_ABOUT_THOUGHT = r"(?i:think|thought|reason)"
-THOUGHT_TAG = re.compile(rf"[<\[◁][\w|｜/:▁-]{{0,24}}{_ABOUT_THOUGHT}[\w|｜/:▁-]{{0,24}}[>\]▷]")
 _CLOSINGS = [
     (r"^([<\[◁])", r"\1/"),
     (r"^(<[|｜])", r"\1/"),
@@ -19,6 +18,7 @@ _CLOSINGS = [
     (r"^<([|｜])(.*)>$", r"<\2\1>"),
 ]
 """The ways in which a closing tag is made of an opening one."""
+_PLAIN = {"answer": "{content}", "ending": ""}
 
 
 def guesses(turns: Turns) -> Iterator[Json]:
@@ -36,9 +36,6 @@ def guesses(turns: Turns) -> Iterator[Json]:
         yield fields
 
 
-_PLAIN = {"answer": "{content}", "ending": ""}
-
-
 def _messages(turns: Turns, turn: Turn, answer: Turn) -> Iterator[Json]:
     """A turn is a run of messages if the end of the prompt comes again after the thought."""
     header, _, rest = turn.output.partition(THOUGHT)
@@ -52,7 +49,8 @@ def _messages(turns: Turns, turn: Turn, answer: Turn) -> Iterator[Json]:
         "separator": rest.partition(start)[0] + start,
         "ending": ending,
     }
-    pieces = turns.pieces.split(turns.call.output) if turns.call else []
+    last_message = turns.call.output.rpartition(fields["separator"])[2] if turns.call else ""
+    pieces = turns.pieces.split(last_message)
     ends = [place + 1 for place, piece in enumerate(pieces) if turns.pieces.is_tag(piece)]
     # A call's header ends in the tag that ends an answer's, or else in its first.
     last_tag = turns.pieces.from_last_tag(answer_header).strip()
@@ -66,8 +64,10 @@ def _opening(turns: Turns, turn: Turn) -> str:
     written = turn.output.partition(THOUGHT)[0]
     if written.strip():
         return written
-    # The prompt has opened the thought: with its last tag, or with all that the switch changes.
     pieces, text = turns.pieces, turn.before + written
+    if turns.answer and turns.answer.before == text and turns.answer.output.startswith(CONTENT):
+        return ""  # An answer starts in the same place, so nothing there opens a thought.
+    # The prompt has opened the thought: with its last tag, or with all that the switch changes.
     last = pieces.from_last_tag(text)
     common = pieces.common_start(text, turns.prompt(thinking=False) or text)
     changed = text[len(common) :]
@@ -91,8 +91,8 @@ def _written_thoughts(turns: Turns, turn: Turn) -> Iterator[str]:
 
 def _mentioned_thoughts(turns: Turns) -> Iterator[str]:
     """For a template that drops past thoughts: pairs of tags of which it writes or removes one."""
-    prompts = (turns.prompt(thinking=thinking) or "" for thinking in (True, False))
-    mentioned = dict.fromkeys(THOUGHT_TAG.findall("\n".join([*prompts, turns.template.source])))
+    prompts = turns.prompt(thinking=True) + turns.prompt(thinking=False)
+    mentioned = dict.fromkeys(THOUGHT_TAG.findall(prompts + turns.template.source))
     known = mentioned | dict.fromkeys(filter(THOUGHT_TAG.fullmatch, turns.vocabulary.controls))
     for opening in known:
         for pattern, replacement in _CLOSINGS:
@@ -100,6 +100,9 @@ def _mentioned_thoughts(turns: Turns) -> Iterator[str]:
             is_mentioned = opening in mentioned or closing in mentioned
             if closing != opening and closing in known and is_mentioned:
                 yield f"{opening}{{reasoning}}{closing}"
+    opened = re.search(r"<([\w:]+)>\s*\Z", turns.prompt(thinking=True))
+    if opened and THOUGHT_TAG.match(opened[0]):
+        yield f"{opened[0]}{{reasoning}}</{opened[1]}>"
 
 
 def _answer(turns: Turns, turn: Turn, thought: str) -> Json:

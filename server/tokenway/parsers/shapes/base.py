@@ -54,11 +54,12 @@ class Shape(ABC):
         return [before.lstrip() + name + after.rstrip() for name in names]
 
     def read_block(self, parser: JsonToolParser) -> Reading[None]:
-        parser.closers, is_sure = self.closers, self.is_marked or parser.is_announced
+        parser.closers, is_sure = self.closers, self.is_marked or parser.recipient is not None
         for tag in self._opening:
             yield from parser.expect(tag)
         while True:
-            name = (yield from self.head.read(parser, parser.tools)).get("{name}", "")
+            found = yield from self.head.read(parser, parser.tools)
+            name = found.get("{name}", parser.recipient or "")
             if name and not is_sure and name not in parser.tools:
                 raise Malformed
             yield from self.read_body(parser, name, is_sure=is_sure)
@@ -88,7 +89,9 @@ class Shape(ABC):
                 yield from parser.expect(tag)
             return False
         parser.rewind()
-        if marker or (is_separated and not self._starts):
+        # A call may start with its name, after a separator that is only white space.
+        if marker or (not self._starts and (is_separated or (ends and not self._separators))):
+            yield from parser.peek()
             return True
         if ends:
             yield from parser.expect(*ends)

@@ -56,7 +56,9 @@ class LiteralCalls(Shape):
             key = key.removeprefix(quote).removesuffix(quote)
         return key
 
-    def _value(self, parser: JsonToolParser, reader: LiteralReader, types: set[str]) -> Reading[None]:
+    def _value(
+        self, parser: JsonToolParser, reader: LiteralReader, types: set[str]
+    ) -> Reading[None]:
         """Some templates quote every value, so the schema overrules quotes."""
         quote = None if not types or "string" in types else (yield from parser.skip(*reader.quotes))
         if quote is None:

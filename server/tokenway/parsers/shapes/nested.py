@@ -75,7 +75,9 @@ class _NestedValues(Values):
             if kind["type"] == "string":
                 # Where the value could also be a list or an object, a tag would make it one.
                 is_only_text = all(other["type"] == "string" for other in kinds)
-                choices.append(self.raw_string(kind, path, end, *[shape.start] * (not is_only_text)))
+                choices.append(
+                    self.raw_string(kind, path, end, *[shape.start] * (not is_only_text))
+                )
             elif kind["type"] in ("object", "array"):
                 choices.append(series(self.shared_container(kind, path), end))
             else:
