@@ -247,3 +247,41 @@ def test_what_would_kill_vllms_sampler_is_never_sent(fields, param):
         response = client.try_chat(stream=True, **fields)
         assert (response.status_code, response.json()["error"]["param"]) == (400, param)
         assert replica.requests == []
+
+
+def listed(client):
+    return [card["id"] for card in client.http.get("/v1/models").json()["data"]]
+
+
+def test_an_adapter_is_served_by_the_replicas_that_list_it_for_as_long_as_they_do():
+    with fleet(3) as (client, (holder, *others)):
+        assert client.try_chat(model="sql").status_code == 404
+        holder.adapters = ["sql"]
+        wait_for(lambda: listed(client) == [NAME, "sql"])
+        for turn in range(8):
+            assert client.chat(model="sql", messages=[user(f"{turn}")])["model"] == "sql"
+        assert [body["model"] for body in holder.requests] == ["sql"] * 8
+        assert not any(other.requests for other in others)
+        holder.is_dead = True
+        assert (client.try_chat(model="sql").status_code, client.status("/health")) == (503, 200)
+        holder.is_dead, holder.adapters = False, []
+        wait_for(lambda: client.try_chat(model="sql").status_code == 404)
+
+
+def test_a_replica_that_is_never_idle_is_asked_for_its_adapters_too():
+    with fleet(1) as (client, (replica,)):
+        replica.script, replica.delay = replica.script[:1] * 1900, 0.01
+        body = {"messages": [user("Hi")], "stream": True}
+        with client.http.stream("POST", "/v1/chat/completions", json=body):
+            replica.adapters = ["sql"]
+            wait_for(lambda: "sql" in listed(client))
+
+
+def test_embeddings_move_to_another_replica_and_one_input_kills_two_at_most():
+    with fleet(5, runner="pooling") as (client, replicas):
+        replicas[0].fault = "reset"
+        for _ in range(25):
+            reply = client.ok("/v1/embeddings", input=[[5], [5, 6, 7]])
+            assert [item["embedding"] for item in reply["data"]] == [[1, 1], [3, 1]]
+        statuses = [client.post("/v1/embeddings", input=[POISON]).status_code for _ in range(4)]
+        assert (statuses, dead(replicas)) == ([503, 422, 422, 422], 2)

@@ -22,6 +22,7 @@ class FakeReplica:
         self.family, self.key, self.root = family, key, root
         self.dies_after, self.is_dead, self.fails_on = 0, False, None
         self.context = 2000
+        self.adapters = []
         self.pause = None
         """As vLLM's modes, "keep" and "abort"; or "loading", when the engine answers nothing."""
         self._open = set()
@@ -57,6 +58,7 @@ class FakeReplica:
         app = web.Application(middlewares=[check_key], client_max_size=1 << 30)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health_generate", self._health)
+        app.router.add_post("/v1/embeddings", self._embed)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/inference/v1/generate", self._generate)
         self._runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
@@ -66,7 +68,19 @@ class FakeReplica:
 
     async def _models(self, request):
         card = {"id": "theirs", "root": self.root, "max_model_len": self.context}
-        return web.json_response({"data": [card]})
+        adapters = [{"id": name, "root": f"/{name}", "parent": "theirs"} for name in self.adapters]
+        return web.json_response({"data": [card, *adapters]})
+
+    async def _embed(self, request):
+        """An input's embedding is its length and a 1."""
+        inputs = (await request.json())["input"]
+        if inputs == [[POISON]]:
+            return await self._die(web.Response())
+        if self.fault == "reset" and len(inputs) > 1:
+            request.transport.abort()
+        self.requests += [inputs] * (len(inputs) > 1)
+        items = [{"index": i, "embedding": [len(ids), 1]} for i, ids in enumerate(inputs)]
+        return web.json_response({"data": items[::-1]})
 
     async def _health(self, request):
         if self.fault in ("frozen", "silence") or self.pause == "loading":
@@ -85,7 +99,10 @@ class FakeReplica:
         body = await request.json()
         if not body["request_id"].startswith("probe"):
             self.requests.append(body)
-        if self.fault == "no route":
+        if self.fault == "no route" or body.get("model", "theirs") not in (
+            "theirs",
+            *self.adapters,
+        ):
             raise web.HTTPNotFound
         if self.fault == "frozen":
             await asyncio.sleep(60)

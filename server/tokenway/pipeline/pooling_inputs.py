@@ -182,7 +182,7 @@ class _Batch:
         spelled = self._model.guard.inside(plain).replace(GUARD, " ")
         if spelled != plain and encoder.encode(spelled) != ids:
             self._adjustments.add(field, f"`{field}` holds a control string of this model.")
-        return spelled
+        return spelled or " "  # A replica would frame a pair with an empty text as a single text.
 
 
 def _share(first: int, second: int, room: int) -> tuple[int, int]:
