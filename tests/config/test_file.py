@@ -119,6 +119,7 @@ def test_entries_may_share_settings_through_an_anchor(load):
         ("- model: org/b", "- strict: true", "models[1]: `model`: "),
         ('"claude-*"', "*-mini", "line 6: a value that starts with * needs quotes"),
         ("    replay: no", "\treplay: no", "line 11: YAML takes no tab here"),
+        ("port: ", "port:\xa0", "line 2: YAML takes no no-break space"),
         ("key: 0123", "key: 0123, key_env: A", "keys[0] (web): give exactly one of"),
         ("key: 0123", "key_env: NOT_SET", "the variable NOT_SET is not set"),
         ("key: 0123", 'key: "0123', "line "),

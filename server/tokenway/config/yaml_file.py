@@ -1,5 +1,6 @@
 """Reads the YAML of `--config`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from tokenway.core.errors import SetupError
 from tokenway.core.text_files import read_text
 
 _MOST_BYTES = 4 * MIB
+_FALSE_SPACE = re.compile(r"^ *\xa0|[:-]\xa0", re.MULTILINE)
+"""Text that is copied from a web page has them."""
 
 
 class _Scalar(str):
@@ -56,21 +59,25 @@ def read_yaml(path: Path) -> Any:
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise SetupError(f"{path} is over the limit of {_MOST_BYTES // MIB} MiB.")
-        return yaml.load(read_text(path), _Loader)
+        text = read_text(path)
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
-        mark, problem = error.problem_mark, str(error.problem)
-        if (
-            "undefined alias" in problem
-            or "'*'" in str(error.context)
-            or "alias" in str(error.context)
-        ):
-            problem = "a value that starts with * needs quotes, unless it names an anchor"
-        elif "\\t" in problem:
-            problem = "YAML takes no tab here; use spaces"
-        raise SetupError(f"{path}, line {mark.line + 1 if mark else 1}: {problem}.") from None
+        raise SetupError(f"{path}, {_explain(error, text)}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise SetupError(
-            f"{path} is not valid YAML ({getattr(error, 'reason', 'a bad value')})."
-        ) from None
+        cause = getattr(error, "reason", "a bad value")
+        raise SetupError(f"{path} is not valid YAML ({cause}).") from None
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
+    line, problem = error.problem_mark.line + 1 if error.problem_mark else 1, str(error.problem)
+    if found := _FALSE_SPACE.search(text):
+        line = text.count("\n", 0, found.end()) + 1
+        problem = "YAML takes no no-break space here; type a plain one"
+    elif "alias" in f"{problem} {error.context}":
+        problem = "a value that starts with * needs quotes, unless it names an anchor"
+    elif "\\t" in problem:
+        problem = "YAML takes no tab here; use spaces"
+    return f"line {line}: {problem}"
