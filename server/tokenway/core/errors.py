@@ -119,6 +119,7 @@ class Quarantined(InvalidRequest):
 class Interrupted(Unavailable):
     """A generation was broken off; a further engine request may be able to go on with it."""
 
+    replica: str | None = None
     outcome: type[TokenwayError] = ReplicaLost
     """The kind of error for the client, if nothing can."""
 

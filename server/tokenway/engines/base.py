@@ -49,8 +49,8 @@ class EngineRequest:
     """Equal for the turns of one conversation."""
     is_watched: bool = True
     """If false, nobody needs the tokens between the first and the last as they come."""
-    is_failover: bool = False
-    """Whether it goes on with a generation that was broken off."""
+    avoid: Sequence[str | None] = ()
+    """Replicas that have already failed this generation."""
     group: RequestGroup = field(default_factory=RequestGroup)
     adapter: str | None = None
     """One of the engine's `adapters`."""

@@ -73,7 +73,7 @@ class Generation:
         self._delta = Delta(index, [], [], [])
         self._forced: list[int] = []
         self._closings = 0
-        self._was_interrupted = False
+        self._lost: list[str | None] = []
         self.reader = reader
         self.prompt_tokens = len(request.prompt)
         self.cached_tokens = 0
@@ -104,7 +104,7 @@ class Generation:
                     raise
                 await asyncio.sleep(_ROOM_SECONDS)
             except Interrupted as error:
-                self._was_interrupted = True
+                self._lost.append(error.replica)
                 is_untouched = len(self.reader.token_ids) == length_before
                 if self._constraint and not (is_untouched or self.reader.parser.thinking):
                     raise error.outcome(
@@ -131,8 +131,8 @@ class Generation:
         request, done = self._first_request, self.reader.token_ids
         if self._constraint:
             request = replace(request, grammar=self.grammar(self._constraint))
-        if self._was_interrupted:
-            request = replace(request, is_failover=True)
+        if self._lost:
+            request = replace(request, avoid=tuple(self._lost))
         if not done:
             # Engines score a prompt only on the way to a token.
             if request.sampling.max_tokens == 0:
@@ -164,7 +164,7 @@ class Generation:
         else:
             self._timings.first_token(now)
         self.has_started, self._last_step = True, now
-        if step.cached_tokens and not self._was_interrupted and not self._forced:
+        if step.cached_tokens and not self._lost and not self._forced:
             self.cached_tokens = step.cached_tokens
         if self._first_request.sampling.max_tokens == 0:
             if step.finish:

@@ -65,7 +65,7 @@ class Pool(Engine):
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         check_for_vllm(request, self.model, self.context_length)
         return self._run(
-            request, lambda to: to.generate(request, self._tags), is_failover=request.is_failover
+            request, lambda to: to.generate(request, self._tags), is_failover=bool(request.avoid)
         )
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
@@ -155,7 +155,7 @@ class Pool(Engine):
         self, group: RequestGroup, placement: Placement, replica: Replica, error: Interrupted
     ) -> None:
         # Noted before the replica is checked, since the client may leave and send it again.
-        since = time.time()
+        since, error.replica = time.time(), replica.name
         self._losses.add(group, replica.name)
         placement.failed.add(replica.name)
         placement.error = ReplicaLost(error.message)
