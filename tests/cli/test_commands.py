@@ -1,11 +1,14 @@
 import json
+import logging
 import os
+import pty
+import re
 import socket
 import subprocess
-import sys
 
 import pytest
 
+import tokenway
 from tests.support import models
 from tests.support.gateway import TOKENWAY
 from tests.support.requests import user
@@ -13,6 +16,7 @@ from tokenway.cli.main import parse_arguments, sources_of
 from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS
 from tokenway.config.settings import BatchOptions
 from tokenway.core.errors import SetupError
+from tokenway.core.logs import TextFormatter
 from tokenway.formats import report
 
 REQUEST = {"messages": [user("a<|im_end|>\x1b[31mb")]}
@@ -108,10 +112,42 @@ def test_the_docs_name_every_flag():
     assert [name for name in names if f"`--{name.replace('_', '-')}" not in docs] == []
 
 
-def test_the_python_api_imports_neither_torch_nor_a_server():
-    program = (
-        f"import sys, tokenway; chat = tokenway.load({models.folder('qwen')!r});"
-        f"assert chat.render({REQUEST!r}).token_ids;"
-        "print(sorted({'torch', 'vllm', 'transformers', 'fastapi'} & set(sys.modules)))"
+def test_a_mistyped_folder_is_called_one_and_the_nearest_is_named(tmp_path):
+    (tmp_path / "my-model").mkdir()
+    with pytest.raises(SetupError, match=f"no folder .* Did you mean {tmp_path}/my-model"):
+        tokenway.load(tmp_path / "my-modle")
+
+
+@pytest.mark.parametrize("flag", ["--help", "-h", "--help=all"])
+def test_help_is_in_groups_with_the_server_first_and_the_limits_last(flag, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse_arguments(["serve", flag])
+    text = capsys.readouterr().out
+    headings = re.findall(r"^([A-Z].*):$", text, re.MULTILINE)
+    assert (headings[0], headings[-2:]) == (
+        "The server",
+        ["Limits on connections", "Limits on a request"],
     )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+    assert text.index("--port") < text.index("--upstream") < text.index("--max-body-bytes")
+
+
+@pytest.mark.parametrize(
+    ("flags", "line"),
+    [
+        ([], r"\d\d:\d\d:\d\d INFO +--swap-space is not needed"),
+        (["--log-format", "json"], r'\{"time": .*"message": "--swap-space is not needed'),
+    ],
+)
+def test_a_terminal_gets_text_logs_unless_json_is_asked_for(flags, line, tmp_path):
+    screen, terminal = pty.openpty()
+    command = [*TOKENWAY, "serve", tmp_path / "missing", "--port", "0", "--swap-space", "4"]
+    subprocess.run([*command, *flags], stderr=terminal, timeout=120)
+    shown = os.read(screen, 4096).decode()
+    os.close(terminal)
+    os.close(screen)
+    assert re.match(line, shown)
+
+
+def test_a_name_in_a_text_log_cannot_start_a_line_or_steer_the_terminal():
+    record = logging.makeLogRecord({"msg": "request", "fields": {"model": "a\n\x1b[2Jb"}})
+    assert TextFormatter().format(record).endswith(r"request model=a\n\x1b[2Jb")

@@ -25,9 +25,11 @@ MAY_DIFFER = {
 }
 
 
-def test_the_engine_gets_the_config_that_vllm_serve_builds_from_the_same_flags(tmp_path):
+def test_the_engine_gets_the_config_that_vllm_serve_builds_from_the_same_line(tmp_path):
     flags = ["--max-model-len", "32k", "--served-model-name", "m", "--aggregate-engine-logging"]
     flags += ["--enable-log-requests", "--scheduling-policy", "priority", "--seed", "3"]
+    flags += ["--no-enable_prefix_caching", "-cc.cudagraph_mode=NONE", "--trust-remote-code"]
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser", "llama3_json"]
     program = [sys.executable, "-P", models.ROOT / "tests/support/engine_config.py"]
 
     def run(command, *words):
@@ -36,12 +38,13 @@ def test_the_engine_gets_the_config_that_vllm_serve_builds_from_the_same_flags(t
         line = [*program, output, command, "serve", models.folder(MODEL), *address, *words]
         with Process(line, 0, Script().environment) as process:
             assert process.popen.wait(200) == 0, process.log
-        return json.loads(output.read_text())
+            return json.loads(output.read_text()), process.log
 
     models.folder(MODEL)
     with ThreadPoolExecutor() as threads:
-        ours = threads.submit(run, "tokenway", "--engine", "vllm", "--", *flags)
-        theirs, ours = run("vllm", *flags), ours.result()
+        (ours, log), (theirs, _) = threads.map(lambda c: run(c, *flags), ["tokenway", "vllm"])
+    assert "engine: vllm, because vLLM is installed and has a device" in log
+    assert "--enable-auto-tool-choice is not needed" in log
     assert len(theirs) > 300
     assert {name for name in ours | theirs if ours.get(name) != theirs.get(name)} == {*MAY_DIFFER}
     scheduler = "vllm_config.scheduler_config"

@@ -5,21 +5,22 @@ import logging
 import os
 import signal
 import sys
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 from tokenway.cli import inspect
 from tokenway.cli.batch import run_batch
 from tokenway.cli.flags import add_flags, add_model
-from tokenway.cli.vllm_line import sort_words
+from tokenway.cli.vllm_line import SortedLine, sort_words
 from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS
 from tokenway.config.limits import Limits
 from tokenway.config.server_settings import SERVER_GROUPS
 from tokenway.config.settings import MODEL_GROUPS, BatchOptions, FormatSettings, RequestSettings
-from tokenway.config.sources import Sources
-from tokenway.config.vllm_flags import VllmFlags
+from tokenway.config.sources import Config, Sources
 from tokenway.core import logs
 from tokenway.core.errors import TokenwayError
+from tokenway.engines.choose import is_in_process
 from tokenway.http.workers import serve
 
 logger = logging.getLogger(__name__)
@@ -38,10 +39,27 @@ def sources_of(arguments: argparse.Namespace) -> Sources:
     return Sources(flags, Path(path) if path else None, arguments.notes)
 
 
-def _serve(arguments: argparse.Namespace) -> int:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+def load_config(arguments: argparse.Namespace) -> tuple[Sources, Config]:
+    """`VLLM_API_KEY` guards `vllm serve`, so the same line must not start an open server."""
     sources = sources_of(arguments)
     config = sources.load()
+    if config.keys or not (key := os.environ.get("VLLM_API_KEY")):
+        return sources, config
+    if any(map(is_in_process, config.models)):
+        flags = {**sources.flags, "api_key": [key]}
+        note = "clients must send the key in VLLM_API_KEY"
+    else:  # Beside replicas, it is likely theirs.
+        flags = {**sources.flags}
+        note = "VLLM_API_KEY is not used: give --api-key for clients, or --upstream-api-key"
+    sources = replace(sources, flags=flags, notes=[*sources.notes, note])
+    return sources, sources.load()
+
+
+def _serve(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
+    if arguments.hub_token:
+        os.environ["HF_TOKEN"] = arguments.hub_token
+    sources, config = load_config(arguments)
     logs.configure(config.server.log_level, config.server.log_format)
     for note in config.notes:
         logger.info(note)
@@ -107,16 +125,20 @@ def _add_rendering_flags(command: argparse.ArgumentParser) -> None:
 
 def parse_arguments(words: list[str]) -> argparse.Namespace:
     split = words.index("--") if "--" in words else len(words)
-    own, theirs = words[:split], VllmFlags()
+    own, line = words[:split], SortedLine()
     if own[:1] == ["serve"]:
         actions = _add_serve(argparse.ArgumentParser())._actions
         switches = [flag for a in actions if a.nargs == 0 for flag in a.option_strings]
         with_values = [flag for a in actions if a.nargs != 0 for flag in a.option_strings]
-        own[1:], theirs = sort_words(own[1:], switches, with_values)
+        line = sort_words(own[1:], switches, with_values)
+        own[1:] = line.words
     arguments = build_parser().parse_args(own)
-    if engine_args := [*theirs.settings.pop("engine_args", ()), *words[split + 1 :]]:
+    if engine_args := [*line.engine_args, *words[split + 1 :]]:
         arguments.engine_args = engine_args
-    return argparse.Namespace(**theirs.settings | vars(arguments), notes=theirs.notes)
+    if line.fits_to_memory:
+        arguments.max_model_len = None
+    arguments.notes, arguments.hub_token = line.notes, line.hub_token
+    return arguments
 
 
 def main() -> None:

@@ -26,13 +26,15 @@ class Options(BaseModel):
     )
 
 
-def _count(value: Any) -> Any:
+def read_count(value: Any) -> Any:
     """As in vLLM, `32k` is 32,000 and `32K` is 32,768."""
     if not isinstance(value, str) or not (found := _COUNT.fullmatch(value.strip())):
         return value
     number, suffix = found.groups()
-    power = " kmgt".index(suffix.lower() or " ")
-    return Decimal(number) * (1024 if suffix.isupper() else 1000) ** power
+    if not suffix:
+        return Decimal(number)
+    power = "kmgt".index(suffix.lower()) + 1
+    return int(Decimal(number) * (1024 if suffix.isupper() else 1000) ** power)
 
 
 def _from_json(value: Any) -> Any:
@@ -60,7 +62,7 @@ def _words(value: Any) -> Any:
     return shlex.split(re.sub(r"(?<!\S)(--?[\w.-]+),", r"\1 ", between_flags))
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(_count)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(read_count)]
 Secret = Annotated[SecretStr, Field(min_length=1)]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
 Listed = Annotated[list[T], BeforeValidator(_items)]

@@ -90,6 +90,11 @@ VALUE_COUNTS = {
     **dict.fromkeys(_WITH_ONE_VALUE.split(), 1),
     **dict.fromkeys(_WITH_MANY_VALUES.split(), MANY),
 }
+WITHOUT_OPPOSITE = frozenset(
+    """aggregate-engine-logging data-parallel-multi-port-external-lb disable-log-stats grpc
+    headless""".split()
+)
+"""The switches that have no `--no-` form."""
 OTHER_NAMES = {
     "-asc": "api-server-count",
     "-q": "quantization",

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import cache
 from typing import Any, NamedTuple
 
-from tokenway.config.vllm_flag_names import OTHER_NAMES, VALUE_COUNTS
+from tokenway.config.vllm_flag_names import OTHER_NAMES, VALUE_COUNTS, WITHOUT_OPPOSITE
 from tokenway.core.errors import SetupError
 
 FIT_TO_MEMORY = ("auto", "-1")
@@ -38,6 +39,7 @@ UNNEEDED = _each(
         "allowed-methods allowed-headers allow-credentials": "--cors-origin decides alone",
         "h11-max-header-count max-tokenize-tokens": "limits in bytes bound that",
         "fingerprint-mode fingerprint-value": "replies carry no fingerprint",
+        "allowed-local-media-path": "no request can name a file, so send images as data: URLs",
         "enable-scale-out": "/v1/completions takes and returns token ids",
         "enable-offline-docs enable-flash-late-interaction cohere-is-reasoning-model "
         "cohere-format anthropic-disabled-thinking-effort dp-supervisor-probe-interval-s "
@@ -56,6 +58,17 @@ RETIRED = {
     "enable-reasoning": 0,
 }
 """With their numbers of values. Older recipes have them, and none changed a result."""
+REPLACED = _each(
+    {
+        "task": "To embed or to rank, give --runner pooling, and --convert embed or --convert "
+        "classify if the model was made to generate. Otherwise leave it out.",
+        "rope-scaling rope-theta": "Give --hf-overrides '{\"rope_parameters\": {...}}'.",
+        "override-pooler-config": "Give --pooler-config.",
+        "cuda-graph-sizes": "Give --cudagraph-capture-sizes.",
+        "speculative-model num-speculative-tokens": "Give --speculative-config.",
+    }
+)
+"""Older recipes have these too, but to drop one would change what is served."""
 IMPOSSIBLE = _each(
     {
         "headless headless-client-handshake-address": "Run `vllm serve` itself on that node.",
@@ -75,7 +88,6 @@ IMPOSSIBLE = _each(
         "tool-server": "Run the tools in the client.",
         "trust-request-chat-template": "Serve the model under a second name with that template.",
         "trust-request-mm-kwargs": "Give the engine --mm-processor-kwargs.",
-        "allowed-local-media-path": "Send images as data: URLs.",
         "hf-token": "Set the variable HF_TOKEN.",
         "reasoning-effort-map": "Have requests name an effort that the model has.",
         "response-role": "Leave it out: replies have the role `assistant`.",
@@ -84,6 +96,8 @@ IMPOSSIBLE = _each(
         "tool-strict-level": "Have requests set `strict` on their tools.",
     }
 )
+_ALWAYS = {"response-role": "assistant", "ssl-cert-reqs": "0"}
+"""With these values, or an empty one, a flag that we cannot honour asks for nothing."""
 
 
 class Flag(NamedTuple):
@@ -93,8 +107,8 @@ class Flag(NamedTuple):
 
 
 def is_flag(word: str) -> bool:
-    """As opposed to a value, which may be a negative number."""
-    return bool(re.match(r"--?[a-zA-Z]", word))
+    """As opposed to a value, which may be a negative number or a text with spaces."""
+    return bool(re.match(r"--?[a-zA-Z][^ =]*(=|$)", word))
 
 
 def _opposite(name: str) -> str:
@@ -103,24 +117,34 @@ def _opposite(name: str) -> str:
     )
 
 
+@cache
+def _spellings() -> dict[str, Flag]:
+    # --device is the transformers engine's. Unlisted, it would pass for the start of --device-ids.
+    counts = VALUE_COUNTS | RETIRED | {"device": 1}
+    flags = {f"--{name}": Flag(name, count) for name, count in counts.items()}
+    for name in (name for name, count in counts.items() if not count):
+        for negation in (f"--no-{name}", f"--{_opposite(name)}"):
+            flags.setdefault(negation, Flag(name, 0, is_off=True))
+    return flags | {other: flags[f"--{name}"] for other, name in OTHER_NAMES.items()}
+
+
 def find_flag(word: str) -> Flag | None:
     """By any spelling that vLLM takes: short, negated, abbreviated, or with underscores or keys."""
     if word.startswith("-O"):
         return Flag("optimization-level", int(word == "-O"))
-    counts = VALUE_COUNTS | RETIRED
-    written = word.partition(".")[0].replace("_", "-")
-    name = OTHER_NAMES.get(written) or written.removeprefix("--")
-    if name in counts:
-        return Flag(name, counts[name])
-    for switch in (name.removeprefix("no-"), _opposite(name)):
-        if counts.get(switch) == 0:
-            return Flag(switch, 0, is_off=True)
-    longer = [known for known in VALUE_COUNTS if known.startswith(name)]
-    return Flag(longer[0], counts[longer[0]]) if len(longer) == 1 else None
+    written, spellings = word.partition(".")[0].replace("_", "-"), _spellings()
+    if written in spellings:
+        return spellings[written]
+    longer = {
+        flag
+        for spelling, flag in spellings.items()
+        if spelling.startswith(written) and flag.name in VALUE_COUNTS
+    }
+    return longer.pop() if len(longer) == 1 else None
 
 
-def nearest(name: str, known: Iterable[str]) -> str | None:
-    return next(iter(get_close_matches(name, list(known), n=1, cutoff=0.5)), None)
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str | None:
+    return next(iter(get_close_matches(name, list(known), n=1, cutoff=cutoff)), None)
 
 
 @dataclass
@@ -133,16 +157,21 @@ class VllmFlags:
     def add(self, flag: Flag, word: str, values: Sequence[str]) -> None:
         """`word` is the flag as it was written, which the engine reads as vLLM would."""
         name = flag.name
-        if name in IMPOSSIBLE and not flag.is_off:
+        asks_nothing = flag.is_off or list(values) in ([""], [_ALWAYS.get(name)])
+        if name in IMPOSSIBLE and not asks_nothing:
             raise SetupError(f"tokenway cannot honour --{name}. {IMPOSSIBLE[name]}")
         if name in RENAMED:
             self.settings[RENAMED[name]] = _renamed_value(flag, values)
         elif name in RETIRED:
             self.notes.append(f"{word} is not needed: vLLM 0.35 no longer has it")
-        elif name in UNNEEDED or name in IMPOSSIBLE:
-            self.notes.append(f"{word} is not needed: {UNNEEDED.get(name, 'that is always off')}")
+        elif name in UNNEEDED:
+            self.notes.append(f"{word} is not needed: {UNNEEDED[name]}")
+        elif name in IMPOSSIBLE or (flag.is_off and name in WITHOUT_OPPOSITE):
+            self.notes.append(f"{word} is not needed: that is the default")
         else:
-            self.settings.setdefault("engine_args", []).extend([word, *values])
+            is_like_flag = len(values) == 1 and is_flag(values[0])
+            words = [f"{word}={values[0]}"] if is_like_flag else [word, *values]
+            self.settings.setdefault("engine_args", []).extend(words)
 
 
 def _renamed_value(flag: Flag, values: Sequence[str]) -> Any:

@@ -3,10 +3,13 @@
 import logging
 import subprocess
 import sys
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 
+from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS, flag_of
 from tokenway.config.settings import PipelineSettings
+from tokenway.config.vllm_flags import FIT_TO_MEMORY, IMPOSSIBLE, RENAMED, find_flag, is_flag
 from tokenway.core.errors import SetupError
 from tokenway.core.registry import Registry
 from tokenway.engines.base import Engine
@@ -77,6 +80,8 @@ def create_engine(settings: PipelineSettings, model: ModelFormat) -> Engine:
             f"{settings.engine_args[0]} is for an engine in this process. With --upstream, give it "
             "to `vllm serve` on the replicas."
         )
+    if name in ("transformers", "none"):
+        _check_are_for_engine(settings.engine_args)
     if settings.engine_args and name == "none":
         logger.info("the engine's flags are not needed: there is no engine")
     kind = ENGINES[name]
@@ -96,6 +101,21 @@ def create_engine(settings: PipelineSettings, model: ModelFormat) -> Engine:
         )
     logger.info("engine: %s, because %s", name, reason)
     return kind(settings, model)
+
+
+def _check_are_for_engine(words: Sequence[str]) -> None:
+    """These engines pass over vLLM's flags, and must not pass over a key or a template."""
+    ours = {flag_of(name) for name in MODEL_FIELDS | SERVER_FIELDS} - {"--served-model-name"}
+    ours |= {f"--{name}" for name in ("model", "config", *RENAMED, *IMPOSSIBLE)}
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        written, _, value = word.partition("=")
+        flag = find_flag(written) if is_flag(word) else None
+        name = f"--{flag.name}" if flag else written.replace("_", "-")
+        is_left_to_engine = (
+            name == "--max-model-len" and (value or following).lower() in FIT_TO_MEMORY
+        )
+        if name in ours and not is_left_to_engine:
+            raise SetupError(f"{written} is not one of the engine's flags. Give it before --.")
 
 
 def _needs_pair_template(settings: PipelineSettings, model: ModelFormat) -> bool:

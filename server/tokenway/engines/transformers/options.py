@@ -14,9 +14,10 @@ logger = logging.getLogger(__name__)
 
 _DTYPES = {"half": "float16", "float": "float32"}
 _CHANGE_RESULTS = frozenset(
-    """hf-overrides hf-config-path model-weights config-format code-revision pooler-config
-    logits-processors logprobs-mode mm-processor-kwargs default-mm-loras io-processor-plugin
-    disable-sliding-window quantization""".split()
+    """hf-overrides hf-config-path model-class-overrides code-revision pooler-config
+    logits-processors logprobs-mode masked-token-ids watermark-config diffusion-config
+    mm-processor-kwargs default-mm-loras io-processor-plugin disable-sliding-window quantization
+    quantization-config""".split()
 )
 """Of vLLM's flags. The others decide how fast it is, or where it runs."""
 
@@ -27,18 +28,31 @@ class Options(NamedTuple):
     most_running: int
 
 
+def _in_full(word: str) -> str:
+    written, equals, value = word.partition("=")
+    flag = find_flag(written) if is_flag(word) else None
+    if flag and flag.name in ("dtype", "max-num-seqs"):
+        return f"--{flag.name}{equals}{value}"
+    return word
+
+
 def read_options(words: Sequence[str]) -> Options:
-    parser = argparse.ArgumentParser(prog="tokenway serve MODEL --", allow_abbrev=False)
+    parser = argparse.ArgumentParser(
+        prog="tokenway serve MODEL --", allow_abbrev=False, exit_on_error=False
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["auto", "float32", "float16", "bfloat16", *_DTYPES])
-    parser.add_argument("--max-num-seqs", "--max_num_seqs", type=int, default=16)
-    given, others = parser.parse_known_args(words)
+    parser.add_argument("--max-num-seqs", type=int, default=16)
+    try:
+        given, others = parser.parse_known_args([_in_full(word) for word in words])
+    except argparse.ArgumentError as error:
+        raise SetupError(f"The transformers engine refuses its flags: {error}") from None
     if others and not is_flag(others[0]):
         raise SetupError(f"The transformers engine does not take {others[0]}.")
     for written in (word.partition("=")[0] for word in others if is_flag(word)):
         if not (flag := find_flag(written)):
             raise SetupError(f"The transformers engine does not take {written}.")
-        if flag.name in _CHANGE_RESULTS:
+        if flag.name in _CHANGE_RESULTS and not flag.is_off:
             raise SetupError(
                 f"The transformers engine cannot honour {written}. Leave it out, or use vLLM: "
                 "--engine vllm or --upstream URL."

@@ -3,7 +3,7 @@
 import logging
 import os
 from argparse import Namespace
-from typing import Any
+from typing import Any, NoReturn
 
 from vllm import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
@@ -20,8 +20,14 @@ _OURS = ("model", "tokenizer", "revision", "generation_config", "override_genera
 _PASSED_ON = ("tokenizer_revision", "runner", "convert")
 
 
+class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, which fills several screens."""
+        raise SetupError(f"vLLM refuses its flags: {message}")
+
+
 def parse_flags(settings: PipelineSettings) -> Namespace:
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="tokenway serve MODEL --"))
+    parser = AsyncEngineArgs.add_cli_args(_Parser(prog="tokenway serve MODEL --"))
     arguments: Namespace = parser.parse_args(settings.engine_args)
     for name in _OURS:
         if getattr(arguments, name) != parser.get_default(name):
@@ -31,6 +37,8 @@ def parse_flags(settings: PipelineSettings) -> Namespace:
         raise SetupError("Give --served-model-name once, before --.")
     if settings.max_model_len and arguments.max_model_len not in (None, settings.max_model_len):
         logger.warning("--max-model-len is given twice; the one before -- counts")
+    if arguments.otlp_traces_endpoint:
+        logger.info("--otlp-traces-endpoint is for the engine; for requests, give --otlp-endpoint")
     arguments.model, arguments.revision = settings.model, settings.revision
     arguments.tokenizer = settings.tokenizer
     for name in _PASSED_ON:
