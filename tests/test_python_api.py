@@ -8,7 +8,7 @@ import pytest
 
 import tokenway
 from tests.support import models
-from tests.support.requests import WEATHER, hermes, tool, user
+from tests.support.requests import WEATHER, hermes, user
 from tokenway import plugins
 
 THOUGHT = "<think>\nHm.\n</think>\n\n"
@@ -26,12 +26,8 @@ def reply_of(chat, request, ids):
     [
         ({}, f"{THOUGHT}Yes.", ("Hm.", "Yes.", [], "stop")),
         ({"include_reasoning": False}, f"{THOUGHT}Yes.", (None, "Yes.", [], "stop")),
-        ({"stop": "</think>"}, f"{THOUGHT}Yes.", ("Hm.", None, [], "stop")),
-        (
-            {"stop": "<tool_call>", "tools": [WEATHER]},
-            f"{THOUGHT}Wait.{CALL}",
-            ("Hm.", "Wait.", [], "stop"),
-        ),
+        ({"stop": "<|im_start|>"}, f"{THOUGHT}Yes.<|im_start|>No.", ("Hm.", "Yes.", [], "stop")),
+        ({"stop": "</think>"}, f"{THOUGHT}Yes.", ("Hm.", "Yes.", [], "stop")),
         (
             {"tools": [WEATHER]},
             THOUGHT + CALL,
@@ -67,11 +63,10 @@ def test_an_id_outside_the_vocabulary_is_an_invalid_request(id):
 
 
 def test_strict_refuses_what_is_otherwise_adjusted_and_named():
-    schema = {"type": "string", "pattern": "^(?!a)[a-z]+$"}
-    request = {"messages": [user("Hi")], "tools": [tool("f", x=schema)], "tool_choice": "required"}
-    assert models.chat_format("qwen").parse(request, []).adjusted == ["tools[0].parameters"]
+    request = {"messages": [user("Hi")], "tools": [{"type": "web_search"}]}
+    assert models.chat_format("qwen").render(request).adjusted == ["tools[0]"]
     with pytest.raises(tokenway.InvalidRequest, match="strict"):
-        tokenway.load(models.folder("qwen"), strict=True).parse(request, [])
+        tokenway.load(models.folder("qwen"), strict=True).render(request)
 
 
 def test_the_types_in_block_grammars_signature_are_exported():

@@ -33,7 +33,8 @@ SAME = [
 ]
 OUR_WORK = (
     "org/m --served-model-name a b --reasoning-parser qwen3 --generation-config vllm "
-    "--override-generation-config.top_p 0.5 --allowed-media-domains example.com"
+    "--override-generation-config.top_p 0.5 --allowed-media-domains example.com "
+    "--structured-outputs-config.backend guidance"
 )
 BAD_VALUE = "org/m --max-num-seqs many"
 
@@ -71,7 +72,10 @@ def test_the_engine_gets_the_arguments_that_vllm_serve_gives_it(report):
 
 
 def test_only_what_tokenway_does_itself_is_kept_from_the_engine(report):
-    assert report["lines"][OUR_WORK] == {
+    differences = dict(report["lines"][OUR_WORK])
+    theirs, ours = differences.pop("structured_outputs_config")
+    assert ours == theirs.replace("backend='guidance'", "backend='auto'")
+    assert differences == {
         "served_model_name": [["a", "b"], ["a"]],
         "reasoning_parser": ["qwen3", ""],
         "generation_config": ["vllm", "auto"],

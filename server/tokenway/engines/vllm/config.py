@@ -39,6 +39,7 @@ def parse_flags(settings: PipelineSettings) -> Namespace:
         logger.warning("--max-model-len is given twice; the one before -- counts")
     if arguments.otlp_traces_endpoint:
         logger.info("--otlp-traces-endpoint is for the engine; for requests, give --otlp-endpoint")
+    _keep_xgrammar(arguments.structured_outputs_config)
     arguments.model, arguments.revision = settings.model, settings.revision
     arguments.tokenizer = settings.tokenizer
     for name in _PASSED_ON:
@@ -50,6 +51,13 @@ def parse_flags(settings: PipelineSettings) -> Namespace:
     arguments.trust_remote_code |= settings.trust_remote_code
     arguments.max_model_len = settings.max_model_len or arguments.max_model_len
     return arguments
+
+
+def _keep_xgrammar(config: Any) -> None:
+    """No other backend reads our grammars, so every request with one would fail."""
+    if config.backend not in ("auto", "xgrammar"):
+        logger.info("the backend %s is not needed: grammars are for xgrammar", config.backend)
+        config.backend, config.disable_additional_properties = "auto", False
 
 
 def start_engine(arguments: Namespace) -> Any:
