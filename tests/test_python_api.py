@@ -10,6 +10,7 @@ import tokenway
 from tests.support import models
 from tests.support.requests import WEATHER, hermes, user
 from tokenway import plugins
+from tokenway.gateway.prepare import prepare
 
 THOUGHT = "<think>\nHm.\n</think>\n\n"
 CALL = hermes("get_weather", city="Oslo")
@@ -62,10 +63,16 @@ def test_an_id_outside_the_vocabulary_is_an_invalid_request(id):
     assert refusal.value.param == "token_ids"
 
 
-def test_strict_refuses_what_is_otherwise_adjusted_and_named():
-    request = {"messages": [user("Hi")], "tools": [{"type": "web_search"}]}
-    assert models.chat_format("qwen").render(request).adjusted == ["tools[0]"]
-    with pytest.raises(tokenway.InvalidRequest, match="strict"):
+def test_strict_refuses_what_is_otherwise_adjusted_and_named(monkeypatch):
+    def prepare_with_an_adjustment(*arguments):
+        prepared = prepare(*arguments)
+        prepared.adjustments.add("seed", "It is unlucky.")
+        return prepared
+
+    monkeypatch.setattr("tokenway.offline.prepare", prepare_with_an_adjustment)
+    request, lenient = {"messages": [user("Hi")]}, models.chat_format("qwen")
+    assert lenient.render(request).adjusted == lenient.parse(request, []).adjusted == ["seed"]
+    with pytest.raises(tokenway.InvalidRequest, match="This model is strict"):
         tokenway.load(models.folder("qwen"), strict=True).render(request)
 
 
