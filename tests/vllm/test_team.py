@@ -5,6 +5,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import openai
 import pytest
@@ -24,6 +25,15 @@ MOST_ROUNDS = 3000
 def chat(sdk, model):
     stream = sdk.chat.completions.create(model=model, messages=[user("Count")], seed=1, stream=True)
     return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+
+def next_word(sdk, prompt):
+    reply = sdk.completions.create(model="base", prompt=prompt, max_tokens=1, temperature=0)
+    return reply.choices[0].text
+
+
+def dimensions(sdk):
+    return len(sdk.embeddings.create(model="embed", input="Hi").data[0].embedding)
 
 
 def test_five_models_are_served_to_two_keys_while_the_file_is_reloaded(tmp_path):
@@ -65,27 +75,18 @@ def test_five_models_are_served_to_two_keys_while_the_file_is_reloaded(tmp_path)
         assert [model.id for model in web.models.list()] == ["coder", "embed", "sql"]
         with pytest.raises(openai.NotFoundError):
             chat(web, "chat")
-        checks = {
-            ("web", "coder"): lambda: chat(web, "claude-opus") == TEXT,
-            ("web", "sql"): lambda: chat(web, "sql") == TEXT,
-            ("ops", "chat"): lambda: chat(ops, "chat") == TEXT,
-            ("ops", "base"): lambda: (
-                ops.completions.create(
-                    model="base", prompt="One, two,", max_tokens=1, temperature=0
-                )
-                .choices[0]
-                .text
-                == " three"
-            ),
-            ("web", "embed"): lambda: (
-                len(web.embeddings.create(model="embed", input="Hi").data[0].embedding) == 384
-            ),
+        cases = {
+            ("web", "coder"): (partial(chat, web, "claude-opus"), TEXT),
+            ("web", "sql"): (partial(chat, web, "sql"), TEXT),
+            ("ops", "chat"): (partial(chat, ops, "chat"), TEXT),
+            ("ops", "base"): (partial(next_word, ops, "The United States of"), " America"),
+            ("web", "embed"): (partial(dimensions, web), 384),
         }
         is_over = threading.Event()
 
-        def load(check):
+        def load(ask, expected):
             for rounds in range(1, MOST_ROUNDS + 1):
-                assert check()
+                assert ask() == expected
                 if is_over.wait(0.1):
                     return rounds
             pytest.fail("The reloads have outlasted the load.")
@@ -96,7 +97,7 @@ def test_five_models_are_served_to_two_keys_while_the_file_is_reloaded(tmp_path)
             how()
             wait_for(lambda: admin.metric(done) > before, 60)
 
-        loads = {name: threads.submit(load, check) for name, check in checks.items()}
+        loads = {name: threads.submit(load, *case) for name, case in cases.items()}
         try:
             for temperature in (0.25, 0.5):
                 local["override_generation_config"] = {"temperature": temperature}
