@@ -7,6 +7,7 @@ installed: 500 MB and seconds that a gateway has no use for. So it runs here, an
 import json
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,6 @@ def export(
     tokenizer_revision: str | None,
 ) -> tuple[dict[str, Any], str]:
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
-    from transformers import AutoTokenizer
 
     def find(name: str, model: str, revision: str | None) -> Path | None:
         """None only for a file that is known not to exist: its stop ids would go unnoticed."""
@@ -48,16 +48,28 @@ def export(
         except ValueError as error:
             raise ValueError(f"{name} is not valid JSON: {error}") from None
 
-    tokenizer = AutoTokenizer.from_pretrained(
-        tokenizer_name, revision=tokenizer_revision, trust_remote_code=trust_remote_code
-    )
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ValueError("it has no tokenizer.json")
-    config = read("config.json")
-    templates = tokenizer.chat_template
+    def find_optional(name: str) -> Path | None:
+        with suppress(OSError):
+            return find(name, tokenizer_name, tokenizer_revision)
+        return None
+
+    tokenizer_config = read("tokenizer_config.json", (tokenizer_name, tokenizer_revision))
+    if converted := _convert(tokenizer_config, find_optional):
+        tokenizer, origin = converted
+        path = find("chat_template.jinja", tokenizer_name, tokenizer_revision)
+        templates = path.read_text("utf-8") if path else tokenizer_config.get("chat_template")
+        if isinstance(templates, list):
+            templates = {entry["name"]: entry["template"] for entry in templates}
+    else:
+        tokenizer, origin = _load(tokenizer_name, tokenizer_revision, trust_remote_code), ""
+        templates = tokenizer.chat_template
+    config = read("config.json") or (read("params.json") if converted else {})
     if "vision_config" in config:
         templates = read("chat_template.json").get("chat_template") or templates
-    tokenizer_config = read("tokenizer_config.json", (tokenizer_name, tokenizer_revision))
+    if not templates and (path := find_optional("tekken.json")):
+        from tokenway.tokens.converters import tekken_template
+
+        templates = tekken_template(path)
     modules = []
     # A chat model that was cached without this file must still start while the hub is down.
     with suppress(OSError):
@@ -65,6 +77,7 @@ def export(
     facts = {
         "config": config,
         "generation_config": read("generation_config.json"),
+        "tokenizer_origin": origin,
         "tokenizer_class": type(tokenizer).__name__,
         "special_tokens": tokenizer.special_tokens_map,
         "asks_for_bos": bool(tokenizer_config.get("add_bos_token")),
@@ -76,12 +89,36 @@ def export(
     return facts, tokenizer.backend_tokenizer.to_str()
 
 
+def _convert(config: dict[str, Any], find: Callable[[str], Path | None]) -> tuple[Any, str] | None:
+    """The tokenizer and where it came from, if its maker ships it in a form of its own."""
+    if find("tokenizer.json") and "auto_map" not in config:
+        return None
+    from tokenway.tokens import converters
+
+    if path := find("tiktoken.model"):
+        return converters.from_tiktoken(path, config, find)
+    return converters.from_tekken(path) if (path := find("tekken.json")) else None
+
+
+def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    # With mistral_common in sight, AutoTokenizer picks a class that has no Jinja template.
+    sys.modules["mistral_common"] = None  # type: ignore[assignment]
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(
+        name, revision=revision, trust_remote_code=trust_remote_code
+    )
+    del sys.modules["mistral_common"]
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError("it has no tokenizer.json, tekken.json or tiktoken.model")
+    return tokenizer
+
+
 def main() -> None:
     arguments = json.loads(sys.argv[1])
     result, sys.stdout = sys.stdout.buffer, sys.stderr
-    # With mistral_common in sight, AutoTokenizer picks a class that has no Jinja template.
-    for module in ["mistral_common"] + ([] if arguments["trust_remote_code"] else ["torch"]):
-        sys.modules[module] = None  # type: ignore[assignment]
+    if not arguments["trust_remote_code"]:
+        sys.modules["torch"] = None  # type: ignore[assignment]
     try:
         facts, tokenizer = export(**arguments)
     except (OSError, ValueError) as error:

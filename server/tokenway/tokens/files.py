@@ -32,6 +32,8 @@ class ModelFiles:
     asks_for_bos: bool
     templates: dict[str, str]
     """Jinja sources by name; most models have only `default`."""
+    tokenizer_origin: str = ""
+    """How it was converted, where the repository has no tokenizer.json."""
     longest_input: int | None = None
     """As the tokenizer has it. Many say 1e30."""
     sentence_modules: Sequence[str] = ()
