@@ -23,6 +23,7 @@ from tokenway.tokens.files import read_model_files
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL3 = "HuggingFaceTB/SmolLM3-3B"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BASE = "distilbert/distilgpt2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

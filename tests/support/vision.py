@@ -1,4 +1,4 @@
-"""A tiny LLaVA around SmolLM2's tokenizer, and pictures to show it."""
+"""Tiny vision models around SmolLM2's tokenizer, and pictures to show them."""
 
 import base64
 import io
@@ -91,6 +91,43 @@ def folder_with_weights():
     network = LlavaForConditionalGeneration(AutoConfig.from_pretrained(folder()))
     save_model(network, f"{folder()}/model.safetensors")
     return folder()
+
+
+@cache
+def folder_with_shifted_positions():
+    """A Qwen2-VL with random weights, large enough for a wrong position to change its tokens."""
+    import torch
+    import transformers
+
+    tokens = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>")
+    template = _TEMPLATE.replace(PLACEHOLDER, "".join(tokens[:3]))
+    family = models.Family(None, "<|im_end|>", " ".join(tokens), template=template)
+    path = models.write_family(models.scratch() / "qwen2-vl", family)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(path)
+    start, image_id, end, video_id = tokenizer.convert_tokens_to_ids(tokens)
+    config = transformers.Qwen2VLConfig(
+        text_config={
+            **_LAYERS,
+            "num_key_value_heads": 2,
+            "vocab_size": len(tokenizer),
+            "initializer_range": 0.5,
+            "rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]},
+            "bos_token_id": None,
+            "eos_token_id": None,
+        },
+        vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 32, "patch_size": PATCH},
+        vision_start_token_id=start,
+        image_token_id=image_id,
+        vision_end_token_id=end,
+        video_token_id=video_id,
+    )
+    config.vision_config.num_heads = 2
+    torch.manual_seed(0)
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(path)
+    pictures = transformers.Qwen2VLImageProcessor(patch_size=PATCH, min_pixels=(2 * PATCH) ** 2)
+    videos = transformers.Qwen2VLVideoProcessor()
+    transformers.Qwen2VLProcessor(pictures, tokenizer, videos, template).save_pretrained(path)
+    return str(path)
 
 
 def picture(colour="red", size=(8, 8), format="PNG", mode="RGB", **options):

@@ -94,6 +94,8 @@ class Step:
     """Where it differs from the number of ids sent, as it does with images."""
     prompt_logprobs: Sequence[Logprob] | None = None
     """For every prompt token but the first."""
+    prompt_ids: Ids | None = None
+    """Those that the model got, from an engine that has expanded images and can tell."""
 
 
 class Engine(ABC):

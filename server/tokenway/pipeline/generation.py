@@ -75,6 +75,7 @@ class Generation:
         self._closings = 0
         self._was_interrupted = False
         self.reader = reader
+        self.prompt_ids = request.prompt
         self.prompt_tokens = len(request.prompt)
         self.cached_tokens = 0
         self.on_delta: Callable[[Delta], None] | None = None
@@ -152,6 +153,7 @@ class Generation:
         )
 
     def _note_prompt(self, step: Step) -> None:
+        self.prompt_ids = step.prompt_ids or self.prompt_ids
         self.prompt_tokens = step.prompt_tokens or self.prompt_tokens
         self._delta.prompt_logprobs = step.prompt_logprobs or self._delta.prompt_logprobs
 

@@ -18,6 +18,7 @@ class TransformersEngine(Engine):
         try:
             if self.model.purpose == "generate":
                 self._generator = Generator(settings, self.model, options)
+                self.takes_images = self._generator.takes_images
             else:  # Importing sentence-transformers takes seconds.
                 from tokenway.engines.transformers.pooler import Pooler
 

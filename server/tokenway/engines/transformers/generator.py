@@ -3,22 +3,23 @@
 transformers' continuous batching is faster with many requests, but lacks `seed` and `min_p`.
 """
 
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
-
-import torch
-from transformers import AutoModelForCausalLM
 
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.sampling import Logprob
 from tokenway.engines.base import EngineRequest, Step
-from tokenway.engines.transformers.adapters import Adapters
 from tokenway.engines.transformers.lark import Matchers
+from tokenway.engines.transformers.network import Network, SequenceState
 from tokenway.engines.transformers.options import Options
 from tokenway.engines.transformers.sampler import Sampler, score
+from tokenway.engines.transformers.vision import Processor
 from tokenway.formats.model_format import ModelFormat
+
+logger = logging.getLogger(__name__)
 
 _PREFILL_CHUNK = 256
 """Tokens; between two chunks others get their turn and a cancellation is noticed."""
@@ -27,45 +28,52 @@ _PREFILL_CHUNK = 256
 class Generator:
     def __init__(self, settings: PipelineSettings, model: ModelFormat, options: Options) -> None:
         self._model = model
-        self._network = AutoModelForCausalLM.from_pretrained(
-            settings.model,
-            revision=settings.revision,
-            trust_remote_code=settings.trust_remote_code,
-            dtype=options.dtype,
-        ).to(options.device)
-        self._size: int = self._network.get_output_embeddings().weight.shape[0]
-        self._adapters = Adapters(self._network, settings.lora_modules)
+        self._context = settings.max_model_len or model.context_length
+        self._network = Network(settings, options)
+        self._processor: Processor | None = None
+        if self._network.sees and model.template.value.takes_images:
+            try:
+                self._processor = Processor(settings, model.vocabulary, options.processor)
+            except (OSError, ValueError) as error:
+                logger.warning("Only text is served, as the processor does not load: %s", error)
+
+    @property
+    def takes_images(self) -> bool:
+        return self._processor is not None
 
     @cached_property
     def _matchers(self) -> Matchers:
-        return Matchers(self._model, self._size)
-
-    def _forward(self, ids: Any, cache: Any, rows: int, adapter: str | None) -> tuple[Any, Any]:
-        self._adapters.switch_to(adapter)
-        inputs = torch.tensor([list(ids)], device=self._network.device)
-        result = self._network(inputs, cache=cache, use_cache=True, logits_to_keep=rows)
-        return result.logits[0], result.cache
+        return Matchers(self._model, self._network.size)
 
     def steps(self, request: EngineRequest) -> Iterator[Step | None]:
         """Yields after every forward pass."""
-        sampling, prompt = request.sampling, request.prompt
-        if max([*prompt, *sampling.stop_token_ids, *(sampling.logit_bias or ())]) >= self._size:
-            raise InvalidRequest(f"This model's token ids end at {self._size - 1}.", "prompt")
+        sampling, prompt, size = request.sampling, request.prompt, self._network.size
+        if max([*prompt, *sampling.stop_token_ids, *(sampling.logit_bias or ())]) >= size:
+            raise InvalidRequest(f"This model's token ids end at {size - 1}.", "prompt")
         matcher = None if request.grammar is None else self._matchers.create(request.grammar)
-        sampler = Sampler(sampling, prompt, self._size, matcher)
 
-        cache, count = None, sampling.prompt_logprobs
+        step, images, chunk_size = Step(()), None, _PREFILL_CHUNK
+        if request.images and self._processor:
+            prompt, images = yield from self._processor.expand(request, self._context)
+            step.prompt_tokens, step.prompt_ids = len(prompt), prompt
+            chunk_size = len(prompt)  # A network takes all its images in one pass.
+            if self._context:
+                room = self._context - len(prompt)
+                sampling = replace(sampling, max_tokens=min(sampling.max_tokens or room, room))
+        sampler = Sampler(sampling, prompt, size, matcher)
+
+        state, count = SequenceState(request.adapter), sampling.prompt_logprobs
         prompt_logprobs: list[Logprob] = []
-        for start in range(0, len(prompt), _PREFILL_CHUNK):
-            chunk = prompt[start : start + _PREFILL_CHUNK]
+        for start in range(0, len(prompt), chunk_size):
+            chunk = prompt[start : start + chunk_size]
             rows = 1 if count is None else len(chunk)
-            logits, cache = self._forward(chunk, cache, rows, request.adapter)
+            logits, images = self._network.forward(state, chunk, rows, images), None
             if count is not None:
-                following = prompt[start + 1 : start + 1 + _PREFILL_CHUNK]
+                following = prompt[start + 1 : start + 1 + chunk_size]
                 prompt_logprobs += score(logits[: len(following)], following, count)
             yield None
 
-        step = Step((), prompt_logprobs=None if count is None else prompt_logprobs)
+        step.prompt_logprobs = None if count is None else prompt_logprobs
         while True:
             step.token_ids = [sampler.pick(logits[-1])]
             if sampling.logprobs is not None:
@@ -77,5 +85,5 @@ class Generator:
             yield step
             if step.finish:
                 return
-            logits, cache = self._forward(step.token_ids, cache, 1, request.adapter)
+            logits = self._network.forward(state, step.token_ids, 1)
             step = Step(())

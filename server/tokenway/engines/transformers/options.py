@@ -1,13 +1,16 @@
 """The engine's own flags. A line that was written for vLLM has others too."""
 
 import argparse
+import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 
 from tokenway.config.vllm_flags import find_flag, is_flag
+from tokenway.core.conversation import Json
 from tokenway.core.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -15,7 +18,7 @@ logger = logging.getLogger(__name__)
 _DTYPES = {"half": "float16", "float": "float32"}
 _CHANGE_RESULTS = frozenset(
     """hf-overrides hf-config-path model-weights config-format code-revision pooler-config
-    logits-processors logprobs-mode mm-processor-kwargs default-mm-loras io-processor-plugin
+    logits-processors logprobs-mode default-mm-loras io-processor-plugin
     disable-sliding-window quantization""".split()
 )
 """Of vLLM's flags. The others decide how fast it is, or where it runs."""
@@ -25,6 +28,8 @@ class Options(NamedTuple):
     device: str
     dtype: str
     most_running: int
+    processor: Json
+    """Arguments for a vision model's processor."""
 
 
 def read_options(words: Sequence[str]) -> Options:
@@ -32,6 +37,7 @@ def read_options(words: Sequence[str]) -> Options:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["auto", "float32", "float16", "bfloat16", *_DTYPES])
     parser.add_argument("--max-num-seqs", "--max_num_seqs", type=int, default=16)
+    parser.add_argument("--mm-processor-kwargs", "--mm_processor_kwargs", default="{}")
     given, others = parser.parse_known_args(words)
     if others and not is_flag(others[0]):
         raise SetupError(f"The transformers engine does not take {others[0]}.")
@@ -46,4 +52,12 @@ def read_options(words: Sequence[str]) -> Options:
         logger.info("%s is not needed: it tunes vLLM, and the engine is transformers", written)
     # Most CPUs only emulate half precision: it is slower there, and coarser.
     dtype = given.dtype or ("float32" if given.device == "cpu" else "auto")
-    return Options(given.device, _DTYPES.get(dtype, dtype), max(1, given.max_num_seqs))
+    processor = _processor_options(given.mm_processor_kwargs)
+    return Options(given.device, _DTYPES.get(dtype, dtype), max(1, given.max_num_seqs), processor)
+
+
+def _processor_options(text: str) -> Json:
+    with suppress(ValueError):
+        if isinstance(options := json.loads(text), dict):
+            return options
+    raise SetupError("--mm-processor-kwargs takes a JSON object.")

@@ -1,15 +1,11 @@
 """Generates through `AsyncLLM.generate`, which is vLLM's public interface."""
 
 import asyncio
-import base64
-import io
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import PIL.Image
-import PIL.ImageOps
 from vllm import SamplingParams, exceptions
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -17,7 +13,6 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from tokenway.core.conversation import Image
 from tokenway.core.errors import (
     GenerationFailed,
-    InvalidRequest,
     Overloaded,
     TokenwayError,
     Unavailable,
@@ -25,6 +20,7 @@ from tokenway.core.errors import (
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import PackedLogprobs
 from tokenway.engines.base import EngineRequest, RequestGroup, Step
+from tokenway.engines.pictures import open_picture
 from tokenway.engines.vllm_params import (
     SharedGrammars,
     check_finish,
@@ -111,7 +107,7 @@ class PublicClient:
         return await asyncio.shield(work)
 
     async def _expand(self, ids: Sequence[int], images: Sequence[Image], salt: str | None) -> Any:
-        pictures = await asyncio.to_thread(lambda: [_open(image) for image in images])
+        pictures = await asyncio.to_thread(lambda: [open_picture(image) for image in images])
         prompt = {"prompt_token_ids": list(ids), "multi_modal_data": {"image": pictures}}
         (expanded,) = await self.llm.renderer.render_cmpl_async(
             [prompt | ({"cache_salt": salt} if salt else {})]
@@ -133,17 +129,3 @@ def _logprobs(ids: Sequence[int], rows: Any, count: int) -> PackedLogprobs:
         to_logprob(id, ((other, entry.logprob) for other, entry in row.items()), count)
         for id, row in zip(ids, rows, strict=True)
     )
-
-
-def _open(image: Image) -> PIL.Image.Image:
-    try:
-        picture = PIL.Image.open(io.BytesIO(base64.b64decode(image.url.partition(",")[2])))
-        PIL.ImageOps.exif_transpose(picture, in_place=True)
-        if not picture.has_transparency_data:
-            return picture if picture.mode == "RGB" else picture.convert("RGB")
-        # Transparency becomes white, as it does on a vLLM server.
-        white, layer = PIL.Image.new("RGB", picture.size, "white"), picture.convert("RGBA")
-    except OSError:
-        raise InvalidRequest("An image is damaged.", "messages") from None
-    white.paste(layer, mask=layer)
-    return white

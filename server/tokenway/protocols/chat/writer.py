@@ -133,4 +133,4 @@ class ChatWriter(ChoicesWriter[ChatBody]):
 
     def _prompt_ids(self) -> Json:
         wanted = self.body.return_token_ids
-        return {"prompt_token_ids": as_array(self.job.prompts[0].ids)} if wanted else {}
+        return {"prompt_token_ids": as_array(self.job.generations[0].prompt_ids)} if wanted else {}
