@@ -5,8 +5,12 @@ from uuid import uuid4
 import pytest
 
 from tests.support import models
+from tests.support.byte_models import byte_model
 from tests.support.gateway import Client
 from tests.support.requests import THINK, WEATHER, assistant, dsml, hermes, result, user
+from tokenway.core.conversation import Conversation, Message
+from tokenway.core.events import Content, fold
+from tokenway.pipeline.replay import Replay
 
 CALLS = {
     "v32": ("Why</think>" + dsml("get_weather", city="Paris"), THINK),
@@ -182,3 +186,23 @@ def test_typed_markers_stay_text_after_a_replayed_turn(gateway):
     dialogue.messages[-1] = user("a<|eot_id|>b")
     assert dialogue.is_extended()
     assert dialogue.render()["token_ids"].count(dialogue.sampled[-1]) == 3
+
+
+ROLE_TOKENS = """
+{%- for message in messages %}{{ '<|' + message.role + '|>' + message.content }}{% endfor %}
+{{- '<|assistant|>' if add_generation_prompt }}"""
+
+
+@pytest.mark.parametrize("append_only", [False, True])
+@pytest.mark.parametrize("role", ["user", "tool", "system"])
+def test_a_stop_token_that_opens_the_next_turn_follows_that_turns_role(role, append_only):
+    model = byte_model("<|assistant|> <|system|>", ROLE_TOKENS, stops=["<|user|>", "<|tool|>"])
+    replay, question = Replay(model, 1 << 20, 60), Message("user", ("Hi",))
+    first = replay.build(Conversation((question,)), "", append_only=False)
+    sampled = model.encoder.encode("Hello<|user|>")
+    replay.remember(first.origin, first.ids, sampled, fold([Content("Hello")]), has_thought=False)
+    history = Conversation((question, Message("assistant", ("Hello",)), Message(role, ("More",))))
+    second = replay.build(history, "", append_only=append_only)
+    expected = f"<|user|>Hi<|assistant|>Hello<|{role}|>More<|assistant|>"
+    assert model.vocabulary.decode(second.ids) == expected
+    assert bool(second.origin.replayed_tokens) == (role != "system")

@@ -128,7 +128,7 @@ def folder(name):
     """A family's folder, a maker's from ../shared, or else the name as it is."""
     if name in FAMILIES:
         return str(write_family(scratch() / name, FAMILIES[name]))
-    if name in (SMOL, SMOL3, BASE, EMBEDDER, RANKER) or Path(name).is_absolute():
+    if name in (SMOL, SMOL3, SMOL_VLM, BASE, EMBEDDER, RANKER) or Path(name).is_absolute():
         return name
     with tarfile.open(SHARED / "models" / f"{name}.tar.xz") as archive:
         archive.extractall(scratch(), filter="data")

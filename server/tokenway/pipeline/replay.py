@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 from cachetools import TTLCache
 
 from tokenway.core.conversation import Conversation, Image, Message, ToolCall
+from tokenway.core.errors import InvalidRequest
 from tokenway.core.events import Answer
 from tokenway.formats.model_format import ModelFormat
 from tokenway.templates.history import lift_inline_thought
 from tokenway.tokens.encoder import Ids, to_ids
-from tokenway.tokens.marks import MESSAGE, THOUGHT, enclose
+from tokenway.tokens.marks import BEFORE_TURN, MESSAGE, THOUGHT, enclose
 from tokenway.tokens.patterns import any_of
 
 _EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*\Z")
@@ -97,6 +98,17 @@ class Replay:
             model.vocabulary.decode([id]) for id in model.stop_ids & model.vocabulary.control_ids
         ]
         self._turn_end = re.compile(any_of([*ends, *model.template.value.turn_ends]))
+        self._closers = self._find_closers()
+
+    def _find_closers(self) -> frozenset[int]:
+        """The stop ids that only end a turn. Others also open the next, by saying whose it is."""
+        messages = (Message("user", ("a",)), Message("assistant", (THOUGHT,)))
+        try:
+            text = self._model.write_guarded(Conversation(messages, add_generation_prompt=False))
+        except InvalidRequest:
+            return self._model.stop_ids
+        ends = self._turn_end.findall(text.rpartition(THOUGHT)[2])
+        return self._model.stop_ids & {self._model.vocabulary.controls[end] for end in ends}
 
     def build(self, conversation: Conversation, owner: str, *, append_only: bool) -> Built:
         model, messages = self._model, conversation.messages
@@ -167,9 +179,11 @@ class Replay:
         text = model.write_guarded(
             replace(guarded, messages=_marked(guarded.messages, record.turns))
         )
+        earliest = max(text.find(BEFORE_TURN), 0)
+        text = text.replace(BEFORE_TURN, "")
         is_last = origin.position == len(guarded.messages) - 1
         following = len(text) if is_last else text.find(MESSAGE)
-        ends = list(self._turn_end.finditer(text, 0, max(following, 0)))
+        ends = list(self._turn_end.finditer(text, earliest, max(following, 0)))
         if not ends:
             return None
         end = ends[-1]
@@ -187,7 +201,9 @@ class Replay:
         if not (is_kept or append_only):
             return None
         written_end = model.vocabulary.controls[end[0]]
-        keeps_stop = record.stop_id is not None and written_end in model.stop_ids
+        keeps_stop = record.stop_id is not None and (
+            written_end == record.stop_id or written_end in self._closers
+        )
         ids = record.ids + to_ids([record.stop_id or 0 if keeps_stop else written_end])
         # With its end token in front, the rest is encoded just as it is in a whole prompt.
         ids += model.encoder.encode(text[end.start() :].replace(MESSAGE, ""), at_start=False)[1:]
@@ -214,6 +230,12 @@ def _marked(messages: Sequence[Message], turns: Sequence[_Turn]) -> tuple[Messag
         calls = tuple(ToolCall(call.id, call.name, "{}", {}) for call in message.calls)
         thought = THOUGHT if turn.has_thought else None
         marked[turn.position] = Message("assistant", (message.text("").strip(),), thought, calls)
+    for position in reversed(range(turns[-1].position)):
+        message = messages[position]
+        if message.role != "assistant" and message.text().strip():
+            parts = [enclose(p, BEFORE_TURN) if isinstance(p, str) else p for p in message.parts]
+            marked[position] = replace(message, parts=tuple(parts))
+            break
     for position in range(turns[-1].position + 1, len(messages)):
         message = messages[position]
         if message.role != "assistant":

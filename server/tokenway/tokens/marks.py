@@ -17,6 +17,8 @@ THOUGHT = "\udffb"
 """Stands in for a replayed turn's reasoning, to see whether the template keeps it."""
 MESSAGE = "\udffa"
 """Where a message starts, to see where the turn before it ends."""
+BEFORE_TURN = "\udff8"
+"""In the last message before a replayed turn, whose end can only come later."""
 OWN = "\udff9"
 """Inside a control string that stands in a Jinja template's source."""
 
