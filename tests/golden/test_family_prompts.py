@@ -10,9 +10,8 @@ from functools import cache
 import pytest
 
 import tokenway
-from tests.support.byte_models import byte_model
+from tests.support import families
 from tests.support.markers import PLACES
-from tests.support.models import SHARED
 from tests.support.requests import assistant, call, result, user
 from tokenway.core.adjustments import Adjustments
 from tokenway.offline import ChatFormat
@@ -23,33 +22,10 @@ from tokenway.tokens.encoder import to_ids
 
 pytestmark = pytest.mark.golden
 
-FAMILIES = SHARED / "families"
-NAMES = sorted(spec.parent.name for spec in FAMILIES.glob("*/spec.json")) or ["missing"]
 
-
-@cache
-def added_tokens(name):
-    (path,) = (*FAMILIES.glob(f"models/{name}.tar.xz"), *SHARED.glob(f"models/{name}.tar.xz"))
-    with tarfile.open(path) as archive:
-        tokenizer = json.load(archive.extractfile(f"{name}/tokenizer.json"))
-    return {token["content"]: token["special"] for token in tokenizer["added_tokens"]}
-
-
-@pytest.fixture(scope="module", params=NAMES)
+@pytest.fixture(scope="module", params=families.NAMES)
 def family(request):
-    folder = FAMILIES / request.param
-    spec = json.loads((folder / "spec.json").read_bytes())
-    tokens = spec.get("control_tokens") or added_tokens(spec["tokenizer"])
-    template = folder / "chat_template.jinja"
-    model = byte_model(
-        {spec.get("rename", {}).get(text, text): special for text, special in tokens.items()},
-        template.read_text("utf-8") if template.exists() else None,
-        bos=spec["bos_token"],
-        stops=[spec["eos_token"], *spec["stop_tokens"]],
-        config=spec.get("config"),
-    )
-    outputs = (folder / "outputs.jsonl").read_bytes().splitlines()
-    return model, list(map(json.loads, outputs))
+    return families.on_bytes(request.param), families.cases(request.param, "outputs")
 
 
 def test_typed_markers_stay_text(family):

@@ -51,15 +51,16 @@ def test_the_makers_models_are_recognised(name):
         "meta-llama-Llama-3.3-70B-Instruct": "llama3_json",
         "Mistral-Small-3.2-24B-Instruct-2506": "mistral",
         "mistralai-Mistral-Nemo-Instruct-2407": "mistral",
-        "GLM-4.6": "none",
-        "MiniMax-M2": "none",
+        "GLM-4.6": "glm47",
+        "MiniMax-M2": "minimax_m2",
+        "meetkai-functionary-medium-v3.2": "inferred",
         "gemma3": "none",
     }.items(),
 )
 def test_the_call_format_is_found_from_the_template_alone(template, parser):
     path = str(GOLDEN / "templates" / f"{template}.jinja")
-    chosen = detect.choose_template(models.files("llama-3.1"), path).value
-    assert detect.choose_tool_parser(chosen, None).name == parser
+    model = models.model("llama-3.1", chat_template=path)
+    assert (model.calls.name, model.parsers.misreads_calls) == (parser, False)
 
 
 @pytest.mark.parametrize("place", PLACES)

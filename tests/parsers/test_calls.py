@@ -3,8 +3,10 @@ import json
 import pytest
 
 from tests.support import models
+from tests.support.formats import SAMPLES
 from tests.support.parsing import calls, parse
 from tests.support.requests import WEATHER, WHOLE_CALLS, dsml, hermes, tool, xml
+from tokenway.formats.registries import REASONING_PARSERS, TOOL_PARSERS
 
 TOOLS = {"tools": [WEATHER, tool("ls")]}
 PARIS = ("get_weather", '{"city": "Paris"}')
@@ -178,3 +180,19 @@ def test_without_parallel_calls_the_turn_ends_after_the_first():
 
 def test_stop_strings_never_cut_arguments():
     assert calls(parse("qwen", WHOLE_CALLS["qwen"], stop=["Paris", '"'], **TOOLS)) == [PARIS]
+
+
+def test_every_built_in_parser_has_a_literal_output():
+    """Harmony's is code, and has its own tests."""
+    pinned = {TOOL_PARSERS[name] for name in [*SAMPLES, "openai"]}
+    assert [name for name in TOOL_PARSERS if TOOL_PARSERS[name] not in pinned] == []
+    names = [sample.reasoning_parser for sample in SAMPLES.values()]
+    pinned = {REASONING_PARSERS[name] for name in [*names, "openai_gptoss"]}
+    assert [name for name in REASONING_PARSERS if REASONING_PARSERS[name] not in pinned] == []
+
+
+@pytest.mark.parametrize("body", ['"args": {"x": 1}, "name": "ls"', '"name": "ls", "args": {"x": 1}'])
+def test_a_member_that_no_call_has_is_kept_and_flagged(body):
+    reply = parse("qwen", f"<tool_call>{{{body}}}</tool_call>", **TOOLS)
+    assert (reply.content, calls(reply)) == ('"args": {"x": 1}', [("ls", "{}")])
+    assert reply.malformed == ["tool_call"]

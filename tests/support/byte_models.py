@@ -10,8 +10,8 @@ from tokenway.tokens.files import ModelFiles
 from tokenway.tokens.vocabulary import Vocabulary
 
 
-def byte_model(controls, template=None, *, bos=None, stops=("</s>",), config=None):
-    """`controls` are words, or a mapping of each to whether it is special."""
+def byte_model(controls, template=None, *, bos=None, stops=("</s>",), config=None, **options):
+    """`controls` are words, or a mapping of each to whether it is special. Options are flags."""
     flags = dict.fromkeys(controls.split(), True) if isinstance(controls, str) else controls
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(BPE({byte: id for id, byte in enumerate(alphabet)}, []))
@@ -28,8 +28,9 @@ def byte_model(controls, template=None, *, bos=None, stops=("</s>",), config=Non
         special_tokens={"eos_token": stops[0]} | ({"bos_token": bos} if bos else {}),
         asks_for_bos=False,
         templates={"default": template} if template else {},
+        response_template=options.pop("response_template", None),
     )
-    return ModelFormat(FormatSettings(model=files.name), files)
+    return ModelFormat(FormatSettings(model=files.name, **options), files)
 
 
 def render(model, *messages, strict=False, **fields):

@@ -123,9 +123,19 @@ def write_family(path, family):
     return path
 
 
+def write_tokenizer(files):
+    path = Path(tempfile.mkdtemp(dir=scratch()))
+    files.vocabulary.tokenizer.save(str(path / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **files.special_tokens}
+    (path / "tokenizer_config.json").write_text(json.dumps(config))
+    return str(path)
+
+
 @cache
 def folder(name):
     """A family's folder, a maker's from ../shared, or else the name as it is."""
+    if isinstance(name, ModelFormat):
+        return write_tokenizer(name.files)
     if name in FAMILIES:
         return str(write_family(scratch() / name, FAMILIES[name]))
     if name in (SMOL, SMOL3, SMOL_VLM, BASE, EMBEDDER, RANKER) or Path(name).is_absolute():
@@ -137,11 +147,14 @@ def folder(name):
 
 @cache
 def files(name):
-    return read_model_files(folder(name))
+    return name.files if isinstance(name, ModelFormat) else read_model_files(folder(name))
 
 
 @cache
 def model(name, **options):
+    """Here and throughout the tests, a loaded format can stand for its name."""
+    if isinstance(name, ModelFormat) and not options:
+        return name
     return ModelFormat(FormatSettings(model=folder(name), **options), files(name))
 
 

@@ -1,6 +1,7 @@
 """Random walks under the token masks that an engine's grammar library gives."""
 
 import json
+import re
 from functools import cache
 from types import SimpleNamespace
 
@@ -16,6 +17,8 @@ from tokenway.engines.transformers.lark import Matchers
 from tokenway.engines.xgrammar.structural_tag import structural_tag
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import constraint_of
+from tokenway.parsers.declared_calls import call_formats
+from tokenway.parsers.declared_reasoning import reasoning_format
 from tokenway.protocols.chat.convert import to_task
 from tokenway.protocols.chat.request import ChatBody
 
@@ -93,6 +96,18 @@ def token_kinds(family):
     return controls, ends, markup, np.array([bool(text) for text in texts])
 
 
+@cache
+def closers_of(family):
+    """What closes a thought, an answer or a raw string, which chance alone would not find."""
+    model = models.model(family)
+    texts = {text for text in ("</think>", "<|end|>") if text in model.vocabulary}
+    patterns = [form.argument for form in call_formats(model.calls.value)]
+    if form := reasoning_format(model.reasoning.value):
+        patterns += [form.thought, form.answer, "{content}" + form.separator, form.ending]
+    texts |= {re.split(r"\{(?:value|reasoning|content)\}", text)[-1].rstrip() for text in patterns}
+    return [models.encode(family, text) for text in sorted(texts) if text] or [[]]
+
+
 def start(family, **fields):
     model = models.model(family)
     task = to_task(
@@ -109,12 +124,7 @@ def walk(masks_of, family, seed, *, budget=None, **fields):
     reader, constraint = start(family, **fields)
     masks = masks_of(family, reader.parser.grammar(constraint))
     controls, ends, markup, any_text = token_kinds(family)
-    # What closes a thought or a raw string, which chance alone would not find.
-    closers = [
-        models.encode(family, text)
-        for text in ("</think>", "<|end|>", "\n</parameter>", "</｜DSML｜parameter>")
-        if text in model.vocabulary or "parameter" in text
-    ]
+    closers = closers_of(family)
     planned = []
     while len(reader.token_ids) < LONGEST_WALK:
         allowed = masks.allowed() & any_text

@@ -20,6 +20,7 @@ class CallStart:
     index: int
     id: str
     name: str
+    written_id: str | None = None
 
 
 @dataclass(slots=True)
@@ -49,6 +50,8 @@ class Call:
     id: str
     name: str
     arguments: str
+    written_id: str | None = None
+    """The id that the model wrote, in formats that have one. It need not be unique."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,5 +80,5 @@ def fold(events: Iterable[Event]) -> Answer:
     return Answer(
         "".join(reasoning) or None,
         "".join(content) or None,
-        [Call(start.id, start.name, "".join(arguments)) for start, arguments in calls],
+        [Call(start.id, start.name, "".join(text), start.written_id) for start, text in calls],
     )

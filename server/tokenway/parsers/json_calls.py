@@ -13,7 +13,7 @@ class CallKeys(NamedTuple):
 
     name: str = "name"
     arguments: tuple[str, ...] = ("arguments", "parameters")
-    others: tuple[str, ...] = ("type",)
+    others: tuple[str, ...] = ("type", "id")
 
 
 USUAL_KEYS = CallKeys()
@@ -32,28 +32,46 @@ class JsonToolParser(ToolParser):
         """
         name: str | None = None
         early_arguments, known = "", (keys.name, *keys.arguments, *keys.others)
+        early_strays: list[str] = []
         while (yield from self.expect('"', "}")) != "}":
             key, _ = yield from self.read_name('"')
             yield from self.expect(":")
-            if key in keys.arguments and name is not None and not self.in_call:
-                self.start_call(name)
+            is_arguments = key in keys.arguments and not (self.in_call or early_arguments)
+            if is_arguments and name is not None:
+                self._start_with(name, early_strays)
                 yield from self.json_arguments()
+            elif is_arguments:
+                early_arguments = yield from self._whole_value()
             elif unmarked and not self.in_call and key not in known:
                 raise Malformed
             elif key == keys.name and name is None:
                 name = self._string((yield from self._whole_value()))
                 if unmarked and name not in self.tools:
                     raise Malformed
+            elif key in keys.others:
+                yield from self._whole_value()
+            elif self.in_call:
+                self._keep_stray(f'"{key}": ')
+                yield from self._value(self._keep_stray)
             else:
-                value = yield from self._whole_value()
-                early_arguments = value if key in keys.arguments else early_arguments
+                early_strays += [f'"{key}": ', (yield from self._whole_value())]
             if (yield from self.expect(",", "}")) == "}":
                 break
         if not self.in_call:
             early_arguments = self._unwrapped(early_arguments)
-            self.start_call(name or "")
+            self._start_with(name or "", early_strays)
             self.arguments(early_arguments)
         self.end_call()
+
+    def _start_with(self, name: str, strays: list[str]) -> None:
+        self.start_call(name)
+        for text in strays:
+            self._keep_stray(text)
+
+    def _keep_stray(self, text: str) -> None:
+        """A member that no call has is kept as content."""
+        self.out.flag("tool_call")
+        self._stray.append(text)
 
     def json_arguments(self) -> Reading[None]:
         if (yield from self.peek()) == "{":

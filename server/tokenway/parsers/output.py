@@ -45,6 +45,8 @@ class Output:
         self.malformed: list[str] = []
         self.closed = False
         """A stop string or a call too many has ended the turn."""
+        self.written_id: str | None = None
+        """What the model wrote as the id of the call that is about to start."""
         self._keep_special = keep_special
         self._one_call = one_call
         self._thought_edges: _Edges | None = None
@@ -89,9 +91,11 @@ class Output:
             self.closed = True
         if not self.closed:
             name = self.vocabulary.from_symbols(name, keep_special=False)
-            self.events.append(CallStart(self.calls, f"call_{secrets.token_hex(12)}", name))
+            # Every protocol and client takes such an id, and it never comes twice.
+            id = f"call_{secrets.token_hex(12)}"
+            self.events.append(CallStart(self.calls, id, name, self.written_id))
             self.calls += 1
-        self._gap, self._has_arguments = "", False
+        self._gap, self._has_arguments, self.written_id = "", False, None
 
     def arguments(self, text: str) -> None:
         if not text or self.closed:

@@ -19,6 +19,7 @@ from tokenway.core.conversation import Conversation, Image, Message, ToolCall
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.events import Answer
 from tokenway.formats.model_format import ModelFormat
+from tokenway.pipeline.written_ids import restore_ids
 from tokenway.templates.history import lift_inline_thought
 from tokenway.tokens.encoder import Ids, to_ids
 from tokenway.tokens.marks import BEFORE_TURN, MESSAGE, THOUGHT, enclose
@@ -45,6 +46,7 @@ class _Turn(NamedTuple):
     position: int
     has_thought: bool
     reasoning: bytes
+    written_ids: tuple[str | None, ...]
 
     def is_unedited(self, messages: Sequence[Message]) -> bool:
         sent = (lift_inline_thought(messages[self.position]).reasoning or "").strip()
@@ -135,7 +137,8 @@ class Replay:
         stop_id = sampled[-1] if sampled and sampled[-1] in self._model.stop_ids else None
         body = sampled if stop_id is None else sampled[:-1]
         reasoning = _digest((answer.reasoning or "").strip())
-        turn = _Turn(origin.position, has_thought or bool(origin.opener), reasoning)
+        written_ids = tuple(call.written_id for call in answer.tool_calls)
+        turn = _Turn(origin.position, has_thought or bool(origin.opener), reasoning, written_ids)
         call_ids = frozenset(call.id for call in answer.tool_calls)
         record = _Record(origin, (*origin.turns, turn), prompt + body, len(body), stop_id, call_ids)
         calls = tuple(ToolCall.parse(c.id, c.name, c.arguments) for c in answer.tool_calls)
@@ -230,14 +233,15 @@ def _marked(messages: Sequence[Message], turns: Sequence[_Turn]) -> tuple[Messag
         calls = tuple(ToolCall(call.id, call.name, "{}", {}) for call in message.calls)
         thought = THOUGHT if turn.has_thought else None
         marked[turn.position] = Message("assistant", (message.text("").strip(),), thought, calls)
+        restore_ids(marked, turn.position, turn.written_ids)
     for position in reversed(range(turns[-1].position)):
-        message = messages[position]
+        message = marked[position]
         if message.role != "assistant" and message.text().strip():
             parts = [enclose(p, BEFORE_TURN) if isinstance(p, str) else p for p in message.parts]
             marked[position] = replace(message, parts=tuple(parts))
             break
     for position in range(turns[-1].position + 1, len(messages)):
-        message = messages[position]
+        message = marked[position]
         if message.role != "assistant":
             parts = [
                 enclose(p, MESSAGE) if isinstance(p, str) else p for p in message.parts or ("",)

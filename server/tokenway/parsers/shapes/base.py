@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from tokenway.core.grammar import Grammar, Many, Rule, maybe, one_of, series
 from tokenway.parsers.constraint import Constraint, Signature
@@ -13,6 +13,8 @@ from tokenway.parsers.scanner import Malformed, Reading
 from tokenway.parsers.value_grammars import Schemas
 
 _TAG = re.compile(r"[<\[].*[^\w\s]")
+_ID = re.compile(r"\{id\}|[\w.:-]*\{name\}[.:_-]\{index\}")
+_PLAIN_ID = re.compile(r"[\w.:-]+")
 _SHORTEST_OPENER = 3
 
 
@@ -28,6 +30,7 @@ class Shape(ABC):
         if form.shape in ("json-array", "literal"):  # A list's brackets are tags of their own.
             opening, closing = re.sub(r"\[\s*$", "\n[", opening), re.sub(r"^\s*\]", "]\n", closing)
         self._opening, self._closing = tags(opening), tags(closing)
+        self._id = found[0] if (found := _ID.search(before)) else ""
         self._separators = tags(form.separator)
         self._starts = self.head.first_tags[:1] if self.head.steps else list(starts)
         first = [*self._opening, *self._starts, ""][0]
@@ -62,6 +65,7 @@ class Shape(ABC):
             name = found.get("{name}", parser.recipient or "")
             if name and not is_sure and name not in parser.tools:
                 raise Malformed
+            parser.out.written_id = self._written_id(found)
             yield from self.read_body(parser, name, is_sure=is_sure)
             if self.form.use == "report":
                 parser.out.flag("tool_call")
@@ -73,6 +77,10 @@ class Shape(ABC):
             is_sure = is_sure or bool(self._closing)
             if not (yield from self._is_another_call(parser)):
                 return
+
+    def _written_id(self, found: Mapping[str, str]) -> str | None:
+        parts = [found.get(part, part).strip() for part in PLACEHOLDER.split(self._id)]
+        return text if _PLAIN_ID.fullmatch(text := "".join(parts)) else None
 
     def _is_another_call(self, parser: JsonToolParser) -> Reading[bool]:
         is_separated = False

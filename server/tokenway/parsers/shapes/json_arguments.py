@@ -64,7 +64,8 @@ class JsonObject(Shape):
         """None if the name is itself the key."""
         if "{name}" in keys:
             arguments = (keys[str(_ARGUMENTS)], *USUAL_KEYS.arguments)
-            self._keys = CallKeys(keys["{name}"], arguments, (*fields, *USUAL_KEYS.others))
+            others = (key for key in fields if key not in (keys["{name}"], *arguments))
+            self._keys = CallKeys(keys["{name}"], arguments, (*others, *USUAL_KEYS.others))
 
     def read_body(self, parser: JsonToolParser, name: str, *, is_sure: bool) -> Reading[None]:
         yield from parser.expect("{")
