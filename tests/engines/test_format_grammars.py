@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import families, formats, models
-from tests.support.requests import WEATHER, schema_format, tool
+from tests.support.requests import THINK, WEATHER, schema_format, tool
 from tests.support.walks import LlguidanceMasks, VllmMasks, assert_valid, start, walk
 
 FORM = tool(
@@ -72,7 +72,7 @@ def test_a_strict_grammar_takes_every_reference_output(masks, name):
 
 @BOTH
 def test_whatever_is_sampled_under_a_grammar_is_what_was_asked_for(masks, model):
-    think = {"reasoning_effort": "high"} if model.can_think else {}
+    think = THINK if model.can_think else {}
     for seed, budget in enumerate((None, 2)):
         fields = schema_format(SCHEMAS["write"]) | think
         answer, finish = walk(masks, model, seed, budget=budget, **fields)

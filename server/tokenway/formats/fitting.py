@@ -1,12 +1,15 @@
-"""Gives a declaration the white space of a model's own template.
+"""Fits a declaration to one model, since models of one format differ in small ways."""
 
-Models of one format differ in their line breaks, and what we write or demand for a model should be
-what it was trained on.
-"""
-
+import re
+from collections.abc import Collection
+from contextlib import suppress
 from typing import TypeVar
 
+from tokenway.formats.read_back import Calls, Reasoning
 from tokenway.parsers.declarations import CallFormat, ReasoningFormat
+from tokenway.parsers.declared_calls import call_formats, call_parser
+from tokenway.parsers.declared_reasoning import reasoning_format, reasoning_parser
+from tokenway.tokens.patterns import any_of
 
 Form = TypeVar("Form", CallFormat, ReasoningFormat)
 _PATTERNS = {
@@ -16,7 +19,7 @@ _PATTERNS = {
 
 
 def respaced(declared: Form, inferred: Form | None) -> Form:
-    """Unchanged unless the two differ in nothing but white space."""
+    """With the template's white space, which a model was trained on, if only that differs."""
     if inferred is None:
         return declared
     patterns = {field: getattr(inferred, field) for field in _PATTERNS[type(declared)]}
@@ -26,3 +29,23 @@ def respaced(declared: Form, inferred: Form | None) -> Form:
     if isinstance(inferred, CallFormat) and inferred.lead:
         patterns["lead"] = inferred.lead
     return declared.but(**patterns)
+
+
+def _up_to_stop(form: Form, stops: Collection[str]) -> Form:
+    """A last tag that is a stop token never reaches a parser, and no grammar may demand it."""
+    ending = re.compile(rf"{any_of(stops)}\s*\Z")
+    for field in ("block", "call") if isinstance(form, CallFormat) else ("answer", "ending"):
+        with suppress(ValueError):
+            form = form.but(**{field: ending.sub("", getattr(form, field))})
+    return form
+
+
+def reasoning_up_to_stop(parser: Reasoning, stops: Collection[str]) -> Reasoning:
+    form = reasoning_format(parser)
+    return reasoning_parser(cut) if form and (cut := _up_to_stop(form, stops)) != form else parser
+
+
+def calls_up_to_stop(parser: Calls | None, stops: Collection[str]) -> Calls | None:
+    forms = call_formats(parser)
+    cut = tuple(_up_to_stop(form, stops) for form in forms)
+    return parser if cut == forms else call_parser(*cut)

@@ -6,6 +6,7 @@ from pathlib import Path
 from tokenway.config.settings import FormatSettings
 from tokenway.core.errors import SetupError
 from tokenway.formats.detect import Choice
+from tokenway.formats.fitting import calls_up_to_stop, reasoning_up_to_stop
 from tokenway.formats.format_file import Declared, read_format_file
 from tokenway.formats.parser_choice import INFERRED, CallChooser, ReasoningChooser
 from tokenway.formats.read_back import (
@@ -35,18 +36,20 @@ class Parsers:
         }
         for flag in filter(flags.get, flags):
             raise SetupError(f"{file} declares what {flag} names. Leave one of them out.")
-        self.reasoning: Choice[Reasoning] = (
+        chosen = (
             Choice(declared.reasoning, str(file), _FROM_FILE)
             if declared.reasoning
             else ReasoningChooser(turns).choose(settings.reasoning_parser)
         )
-        reasoning = self.reasoning.value
-        self.calls: Choice[Calls | None] = (
+        reasoning = reasoning_up_to_stop(chosen.value, stops)
+        self.reasoning = chosen._replace(value=reasoning)
+        chosen_calls: Choice[Calls | None] = (
             Choice(declared.calls, str(file), _FROM_FILE)
             if declared.calls
             else CallChooser(turns, reasoning).choose(settings.tool_call_parser)
         )
-        calls = self.calls.value
+        calls = calls_up_to_stop(chosen_calls.value, stops)
+        self.calls = chosen_calls._replace(value=calls)
         needed = calls.reasoning_parser if calls else None
         if needed and not issubclass(reasoning, REASONING_PARSERS[needed]):
             raise SetupError(

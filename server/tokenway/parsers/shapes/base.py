@@ -113,7 +113,8 @@ class Shape(ABC):
         form, opener = self.form, self.opener or ""
         opening, closing = form.block.split("{calls}")
         start, rest = self._call_grammar(constraint)
-        more = Many(series(form.separator, start, rest))
+        # As one text, since llguidance cannot go back from a closing tag that starts alike.
+        more = Many(series(form.separator + start, rest))
         return series(
             (opening + start).lstrip().removeprefix(opener),
             rest,
