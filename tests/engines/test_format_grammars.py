@@ -20,7 +20,9 @@ FORM = tool(
         "required": ["near"],
     },
 )
-TOOLS = [FORM, WEATHER, tool("ls")]
+CLOSED = tool("ls")
+CLOSED["function"]["parameters"]["additionalProperties"] = False
+TOOLS = [FORM, WEATHER, CLOSED]
 SCHEMAS = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
 BOTH = pytest.mark.parametrize(
     "masks", [LlguidanceMasks, pytest.param(VllmMasks, marks=pytest.mark.vllm)]

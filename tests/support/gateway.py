@@ -138,7 +138,7 @@ def in_thread(family, **options):
     flags = {"model": models.folder(family), "served_model_name": NAME, "port": 0, **options}
     config = Sources(flags).load()
     (settings,) = config.models
-    formats = ("chat_template", "reasoning_parser", "tool_call_parser", "runner")
+    formats = ("chat_template", "reasoning_parser", "tool_call_parser", "format_file", "runner")
     model = models.model(family, **{name: options[name] for name in formats if name in options})
     engine = (Pool if settings.upstream else ScriptedEngine)(settings, model)
     gateway = gateway_around(engine, config)

@@ -58,6 +58,12 @@ def _declared(content: Any) -> Declared:
 def _form(kind: type[Form], fields: Any, where: str, build: Callable[[Form], object]) -> Form:
     if not isinstance(fields, dict):
         raise ValueError(f"`{where}` must be a mapping of fields")
+    for name, text in fields.items():
+        # Either would be taken as a part of the markup, which then never matches.
+        if isinstance(text, str) and "\\n" in text:
+            raise ValueError(f"`{where}.{name}` needs double quotes, for \\n to be a line break")
+        if isinstance(text, str) and text.startswith(("“", "„", "‘")):
+            raise ValueError(f"`{where}.{name}` is in curly quotes; use straight ones")
     try:
         form = kind.model_validate(fields)
         build(form)

@@ -8,6 +8,7 @@ from tokenway.core.errors import SetupError
 from tokenway.formats.detect import Choice
 from tokenway.formats.fitting import calls_up_to_stop, reasoning_up_to_stop
 from tokenway.formats.format_file import Declared, read_format_file
+from tokenway.formats.inference.response_template import THOUGHT_FIELDS
 from tokenway.formats.parser_choice import INFERRED, CallChooser, ReasoningChooser
 from tokenway.formats.read_back import (
     Calls,
@@ -19,6 +20,7 @@ from tokenway.formats.read_back import (
 )
 from tokenway.formats.registries import REASONING_PARSERS
 from tokenway.formats.turns import Turns
+from tokenway.schemas.lookup import as_object
 from tokenway.templates.base import Template
 
 _FROM_FILE = "--format-file declares it"
@@ -64,6 +66,11 @@ class Parsers:
             settings.tool_call_parser != "none"
             and turns.call is not None
             and not (calls and reads_calls(turns, reasoning, calls))
+        )
+        fields = as_object(as_object(template.files.response_template).get("fields"))
+        self.ignores_response_template = bool(
+            ("tool_calls" in fields and not (calls or settings.tool_call_parser))
+            or (fields.keys() & THOUGHT_FIELDS and not (reasoning.reasons or is_raw))
         )
         self.misses_call_after_text = bool(
             calls

@@ -78,6 +78,8 @@ def _unread(model: ModelFormat) -> list[str]:
             f"The reasoning parser {model.reasoning.name} does not read back the template's "
             f"answers exactly, so replies may hold markup. {advice}"
         )
+    if parsers.ignores_response_template:
+        found.append("Not all of the tokenizer's response_template can be followed. " + advice)
     if model.calls.value is None:
         cause = "The template writes calls that cannot be read back"
         found.append(

@@ -16,7 +16,7 @@ TypeName = Literal["string", "number", "boolean", "null", "array", "object", "ot
 
 
 class _Declaration(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", str_max_length=1000)
 
     def but(self, **changes: object) -> Self:
         """A copy with other values, which are checked as usual."""

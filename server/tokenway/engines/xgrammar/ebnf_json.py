@@ -57,9 +57,15 @@ class JsonRules:
         return f'"," {self._space}'
 
     @cached_property
+    def _any_escape(self) -> str:
+        """Without `\\/` where a control string starts with a slash, which it could go on as."""
+        is_risky = "/" in self._rules.control_starts
+        return self._regex(_ESCAPE.replace("/", "") if is_risky else _ESCAPE)
+
+    @cached_property
     def _rest_of_string(self) -> str:
         text = self._rules.text(_NEEDS_ESCAPE)
-        return self._rules.define(f"{text} ({self._regex(_ESCAPE)} {text})* {_QUOTE}")
+        return self._rules.define(f"{text} ({self._any_escape} {text})* {_QUOTE}")
 
     @cached_property
     def _anything(self) -> str:
@@ -116,7 +122,7 @@ class JsonRules:
             return rules.define(f"{rules.run(_UNESCAPED, fewest, node['maxLength'])} {_QUOTE}")
         if not fewest:
             return self._rest_of_string
-        first = either([rules.harmless_start(_UNESCAPED), self._regex(_ESCAPE)])
+        first = either([rules.harmless_start(_UNESCAPED), self._any_escape])
         more = rules.define(rules.run(_UNESCAPED, fewest - 1, fewest - 1))
         return rules.define(f"{first} {more} {self._rest_of_string}")
 

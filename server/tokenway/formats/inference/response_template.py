@@ -13,7 +13,7 @@ from typing import Any
 from tokenway.core.conversation import Json
 from tokenway.schemas.lookup import as_object
 
-_THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _SOURCE = re.compile(r"\{([\w.]+)\}")
 
 
@@ -64,7 +64,7 @@ def reasoning_guesses(spec: Json, stops: list[str]) -> Iterator[Json]:
     fields = spec["fields"]
     answer = fields.get("content", {})
     found = {"answer": f"{_mark(answer, 'open', stops)}{{content}}{_mark(answer, 'close', stops)}"}
-    for thought in (fields[name] for name in _THOUGHT_FIELDS if name in fields):
+    for thought in (fields[name] for name in THOUGHT_FIELDS if name in fields):
         opening, closing = (_mark(thought, side, stops) for side in ("open", "close"))
         # A pattern may leave the opening tag to the prompt.
         found["thought"] = f"{opening or closing.replace('/', '')}{{reasoning}}{closing}"
