@@ -1,6 +1,7 @@
 """../shared/families/run.py, with the makers' tokenizers and with no declaration at all."""
 
 import json
+from functools import lru_cache
 from types import SimpleNamespace
 
 import pytest
@@ -19,12 +20,14 @@ NEED_A_DECLARATION = {
     "llama-4": "its template writes past calls otherwise than the model does",
     "smollm3": "its template writes no calls",
 }
+last_vocabulary = lru_cache(1)(vocabulary_of)
+"""Neighbours share a tokenizer."""
 
 
 def read_in_this_process(name, *_):
     """Thirty processes would each take seconds to import transformers."""
     facts, source = export.export(name, None, False, name, None)
-    return ModelFiles(name, vocabulary_of(source.encode()), **json.loads(json.dumps(facts)))
+    return ModelFiles(name, last_vocabulary(source.encode()), **json.loads(json.dumps(facts)))
 
 
 @pytest.mark.parametrize("name", families.NAMES)

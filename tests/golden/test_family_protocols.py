@@ -61,8 +61,7 @@ def test_all_three_protocols_give_the_reference_reply(served):
     options = THINK if wanted["reasoning"] else {}
     reply = client.ok("/v1/responses", **as_responses(*conversation), **options)
     assert from_responses(reply) == expected
-    thinking = {"thinking": {"type": "adaptive"}} if options else {}
-    reply = client.ok("/v1/messages", **as_messages(*conversation), **thinking)
+    reply = client.ok("/v1/messages", **as_messages(*conversation), **options)
     assert from_messages(reply) == expected
 
 
@@ -83,7 +82,7 @@ def test_a_thought_is_closed_at_its_budget_as_the_model_would_close_it(served):
     assert closing.strip()
     assert rest.startswith(closing.rstrip("\n"))
 
-    client.engine.play(opening + thought * 9, rest.removeprefix(closing))
+    client.engine.play(opening + thought * 9, rest.removeprefix(closing.rstrip("\n")))
     got = answer(client, **request, thinking_token_budget=6)
     names = [call["name"] for call in case["expect"]["tool_calls"]]
     assert (got["reasoning"], got["content"]) == (kept, case["expect"]["content"])

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 PLACEHOLDER = re.compile(
     r"(\{(?:calls|name|id|index|arguments|key|type|value|reasoning|content)\})"
 )
+_TOUCHING = re.compile(r"(?:\{(?:name|id|index|key|type)\}){2}")
 Shape = Literal["json-object", "json-array", "name-then-json", "tagged", "literal", "nested-tags"]
 TypeName = Literal["string", "number", "boolean", "null", "array", "object", "other"]
 
@@ -29,6 +30,8 @@ class _Declaration(BaseModel):
             if word not in (*needed, *optional):
                 allowed = ", ".join((*needed, *optional)) or "no placeholder"
                 raise ValueError(f"`{field}` cannot hold {word}; it takes {allowed}")
+        if touching := _TOUCHING.search(pattern):
+            raise ValueError(f"`{field}` needs text between the two parts of {touching[0]}")
         if not needed:
             return
         before, *rests = pattern.split(needed[-1])
@@ -71,7 +74,9 @@ class CallFormat(_Declaration):
     @model_validator(mode="after")
     def _check_patterns(self) -> Self:
         self._check("block", "{calls}")
-        if (self.shape, self.call) != ("name-then-json", "{arguments}"):  # A header has the name.
+        if self.shape in ("json-object", "json-array"):  # An object's keys come in any order.
+            self._check("call", "{arguments}", optional=("{name}", "{id}", "{index}"))
+        elif (self.shape, self.call) != ("name-then-json", "{arguments}"):  # A header has the name.
             self._check("call", "{name}", "{arguments}", optional=("{id}", "{index}"))
         self._check("separator")
         self._check("argument_separator")

@@ -55,6 +55,8 @@ class Markup:
         rest = self.steps[place + 1 :]
         if not rest:
             return dict.fromkeys(following, len(self.steps))
+        if PLACEHOLDER.fullmatch(rest[0]):
+            return dict.fromkeys(" \n", place + 1)
         is_optional = len(rest) > 1 and rest[1] in _OPTIONAL
         return {**(self._ends_of(place + 2, following) if is_optional else {}), rest[0]: place + 1}
 
@@ -71,6 +73,8 @@ class Markup:
                 place += 1
                 continue
             ends = self._ends[place]
+            if " " in ends:
+                yield from scanner.peek()
             if step == "{name}":
                 text, end = yield from self._name(scanner, ends, names)
             else:

@@ -81,7 +81,8 @@ class Tagged(Shape):
         space, tag = leading_space(end), end.lstrip()
         if "{key}" in self.closing or parser.is_control(tag):
             return [space + tag, tag]
-        following = (self.start, *self._between, *self.tail.first_tags)
+        parents = self.end_markup.first_tags[:1] if self.form.shape == "nested-tags" else []
+        following = (self.start, *self._between, *self.tail.first_tags, *parents)
         gaps = ("", " ", self.form.argument_separator)
         followed = [tag + gap + marker for gap in gaps for marker in following]
         return [f"{tag}\n", *followed, *[space + tag] * bool(space)]
