@@ -24,6 +24,7 @@ def findings(model: ModelFormat) -> dict[str, str]:
         "system text": "see below" if probes.system_problem() else "kept",
         "tools in the prompt": "yes" if probes.shows_tools() else "no",
         "images": "yes" if model.template.value.takes_images else "no",
+        "tokenizer": model.files.tokenizer_origin or "as transformers loads it",
         "encoder": model.encoder.plain.library,
     }
 
