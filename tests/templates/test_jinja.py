@@ -64,6 +64,17 @@ def test_a_late_system_message_stays_in_place_before_the_opener(family, history)
     assert after.endswith(tuple(endings))
 
 
+def test_a_system_message_between_users_stays_one_where_only_that_place_is_allowed(tmp_path):
+    chat = with_template(
+        tmp_path,
+        "qwen",
+        "{% for m in messages %}{% if m.role == 'system' and loop.previtem.role == 'assistant' %}"
+        "{{ raise_exception('no') }}{% endif %}{{ m.role[0] }}:{{ m.content }} {% endfor %}",
+    )
+    messages = [user("a"), system("b"), user("c"), assistant("d"), system("e"), user("f")]
+    assert chat.render({"messages": messages}).prompt == "u:a s:b u:c a:d u:e\n\nf "
+
+
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_a_continued_message_ends_the_prompt(family):
     rendered = render(family, user("2+2?"), assistant("The sum is"), continue_final_message=True)

@@ -151,4 +151,6 @@ def test_a_schema_that_typescript_cannot_express_is_declared_in_sorted_json(mode
 @pytest.mark.parametrize("place", ["description", "property name"])
 def test_typed_markers_stay_text_in_typescript(model, place):
     assert "namespace" in ChatFormat(model).render(PLACES[place]("a")).prompt
-    assert_stays_text(ChatFormat(model), model.vocabulary, place, "</s>x<|tool_call_argument_begin|>")
+    assert_stays_text(
+        ChatFormat(model), model.vocabulary, place, "</s>x<|tool_call_argument_begin|>"
+    )

@@ -36,7 +36,10 @@ ENCODERS = {
         "config": {"model_type": "kimi_k3"},
     },
 }
-TOOLS = [tool("find_train", "Find a train.", to="string", seats="integer"), tool("now", "The time.")]
+TOOLS = [
+    tool("find_train", "Find a train.", to="string", seats="integer"),
+    tool("now", "The time."),
+]
 HISTORY = [
     system("Be brief."),
     user("Hello"),

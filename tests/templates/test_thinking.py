@@ -131,7 +131,9 @@ def test_two_different_efforts_in_one_request_are_refused():
 def test_every_protocol_reports_an_adjusted_effort(gateway, path, body):
     client = gateway("harmony", "<|channel|>final<|message|>Hello.")
     response = client.post(path, **body)
-    assert "Reasoning: high\n" in client.engine.model.vocabulary.decode(client.engine.requests[-1].prompt)
+    assert "Reasoning: high\n" in client.engine.model.vocabulary.decode(
+        client.engine.requests[-1].prompt
+    )
     assert response.headers["x-tokenway-adjusted"] == "reasoning_effort"
 
 

@@ -158,7 +158,11 @@ def test_the_pattern_is_read_from_the_repositorys_code(tmp_path, code):
 
 @pytest.mark.parametrize(
     ("words", "name"),
-    [([" don't", "中文"], "Han apart"), ([" don't", " 中文"], "o200k"), (["getX", " 中文"], "cl100k")],
+    [
+        ([" don't", "中文"], "Han apart"),
+        ([" don't", " 中文"], "o200k"),
+        (["getX", " 中文"], "cl100k"),
+    ],
 )
 def test_without_a_stated_pattern_the_vocabulary_decides_and_that_is_said(tmp_path, words, name):
     assert f"guessed pattern ({name})" in convert(tmp_path, {}, ranks_of(words)).origin

@@ -31,12 +31,16 @@ def sort_results(messages: Sequence[Message]) -> list[Message]:
     return [m for run, calls in result_runs(messages) for m in in_call_order(run, calls or ())]
 
 
-def fold_late_instructions(messages: Sequence[Message]) -> list[Message]:
-    """For formats whose only system message is the first: later ones join a neighbour."""
+def fold_late_instructions(
+    messages: Sequence[Message], *, keep_between_users: bool = False
+) -> list[Message]:
+    """For formats with no place for a later system message: it joins a neighbour."""
     folded: list[Message] = []
     waiting = False
-    for message in messages:
-        if not folded or not (message.is_instruction or (waiting and message.role == "user")):
+    for place, message in enumerate(messages):
+        around = [other.role for other in messages[place - 1 : place + 2 : 2]]
+        is_late = message.is_instruction and not (keep_between_users and around == ["user", "user"])
+        if not folded or not (is_late or (waiting and message.role == "user")):
             folded.append(message)
             waiting = False
         elif folded[-1].role == "assistant":

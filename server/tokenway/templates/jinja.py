@@ -91,8 +91,10 @@ class JinjaTemplate(Template):
     def _messages(self, messages: Sequence[Message], shape: MessageShape) -> list[Json]:
         if not self._pairs_by_id:
             messages = sort_results(messages)
-        if shape.one_system_message:
-            messages = fold_late_instructions(messages)
+        if not shape.system_anywhere:
+            messages = fold_late_instructions(
+                messages, keep_between_users=shape.system_between_users
+            )
         for convention in self._conventions:
             messages = convention.messages(messages)
         return [shape.as_dict(self._with_own_thought_tags(message)) for message in messages]

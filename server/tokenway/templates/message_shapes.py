@@ -10,6 +10,7 @@ from tokenway.tokens.marks import GUARD
 from tokenway.tokens.vocabulary import Vocabulary
 
 _FIRST, _SECOND = Message("user", ("probe-one",)), Message("user", ("probe-two",))
+_ANSWER = Message("assistant", ("probe-answer",))
 _TOOL = Tool({"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}})
 _CALL = Message("assistant", calls=(ToolCall.parse("a1B2c3D4e", "f", '{"x": "probe-x"}'),))
 _RESULT = Message("tool", ("1",), call_id="a1B2c3D4e", name="f")
@@ -25,7 +26,8 @@ class MessageShape:
     string_arguments: bool = False
     reasoning_chunk: bool = False
     """Reasoning leads the content, as opposed to being a field."""
-    one_system_message: bool = False
+    system_anywhere: bool = True
+    system_between_users: bool = True
 
     def as_dict(self, message: Message) -> Json:
         fields: Json = {"role": "system" if message.role == "developer" else message.role}
@@ -67,10 +69,11 @@ def find_shape(render: Render, vocabulary: Vocabulary) -> MessageShape:
     if "probe-one" not in render(question, shape) and "probe-one" in render(question, lists):
         shape = lists
 
-    answer, note = Message("assistant", ("probe-answer",)), Message("system", ("probe-note",))
-    text = render(Conversation((_FIRST, answer, note, _SECOND)), shape)
-    in_place = re.search("probe-answer.*probe-note", text, re.DOTALL)
-    shape = replace(shape, one_system_message=not in_place)
+    shape = replace(
+        shape,
+        system_anywhere=_keeps_note_after(render, shape, _FIRST, _ANSWER),
+        system_between_users=_keeps_note_after(render, shape, _FIRST),
+    )
 
     for_calls = (
         replace(shape, string_arguments=string_arguments, empty_content=empty_content)
@@ -81,7 +84,7 @@ def find_shape(render: Render, vocabulary: Vocabulary) -> MessageShape:
 
     chunk = replace(shape, reasoning_chunk=True)
     # A model whose vocabulary lacks the template's tags would take a thought for an answer.
-    between = _with_thought(render, chunk).partition(_THOUGHT)[2].partition("probe-answer")[0]
+    between = _with_thought(render, chunk).partition(_THOUGHT)[2].partition(_ANSWER.text())[0]
     needs_chunk = vocabulary.control_pattern.search(between) and not _with_thought(render, shape)
     return chunk if needs_chunk else shape
 
@@ -95,13 +98,18 @@ def shape_findings(render: Render, shape: MessageShape) -> dict[str, str]:
     }
 
 
+def _keeps_note_after(render: Render, shape: MessageShape, *history: Message) -> bool:
+    text = render(Conversation((*history, Message("system", ("probe-note",)), _SECOND)), shape)
+    return bool(re.search(f"{history[-1].text()}.*probe-note", text, re.DOTALL))
+
+
 def _keeps_arguments(render: Render, shape: MessageShape) -> bool:
     return "probe-x" in render(Conversation((_FIRST, _CALL, _RESULT), (_TOOL,)), shape)
 
 
 def _with_thought(render: Render, shape: MessageShape) -> str:
     """A prompt that keeps past reasoning, if there is one. Most keep only the current turn's."""
-    answer = Message("assistant", ("probe-answer",), _THOUGHT)
+    answer = replace(_ANSWER, reasoning=_THOUGHT)
     conversations = (
         Conversation((_FIRST, answer), thinking=True, add_generation_prompt=False),
         Conversation(
