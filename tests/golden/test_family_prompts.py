@@ -3,10 +3,6 @@
 Each family has its own control tokens here, on a vocabulary of single bytes.
 """
 
-import json
-import tarfile
-from functools import cache
-
 import pytest
 
 import tokenway
@@ -60,7 +56,7 @@ def test_a_turn_that_comes_back_without_its_reasoning_is_replayed(family):
         replay.remember(first.origin, first.ids, to_ids(sampled), reply, bool(reply.reasoning))
         sequence = [*first.ids, *sampled]
 
-        calls = [call(c.name, c.arguments, f"id{n}") for n, c in enumerate(reply.tool_calls)]
+        calls = [call(c.name, c.arguments, c.written_id or c.id) for c in reply.tool_calls]
         following = [result("ok", made["id"]) for made in calls] or [user("More")]
         bare, whole = (
             request | {"messages": [*request["messages"], turn, *following]}

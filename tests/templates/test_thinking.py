@@ -8,6 +8,7 @@ import tokenway
 from tests.support import models
 from tests.support.byte_models import byte_model, render
 from tests.support.requests import assistant, call, result, user
+from tokenway.formats.report import findings
 
 
 @cache
@@ -80,6 +81,7 @@ REFUSES = (
 )
 FALLS_BACK = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"
 FALLS_BACK_UNNAMED = "{{ 'brief' if reasoning_effort == 'low' else 'long' }}"
+FALLS_BACK_TO_OFF = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'no_think' }}"
 PRINTS = "{{ reasoning_strength or 'high' }}"
 FLAGGED = "{{ 'brief' if low_effort else 'long' }}"
 
@@ -94,6 +96,8 @@ FLAGGED = "{{ 'brief' if low_effort else 'long' }}"
         (FALLS_BACK, "medium", "high", True),
         (FALLS_BACK_UNNAMED, "high", "long", False),
         (FALLS_BACK_UNNAMED, "minimal", "brief", True),
+        (FALLS_BACK_TO_OFF, "medium", "high", True),
+        (FALLS_BACK_TO_OFF, "none", "no_think", False),
         (PRINTS, "xhigh", "xhigh", False),
         (FLAGGED, "low", "brief", False),
         (FLAGGED, "max", "long", True),
@@ -153,7 +157,7 @@ def test_what_was_found_is_reported():
         "past reasoning": "not written",
         "past arguments": "not written",
     }
-    assert models.model("r1").template.value.findings()["past arguments"] == "a JSON string"
+    assert findings(models.model("r1"))["past arguments"] == "a JSON string"
 
 
 CHUNKS = """

@@ -21,6 +21,7 @@ def findings(model: ModelFormat) -> dict[str, str]:
         "BOS": f"{model.bos.name}: {model.bos.reason}",
         "BOS written by": _bos_writer(model),
         "thinking switch": "yes" if model.switches_thinking else "no",
+        **model.template.value.findings(),
         "system text": "see below" if probes.system_problem() else "kept",
         "tools in the prompt": "yes" if probes.shows_tools() else "no",
         "images": "yes" if model.template.value.takes_images else "no",

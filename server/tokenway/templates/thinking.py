@@ -152,10 +152,12 @@ def _named_levels(name: str, words: Collection[str], render: Render) -> dict[str
     levels = [level for level, prompt in prompts.items() if prompt != fallback]
     if not levels:
         return {}
-    # The default is a level too, whether or not the template names it.
+    # The default is a level too, whether or not the template names it, unless it is not to think.
     as_fallback = [level for level in prompts if level not in levels]
     named = [level for level in as_fallback if level in words]
-    levels += named or [level for level in ("high", "medium") if level in as_fallback][:1]
+    is_off = any(word in words and render({name: word}) == fallback for word in _OFF_WORDS)
+    unnamed = [level for level in ("high", "medium") if level in as_fallback and not is_off]
+    levels += named or unnamed[:1]
     return {level: {name: level} for level in EFFORTS if level in levels}
 
 
