@@ -1,7 +1,5 @@
 """One conversation, spelled in three protocols, is one prompt."""
 
-import json
-
 import pytest
 
 from tests.support import models

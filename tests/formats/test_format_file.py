@@ -35,7 +35,9 @@ def test_what_check_prints_can_be_saved_edited_and_passed_back(tmp_path):
     saved.write_bytes(printed.replace(b"ponder", b"wonder"))
     chat = tokenway.load(models.folder("qwen"), chat_template=template, format_file=saved)
     output = "<wonder>Hm.</wonder><run><tool id='get_weather'><set id=city>Oslo</set></tool></run>"
-    reply = chat.parse({"messages": [user("Go")], "tools": [WEATHER]}, models.encode("qwen", output))
+    reply = chat.parse(
+        {"messages": [user("Go")], "tools": [WEATHER]}, models.encode("qwen", output)
+    )
     assert (reply.reasoning, json.loads(reply.tool_calls[0].arguments)) == ("Hm.", {"city": "Oslo"})
 
 

@@ -154,7 +154,10 @@ def test_a_response_template_is_followed_as_transformers_follows_it(field, writt
 
     model, spec = with_response_template(field)
     output = f"<mull>Hm.</mull>\nOn it.{written}"
-    reply, theirs = parse(model, output, tools=formats.TOOLS), parse_response(output, spec, prefix="")
+    reply, theirs = (
+        parse(model, output, tools=formats.TOOLS),
+        parse_response(output, spec, prefix=""),
+    )
     assert (model.reasoning.name, model.calls.name) == ("hf", "hf")
     assert (reply.reasoning, reply.content) == (theirs["thinking"], theirs["content"])
     (made,) = reply.tool_calls

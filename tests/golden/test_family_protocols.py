@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import families, models
+from tests.support import families
 from tests.support.gateway import in_thread
 from tests.support.protocols import as_messages, as_responses
 from tests.support.replies import answer
@@ -21,7 +21,9 @@ def served(request):
         for case in families.cases(request.param, "outputs")
         if len(case["request"]["messages"]) == 1 and case["expect"]["finish_reason"] != "length"
     ]
-    case = max(cases, key=lambda c: (bool(c["expect"]["reasoning"]), len(c["expect"]["tool_calls"])))
+    case = max(
+        cases, key=lambda c: (bool(c["expect"]["reasoning"]), len(c["expect"]["tool_calls"]))
+    )
     with in_thread(families.on_bytes(request.param)) as client:
         yield client, case
 

@@ -191,7 +191,9 @@ def test_every_built_in_parser_has_a_literal_output():
     assert [name for name in REASONING_PARSERS if REASONING_PARSERS[name] not in pinned] == []
 
 
-@pytest.mark.parametrize("body", ['"args": {"x": 1}, "name": "ls"', '"name": "ls", "args": {"x": 1}'])
+@pytest.mark.parametrize(
+    "body", ['"args": {"x": 1}, "name": "ls"', '"name": "ls", "args": {"x": 1}']
+)
 def test_a_member_that_no_call_has_is_kept_and_flagged(body):
     reply = parse("qwen", f"<tool_call>{{{body}}}</tool_call>", **TOOLS)
     assert (reply.content, calls(reply)) == ('"args": {"x": 1}', [("ls", "{}")])

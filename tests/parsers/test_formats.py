@@ -14,8 +14,7 @@ from tests.support.formats import CALLS, SAMPLES, THOUGHT, TOOLS, model_of
 from tests.support.parsing import parse
 from tests.support.requests import tool
 from tests.support.walks import start
-from tokenway.core.events import CallArguments, fold
-from tokenway.formats.registries import REASONING_PARSERS, TOOL_PARSERS
+from tokenway.core.events import fold
 
 pytestmark = pytest.mark.parametrize("name", SAMPLES)
 

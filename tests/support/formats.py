@@ -1,4 +1,4 @@
-"""One literal output in each declared format. All say the same: `THOUGHT`, `CONTENT` and `CALLS`."""
+"""One literal output in each declared format. All hold `THOUGHT`, `CONTENT` and `CALLS`."""
 
 from functools import cache
 from typing import NamedTuple
@@ -24,7 +24,9 @@ class Sample(NamedTuple):
 
 _JSON = '{"to": "Bern", "seats": 2, "via": ["Thun"]}'
 _THINK = "<think>\nTwo seats.\n</think>\n\nBooking."
-_DEEPSEEK = "<｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜>"
+_DEEPSEEK = " ".join(
+    f"<｜tool▁{name}｜>" for name in "calls▁begin calls▁end call▁begin call▁end sep".split()
+)
 _DSML = """<think>Two seats.</think>Booking.
 
 <｜DSML｜function_calls>

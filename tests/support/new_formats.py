@@ -63,7 +63,8 @@ FORMATS = {
     },
     "a literal with raw strings": {
         "call_markup": "<|fn|>NAME{ARGUMENTS}<|/fn|>",
-        "argument": "key ~ ':' ~ ('<|q|>' ~ value ~ '<|q|>' if value is string else value | tojson)",
+        "argument": "key ~ ':' ~ "
+        "('<|q|>' ~ value ~ '<|q|>' if value is string else value | tojson)",
         "argument_separator": ",",
     },
 }

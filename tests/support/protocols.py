@@ -52,5 +52,3 @@ def as_messages(messages, tools=(WEATHER,)):
     if messages[0]["role"] == "system":
         body |= {"system": turns[0]["content"], "messages": turns[1:]}
     return body
-
-

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import yaml
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from tokenway.config.yaml_file import read_yaml
 from tokenway.core.errors import SetupError
@@ -76,8 +77,8 @@ def _form(kind: type[Form], fields: Any, where: str, build: Callable[[Form], obj
 
 def _cause(kind: type[Form], error: ValidationError, where: str) -> str:
     # A mistyped name also leaves a field missing, and is the more useful of the two.
-    errors = error.errors()
-    first = next((found for found in errors if found["type"] == "extra_forbidden"), errors[0])
+    unknown = [found for found in error.errors() if found["type"] == "extra_forbidden"]
+    first: ErrorDetails = (unknown or error.errors())[0]
     name = ".".join([where, *map(str, first["loc"])])
     if first["type"] == "extra_forbidden":
         return f"`{name}` is unknown; the fields are {', '.join(kind.model_fields)}"

@@ -12,7 +12,6 @@ from tokenway.formats.inference.response_template import THOUGHT_FIELDS
 from tokenway.formats.parser_choice import INFERRED, CallChooser, ReasoningChooser
 from tokenway.formats.read_back import (
     Calls,
-    Reasoning,
     finds_calls,
     reads_calls,
     reads_reasoning,

@@ -61,7 +61,7 @@ def reads_thought(turns: Turns, reasoning: Reasoning) -> bool:
     prompt = turns.prompt(thinking=True)
     parser = reasoning(Output(turns.vocabulary), Start(turns.vocabulary.to_symbols(prompt)))
     is_understood = parser.reasons and (parser.thinking or parser.answering)
-    return is_understood or not THOUGHT_TAG.match(turns.pieces.from_last_tag(prompt))
+    return is_understood or not THOUGHT_TAG.fullmatch(turns.pieces.from_last_tag(prompt).strip())
 
 
 def reads_reasoning(turns: Turns, reasoning: Reasoning) -> bool:

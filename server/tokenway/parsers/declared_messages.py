@@ -57,7 +57,9 @@ class DeclaredMessages(ReasoningParser):
         self._between = tags(form.separator)
         self._body_ends = (*self._between, *tags(form.ending))
         tail, symbols = start.tail.rstrip(), out.vocabulary.to_symbols
-        opened = [k for k, header in self._headers.items() if tail.endswith(symbols(header.strip()))]
+        opened = [
+            k for k, header in self._headers.items() if tail.endswith(symbols(header.strip()))
+        ]
         self.thinking = start.prefill == "reasoning" or opened == ["thought"]
         self.answering = start.prefill == "content" or opened == ["answer"]
         if not form.keeps_newlines:
