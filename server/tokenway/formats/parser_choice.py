@@ -1,7 +1,6 @@
 """Chooses a model's parsers: by name, from a file, or by which one reads its template's turns."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -54,14 +53,12 @@ def _distinct(registry: Registry[T]) -> dict[T, str]:
 
 def _built(guesses: Iterable[Json], build: Callable[[Json], T]) -> Iterator[T]:
     """The parsers of those guesses that are valid declarations."""
-    # A response_template is anybody's JSON, and may fail in any of these ways.
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        for fields in guesses:
-            try:
-                parser = build(fields)
-            except ValueError:
-                continue
-            yield parser
+    for fields in guesses:
+        try:
+            parser = build(fields)
+        except ValueError:
+            continue
+        yield parser
 
 
 class ReasoningChooser:
@@ -87,8 +84,10 @@ class ReasoningChooser:
             for parser, name in (declared | _distinct(registries.REASONING_PARSERS)).items():
                 reason = "it reads back the thought that the template writes"
                 yield Choice(self._respaced(parser), name, reason)
-        yield from self._from_config()
+        # One that has only an answer must not hide the tags of a thought.
+        yield from (choice for choice in self._from_config() if choice.value.reasons)
         yield from self._recognised
+        yield from self._from_config()
         if self._inferred:
             reason = "it reads back the turns that the template writes"
             yield Choice(self._inferred, INFERRED, reason)

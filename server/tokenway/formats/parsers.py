@@ -12,6 +12,7 @@ from tokenway.formats.inference.response_template import THOUGHT_FIELDS
 from tokenway.formats.parser_choice import INFERRED, CallChooser, ReasoningChooser
 from tokenway.formats.read_back import (
     Calls,
+    Reasoning,
     finds_calls,
     reads_calls,
     reads_reasoning,
@@ -25,38 +26,50 @@ from tokenway.templates.base import Template
 _FROM_FILE = "--format-file declares it"
 
 
+def _declared(settings: FormatSettings) -> Declared:
+    if not (file := settings.format_file):
+        return Declared()
+    declared = read_format_file(Path(file))
+    for flag, is_given_twice in (
+        ("--reasoning-parser", declared.reasoning and settings.reasoning_parser),
+        ("--tool-call-parser", declared.calls and settings.tool_call_parser),
+    ):
+        if is_given_twice:
+            raise SetupError(f"{file} declares what {flag} names. Leave one of them out.")
+    return declared
+
+
+def _choose(
+    settings: FormatSettings, turns: Turns
+) -> tuple[Choice[Reasoning], Choice[Calls | None]]:
+    declared, file = _declared(settings), str(settings.format_file)
+    reasoning = (
+        Choice(declared.reasoning, file, _FROM_FILE)
+        if declared.reasoning
+        else ReasoningChooser(turns).choose(settings.reasoning_parser)
+    )
+    reasoning = reasoning._replace(value=reasoning_up_to_stop(reasoning.value, turns.stops))
+    calls: Choice[Calls | None] = (
+        Choice(declared.calls, file, _FROM_FILE)
+        if declared.calls
+        else CallChooser(turns, reasoning.value).choose(settings.tool_call_parser)
+    )
+    needed = calls.value.reasoning_parser if calls.value else None
+    if needed and not issubclass(reasoning.value, REASONING_PARSERS[needed]):
+        raise SetupError(
+            f"{calls.name} calls are read by the {needed} reasoning parser. "
+            "Use that one, or add --tool-call-parser none."
+        )
+    return reasoning, calls._replace(value=calls_up_to_stop(calls.value, turns.stops))
+
+
 class Parsers:
     def __init__(
         self, settings: FormatSettings, template: Template, stops: Collection[str]
     ) -> None:
-        turns, file = Turns(template, stops), settings.format_file
-        declared = read_format_file(Path(file)) if file else Declared()
-        flags = {
-            "--reasoning-parser": declared.reasoning and settings.reasoning_parser,
-            "--tool-call-parser": declared.calls and settings.tool_call_parser,
-        }
-        for flag in filter(flags.get, flags):
-            raise SetupError(f"{file} declares what {flag} names. Leave one of them out.")
-        chosen = (
-            Choice(declared.reasoning, str(file), _FROM_FILE)
-            if declared.reasoning
-            else ReasoningChooser(turns).choose(settings.reasoning_parser)
-        )
-        reasoning = reasoning_up_to_stop(chosen.value, stops)
-        self.reasoning = chosen._replace(value=reasoning)
-        chosen_calls: Choice[Calls | None] = (
-            Choice(declared.calls, str(file), _FROM_FILE)
-            if declared.calls
-            else CallChooser(turns, reasoning).choose(settings.tool_call_parser)
-        )
-        calls = calls_up_to_stop(chosen_calls.value, stops)
-        self.calls = chosen_calls._replace(value=calls)
-        needed = calls.reasoning_parser if calls else None
-        if needed and not issubclass(reasoning, REASONING_PARSERS[needed]):
-            raise SetupError(
-                f"{self.calls.name} calls are read by the {needed} reasoning parser. "
-                "Use that one, or add --tool-call-parser none."
-            )
+        turns = Turns(template, stops)
+        self.reasoning, self.calls = _choose(settings, turns)
+        reasoning, calls = self.reasoning.value, self.calls.value
         # Whoever asks for no parser wants the text as it is.
         is_raw = settings.reasoning_parser == "none"
         self.misses_thought = not is_raw and not reads_thought(turns, reasoning)

@@ -17,6 +17,22 @@ THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _SOURCE = re.compile(r"\{([\w.]+)\}")
 
 
+def reasoning_guesses(spec: Any, stops: list[str]) -> list[Json]:
+    return _or_none(_reasoning_guesses(spec, stops))
+
+
+def call_guesses(spec: Any, stops: list[str]) -> list[Json]:
+    return _or_none(_call_guesses(spec, stops))
+
+
+def _or_none(guesses: Iterator[Json]) -> list[Json]:
+    """A response_template is anybody's JSON, and may have any other form than it should."""
+    try:
+        return list(guesses)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return []
+
+
 def _example(expression: str, slots: dict[str, str]) -> str:
     """`slots` gives the placeholders for groups. Raises `ValueError` for what is no fixed text."""
     try:
@@ -60,7 +76,7 @@ def _mark(field: Json, side: str, stops: list[str], slots: dict[str, str] | None
     return str(text)
 
 
-def reasoning_guesses(spec: Json, stops: list[str]) -> Iterator[Json]:
+def _reasoning_guesses(spec: Json, stops: list[str]) -> Iterator[Json]:
     fields = spec["fields"]
     answer = fields.get("content", {})
     found = {"answer": f"{_mark(answer, 'open', stops)}{{content}}{_mark(answer, 'close', stops)}"}
@@ -72,7 +88,7 @@ def reasoning_guesses(spec: Json, stops: list[str]) -> Iterator[Json]:
         yield found
 
 
-def call_guesses(spec: Json, stops: list[str]) -> Iterator[Json]:
+def _call_guesses(spec: Json, stops: list[str]) -> Iterator[Json]:
     if not (field := spec["fields"].get("tool_calls")):
         return
     function = as_object(field.get("transform")).get("function", "{content}")
