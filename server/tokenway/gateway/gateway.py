@@ -58,8 +58,8 @@ def _callers(config: Config, catalogue: Catalogue) -> Callers:
 
 @asynccontextmanager
 async def open_gateway(config: Config) -> AsyncIterator[Gateway]:
-    url = config.server.store
-    ledger, loader = Ledger(create_store(url.get_secret_value() if url else None)), Loader()
+    url = config.server.store.get_secret_value() if config.server.store else None
+    ledger, loader = Ledger(create_store(url, config.server.workers)), Loader()
     async with AsyncExitStack() as stack:
         stack.push_async_callback(loader.close)
         stack.push_async_callback(ledger.close)

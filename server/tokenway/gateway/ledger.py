@@ -8,8 +8,10 @@ is counted here, and written when it is back.
 import asyncio
 import logging
 import time
+from collections import Counter, deque
 from collections.abc import Awaitable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenway.core import metrics
@@ -38,6 +40,14 @@ class _Unwritten(NamedTuple):
     end: float
 
 
+@dataclass
+class _UsageBatch:
+    second: int
+    rows: dict[tuple[str, str], Totals] = field(default_factory=dict)
+    is_sent: bool = False
+    """If so, the store may have it already, and knows it again only while it is unchanged."""
+
+
 class Ledger:
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -46,8 +56,9 @@ class Ledger:
         self._read_at: dict[str, float] = {}
         self._unwritten: dict[str, _Unwritten] = {}
         self._waiting: list[tuple[Change, asyncio.Future[Counted]]] = []
-        self._usage: dict[tuple[str, str], Totals] = {}
-        self._usage_on_its_way: UsageRows = {}
+        self._waiting_amounts: Counter[str] = Counter()
+        self._usage: deque[_UsageBatch] = deque()
+        self._is_usage_due = False
         self._is_up: bool | None = None
         self._is_due = asyncio.Event()
         self._is_writing = asyncio.Lock()
@@ -68,9 +79,7 @@ class Ledger:
             self._writer.cancel()
         if self._timer:
             self._timer.cancel()
-        if lost := sum(
-            t.requests for t in (*self._usage.values(), *self._usage_on_its_way.values())
-        ):
+        if lost := sum(totals.requests for batch in self._usage for totals in batch.rows.values()):
             logger.error("the usage of %d requests is lost, since the store is down", lost)
         await self._store.close()
 
@@ -81,11 +90,18 @@ class Ledger:
             result.set_result(self._count_here(change))
         else:
             self._waiting.append((change, result))
+            for name, amount, _, _ in change.increments:
+                self._waiting_amounts[name] += amount
             self._is_due.set()
         return result
 
     def add_usage(self, key: str, model: str, totals: Totals) -> None:
-        self._usage[key, model] = totals.plus(self._usage.get((key, model), Totals()))
+        """While the store is down, the seconds are not kept apart, so that memory is bounded."""
+        second, batch = int(time.time()), self._usage[-1] if self._usage else None
+        if batch is None or batch.is_sent or (self._is_up and batch.second != second):
+            self._usage.append(batch := _UsageBatch(second))
+        batch.second = second
+        batch.rows[key, model] = totals.plus(batch.rows.get((key, model), Totals()))
         self._write_soon()
 
     async def usage(self, since: int = 0, until: int = END_OF_TIME) -> UsageRows:
@@ -94,7 +110,9 @@ class Ledger:
         await self._write()
         try:
             before, rows = [await self._store.usage_before(second) for second in (since, until)]
-        except (StoreFailed, SetupError):  # Its message has the store's address.
+        except (StoreFailed, SetupError) as error:
+            async with self._is_writing:
+                self._note_state(error.message)  # It has the store's address, so it is for the log.
             raise StoreFailed("The store cannot be reached, so usage cannot be read.") from None
         rows = {pair: t.plus(before.get(pair, Totals()), -1) for pair, t in sorted(rows.items())}
         return {pair: totals for pair, totals in rows.items() if totals.requests > 0}
@@ -107,8 +125,9 @@ class Ledger:
             if now >= min(end, self._read_at.get(name, 0) + _FRESH_SECONDS):
                 return False
             amount += self._unwritten[name].amount if name in self._unwritten else 0
-            is_small &= abs(amount) * _SHARE <= limit - value
-            is_spent |= value >= limit
+            waiting = self._waiting_amounts[name]
+            is_small &= abs(amount) * _SHARE <= limit - value - max(0, waiting)
+            is_spent |= value + min(0, waiting) >= limit
         return is_small or (is_spent and change.is_conditional)
 
     def _count_here(self, change: Change) -> Counted:
@@ -132,28 +151,33 @@ class Ledger:
             self._timer = asyncio.get_running_loop().call_later(seconds, self._on_timer)
 
     def _on_timer(self) -> None:
-        self._timer = None
+        self._timer, self._is_usage_due = None, True
         self._is_due.set()
 
     async def _write_when_due(self) -> None:
         while await self._is_due.wait():
             self._is_due.clear()
-            await self._write(with_usage=self._timer is None)
+            with_usage, self._is_usage_due = self._is_usage_due, False
+            await self._write(with_usage=with_usage)
 
     async def _write(self, *, with_usage: bool = True) -> None:
         async with self._is_writing:
             try:
                 await self._write_counts()
-                while with_usage and (self._usage_on_its_way or self._usage):
-                    is_latest = not self._usage_on_its_way
-                    if is_latest:
-                        self._usage_on_its_way, self._usage = self._usage, {}
-                    await self._store.add_usage(self._usage_on_its_way)
-                    self._usage_on_its_way, with_usage = {}, not is_latest
+                if with_usage:
+                    await self._write_usage()
             except (StoreFailed, SetupError) as error:
                 self._note_state(error.message)
+            except Exception as error:  # Requests would wait for ever if this task ended.
+                self._note_state(f"The store failed: {type(error).__name__}.")
             else:
                 self._note_state(None)
+
+    async def _write_usage(self) -> None:
+        for batch in list(self._usage):
+            batch.is_sent = True
+            await self._store.add_usage(batch.rows, batch.second)
+            self._usage.popleft()
 
     async def _write_counts(self) -> None:
         now, waiting = time.monotonic(), list(self._waiting)
@@ -167,11 +191,11 @@ class Ledger:
         changes = [Change(earlier), *(change for change, _ in waiting)]
         try:
             results = await self._store.count(changes)
-        except (StoreFailed, SetupError):
+        except Exception:
             for name, part in unwritten.items():
                 self._defer(name, part, now)
             raise
-        del self._waiting[: len(waiting)]
+        self._take_waiting(len(waiting))
         now = time.monotonic()
         for change, counted in zip(changes, results, strict=True):
             for (name, *_), reading in zip(change.increments, counted.readings, strict=True):
@@ -180,6 +204,13 @@ class Ledger:
                 self._read_at[name] = now
         for (_, result), counted in zip(waiting, results[1:], strict=True):
             _resolve(result, counted)
+
+    def _take_waiting(self, count: int) -> list[tuple[Change, asyncio.Future[Counted]]]:
+        taken, self._waiting = self._waiting[:count], self._waiting[count:]
+        for change, _ in taken:
+            for name, amount, _, _ in change.increments:
+                self._waiting_amounts[name] -= amount
+        return taken
 
     def _note_state(self, failure: str | None) -> None:
         was_up, self._is_up = self._is_up, failure is None
@@ -190,8 +221,7 @@ class Ledger:
             elif was_up is False:
                 logger.info("the store is back")
         if failure:
-            waiting, self._waiting = self._waiting, []
-            for change, result in waiting:
+            for change, result in self._take_waiting(len(self._waiting)):
                 _resolve(result, self._count_here(change))
             self._write_soon()
 

@@ -70,8 +70,11 @@ class Store(ABC):
         """Applies the changes in order, with no other process in between."""
 
     @abstractmethod
-    async def add_usage(self, rows: UsageRows) -> None:
-        """After a failure, the next call must have the same rows. They then count once."""
+    async def add_usage(self, rows: UsageRows, second: int) -> None:
+        """After a failure, the next call must have the same rows. They then count once.
+
+        Totals only grow with time, so a row that comes after a later one takes that one's second.
+        """
 
     @abstractmethod
     async def usage_before(self, second: int) -> UsageRows: ...

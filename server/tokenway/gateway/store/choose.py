@@ -11,10 +11,11 @@ from tokenway.gateway.store.sqlite import SqliteStore
 _SQLITE = "sqlite:///"
 
 
-def create_store(url: str | None) -> Store:
-    if url is None:
-        workers = os.environ.get(metrics.SHARED_DIRECTORY)
-        return SqliteStore(Path(workers, "store.sqlite") if workers else None)
+def create_store(url: str | None, workers: int = 1) -> Store:
+    if url is None or url == f"{_SQLITE}:memory:":
+        # With one process the variable is the user's or vLLM's, and its folder may outlast us.
+        shared = os.environ.get(metrics.SHARED_DIRECTORY) if workers > 1 else None
+        return SqliteStore(Path(shared, "store.sqlite") if shared else None)
     if url.startswith(_SQLITE) and url != _SQLITE:
         path = Path(url.removeprefix(_SQLITE)).expanduser().absolute()
         if not path.parent.is_dir():

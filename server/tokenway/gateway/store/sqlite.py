@@ -28,7 +28,7 @@ _BUSY_SECONDS = 2
 _AMOUNTS = ", ".join(Totals._fields)
 _TABLES = (
     "CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER, end REAL) WITHOUT ROWID",
-    f"CREATE TABLE totals (key, model, {_AMOUNTS}, PRIMARY KEY (key, model)) WITHOUT ROWID",
+    f"CREATE TABLE totals (key, model, second, {_AMOUNTS}, PRIMARY KEY (key, model)) WITHOUT ROWID",
     # The totals as they were at `second`, the last change in a slot of `step` seconds.
     f"CREATE TABLE history (key, model, step, slot, second, {_AMOUNTS},"
     " PRIMARY KEY (key, model, step, slot)) WITHOUT ROWID",
@@ -56,8 +56,20 @@ class SqliteStore(Store):
             self._path or ":memory:", _BUSY_SECONDS, isolation_level=None
         )
         self._transaction(self._create)
-        self._database.execute("PRAGMA journal_mode = WAL")
+        self._use_write_ahead_log()
         self._database.execute("PRAGMA synchronous = NORMAL")
+
+    def _use_write_ahead_log(self) -> None:
+        """For this one step SQLite does not wait for a lock, which another worker may hold."""
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                self._database.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
 
     def _create(self) -> None:
         run = self._database.execute
@@ -101,13 +113,15 @@ class SqliteStore(Store):
 
         return await self._run(work)
 
-    async def add_usage(self, rows: UsageRows) -> None:
+    async def add_usage(self, rows: UsageRows, second: int) -> None:
+        query = f"SELECT second, {_AMOUNTS} FROM totals WHERE key = ? AND model = ?"
+
         def work() -> None:
-            run, now = self._database.execute, int(time.time())
+            run, dated = self._database.execute, min(second, int(time.time()))
             for pair, more in rows.items():
-                old = run(f"SELECT {_AMOUNTS} FROM totals WHERE key = ? AND model = ?", pair)
-                totals = more.plus(old.fetchone() or Totals())
-                run("REPLACE INTO totals VALUES (?, ?, ?, ?, ?, ?)", (*pair, *totals))
+                last, *old = run(query, pair).fetchone() or (0, *Totals())
+                now, totals = max(dated, last), more.plus(old)
+                run("REPLACE INTO totals VALUES (?, ?, ?, ?, ?, ?, ?)", (*pair, now, *totals))
                 for step in (1, HOUR):
                     row = (*pair, step, now // step, now, *totals)
                     run("REPLACE INTO history VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)

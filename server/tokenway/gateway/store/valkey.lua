@@ -42,10 +42,11 @@ end
 -- Each key and model has two sorted sets of running totals, scored by the time of the change.
 function operations.add_usage(batch)
   local writer = 'tokenway:writer:' .. batch.writer
-  if redis.call('GET', writer) == digits(batch.number) then
+  if (tonumber(redis.call('GET', writer)) or -1) >= batch.number then
     return {} -- Its reply was lost, so it has come again.
   end
-  local clock = tonumber(redis.call('TIME')[1])
+  -- One gateway whose clock runs ahead must not move everyone's usage into the future.
+  local dated = math.min(batch.second, tonumber(redis.call('TIME')[1]))
   for _, row in ipairs(batch.rows) do
     local pair, totals = row[1], row[2]
     local hours, seconds = 'tokenway:hours:' .. pair, 'tokenway:seconds:' .. pair
@@ -55,7 +56,7 @@ function operations.add_usage(batch)
       totals[i] = digits(totals[i] + (old[i] or 0))
     end
     local member = '[' .. table.concat(totals, ',') .. ']'
-    local now = math.max(clock, tonumber(last[2]) or 0)
+    local now = math.max(dated, tonumber(last[2]) or 0)
     local hour = now - now % HOUR
     redis.call('SADD', 'tokenway:usage', pair)
     redis.call('ZREMRANGEBYSCORE', hours, hour, '+inf')

@@ -1,10 +1,13 @@
 """The store in Valkey, which any number of gateways share."""
 
 import json
+import re
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
+from urllib.parse import urlsplit
 
 from valkey.asyncio import Valkey
 from valkey.exceptions import AuthenticationError, NoPermissionError, ValkeyError
@@ -25,19 +28,30 @@ _SECONDS = 1
 """How long requests wait for a server that has stopped answering, before they go on without it."""
 
 
+def _client_for(url: str) -> Valkey:
+    """The client takes a password with a / or a # for an address, which would then be logged."""
+    with suppress(ValueError, TypeError):  # Their messages may quote the password.
+        parts = urlsplit(url)
+        is_split_right = "@" not in parts.query and not parts.fragment
+        if parts.hostname and is_split_right and re.fullmatch(r"/?[0-9]*", parts.path):
+            client: Valkey = Valkey.from_url(
+                url, decode_responses=True, socket_timeout=_SECONDS, socket_connect_timeout=_SECONDS
+            )
+            # This does not connect, but checks the options.
+            client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+            return client
+    raise SetupError(
+        "--store: write it as valkey://[USER:PASSWORD@]HOST:PORT/DB, with the password "
+        "percent-encoded, and after a ? only options of the valkey client."
+    )
+
+
 class ValkeyStore(Store):
     kind = "valkey"
     is_shared = True
 
     def __init__(self, url: str) -> None:
-        try:
-            self._client = Valkey.from_url(
-                url, decode_responses=True, socket_timeout=_SECONDS, socket_connect_timeout=_SECONDS
-            )
-        except ValueError:  # Its message may quote the password.
-            raise SetupError(
-                "--store: write it as valkey://[USER:PASSWORD@]HOST:PORT/DB."
-            ) from None
+        self._client = _client_for(url)
         source = files("tokenway.gateway.store").joinpath("valkey.lua").read_text()
         self._script = self._client.register_script(source)
         self._writer, self._number = secrets.token_hex(8), 0
@@ -54,7 +68,9 @@ class ValkeyStore(Store):
         except (AuthenticationError, NoPermissionError):
             raise SetupError("Valkey refuses the user or the password of --store.") from None
         except (ValkeyError, OSError) as error:
-            raise StoreFailed(f"The store failed: {error or type(error).__name__}") from None
+            if "DB index is out of range" in str(error):
+                raise SetupError("Valkey has no database of the number in --store.") from None
+            raise StoreFailed(f"The store failed: {str(error) or type(error).__name__}") from None
         check_version(version, "The store in Valkey")
         return result[0]
 
@@ -64,11 +80,10 @@ class ValkeyStore(Store):
             for is_added, readings in await self._call("count", changes)
         ]
 
-    async def add_usage(self, rows: UsageRows) -> None:
+    async def add_usage(self, rows: UsageRows, second: int) -> None:
         listed = [(json.dumps(pair), totals) for pair, totals in rows.items()]
-        await self._call(
-            "add_usage", {"writer": self._writer, "number": self._number, "rows": listed}
-        )
+        batch = {"writer": self._writer, "number": self._number, "second": second, "rows": listed}
+        await self._call("add_usage", batch)
         self._number += 1
 
     async def usage_before(self, second: int) -> UsageRows:

@@ -1,0 +1,135 @@
+"""The ledger on a store whose answers a test holds back, so that each order of events is sure."""
+
+import asyncio
+import time
+
+import pytest
+
+from tokenway.core.errors import StoreFailed
+from tokenway.gateway import ledger as ledger_module
+from tokenway.gateway.ledger import Ledger
+from tokenway.gateway.store.base import END_OF_TIME, Change, Increment, Totals
+from tokenway.gateway.store.sqlite import SqliteStore
+
+PAIR = ("web", "coder")
+
+
+class HeldStore(SqliteStore):
+    def __init__(self, path):
+        super().__init__(path)
+        self.answers = asyncio.Event()
+        self.answers.set()
+        self.error, self.visits = None, 0
+
+    async def count(self, changes):
+        self.visits += 1
+        await self.answers.wait()
+        if self.error:
+            raise self.error
+        return await super().count(changes)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs `scenario(ledger, store)`. What the ledger has read never grows stale."""
+    monkeypatch.setattr(ledger_module, "_FRESH_SECONDS", 600)
+    monkeypatch.setattr(ledger_module, "_RETRY_SECONDS", 0.01)
+
+    async def around(scenario):
+        ledger = Ledger(store := HeldStore(tmp_path / "store.db"))
+        await ledger.open()
+        try:
+            async with asyncio.timeout(30):
+                await scenario(ledger, store)
+        finally:
+            store.answers.set()
+            await ledger.close()
+
+    return lambda scenario: asyncio.run(around(scenario))
+
+
+def take(amount, limit=1000):
+    return Change([Increment("a", amount, limit, 600)], is_conditional=amount > 0)
+
+
+async def stored_usage(store, until=END_OF_TIME):
+    return (await store.usage_before(until)).get(PAIR, Totals()).requests
+
+
+def test_small_changes_share_a_visit_to_the_store_and_none_is_lost(run):
+    async def scenario(ledger, store):
+        for _ in range(500):
+            await ledger.count(take(1, 10**6))
+        assert store.visits == 1
+        assert (await ledger.count(take(10**5, 10**6))).readings[0].value == 10**5 + 500
+
+    run(scenario)
+
+
+def test_a_small_change_does_not_overtake_those_that_spend_the_rest(run):
+    async def scenario(ledger, store):
+        await ledger.count(take(1))
+        store.answers.clear()
+        large = ledger.count(take(999))
+        while store.visits < 2:
+            await asyncio.sleep(0)
+        small = ledger.count(take(1))
+        store.answers.set()
+        assert [(await each).is_added for each in (large, small)] == [True, False]
+
+    run(scenario)
+
+
+def test_a_refund_on_its_way_makes_room(run):
+    async def scenario(ledger, store):
+        await ledger.count(take(1000))
+        ledger.count(take(-1000))
+        assert (await ledger.count(take(1))).is_added
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("error", [StoreFailed("It is down."), RuntimeError("Unforeseen")])
+def test_whatever_the_store_raises_limits_hold_and_are_written_later(run, error):
+    async def scenario(ledger, store):
+        await ledger.count(take(1, 3))
+        store.error = error
+        assert [(await ledger.count(take(1, 3))).is_added for _ in range(3)] == [True, True, False]
+        ledger.add_usage(*PAIR, Totals(1))
+        store.error = None
+        while not await stored_usage(store):
+            await asyncio.sleep(0.01)
+        assert (await store.count([take(0)]))[0].readings[0].value == 3
+
+    run(scenario)
+
+
+def test_usage_is_written_under_a_load_that_never_lets_up(run):
+    async def scenario(ledger, store):
+        async def load():
+            while True:
+                ledger.add_usage(*PAIR, Totals(1))
+                await asyncio.sleep(0)
+
+        task = asyncio.create_task(load())
+        while not await stored_usage(store):
+            await asyncio.sleep(0.01)
+        assert task.cancel()
+
+    run(scenario)
+
+
+def test_usage_is_dated_by_its_end_and_written_at_the_close(run, tmp_path, monkeypatch):
+    second = int(time.time()) - 10
+
+    async def write(ledger, store):
+        with monkeypatch.context() as patch:
+            for moment in (second + 0.99, second + 1):
+                patch.setattr(time, "time", lambda moment=moment: moment)
+                ledger.add_usage(*PAIR, Totals(1))
+
+    async def read(ledger, store):
+        assert [await stored_usage(store, second + more) for more in range(3)] == [0, 1, 2]
+
+    run(write)
+    run(read)

@@ -1,0 +1,223 @@
+import asyncio
+import sqlite3
+import time
+from contextlib import closing
+
+import pytest
+
+from tests.support.gateway import wait_for
+from tests.support.valkey import PASSWORD, ValkeyServer
+from tokenway.core import metrics
+from tokenway.core.errors import SetupError, StoreFailed
+from tokenway.gateway.store.base import END_OF_TIME, HOUR, VERSION, Change, Increment, Totals
+from tokenway.gateway.store.choose import create_store
+
+PAIR = ("web", "coder")
+
+
+@pytest.fixture(scope="module")
+def shared_valkey():
+    with ValkeyServer() as server:
+        yield server.start()
+
+
+@pytest.fixture
+def valkey(shared_valkey):
+    shared_valkey.client.flushall()
+    return shared_valkey
+
+
+@pytest.fixture(params=["sqlite", pytest.param("valkey", marks=pytest.mark.deploy)])
+def url(request, tmp_path):
+    if request.param == "valkey":
+        return request.getfixturevalue("valkey").url
+    return f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture
+def connect(run):
+    stores = []
+
+    def connect(url):
+        stores.append(store := create_store(url))
+        run(store.open())
+        return store
+
+    yield connect
+    for store in stores:
+        run(store.close())
+
+
+async def together(calls):
+    return await asyncio.gather(*calls)
+
+
+def add(amount, name="a", limit=10, seconds=600):
+    return Increment(name, amount, limit, seconds)
+
+
+def outcomes(results):
+    return [(each.is_added, [reading.value for reading in each.readings]) for each in results]
+
+
+def test_a_conditional_change_adds_to_all_counters_or_to_none(url, run, connect):
+    both = Change([add(6), add(1, "b")], is_conditional=True)
+    changes = [both, both, both, Change([add(3)]), Change([add(-99)]), Change([]), both]
+    assert outcomes(run(connect(url).count(changes))) == [
+        (True, [6, 1]),
+        (True, [12, 2]),
+        (False, [12, 2]),
+        (True, [15]),
+        (True, [0]),
+        (True, []),
+        (True, [6, 3]),
+    ]
+
+
+def test_a_counter_lasts_as_long_as_its_first_increment_says(url, run, connect):
+    store = connect(url)
+
+    def reading(increment):
+        return run(store.count([Change([increment])]))[0].readings[0]
+
+    reading(add(5, "long", seconds=600))
+    reading(add(5, "short", seconds=0.05))
+    wait_for(lambda: reading(add(0, "short", seconds=600)).value == 0)
+    value, seconds_left = reading(add(1, "long", seconds=9999))
+    assert value == 6
+    assert 300 < seconds_left <= 600
+
+
+def test_stores_side_by_side_hold_one_limit_and_one_sum(url, run, connect):
+    stores = [connect(url) for _ in range(3)] * 10
+    results = run(together(store.count([Change([add(1)], True)]) for store in stores))
+    assert sum(counted.is_added for (counted,) in results) == 10
+    for _ in range(5):
+        run(together(s.add_usage({PAIR: Totals(1, 2)}, int(time.time())) for s in stores[:3]))
+    assert run(connect(url).usage_before(END_OF_TIME)) == {PAIR: Totals(15, 30)}
+
+
+def test_odd_names_and_large_numbers_come_back_as_they_were(url, run, connect):
+    store, large = connect(url), 10**15 + 1
+    pairs = [("a:b", "c"), ("a", "b:c"), ("1", "1.0"), ("größe 🙂", "\"]' \\ %s /")]
+    rows = {pair: Totals(place + 1, large) for place, pair in enumerate(pairs)}
+    for _ in range(2):
+        run(store.add_usage(rows, int(time.time())))
+        (counted,) = run(store.count([Change([add(large // 100, "größe 🙂", 10**30)], True)]))
+    assert run(store.usage_before(END_OF_TIME)) == {p: t.plus(t) for p, t in rows.items()}
+    assert counted.readings[0].value == large // 100 * 2
+
+
+def requests_before(run, store, second):
+    return run(store.usage_before(second)).get(PAIR, Totals()).requests
+
+
+def test_usage_is_kept_by_the_second_for_two_hours_and_then_by_the_hour(url, run, connect):
+    store, hour = connect(url), int(time.time()) // HOUR * HOUR
+    old, last = hour - 5 * HOUR, hour - HOUR
+    for second in (old + 10, old + 20, last, last + 20, hour):
+        run(store.add_usage({PAIR: Totals(1)}, second))
+    expected = {old: 0, old + 15: 0, old + HOUR: 2, last: 2, last + 1: 3, last + 20: 3}
+    expected |= {last + 21: 4, hour: 4, hour + 1: 5}
+    assert {second: requests_before(run, store, second) for second in expected} == expected
+
+
+def test_a_clock_that_is_wrong_loses_no_usage(url, run, connect):
+    store, now = connect(url), int(time.time())
+    for second in (now, now - 3 * HOUR, now + 1000 * HOUR):
+        run(store.add_usage({PAIR: Totals(1)}, second))
+    assert [requests_before(run, store, second) for second in (now, now + HOUR)] == [0, 3]
+
+
+def test_workers_can_all_create_the_file_at_once(tmp_path, run):
+    for attempt in range(60):
+        stores = [create_store(f"sqlite:///{tmp_path}/{attempt}.db") for _ in range(4)]
+        run(together(store.open() for store in stores))
+        results = run(together(store.count([Change([add(1)])]) for store in stores))
+        assert max(counted.readings[0].value for (counted,) in results) == 4
+        run(together(store.close() for store in stores))
+
+
+def test_a_file_that_is_not_ours_is_refused_and_left_as_it_is(tmp_path, run, connect):
+    run((store := create_store(f"sqlite:///{tmp_path}/newer")).open())
+    run(store.close())
+    for name, statement in (
+        ("newer", f"PRAGMA user_version = {VERSION + 1}"),
+        ("foreign", "CREATE TABLE notes (text)"),
+    ):
+        with closing(sqlite3.connect(tmp_path / name)) as database:
+            database.execute(statement)
+    (tmp_path / "text").write_text("port: 8000\n" * 100)
+    for name, cause in (
+        ("newer", f"has the format {VERSION + 1}.*Upgrade tokenway"),
+        ("foreign", "another program's database"),
+        ("text", "not a database"),
+    ):
+        content = (tmp_path / name).read_bytes()
+        with pytest.raises(SetupError, match=f"{name}.*{cause}"):
+            connect(f"sqlite:///{tmp_path}/{name}")
+        assert (tmp_path / name).read_bytes() == content
+
+
+def test_only_a_path_makes_a_file(tmp_path, monkeypatch, connect):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(metrics.SHARED_DIRECTORY, str(tmp_path))
+    connect(None)
+    connect("sqlite:///:memory:")
+    assert list(tmp_path.iterdir()) == []
+    connect("sqlite:///relative.db")
+    assert (tmp_path / "relative.db").exists()
+
+
+@pytest.mark.parametrize(
+    ("address", "advice"),
+    [
+        ("store.db", "sqlite:///PATH"),
+        ("sqlite://store.db", "sqlite:///PATH"),
+        ("sqlite:///no/such/store.db", "four slashes"),
+        ("postgres://u:secret@127.0.0.1/db", "valkey://HOST"),
+        ("valkey://:secret@127.0.0.1:port", "HOST:PORT"),
+        ("valkey://:secret@127.0.0.1:1/zero", "PORT/DB"),
+        ("valkey://:secret@127.0.0.1:1/0?colour=red", "options"),
+        ("valkey://", "HOST"),
+        *((f"valkey://u:123{mark}secret@127.0.0.1:1", "percent-encoded") for mark in "/?#"),
+    ],
+)
+def test_a_bad_address_is_told_its_form_without_its_password(address, advice):
+    with pytest.raises(SetupError, match=advice) as raised:
+        create_store(address)
+    assert "secret" not in raised.value.message
+
+
+@pytest.mark.deploy
+def test_what_waiting_will_not_mend_in_valkey_is_a_fault_of_the_setup(valkey, connect):
+    for url, cause in (
+        (valkey.url.replace(PASSWORD, "wrong-horse"), "password"),
+        (valkey.url.replace(f":{PASSWORD}@", ""), "password"),
+        (valkey.url.removesuffix("0") + "99", "no database"),
+    ):
+        with pytest.raises(SetupError, match=cause) as raised:
+            connect(url)
+        assert "horse" not in raised.value.message
+    connect(valkey.url.replace("valkey:", "redis:"))
+    assert valkey.client.getset("tokenway:version", VERSION + 1) == str(VERSION)
+    with pytest.raises(SetupError, match=f"has the format {VERSION + 1}"):
+        connect(valkey.url)
+
+
+@pytest.mark.deploy
+def test_usage_whose_reply_was_lost_counts_once(valkey, run, connect):
+    store, rows, now = connect(valkey.url), {PAIR: Totals(1)}, int(time.time())
+    with valkey.frozen(), pytest.raises(StoreFailed):
+        run(store.add_usage(rows, now))
+    wait_for(lambda: valkey.client.exists("tokenway:usage"))
+    run(store.add_usage(rows, now))
+    assert requests_before(run, store, END_OF_TIME) == 1
+    run(store.add_usage(rows, now))
+    assert requests_before(run, store, END_OF_TIME) == 2
