@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import MagicMock
 
 import httpx
-import psutil
 
 from tests.support.gateway import serve, wait_for
 from tests.support.replica import FakeReplica
@@ -15,22 +14,13 @@ from tokenway.http import workers
 TEXT = "One two three four five six seven eight nine ten"
 
 
-def listeners(process):
-    def listens(member):
-        return member.is_running() and any(
-            c.status == psutil.CONN_LISTEN for c in member.net_connections()
-        )
-
-    return [member for member in process.family() if listens(member)]
-
-
 def test_workers_share_the_load_and_the_metrics_and_drain_together():
     with (
         FakeReplica("qwen", TEXT) as replica,
         serve("qwen", "--upstream", replica.url, "--workers", 2) as process,
     ):
         client = process.wait().client
-        wait_for(lambda: len(listeners(process)) == 2, 60)
+        wait_for(lambda: len(process.listeners()) == 2, 60)
         for _ in range(20):  # A new connection each time, which either worker may get.
             httpx.post(
                 f"{client.url}/v1/chat/completions", json={"messages": [user("Hi")]}
@@ -43,7 +33,7 @@ def test_workers_share_the_load_and_the_metrics_and_drain_together():
         with ThreadPoolExecutor(24) as pool:
             streams = [pool.submit(client.chunks) for _ in range(24)]
             wait_for(lambda: len(replica.requests) == 44)
-            for worker in listeners(process):
+            for worker in process.listeners():
                 assert sum(c.laddr.port == client.port for c in worker.net_connections()) > 1
             process.popen.terminate()
             assert {joined(stream.result())["choices"][0]["content"] for stream in streams} == {
@@ -58,7 +48,7 @@ def test_workers_share_the_load_and_the_metrics_and_drain_together():
 def test_workers_do_not_outlive_their_supervisor():
     with serve("qwen", "--engine", "none", "--workers", 2) as process:
         process.wait()
-        wait_for(lambda: len(listeners(process)) == 2, 60)
+        wait_for(lambda: len(process.listeners()) == 2, 60)
         process.popen.kill()
         wait_for(lambda: process.client.status("/live") is None)
 

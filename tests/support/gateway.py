@@ -196,6 +196,14 @@ class Process:
             self._family.update(psutil.Process(self.popen.pid).children(recursive=True))
         return self._family
 
+    def listeners(self):
+        def listens(member):
+            return member.is_running() and any(
+                c.status == psutil.CONN_LISTEN for c in member.net_connections()
+            )
+
+        return [member for member in self.family() if listens(member)]
+
     def engine_core(self):
         (found,) = (
             p for p in self.family() if p.is_running() and "EngineCore" in "".join(p.cmdline())

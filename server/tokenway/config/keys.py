@@ -57,7 +57,7 @@ def _keys_in(path: Path) -> list[str]:
 def _digest_of_text(key: str) -> str:
     if not key.strip():
         raise SetupError("An API key is blank.")
-    return digest_of(key.strip().encode())
+    return digest_of(key.strip().encode(errors="surrogateescape"))
 
 
 def unnamed_keys(settings: AccessSettings) -> list[Key]:

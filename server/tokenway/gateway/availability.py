@@ -13,11 +13,8 @@ async def watch_models(gateway: Gateway) -> None:
     """Returns when every engine is dead."""
     known: dict[str, bool] = {}
     while gateway.alive:
-        engines = {model.name: model.pipeline.engine for model in gateway.catalogue.models}
-        for name in known.keys() - engines.keys():
-            del known[name]
-            metrics.forget(metrics.MODEL_AVAILABLE, name)
-        for name, engine in engines.items():
+        for model in gateway.catalogue.models:
+            name, engine = model.name, model.pipeline.engine
             if (is_available := engine.problem() is None) != known.get(name):
                 known[name] = is_available
                 metrics.MODEL_AVAILABLE.labels(name).set(is_available)

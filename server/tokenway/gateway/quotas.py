@@ -25,6 +25,14 @@ class Allowance(NamedTuple):
         return self.quota.partition("_")[0]
 
 
+class Admission(NamedTuple):
+    """What a request was charged, and where that left its key at the monotonic time `at`."""
+
+    prompt_tokens: int
+    allowances: list[Allowance]
+    at: float
+
+
 class OverQuota(Overloaded):
     def __init__(self, key: Key, allowances: Sequence[Allowance]) -> None:
         spent = max((a for a in allowances if not a.remaining), key=lambda a: a.seconds_left)
@@ -45,7 +53,7 @@ def _increment(key: Key, quota: str, limit: int, amount: int) -> Increment:
     return Increment(f"{quota}:{key.name}", amount, limit, seconds)
 
 
-def admission(key: Key, prompt_tokens: int) -> Change:
+def charge(key: Key, prompt_tokens: int) -> Change:
     """A request gets in while anything is left: how long its reply will be is not known."""
     increments = [
         _increment(key, quota, limit, prompt_tokens if quota.startswith("tokens") else 1)
@@ -55,9 +63,19 @@ def admission(key: Key, prompt_tokens: int) -> Change:
 
 
 def correction(key: Key, tokens: int) -> Change:
-    """For what a request used beyond its admission. Below zero, it gives tokens back."""
+    """For what a request used beyond its admission."""
     limits = [(quota, limit) for quota, limit in _limits(key) if quota.startswith("tokens")]
     return Change([_increment(key, quota, limit, tokens) for quota, limit in limits if tokens])
+
+
+def refund(key: Key, admission: Admission) -> Change:
+    """Nothing goes back to a later minute or day than the one that was charged."""
+    charged = charge(key, admission.prompt_tokens).increments
+    pairs = zip(charged, admission.allowances, strict=True)
+    seconds_ago = time.monotonic() - admission.at
+    return Change(
+        [each._replace(amount=-each.amount) for each, a in pairs if seconds_ago < a.seconds_left]
+    )
 
 
 def allowances(key: Key, admitted: Counted) -> list[Allowance]:

@@ -1,6 +1,7 @@
 """A request from its job to its completion, where its usage is counted whichever way it ended."""
 
 import re
+import time
 from collections.abc import Awaitable, Sequence
 
 from tokenway.core import metrics
@@ -49,7 +50,7 @@ class Run:
         self._model = request.served.name
         self._ledger = ledger
         self._notes = notes
-        self._charged = 0
+        self._admission: quotas.Admission | None = None
         self._is_complete = False
         self.writer = request.writer(_Timings(self._model, arrival))
         note_adjustments(request, notes)
@@ -58,20 +59,25 @@ class Run:
         """Charges the prompt now, so that requests which run side by side cannot all get in."""
         if not any(self._key.quota):
             return []
-        tokens = self.writer.job.usage().prompt_tokens
-        counted = await self._ledger.count(quotas.admission(self._key, tokens))
-        self._charged = tokens
-        return quotas.allowances(self._key, counted)
+        tokens, now = self.writer.job.usage().prompt_tokens, time.monotonic()
+        counted = await self._ledger.count(quotas.charge(self._key, tokens))
+        self._admission = quotas.Admission(tokens, quotas.allowances(self._key, counted), now)
+        return self._admission.allowances
 
-    def complete(self, *, client_left: bool = False) -> Awaitable[object] | None:
-        """Await the result before the reply's end is sent: the next request may go elsewhere."""
+    def complete(
+        self, *, client_left: bool = False, is_lost: bool = False
+    ) -> Awaitable[object] | None:
+        """Await the result before the reply's end is sent: the next request may go elsewhere.
+
+        `is_lost` says that the server failed before the client got any of the output.
+        """
         if self._is_complete:
             return None
         self._is_complete, job = True, self.writer.job
-        usage = Usage()
-        # An engine has worked on the prompt of a client that left, but not on one that it failed.
-        if job.has_started or client_left:
-            usage = job.usage()
+        # An engine has worked on the prompt of a client that left, but not on one that it refused.
+        counts = client_left or (job.has_started and not is_lost)
+        usage = job.usage() if counts else Usage()
+        if counts:
             self._ledger.add_usage(self._key.name, self._model, Totals(1, *usage[:3]))
             for counter, amount in zip(metrics.TOKENS, usage, strict=True):
                 counter.labels(self._model, self._key.name).inc(amount)
@@ -82,7 +88,9 @@ class Run:
             self._notes["finish_reason"] = ",".join(sorted({finish.reason for finish in finishes}))
             for kind in (kind for finish in finishes for kind in finish.malformed):
                 metrics.MALFORMED.labels(kind, self._model).inc()
-        if not any(self._key.quota):
+        if self._admission is None:
             return None
-        more = usage.prompt_tokens + usage.output_tokens - self._charged
+        if not counts:
+            return self._ledger.count(quotas.refund(self._key, self._admission))
+        more = usage.prompt_tokens + usage.output_tokens - self._admission.prompt_tokens
         return self._ledger.count(quotas.correction(self._key, more))

@@ -1,6 +1,7 @@
 """Sends a job's result, and aborts the job when nobody is there to get it."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tokenway.config.server_settings import ServerSettings
+from tokenway.core.errors import InvalidRequest
 from tokenway.gateway.run import Run
 from tokenway.http.request_state import RequestState
 from tokenway.http.threads import SMALL, run_by_size
@@ -50,10 +52,21 @@ class JobResponse(Response):
             # In a task of its own, so that a token does not resume every layer of the framework.
             is_streamed = isinstance(self._writer, Writer) and self._writer.body.stream
             await asyncio.create_task(self._stream() if is_streamed else self._reply())
+        except Exception as error:
+            if counted := self._cut_short(error):
+                await counted  # A retry may come at once, and to another worker.
+            raise
         finally:
             listener.remove_done_callback(self._on_leaving)
             listener.cancel()
-            self._run.complete(client_left=isinstance(self._state.cause, ClientDisconnect))
+            self._cut_short(self._state.cause)
+
+    def _cut_short(self, cause: Exception | None) -> Awaitable[object] | None:
+        """It does nothing to a run that is complete."""
+        return self._run.complete(
+            client_left=isinstance(cause, ClientDisconnect),
+            is_lost=not self._is_open and not isinstance(cause, InvalidRequest),
+        )
 
     def _on_leaving(self, listener: object) -> None:
         self._state.interrupt(ClientDisconnect())

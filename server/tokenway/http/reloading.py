@@ -33,6 +33,9 @@ class Reloader:
         self._active = active
         self._failure: str | None = None
         self._tried_at = 0.0
+        self._notes = config.notes
+        for result in ("done", "failed"):  # Or an alert on the increase would miss the first.
+            metrics.RELOADS.labels(result)
 
     async def run(self, asked: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as retirements:
@@ -81,7 +84,10 @@ class Reloader:
         limits = {name: getattr(old, name) for name in Limits.model_fields}
         models = [model.model_copy(update=limits) for model in config.models]
         unused = await self._gateway.reload(replace(config, models=models))
-        self._stamps = config.stamps
+        for note in config.notes:
+            if note not in self._notes:
+                logger.info(note)
+        self._stamps, self._notes = config.stamps, config.notes
         served = self._gateway.catalogue.models
         logger.info("reloaded: %d models and %d keys", len(served), len(config.keys))
         return unused

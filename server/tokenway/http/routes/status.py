@@ -60,10 +60,13 @@ def add_routes(app: FastAPI, gateway: Gateway, active: ActiveRequests) -> None:
         """A named key that is no admin's sees nothing of other keys, or of their models."""
         caller: Caller = request.scope[STATE].caller
         sees_all = caller.key.is_admin or not caller.key.is_named
-        own = {"", *(model.name for model in gateway.catalogue.visible(caller))}
+        viewer = Caller() if sees_all else caller
+        # Workers' shared files cannot drop a series, so a removed model's are left out here.
+        models = {"", *(model.name for model in gateway.catalogue.visible(viewer))}
 
         def is_shown(labels: Mapping[str, str]) -> bool:
-            model = labels.get("model") or labels.get("model_name", "")
-            return sees_all or (labels.get("key", "") in ("", caller.name) and model in own)
+            is_own = labels.get("key", "") in ("", caller.name)
+            is_own &= labels.get("model_name", "") in models  # As vLLM calls it.
+            return labels.get("model", "") in models and (sees_all or is_own)
 
         return Response(metrics.exposition(is_shown), media_type=CONTENT_TYPE_LATEST)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from fastapi import FastAPI, Query, Request, Response
 
+from tokenway.core import metrics
 from tokenway.core.errors import InvalidRequest, UnsupportedParameter
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.store.base import END_OF_TIME, HOUR
@@ -40,9 +41,12 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
         state: RequestState = request.scope[STATE]
         for name in request.query_params.keys() - {"since", "until"}:
             raise UnsupportedParameter("This route takes only `since` and `until`.", name[:64])
+        for name in ("since", "until"):
+            if len(request.query_params.getlist(name)) > 1:
+                raise InvalidRequest(f"`{name}` is given twice.", name)
         period = {
-            "since": math.floor(_seconds(since, "since")) if since else 0,
-            "until": math.ceil(_seconds(until, "until")) if until else END_OF_TIME,
+            "since": 0 if since is None else math.floor(_seconds(since, "since")),
+            "until": END_OF_TIME if until is None else math.ceil(_seconds(until, "until")),
         }
         if period["since"] > period["until"]:
             raise InvalidRequest("`since` is after `until`.", "since")
@@ -51,6 +55,7 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
             if second < now - now % HOUR - HOUR and second % HOUR:  # Only whole hours are left.
                 period[name] -= second % HOUR
                 state.notes.setdefault("adjusted", []).append(name)
+                metrics.ADJUSTED.labels(name, "").inc()
         rows = await gateway.ledger.usage(**period)
         data = [
             {"key": key, "model": model, **totals._asdict()}

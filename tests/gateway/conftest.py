@@ -1,0 +1,46 @@
+import hashlib
+
+import pytest
+
+from tests.support.deployment import Deployment, model_entry
+from tests.support.gateway import NAME
+from tests.support.replica import FakeReplica
+
+
+@pytest.fixture(scope="session")
+def shared_replica():
+    with FakeReplica("qwen", "One two three four five six seven eight nine ten") as replica:
+        yield replica
+
+
+@pytest.fixture
+def replica(shared_replica):
+    """It is well again after the test."""
+    yield shared_replica
+    shared_replica.delay, shared_replica.fault, shared_replica.fault_after = 0, None, 0
+
+
+@pytest.fixture(scope="session")
+def team(shared_replica, tmp_path_factory):
+    """One gateway with models of each kind, and a key from each source."""
+    folder = tmp_path_factory.mktemp("team")
+    (folder / "key").write_text("# The second quarter's\nsk-secret-in-a-file\n")
+    config = {
+        "api_key": "sk-secret-without-a-name",
+        "log_level": "debug",
+        "models": [
+            model_entry([NAME, "claude-*"], shared_replica),
+            model_entry("other", shared_replica),
+            model_entry(["private", "its-alias"], lora_modules={"tuned": "/adapters/tuned"}),
+            model_entry("embed", runner="pooling"),
+        ],
+        "keys": [
+            {"name": "plain", "key": "sk-secret-in-plain"},
+            {"name": "by-variable", "key_env": "TEAM_KEY"},
+            {"name": "by-file", "key_file": str(folder / "key")},
+            {"name": "by-hash", "key_sha256": hashlib.sha256(b"sk-secret-hashed").hexdigest()},
+        ],
+    }
+    environment = {"TEAM_KEY": "sk-secret-in-a-variable\n"}
+    with Deployment(folder / "team.yaml", config, environment=environment) as deployment:
+        yield deployment.wait()

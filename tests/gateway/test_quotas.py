@@ -1,0 +1,132 @@
+import re
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import openai
+import pytest
+
+from tests.support.deployment import new_key, open_stream, usage_of
+from tests.support.gateway import NAME, wait_for
+from tests.support.requests import user
+from tokenway.config.keys import Key, Quota
+from tokenway.gateway import quotas
+from tokenway.http.rate_limits import rate_limit_headers
+
+CHAT = {"model": NAME, "messages": [user("Hi")]}
+
+
+@pytest.fixture(scope="module")
+def prompt_tokens(team):
+    return len(team.admin.render()["token_ids"])
+
+
+def remaining(response, unit):
+    return int(response.headers[f"x-ratelimit-remaining-{unit}"])
+
+
+def test_requests_are_counted_down_across_models_and_other_keys_go_on(team):
+    client = team.add_key(new_key(requests_per_minute=3))
+    responses = [client.try_chat(model=name) for name in (NAME, "other", NAME, "other")]
+    assert [r.status_code for r in responses] == [200, 200, 200, 429]
+    assert [remaining(r, "requests") for r in responses] == [2, 1, 0, 0]
+    assert "x-ratelimit-limit-tokens" not in responses[0].headers
+    unlimited = team.admin.try_chat().raise_for_status()
+    assert not [name for name in unlimited.headers if "ratelimit" in name]
+
+
+@pytest.mark.parametrize("quota", ["tokens_per_minute", "tokens_per_day"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_gets_in_while_a_token_is_left(team, prompt_tokens, quota, stream):
+    limit = 2 * (prompt_tokens + 5) + 1
+    client = team.add_key(new_key(**{quota: limit}))
+    *served, refused = (client.try_chat(max_tokens=5, stream=stream) for _ in range(4))
+    assert [response.status_code for response in served] == [200] * 3
+    assert [remaining(r, "tokens") for r in served] == [limit - prompt_tokens, 6, 0]
+    assert refused.status_code == 429
+    assert f"{limit} {quota.replace('_', ' ')}" in refused.json()["error"]["message"]
+    wait = int(refused.headers["retry-after"])
+    if quota == "tokens_per_day":
+        assert (time.time() + wait + 60) % 86_400 < 120  # Midnight in UTC.
+    else:
+        assert 1 <= wait <= 60
+
+
+def test_a_spent_key_gets_a_429_in_the_shape_of_each_protocol(team):
+    client = team.add_key(new_key(requests_per_minute=1, tokens_per_day=1000))
+    client.chat()
+    sdk, other_sdk, responses = client.openai, client.anthropic, []
+    for stream in (False, True):
+        for create, body in (
+            (sdk.chat.completions.create, CHAT | {"stream": stream}),
+            (sdk.completions.create, {"model": NAME, "prompt": "Hi", "stream": stream}),
+            (sdk.responses.create, {"model": NAME, "input": "Hi", "stream": stream}),
+            (sdk.embeddings.create, {"model": "embed", "input": "Hi"}),
+        ):
+            with pytest.raises(openai.RateLimitError, match="1 requests per minute") as raised:
+                create(**body)
+            assert raised.value.code == "rate_limit_exceeded"
+            responses.append(raised.value.response)
+        with pytest.raises(anthropic.RateLimitError) as raised:
+            other_sdk.messages.create(**CHAT, max_tokens=5, stream=stream)
+        assert raised.value.body["error"]["type"] == "rate_limit_error"
+        responses.append(raised.value.response)
+    for headers in (response.headers for response in responses):
+        assert 1 <= int(headers["retry-after"]) <= 60
+        assert headers["x-ratelimit-limit-requests"] == "1"
+        assert headers["x-ratelimit-limit-tokens"] == "1000"
+        assert re.fullmatch(r"1m0s|\d\d?s", headers["x-ratelimit-reset-requests"])
+    assert len({remaining(response, "tokens") for response in responses}) == 1
+    assert client.render()["token_ids"]
+    assert usage_of(client)[client.name, NAME]["requests"] == 1
+
+
+@pytest.mark.parametrize("limit", [7, 150])
+def test_requests_side_by_side_cannot_overrun_the_quota(team, limit):
+    client = team.add_key(new_key(requests_per_minute=limit))
+    with ThreadPoolExecutor(30) as pool:
+        responses = pool.map(lambda _: client.try_chat(max_tokens=1), range(limit + 30))
+        assert Counter(response.status_code for response in responses) == {200: limit, 429: 30}
+
+
+def test_an_aborted_stream_counts_what_was_generated(team, replica, prompt_tokens):
+    client = team.add_key(new_key(tokens_per_day=1000))
+    replica.fault, replica.fault_after = "silence", 3
+    with open_stream(client) as lines:
+        next(line for line in lines if "three" in line)
+        replica.fault = None
+    row = wait_for(lambda: usage_of(client))[client.name, NAME]
+    assert (row["requests"], row["input_tokens"], row["output_tokens"]) == (1, prompt_tokens, 3)
+    assert remaining(client.try_chat(), "tokens") == 1000 - 2 * prompt_tokens - 3
+
+
+def test_refused_and_failed_requests_cost_nothing(team, prompt_tokens):
+    client = team.add_key(new_key(requests_per_minute=1, tokens_per_minute=prompt_tokens + 1))
+    for body, status in (
+        ({"n": 0}, 400),
+        ({"model": "unknown"}, 404),
+        ({"model": "private"}, 503),
+        ({"model": "private", "stream": True}, 503),
+    ):
+        assert client.try_chat(**body).status_code == status
+    assert client.post("/v1/embeddings", model="embed", input="Hi").status_code == 503
+    assert usage_of(client) == {}
+    assert remaining(client.try_chat().raise_for_status(), "tokens") == 1
+
+
+def test_nothing_is_given_back_to_a_later_minute():
+    key = Key("web", "", quota=Quota(requests_per_minute=5, tokens_per_day=100))
+    allowances = [
+        quotas.Allowance("requests_per_minute", 5, 4, 60),
+        quotas.Allowance("tokens_per_day", 100, 90, 3600),
+    ]
+    refund = quotas.refund(key, quotas.Admission(10, allowances, time.monotonic() - 61))
+    assert [each[:2] for each in refund.increments] == [("tokens_per_day:web", -10)]
+
+
+def test_the_headers_show_the_token_quota_with_less_left():
+    minute = quotas.Allowance("tokens_per_minute", 100, 90, 59.2)
+    day = quotas.Allowance("tokens_per_day", 1000, 80, 3661)
+    assert list(rate_limit_headers([minute]).values()) == ["100", "90", "1m0s"]
+    assert list(rate_limit_headers([minute, day]).values()) == ["1000", "80", "1h1m1s"]
