@@ -1,3 +1,4 @@
+import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,17 @@ from tests.support.replies import joined
 FAILED = "the reload failed"
 ASKED = 12
 """With so many connections, each of two workers all but surely gets one."""
+
+
+class SlowToCheck(FakeReplica):
+    """A gateway's first check of it takes longer than a start waits."""
+
+    _first_answer = None
+
+    async def _models(self, request):
+        self._first_answer = self._first_answer or asyncio.create_task(asyncio.sleep(4))
+        await asyncio.shield(self._first_answer)
+        return await super()._models(request)
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one process", "two workers"])
@@ -55,8 +67,8 @@ def under_load(client):
             yield texts
         finally:
             is_over.set()
-        for each in loads:
-            each.result()
+            for each in loads:
+                each.result()
 
 
 def test_sighup_reloads_a_file_that_has_not_changed(served):
@@ -111,7 +123,7 @@ def test_a_quota_holds_across_workers_and_reloads_and_belongs_to_the_name(served
 
 
 def test_keys_defaults_and_replicas_change_under_load_with_no_error(served, replica):
-    with FakeReplica("qwen", "From the new replica") as new, under_load(served.admin) as texts:
+    with SlowToCheck("qwen", "From the new replica") as new, under_load(served.admin) as texts:
         before = wait_for(lambda: texts, PATIENCE)[0]
         served.add_key(new_key())
         defaults = {"override_generation_config": {"temperature": 0.25}}

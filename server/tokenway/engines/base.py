@@ -110,6 +110,9 @@ class Engine(ABC):
     async def start(self) -> None:  # noqa: B027
         """Loads the weights, or finds the replicas."""
 
+    async def wait_until_known(self) -> None:  # noqa: B027
+        """Returns when `problem` can be trusted, where `start` does not wait that long."""
+
     async def close(self) -> None:  # noqa: B027
         """Releases what `start` took. It is also called after a `start` that raised."""
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -72,7 +72,8 @@ class Loader:
                     engines.append(engine := create_engine(settings, model))
                     pipeline = Pipeline(settings, model, engine)
                 served.append(ServedModel.of(pipeline))
-        await _start(engines, is_one_of_many)
+        serving = {p.settings.name for p in self._pipelines.values() if not p.engine.problem()}
+        await _start(engines, serving, is_one_of_many)
         for each in served:
             self._pipelines[each.pipeline.engine] = each.pipeline
             metrics.start_series(each.name)
@@ -145,8 +146,11 @@ class Loader:
         return formats
 
 
-async def _start(engines: Sequence[Engine], is_one_of_many: bool) -> None:
-    """Those in this process start in turn, since each measures the memory that is free."""
+async def _start(engines: Sequence[Engine], serving: Collection[str], is_one_of_many: bool) -> None:
+    """Those in this process start in turn, since each measures the memory that is free.
+
+    A model that is `serving` keeps its old replicas until the new ones have been checked.
+    """
     started = []
     try:
         for engine in engines:
@@ -157,6 +161,7 @@ async def _start(engines: Sequence[Engine], is_one_of_many: bool) -> None:
         remote = [engine for engine in engines if engine not in started]
         started += remote
         await asyncio.gather(*(engine.start() for engine in remote))
+        await asyncio.gather(*(e.wait_until_known() for e in remote if e.settings.name in serving))
     except BaseException:
         await asyncio.gather(*(engine.close() for engine in started), return_exceptions=True)
         raise

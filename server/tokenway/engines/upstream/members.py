@@ -60,9 +60,9 @@ class Members:
         urls = {URL(str(url).rstrip("/").removesuffix("/v1")) for url in settings.upstream}
         self._finders = [asyncio.create_task(self._find(url)) for url in urls]
 
-    async def first_check(self) -> None:
+    async def first_check(self, seconds: float = _FIRST_CHECK_SECONDS) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._ready.wait(), _FIRST_CHECK_SECONDS)
+            await asyncio.wait_for(self._ready.wait(), seconds)
 
     async def close(self) -> None:
         tasks = [*self._finders, *self._watchers.values()]

@@ -44,6 +44,10 @@ class Pool(Engine):
         self._members = Members(self.settings, self.model, self._note_context_length)
         await self._members.first_check()
 
+    async def wait_until_known(self) -> None:
+        if self.problem():
+            await self._members.first_check(self.settings.health_timeout)
+
     def _note_context_length(self, length: int) -> None:
         self.context_length = length
 
