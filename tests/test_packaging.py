@@ -81,6 +81,8 @@ def test_it_serves_when_installed_outside_the_checkout_without_torch(tmp_path, p
     with FakeReplica("v32") as replica:
         command = [environment / "bin/tokenway", "serve", models.folder("v32"), "--port", port]
         command += ["--served-model-name", NAME, "--upstream", replica.url]
+        # Nothing listens there, but the store's client and its script have to be in the package.
+        command += ["--store", f"valkey://127.0.0.1:{free_port()}"]
         with Process(command, port, cwd=tmp_path) as process:
             reply = process.wait().client.chat(tools=[WEATHER])
     assert reply["choices"][0]["message"]["content"] == "Hello."

@@ -15,9 +15,9 @@ def shared_replica():
 
 @pytest.fixture
 def replica(shared_replica):
-    """It is well again after the test."""
+    """It is fast again after the test."""
     yield shared_replica
-    shared_replica.delay, shared_replica.fault, shared_replica.fault_after = 0, None, 0
+    shared_replica.delay = 0
 
 
 @pytest.fixture(scope="session")

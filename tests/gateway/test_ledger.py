@@ -104,6 +104,19 @@ def test_whatever_the_store_raises_limits_hold_and_are_written_later(run, error)
     run(scenario)
 
 
+def test_nobody_waits_for_a_store_that_is_known_to_be_down(run):
+    async def scenario(ledger, store):
+        store.error = StoreFailed("It is down.")
+        await ledger.count(take(500))
+        store.answers.clear()
+        visits = store.visits
+        while store.visits == visits:  # Until the next try hangs.
+            await asyncio.sleep(0.01)
+        assert (await ledger.count(take(500))).readings[0].value == 1000
+
+    run(scenario)
+
+
 def test_usage_is_written_under_a_load_that_never_lets_up(run):
     async def scenario(ledger, store):
         async def load():

@@ -92,13 +92,14 @@ def test_requests_side_by_side_cannot_overrun_the_quota(team, limit):
 
 def test_an_aborted_stream_counts_what_was_generated(team, replica, prompt_tokens):
     client = team.add_key(new_key(tokens_per_day=1000))
-    replica.fault, replica.fault_after = "silence", 3
+    replica.delay = 0.5
     with open_stream(client) as lines:
-        next(line for line in lines if "three" in line)
-        replica.fault = None
-    row = wait_for(lambda: usage_of(client))[client.name, NAME]
-    assert (row["requests"], row["input_tokens"], row["output_tokens"]) == (1, prompt_tokens, 3)
-    assert remaining(client.try_chat(), "tokens") == 1000 - 2 * prompt_tokens - 3
+        next(line for line in lines if "two" in line)
+    wait_for(lambda: team.logged("request", key=client.name, status=499))
+    replica.delay, row = 0, usage_of(client)[client.name, NAME]
+    assert (row["requests"], row["input_tokens"]) == (1, prompt_tokens)
+    assert 2 <= row["output_tokens"] < len(replica.script)
+    assert remaining(client.try_chat(), "tokens") == 1000 - 2 * prompt_tokens - row["output_tokens"]
 
 
 def test_refused_and_failed_requests_cost_nothing(team, prompt_tokens):

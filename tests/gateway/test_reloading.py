@@ -19,6 +19,10 @@ from tests.support.deployment import (
 from tests.support.gateway import NAME, free_port, wait_for
 from tests.support.replica import FakeReplica
 from tests.support.replies import joined
+from tokenway.config.sources import Sources
+from tokenway.gateway.gateway import open_gateway
+from tokenway.http import reloading
+from tokenway.http.request_state import ActiveRequests
 
 FAILED = "the reload failed"
 ASKED = 12
@@ -101,13 +105,17 @@ def test_a_change_is_found_however_the_file_is_written(served, tmp_path):
         assert statuses(served.client(entry)) == {200}
 
 
-def test_a_key_is_rotated_in_its_own_file(served, tmp_path):
-    (file := tmp_path / "key").write_text("sk-old")
-    served.reload(keys=[ADMIN, {"name": "rotated", "key_file": str(file)}])
-    with served.until_logged("reloaded"):
-        file.write_text("sk-new")
-    old, new = (served.client({"name": "rotated", "key": key}) for key in ("sk-old", "sk-new"))
-    assert (statuses(old), statuses(new)) == ({401}, {200})
+def test_keys_are_rotated_in_their_own_files(served, tmp_path):
+    files = named, unnamed = tmp_path / "named", tmp_path / "unnamed"
+    for file in files:
+        file.write_text(f"old-{file.name}")
+    served.reload(keys=[ADMIN, {"name": "web", "key_file": str(named)}], api_key_file=str(unnamed))
+    del served.config["api_key_file"]
+    for file in files:
+        with served.until_logged("reloaded"):
+            file.write_text(f"new-{file.name}")
+        for age, status in (("old", 401), ("new", 200)):
+            assert statuses(served.client({"name": "", "key": f"{age}-{file.name}"})) == {status}
 
 
 def test_a_quota_holds_across_workers_and_reloads_and_belongs_to_the_name(served):
@@ -208,3 +216,25 @@ def test_health_fails_only_when_no_model_can_be_served(served, replica):
     assert (admin.status("/health"), admin.status("/live")) == (503, 200)
     served.reload(models=[model_entry(NAME, replica)])
     assert admin.status("/health") == 200
+
+
+def test_a_reload_that_lacked_a_secret_is_tried_again(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(reloading, "_RETRY_SECONDS", 0)
+    path, secret = tmp_path / "team.yaml", tmp_path / "secret"
+    path.write_text(yaml.safe_dump(content := {"models": [model_entry()]}))
+    config = (sources := Sources(path=path)).load()
+    path.write_text(yaml.safe_dump(content | {"keys": [{"name": "web", "key_file": str(secret)}]}))
+
+    async def run():
+        async with open_gateway(config) as gateway, asyncio.timeout(PATIENCE):
+            reloader = reloading.Reloader(sources, config, gateway, ActiveRequests())
+            task = asyncio.create_task(reloader.run(asyncio.Event()))
+            while FAILED not in caplog.text:
+                await asyncio.sleep(0.02)
+            secret.write_text("sk-late")
+            while not gateway.callers:
+                await asyncio.sleep(0.02)
+            task.cancel()
+            return gateway.callers.identify([b"sk-late"]).name
+
+    assert asyncio.run(run()) == "web"
