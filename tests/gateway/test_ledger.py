@@ -104,7 +104,7 @@ def test_whatever_the_store_raises_limits_hold_and_are_written_later(run, error)
     run(scenario)
 
 
-def test_nobody_waits_for_a_store_that_is_known_to_be_down(run):
+def test_nobody_waits_for_a_store_that_is_down_and_it_gets_all_counts_on_its_return(run):
     async def scenario(ledger, store):
         store.error = StoreFailed("It is down.")
         await ledger.count(take(500))
@@ -113,6 +113,12 @@ def test_nobody_waits_for_a_store_that_is_known_to_be_down(run):
         while store.visits == visits:  # Until the next try hangs.
             await asyncio.sleep(0.01)
         assert (await ledger.count(take(500))).readings[0].value == 1000
+        ledger.add_usage(*PAIR, Totals(1))
+        store.error = None
+        store.answers.set()
+        while not await stored_usage(store):
+            await asyncio.sleep(0)
+        assert (await store.count([take(0)]))[0].readings[0].value == 1000
 
     run(scenario)
 

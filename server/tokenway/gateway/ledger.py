@@ -163,6 +163,8 @@ class Ledger:
     async def _write(self, *, with_usage: bool = True) -> None:
         async with self._is_writing:
             try:
+                if not self._is_up:  # So that what is counted while this waits is written too.
+                    await self._store.count([])
                 await self._write_counts()
                 if with_usage:
                     await self._write_usage()
@@ -183,7 +185,7 @@ class Ledger:
         now, waiting = time.monotonic(), list(self._waiting)
         unwritten = {name: part for name, part in self._unwritten.items() if now < part.end}
         self._unwritten = {}
-        if not (waiting or unwritten) and self._is_up:
+        if not (waiting or unwritten):
             return
         earlier = [
             Increment(name, part.amount, 0, part.end - now) for name, part in unwritten.items()
