@@ -1,6 +1,7 @@
 """Encodes text in which nothing is a control token."""
 
 import logging
+import os
 import re
 from array import array
 from collections.abc import Iterator, Sequence
@@ -61,6 +62,8 @@ class PlainEncoder:
 
     def _try_fastokens(self) -> None:
         expected = self.encode(PROBE)
+        # Its pool has a thread for each core, and each keeps 34 MB for every tokenizer.
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
         try:
             import fastokens
 
