@@ -1,12 +1,26 @@
 """The options that a server has once, however many models it serves."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import quote
 
-from pydantic import BeforeValidator, Field, HttpUrl, NonNegativeFloat, PositiveFloat
+from pydantic import (
+    BeforeValidator,
+    Field,
+    HttpUrl,
+    NonNegativeFloat,
+    PositiveFloat,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+)
 
 from tokenway.config.limits import Limits
 from tokenway.config.values import MIB, Count, Listed, Options, Secret
+
+_USER = re.compile(r"^((?:valkey|redis)s?://)(?:([^:@/]*)@)?(?!.*@)")
+"""The start of an address that has no password."""
 
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
@@ -22,6 +36,8 @@ class ProcessSettings(Options):
     """The port to listen on."""
     workers: Count = 1
     """Processes that share the port. More than one needs --upstream or --engine none."""
+    store_password: Secret | None = None
+    """Valkey's password, for a --store that has none. It needs no escaping."""
     store: Secret | None = None
     """Where quotas and usage are kept: sqlite:///PATH or valkey://HOST:PORT/DB. By default, in a
     store that lasts as long as the server."""
@@ -39,6 +55,14 @@ class ProcessSettings(Options):
     """auto is text on a terminal, and JSON elsewhere."""
     otlp_endpoint: HttpUrl | None = None
     """An OTLP/HTTP collector for traces. Needs the otel extra."""
+
+    @field_validator("store")
+    @classmethod
+    def _with_password(cls, store: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
+        if not (store and (password := info.data.get("store_password"))):
+            return store
+        escaped = quote(password.get_secret_value(), safe="")
+        return SecretStr(_USER.sub(rf"\1\2:{escaped}@", store.get_secret_value()))
 
 
 class AccessSettings(Options):

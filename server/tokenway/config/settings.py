@@ -2,12 +2,22 @@
 
 import json
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, HttpUrl, PositiveFloat, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    HttpUrl,
+    PositiveFloat,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from tokenway.config.limits import Limits
 from tokenway.config.values import MIB, Count, FromJson, Listed, Name, Options, Secret, Words
+from tokenway.core.text_files import read_text
 
 Truncation = Literal["disabled", "auto", "middle"]
 
@@ -127,12 +137,24 @@ class EngineSettings(Options):
     """The engine's own flags."""
 
 
+def _key_in(path: Path) -> str:
+    try:
+        words = read_text(path).split()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    if len(words) != 1:
+        raise ValueError(f"{path} must hold one key")
+    return words[0]
+
+
 class ReplicaSettings(Options):
     """Replicas"""
 
     upstream: Listed[HttpUrl] = []
     """A vLLM server to generate on. A name with many addresses is many replicas."""
-    upstream_api_key: Secret | None = None
+    upstream_api_key_file: Path | None = None
+    """A file with the key to send to upstreams. It wins over --upstream-api-key."""
+    upstream_api_key: Secret | None = Field(default=None, validate_default=True)
     """The key to send to upstreams."""
     upstream_model: Listed[str] = []
     """The `root` or `id` in a replica's /v1/models, where it is not named like MODEL."""
@@ -144,6 +166,18 @@ class ReplicaSettings(Options):
     """The same, for one whose engine shows that it is at work, as during a long prefill."""
     quarantine: PositiveFloat = 300
     """Seconds that a request which lost two replicas, or a replica with bad ids, is kept out."""
+
+    @field_validator("upstream_api_key_file")
+    @classmethod
+    def _holds_a_key(cls, path: Path | None) -> Path | None:
+        if path:
+            _key_in(path)
+        return path
+
+    @field_validator("upstream_api_key", mode="before")
+    @classmethod
+    def _from_file(cls, key: Any, info: ValidationInfo) -> Any:
+        return _key_in(path) if (path := info.data.get("upstream_api_key_file")) else key
 
 
 MODEL_GROUPS = (FormatSettings, RequestSettings, EngineSettings, ReplicaSettings, ReplaySettings)

@@ -65,6 +65,7 @@ class Sources:
         models = _models(file, given, server)
         entries = [(where, validated(KeyEntry, [layer], where)) for where, layer in file.keys]
         stamps |= stamps_of([server.api_key_file, *(entry.key_file for _, entry in entries)])
+        stamps |= stamps_of(model.upstream_api_key_file for model in models)
         return Config(server, models, _keys(entries, server), stamps, [*self.notes, *file.notes])
 
 
