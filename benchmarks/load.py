@@ -6,12 +6,12 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 import aiohttp
 import psutil
 
 from benchmarks.frontend_cost import agent_history, prose, source
+from benchmarks.process_stats import peak_rss
 from tests.support.gateway import Process, serve, wait_for
 from tests.support.requests import THINK, user
 from tests.support.vllm import Script, vllm_server
@@ -122,9 +122,7 @@ def measure(model: str, engine_flags: list[str]) -> Rows:
             rows += run(gateway, many_streams)
             script.play(steps_per_second=20)
             rows += run(gateway, large_prompts)
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            peak = int(status.partition("VmHWM:")[2].split()[0]) >> 10
-            rows.append(("highest RSS in all of this", f"{peak} MB"))
+            rows.append(("highest RSS in all of this", f"{peak_rss(process) >> 20} MB"))
         for workers in (1, 2):
             with serve(model, *upstream, "--workers", workers) as gateway:
                 wait_for(lambda count=workers: gateway.log.count('"serving ') == count, 60)
