@@ -56,7 +56,7 @@ def as_wheel(directory):
 
 def as_git_url(directory):
     shutil.copytree(models.ROOT / "server", directory / "server")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "NOTICE", ".gitignore"):
         shutil.copy(models.ROOT / name, directory)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for words in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
