@@ -1,14 +1,17 @@
 """tokenway's half of the dashboard. test_pods.py runs all its queries on a real Prometheus."""
 
 import re
+import signal
 from collections import defaultdict
 
 import pytest
+from prometheus_client.metrics import MetricWrapperBase
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.tools import DASHBOARD, QUERIES
 from tests.support.gateway import serve, wait_for
 from tests.support.requests import WEATHER, tool
+from tokenway.core import metrics
 
 OURS = re.compile(r"tokenway_\w+")
 ADDED_BY_PROMETHEUS = {"job", "instance"}
@@ -16,15 +19,17 @@ TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"
 
 
 @pytest.fixture(scope="module")
-def exposed(gateway):
+def exposed(gateway, tmp_path_factory):
     """Label names by series name. A series with labels shows only once its event has happened."""
     client = gateway("qwen", '<tool_call>\n{"name": oops}\n</tool_call>')
     client.chat(tools=[WEATHER])
     client.chat(tools=[tool("f", x={"type": "integer", "multipleOf": 7})], tool_choice="required")
     pages = [client.http.get("/metrics").text]
     # Not a vLLM server, but an unfit replica is reported too.
-    with serve("qwen", "--upstream", client.url) as front:
-        front.wait("/live")
+    (keys := tmp_path_factory.mktemp("keys") / "keys").write_text(client.key)
+    with serve("qwen", "--upstream", client.url, "--api-key-file", keys) as front:
+        front.wait("/live").popen.send_signal(signal.SIGHUP)
+        wait_for(lambda: front.client.metric("tokenway_reloads_total"))
         wait_for(lambda: "tokenway_replica_healthy{" in front.client.http.get("/metrics").text)
         pages.append(front.client.http.get("/metrics").text)
     labels = defaultdict(set)
@@ -42,16 +47,24 @@ def test_every_metric_on_the_dashboard_is_exposed(exposed):
     assert used <= exposed.keys()
 
 
-def test_every_exposed_metric_is_on_the_dashboard(exposed):
-    derived = ("_created", "_sum", "_count")
-    ours = {name for name in exposed if OURS.match(name) and not name.endswith(derived)}
-    assert ours <= set(OURS.findall(" ".join(QUERIES)))
+def test_every_metric_is_on_the_dashboard():
+    ours = {each._name for each in vars(metrics).values() if isinstance(each, MetricWrapperBase)}
+    used = OURS.findall(" ".join(QUERIES))
+    assert ours == {name.removesuffix("_total").removesuffix("_bucket") for name in used}
+
+
+@pytest.mark.parametrize("label", ["model", "key"])
+def test_a_variable_narrows_every_series_that_has_its_label(exposed, label):
+    (variable,) = (each for each in DASHBOARD["templating"]["list"] if each["name"] == label)
+    assert re.fullmatch(variable["allValue"], ""), "a request with a wrong key has neither label"
+    for name, selector in re.findall(r"(tokenway_\w+){(.*?)}", " ".join(QUERIES)):
+        assert (f'{label}=~"${label}"' in selector) == (label in exposed[name]), name
 
 
 def test_queries_and_legends_use_only_labels_that_exist(exposed):
     for target in TARGETS:
         query = target["expr"]
-        grouped = set(re.findall(r"by \((\w+)\)", query))
+        grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
         filtered = set(re.findall(r'(\w+)[=!]~?"', query))
         assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= grouped, query
         for name in OURS.findall(query):
