@@ -2,27 +2,39 @@
 #   TOKENWAY_MODEL=Qwen/Qwen3-8B docker compose -f deploy/compose.yaml up
 # In front of vLLM servers, with TOKENWAY_UPSTREAM set as well:
 #   docker compose -f deploy/compose.yaml up gateway
+# With the models and keys of /srv/tokenway/config.yaml, and Valkey for quotas and usage:
+#   export CONFIG_DIR=/srv/tokenway TOKENWAY_STORE=valkey://valkey:6379/0
+#   docker compose -f deploy/compose.yaml up gateway valkey
 name: tokenway
 
-x-service: &service
-  # Published ports bypass the host's firewall, so opening one up is a deliberate step.
-  ports: ["${PUBLISH:-127.0.0.1:8000}:8000"]
-  volumes: ["cache:/cache"]
+x-needs: ${TOKENWAY_MODEL:-${CONFIG_DIR:?set it, or set TOKENWAY_MODEL to a Hugging Face model name}}
+
+x-confined: &confined
   read_only: true
-  tmpfs: ["/tmp:exec,mode=1777"] # Compiled kernels are loaded from here.
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  init: true
   restart: unless-stopped
+
+x-service: &service
+  <<: *confined
+  # Published ports bypass the host's firewall, so opening one up is a deliberate step.
+  ports: ["${PUBLISH:-127.0.0.1:8000}:8000"]
+  # A folder, since a mounted file would not follow an editor that replaces it.
+  volumes: ["cache:/cache", "${CONFIG_DIR:-no-config}:/config:ro"]
+  tmpfs: ["/tmp:exec,mode=1777"] # Compiled kernels are loaded from here.
+  init: true
   stop_grace_period: 135s # The drain, and time to exit.
 
 # A name without a value is passed on only if it is set.
 x-environment: &environment
-  TOKENWAY_MODEL: ${TOKENWAY_MODEL:?set it to a Hugging Face model name}
+  TOKENWAY_MODEL:
+  TOKENWAY_CONFIG: ${CONFIG_DIR:+/config/config.yaml}
   TOKENWAY_DRAIN_TIMEOUT: "120"
   TOKENWAY_SERVED_MODEL_NAME:
   TOKENWAY_MAX_MODEL_LEN:
   TOKENWAY_API_KEY:
+  TOKENWAY_STORE:
+  TOKENWAY_STORE_PASSWORD:
   HF_TOKEN:
 
 services:
@@ -30,8 +42,9 @@ services:
     <<: *service
     build: {context: .., target: gpu}
     image: tokenway:0.1.0-gpu
-    # Named, so that a missing GPU is an error and not a slow server on the CPU.
-    command: ["--engine=vllm", "--", "--tensor-parallel-size=${GPUS:-1}"]
+    # Named, so that a missing GPU is an error and not a slow server on the CPU. A file's models
+    # have their own engines and sizes.
+    command: ${TOKENWAY_MODEL:+--engine=vllm -- --tensor-parallel-size=${GPUS:-1}}
     environment: *environment
     shm_size: 8gb
     deploy:
@@ -53,5 +66,18 @@ services:
       TOKENWAY_UPSTREAM:
       TOKENWAY_UPSTREAM_API_KEY:
 
+  # It publishes no port, so only this project's containers reach it.
+  valkey:
+    <<: *confined
+    profiles: [valkey]
+    image: valkey/valkey:9.1.0
+    user: valkey
+    command:
+      [valkey-server, --dir, /data, --appendonly, "yes", --save, "",
+       --requirepass, "${TOKENWAY_STORE_PASSWORD:-}"]
+    volumes: ["valkey:/data"]
+
 volumes:
   cache:
+  no-config:
+  valkey:

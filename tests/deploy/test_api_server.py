@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.deploy.tools import CHART, VARIANTS, attempt, run, tool
+from tests.deploy.tools import CHART, VARIANTS, attempt, run, tool, values_file
 from tests.support.gateway import Process, free_port, wait_for
 
 pytestmark = pytest.mark.deploy
@@ -75,9 +75,11 @@ def cluster(tmp_path_factory):
 
 def install(cluster, namespace, values, release="tokenway"):
     # The ServiceMonitor kind belongs to an operator that is not here.
-    values = json.dumps({"model": "org/model", **values, "serviceMonitor": {"enabled": False}})
+    values = values_file(values | {"serviceMonitor": {"enabled": False}})
     place = ["--namespace", namespace, "--create-namespace"]
-    cluster("helm", "upgrade", "--install", release, CHART, *place, "--values=-", stdin=values)
+    return cluster(
+        "helm", "upgrade", "--install", release, CHART, *place, "--values=-", stdin=values
+    )
 
 
 def get(cluster, namespace, *what):
@@ -111,3 +113,17 @@ def test_an_upgrade_can_add_gateways_and_the_next_keeps_the_generated_key(cluste
 
 def test_the_longest_release_name_gives_valid_names(cluster):
     install(cluster, "long", VARIANTS["gateways-with-everything"], release="a" * 53)
+    alike = [{"model": f"org/{'m' * 40}-{number}"} for number in (1, 2)]
+    install(cluster, "long", {"models": alike, "valkey": {"enabled": True}}, release="a" * 53)
+    assert len(get(cluster, "long", "deployments")["items"]) == 4
+
+
+def test_keys_without_a_store_get_a_warning_and_valkey_keeps_its_generated_password(cluster):
+    values = {"keys": [{"name": "web"}], "secret": {"keys": {"web": "sk-web"}}}
+    assert "no shared store" in install(cluster, "store", values)
+    passwords = set()
+    for _ in range(2):
+        notes = install(cluster, "store", values | {"valkey": {"enabled": True}})
+        passwords.add(get(cluster, "store", "secret", "tokenway")["data"]["valkey-password"])
+    assert "no shared store" not in notes
+    assert len(passwords) == 1

@@ -6,28 +6,31 @@ from base64 import b64decode
 import pytest
 import yaml
 
-from tests.deploy.tools import CHART, VARIANTS, attempt, pod_of, render, run, stages
-from tokenway.cli.flags import read_settings
-from tokenway.cli.main import parse_arguments
-from tokenway.config.settings import Settings
+from tests.deploy.tools import (
+    CHART,
+    VARIANTS,
+    attempt,
+    of_kind,
+    pod_of,
+    render,
+    run,
+    stages,
+    values_file,
+)
+from tokenway.cli.main import parse_arguments, sources_of
 
 pytestmark = pytest.mark.deploy
 
 every_variant = pytest.mark.parametrize("values", VARIANTS.values(), ids=VARIANTS)
 
 
-def of_kind(objects, kind):
-    return {name: each for (its_kind, name), each in objects.items() if its_kind == kind}
-
-
-def settings_of(container):
-    return read_settings(Settings, parse_arguments(["serve", *container["args"]]))
+def config_of(container):
+    return sources_of(parse_arguments(["serve", *container["args"]])).load()
 
 
 @every_variant
 def test_helm_lint_finds_nothing(values):
-    values = json.dumps({"model": "org/model", **values})
-    run("helm", "lint", "--strict", CHART, "--values", "-", stdin=values)
+    run("helm", "lint", "--strict", CHART, "--values", "-", stdin=values_file(values))
 
 
 @pytest.mark.parametrize("version", ["1.32", "1.37"])
@@ -75,7 +78,7 @@ def test_every_selector_finds_just_the_pods_it_is_for(values):
         return [name for name, labels in among.items() if selector.items() <= labels.items()]
 
     services = of_kind(objects, "Service")
-    front = "tokenway-gateway" if "gateway" in values else "tokenway-gpu"
+    front = "tokenway-gateway" if values.keys() & {"gateway", "models"} else "tokenway-gpu"
     for name, service in services.items():
         assert found(service["spec"]["selector"]) == [front if name == "tokenway" else name]
     for name, budget in of_kind(objects, "PodDisruptionBudget").items():
@@ -98,7 +101,7 @@ def test_probes_and_the_grace_period_follow_the_timing(role):
         assert sleep == 70
         assert "--shutdown-timeout=600" in container["args"]
     else:
-        assert (sleep, settings_of(container).drain_timeout) == (7, 600)
+        assert (sleep, config_of(container).server.drain_timeout) == (7, 600)
         assert container["livenessProbe"]["httpGet"]["path"] == "/live"
     assert 0 < spec["terminationGracePeriodSeconds"] - sleep - 600 <= 30
     startup = container["startupProbe"]
@@ -110,7 +113,8 @@ def test_probes_and_the_grace_period_follow_the_timing(role):
 
 
 def test_values_reach_tokenway_and_vllm_with_large_numbers_intact():
-    settings = settings_of(pod_of(render(**VARIANTS["gpu-with-everything"]), "gpu")[1])
+    config = config_of(pod_of(render(**VARIANTS["gpu-with-everything"]), "gpu")[1])
+    (settings,) = config.models
     assert (settings.name, settings.revision, settings.trust_remote_code) == ("chat", "main", True)
     assert (settings.max_model_len, settings.max_body_bytes) == (1048576, 67108864)
     assert settings.engine_args == ["--tensor-parallel-size=8", "--gpu-memory-utilization", "0.8"]
@@ -119,7 +123,7 @@ def test_values_reach_tokenway_and_vllm_with_large_numbers_intact():
 @pytest.mark.parametrize("own", [["--tensor-parallel-size=2", "-dp", "4"], ["-tp", "2"]])
 def test_a_tensor_parallel_size_of_ones_own_replaces_the_gpu_count(own):
     _, container = pod_of(render(gpu={"count": 8}, vllmArgs=own), "gpu")
-    assert settings_of(container).engine_args == own
+    assert config_of(container).models[0].engine_args == own
 
 
 @pytest.mark.parametrize(("model", "shared"), [("org/model", False), ("/cache/mine", True)])

@@ -1,4 +1,4 @@
-"""The Dockerfile's own commands, run without a container engine, and the Compose file."""
+"""The Dockerfile's own commands, run without a container engine."""
 
 import json
 import os
@@ -11,19 +11,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy.tools import CHART, attempt, run, stages
+from tests.deploy.tools import CHART, stages
 from tests.support.gateway import Process, free_port
 from tests.support.models import ROOT, SMOL
-from tokenway.cli.flags import read_settings
-from tokenway.cli.main import parse_arguments
-from tokenway.config.settings import Settings
 
 pytestmark = pytest.mark.deploy
 
 STAGES = stages()
 PINS = set(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
 GPU_PACKAGES = ("torch", "vllm", "triton", "nvidia", "cuda")
-COMPOSE = ["--file", ROOT / "deploy" / "compose.yaml", "--profile", "gateway", "config"]
 
 
 def output(command, environment):
@@ -70,6 +66,13 @@ def test_the_slim_target_installs_pinned_versions_and_no_torch(slim):
     assert unpinned - {"pip", "setuptools"} == {"tokenway"}
 
 
+def test_the_installed_package_holds_the_licence_and_the_notice(slim):
+    prefix = Path(slim["PATH"].partition(os.pathsep)[0]).parent
+    (folder,) = prefix.glob("lib/*/site-packages/tokenway-*.dist-info/licenses")
+    for name in ("LICENSE", "NOTICE"):
+        assert (folder / name).read_bytes() == (ROOT / name).read_bytes()
+
+
 def test_the_slim_target_starts_and_its_health_check_follows_the_server(slim, tmp_path):
     stage, port = STAGES["gateway"], free_port()
     assert stage.environment["TOKENWAY_HOST"] == "0.0.0.0"
@@ -113,27 +116,3 @@ def test_the_default_target_is_on_the_pinned_vllm_and_runs_like_the_slim_one():
     for keyword in ("USER", "ENV", "EXPOSE", "HEALTHCHECK", "ENTRYPOINT"):
         assert gpu.all(keyword) == STAGES["gateway"].all(keyword)
     assert int(gpu.all("USER")[-1].partition(":")[0]) > 0
-
-
-@pytest.mark.parametrize(("name", "engine"), [("gpu", "vllm"), ("gateway", "remote")])
-def test_compose_gives_each_service_settings_that_tokenway_accepts(name, engine, monkeypatch):
-    given = {"TOKENWAY_MODEL": SMOL, "TOKENWAY_API_KEY": "a,b", "TOKENWAY_UPSTREAM": "http://vllm"}
-    config = json.loads(run("docker-compose", *COMPOSE, "--format=json", environment=given))
-    service = config["services"][name]
-    stage = STAGES[service["build"]["target"]]
-    for variable, value in (stage.environment | service["environment"]).items():
-        if variable.startswith("TOKENWAY_"):
-            assert variable.removeprefix("TOKENWAY_").lower() in Settings.model_fields
-            monkeypatch.setenv(variable, value or "")
-    settings = read_settings(Settings, parse_arguments(stage.entrypoint[1:] + service["command"]))
-    assert (settings.model, settings.engine, len(settings.api_key)) == (SMOL, engine, 2)
-    assert bool(settings.upstream) == (engine == "remote")
-    assert [(p["host_ip"], p["target"]) for p in service["ports"]] == [("127.0.0.1", settings.port)]
-    minutes, seconds = re.fullmatch(r"(\d+)m(\d+)s", service["stop_grace_period"]).groups()
-    assert 60 * int(minutes) + int(seconds) > settings.drain_timeout
-
-
-def test_compose_asks_for_a_model():
-    result = attempt("docker-compose", *COMPOSE, environment={"TOKENWAY_MODEL": ""})
-    assert result.returncode
-    assert "TOKENWAY_MODEL" in result.stderr

@@ -1,106 +1,101 @@
 """Each pod's command, started with the arguments, variables and Secrets that the chart renders.
 
-Only addresses and mount points change. vLLM is the real one, with scripted tokens.
+vLLM and Valkey are the real ones. vLLM's tokens are scripted.
 """
 
 import json
-import os
 import re
-import sys
-from base64 import b64decode
 from contextlib import ExitStack
-from pathlib import Path
 
 import httpx
 import pytest
+import valkey
 
-from tests.deploy.tools import DASHBOARD, QUERIES, pod_of, render, stages, tool
+from tests.deploy.kubelet import Pod, secret_value
+from tests.deploy.tools import DASHBOARD, QUERIES, of_kind, render, tool
 from tests.support.gateway import NAME, Client, Process, free_port, wait_for
 from tests.support.models import SMOL
 from tests.support.requests import user
-from tests.support.vllm import Script
+from tests.support.vllm import Script, adapter_folder
 
 pytestmark = pytest.mark.deploy
 
+KEY = "second"
+SERVERS = ("gpu", "gateway", "team", "vllm")
 VALUES = {
     "model": SMOL,
     "servedModelName": NAME,
     "revision": "main",
     "maxModelLen": 2048,
-    "secret": {"apiKeys": ["first", "second"]},
+    "secret": {"apiKeys": ["first", KEY], "upstreamKey": "inner"},
     "serviceMonitor": {"enabled": True},
     "gpu": {"autoscaling": {"enabled": True}},
 }
+CHOICES = {
+    "job": {"gpu", "gateway", "team"},
+    "model": {NAME},
+    "key": {"ops"},
+    "vllm_job": {"gpu", "vllm"},
+}
+"""Some of what each of the dashboard's variables must offer."""
 SHORT, LONG = "Paris.", "One, two, three. " * 20
 
 
-def secret_value(objects, reference):
-    return b64decode(objects["Secret", reference["name"]]["data"][reference["key"]]).decode()
-
-
-def start(objects, role, folder, **overrides):
-    """Does the kubelet's part, with `folder` as the container's root."""
-    spec, container = pod_of(objects, role)
-    volumes = {volume["name"]: volume for volume in spec["volumes"]}
-    mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"])
-    for mount in container["volumeMounts"]:
-        (path := Path(f"{folder}{mount['mountPath']}")).mkdir(parents=True)
-        if secret := volumes[mount["name"]].get("secret"):
-            for item in secret["items"]:
-                reference = {"name": secret["secretName"], "key": item["key"]}
-                (path / item["path"]).write_text(secret_value(objects, reference))
-
-    port, declared = free_port(), container["ports"][0]["containerPort"]
-    arguments = list(container["args"])
-    if role == "vllm":
-        command, environment = container["command"], {}
-        arguments[arguments.index("--host=0.0.0.0")] = "--host=127.0.0.1"
-        arguments[arguments.index(f"--port={declared}")] = f"--port={port}"
-    else:
-        stage = stages()[container["image"].rpartition("-")[2]]
-        command, environment = stage.entrypoint, stage.environment
-        assert environment["TOKENWAY_PORT"] == str(declared)
-        overrides |= {"TOKENWAY_HOST": "127.0.0.1", "TOKENWAY_PORT": str(port)}
-    for each in container["env"]:
-        value = each.get("value") or secret_value(objects, each["valueFrom"]["secretKeyRef"])
-        environment[each["name"]] = f"{folder}{value}" if value.startswith(mounts) else value
-    assert environment["HF_HOME"].startswith(str(folder))
-    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    pod = Process([*command, *arguments], port, environment | path | overrides)
-    pod.objects, pod.container, pod.user = objects, container, Client(port, "second")
-    return pod
+@pytest.fixture(scope="module")
+def team():
+    entry = {"model": SMOL, "name": "chat", "served_model_name": NAME, "max_model_len": 2048}
+    return {
+        "models": [entry | {"revision": "main", "lora_modules": {"sql": adapter_folder()}}],
+        "keys": [{"name": "ops", "admin": True}, {"name": "web", "tokens_per_day": 1000}],
+        "secret": {
+            "keys": {"ops": KEY, "web": "sk-web"},
+            "upstreamKey": VALUES["secret"]["upstreamKey"],
+            "valkeyPassword": "a/b+c@d e",
+        },
+        "valkey": {"enabled": True},
+        "serviceMonitor": {"enabled": True, "keyName": "ops"},
+    }
 
 
 @pytest.fixture(scope="module")
-def pods(tmp_path_factory):
-    """All three roles at once, since vLLM is slow to start. The last tests stop them."""
+def pods(team, tmp_path_factory):
+    """All at once, and both gateways on one replica, since vLLM is slow to start.
+
+    The last tests stop them.
+    """
     script = Script(logged=False)
     script.play({1: SHORT, 2: LONG}, steps_per_second=50)
     alone, split = render(**VALUES), render(**VALUES, gateway={"enabled": True})
-    pods = {}
+    many, pods, addresses = render(**team), {}, {}
     with ExitStack() as stack:
 
-        def add(objects, role, **overrides):
-            folder = tmp_path_factory.mktemp(role)
-            pods[role] = stack.enter_context(start(objects, role, folder, **overrides))
+        def add(name, objects, component, **overrides):
+            pod = pods[name] = Pod(objects, component, tmp_path_factory.mktemp(name), addresses)
+            port = stack.enter_context(pod.start(**overrides)).client.port
+            pod.component, pod.user = component, Client(port, KEY)
+            return f"127.0.0.1:{port}"
 
-        add(alone, "gpu", **script.environment)
-        add(split, "vllm", **script.environment)
-        add(split, "gateway", TOKENWAY_UPSTREAM=pods["vllm"].client.url)
-        for pod in pods.values():
-            pod.wait(pod.container["readinessProbe"]["httpGet"]["path"])
+        add("gpu", alone, "gpu", **script.environment)
+        replica = add("vllm", many, "vllm-chat", **script.environment)
+        addresses["tokenway-vllm.default.svc:8000"] = replica
+        addresses["tokenway-vllm-chat.default.svc:8000"] = replica
+        addresses["tokenway-valkey.default.svc:6379"] = add("valkey", many, "valkey")
+        add("gateway", split, "gateway")
+        add("team", many, "gateway")
+        for name in SERVERS:
+            pods[name].process.wait(pods[name].container["readinessProbe"]["httpGet"]["path"])
         yield pods
 
 
-@pytest.mark.parametrize("role", ["gpu", "gateway", "vllm"])
+@pytest.mark.parametrize("role", SERVERS)
 def test_probes_pass_without_a_key_and_nothing_is_served_without_one(pods, role):
     pod = pods[role]
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert httpx.get(pod.client.url + pod.container[probe]["httpGet"]["path"]).is_success
-    assert httpx.get(f"{pod.client.url}/v1/models").status_code == 401
+        assert httpx.get(pod.user.url + pod.container[probe]["httpGet"]["path"]).is_success
+    assert httpx.get(f"{pod.user.url}/v1/models").status_code == 401
 
 
-@pytest.mark.parametrize("role", ["gpu", "gateway"])
+@pytest.mark.parametrize("role", ["gpu", "gateway", "team"])
 def test_a_chat_is_answered_and_a_repeat_reports_cached_tokens(pods, role):
     client = pods[role].user
     _, again = (client.chat(seed=1, messages=[user(LONG)]) for _ in range(2))
@@ -109,42 +104,75 @@ def test_a_chat_is_answered_and_a_repeat_reports_cached_tokens(pods, role):
     assert client.http.get("/v1/models").json()["data"][0]["max_model_len"] == 2048
 
 
+def test_a_replicas_adapter_is_served_and_a_keys_quota_is_kept_in_valkey(pods):
+    web = Client(pods["team"].user.port, "sk-web")
+    reply = web.try_chat(model="sql", seed=1)
+    assert reply.json()["choices"][0]["message"]["content"] == SHORT
+    assert reply.headers["x-ratelimit-limit-tokens"] == "1000"
+    (row,) = web.http.get("/v1/usage").json()["data"]
+    assert (row["key"], row["model"], row["requests"]) == ("web", "sql", 1)
+    assert web.metric('tokenway_store_up{kind="valkey"}') == 1
+    with pytest.raises(valkey.AuthenticationError):
+        valkey.Valkey("127.0.0.1", pods["valkey"].user.port).ping()
+
+
+def test_new_keys_and_models_reach_a_gateway_that_keeps_running(pods, team):
+    pod, upstream = pods["team"], "http://tokenway-vllm-chat.default.svc:8000"
+    added = {"model": SMOL, "served_model_name": "added", "upstream": upstream}
+    keys = {"ops": KEY, "web": "sk-web-2", "new": "sk-new"}
+    changes = {
+        "models": [*team["models"], added | {"revision": "main", "upstreamKeyName": "lab"}],
+        "keys": [*team["keys"], {"name": "new"}],
+        "secret": team["secret"] | {"keys": keys, "upstreamKeys": {"lab": "inner"}},
+    }
+    changed = render(**team | changes)
+    assert of_kind(changed, "Deployment") == of_kind(pod.objects, "Deployment")
+    pod.mount(changed)
+    new, old_web, web = (Client(pod.user.port, k) for k in ("sk-new", "sk-web", "sk-web-2"))
+    wait_for(lambda: new.try_chat(model="added", seed=1).is_success, 60)
+    assert (old_web.status("/v1/models"), web.status("/v1/models")) == (401, 200)
+
+
 def scrape_config(pod, role):
     """What the Prometheus Operator would make of the ServiceMonitor, but more frequent."""
-    (endpoint,) = pod.objects["ServiceMonitor", f"tokenway-{role}"]["spec"]["endpoints"]
+    (endpoint,) = pod.objects["ServiceMonitor", f"tokenway-{pod.component}"]["spec"]["endpoints"]
     config = {"job_name": role, "metrics_path": endpoint["path"], "scrape_interval": "500ms"}
     if authorization := endpoint.get("authorization"):
         key = secret_value(pod.objects, authorization["credentials"])
         config["authorization"] = {"credentials": key}
-    return config | {"static_configs": [{"targets": [f"127.0.0.1:{pod.client.port}"]}]}
+    return config | {"static_configs": [{"targets": [f"127.0.0.1:{pod.user.port}"]}]}
 
 
 def test_prometheus_has_data_for_the_dashboard_and_the_autoscaler(pods, tmp_path):
-    config = {"scrape_configs": [scrape_config(pod, role) for role, pod in pods.items()]}
+    config = {"scrape_configs": [scrape_config(pods[role], role) for role in SERVERS]}
     (tmp_path / "prometheus.yml").write_text(json.dumps(config))
     port = free_port()
     command = [tool("prometheus"), f"--web.listen-address=127.0.0.1:{port}"]
     with Process(command, port, cwd=tmp_path) as prometheus:
         http = prometheus.wait("/-/ready").client.http
 
-        def jobs(query):
+        def labels(query, label="job"):
             query = re.sub(r"\$\w*job", ".+", query).replace("$__rate_interval", "1m")
+            query = re.sub(r"\$(model|key)", ".*", query)
             reply = http.get("/api/v1/query", params={"query": query})
             assert reply.status_code == 200, reply.text
-            return {each["metric"].get("job") for each in reply.json()["data"]["result"]}
+            return {each["metric"].get(label) for each in reply.json()["data"]["result"]}
 
-        pods["gateway"].user.chat(seed=1)
-        wait_for(lambda: jobs("count_over_time(up[1m]) > 2 and up == 1") == set(pods), 60)
+        pods["team"].user.chat(seed=1)
+        wait_for(lambda: labels("count_over_time(up[1m]) > 2 and up == 1") == set(SERVERS), 60)
         for query in QUERIES:
-            # This model has no call format. test_dashboard.py covers the series that need one.
-            assert jobs(query) or re.search("malformed|adjusted", query), query
+            # test_dashboard.py covers the series that appear only once something has gone wrong.
+            assert labels(query) or re.search("malformed|adjusted|status=|reloads", query), query
         for variable in DASHBOARD["templating"]["list"][1:]:
-            assert len(jobs(re.match(r"label_values\((.+), job\)", variable["query"])[1])) == 2
+            series, label = re.match(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+            assert CHOICES[variable["name"]] <= labels(series, label)
         scaler = pods["gpu"].objects["HorizontalPodAutoscaler", "tokenway-gpu"]
-        assert jobs(scaler["spec"]["metrics"][0]["pods"]["metric"]["name"]) == {"gpu", "vllm"}
+        assert labels(scaler["spec"]["metrics"][0]["pods"]["metric"]["name"]) == {"gpu", "vllm"}
 
 
-@pytest.mark.parametrize(("front", "stopped"), [("gpu", ["gpu"]), ("gateway", ["gateway", "vllm"])])
+@pytest.mark.parametrize(
+    ("front", "stopped"), [("gpu", ["gpu"]), ("gateway", ["gateway", "team", "vllm"])]
+)
 def test_a_stream_finishes_after_sigterm(pods, front, stopped):
     stream = pods[front].user.openai.chat.completions.create(
         model=NAME, messages=[user("Count.")], seed=2, stream=True
@@ -152,8 +180,8 @@ def test_a_stream_finishes_after_sigterm(pods, front, stopped):
     pieces = (chunk.choices[0].delta.content or "" for chunk in stream)
     first = next(filter(None, pieces))
     for role in stopped:
-        pods[role].popen.terminate()
-    wait_for(lambda: pods[front].client.status("/health") == 503)
+        pods[role].process.popen.terminate()
+    wait_for(lambda: pods[front].user.status("/health") == 503)
     assert first + "".join(pieces) == LONG
     for role in stopped:
-        assert pods[role].popen.wait(15) == 0, pods[role].log
+        assert pods[role].process.popen.wait(15) == 0, pods[role].process.log

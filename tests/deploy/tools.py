@@ -42,16 +42,23 @@ def run(name, *arguments, **options):
     return result.stdout
 
 
+def values_file(values):
+    return json.dumps(values if "models" in values else {"model": "org/model", **values})
+
+
 def render(release="tokenway", **values):
     """The chart's objects by kind and name."""
-    values = json.dumps({"model": "org/model", **values})
-    text = run("helm", "template", release, CHART, "--values", "-", stdin=values)
+    text = run("helm", "template", release, CHART, "--values", "-", stdin=values_file(values))
     return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(text) if o}
 
 
-def pod_of(objects, role):
+def of_kind(objects, kind):
+    return {name: each for (its_kind, name), each in objects.items() if its_kind == kind}
+
+
+def pod_of(objects, component):
     """The pod's spec and its only container."""
-    spec = objects["Deployment", f"tokenway-{role}"]["spec"]["template"]["spec"]
+    spec = objects["Deployment", f"tokenway-{component}"]["spec"]["template"]["spec"]
     (container,) = spec["containers"]
     return spec, container
 
@@ -97,7 +104,6 @@ def stages():
     return found
 
 
-# Between them these take every branch of the templates.
 _PLACED = {"nodeSelector": {"pool": "a"}, "autoscaling": {"enabled": True}}
 _EVERYTHING = {
     "servedModelName": "chat",
@@ -113,7 +119,7 @@ _EVERYTHING = {
     "service": {"port": 80, "annotations": {"example.com/note": "a"}},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
 }
-VARIANTS = {
+RELEASED_VARIANTS = {
     "gpu": {},
     "gateways": {"gateway": {"enabled": True}},
     "gpu-with-everything": _EVERYTHING | {"secret": {"existing": "mine"}},
@@ -123,4 +129,39 @@ VARIANTS = {
         "secret": {"apiKeys": ["one", "two"], "hfToken": "token", "upstreamKey": "inner"},
     },
     "bare": {"podDisruptionBudget": {"enabled": False}, "timing": {"preStop": 0}},
+}
+TEAM = {
+    "models": [
+        {
+            "model": "Qwen/Qwen3-8B",
+            "served_model_name": ["coder", "claude-*"],
+            "max-model-len": 1048576,
+            "revision": "main",
+            "lora_modules": {"sql": "/cache/sql"},
+            "override_generation_config": {"temperature": 0.2},
+            "gpu": {"count": 2, **_PLACED},
+            "vllmArgs": ["--max-lora-rank", 64],
+        },
+        {"model": "org/embedder", "name": "embed", "runner": "pooling", "gpu": {"replicas": 0}},
+        {"model": "org/theirs", "upstream": ["http://theirs:8000"], "upstreamKeyName": "lab"},
+        {"model": "org/open", "upstream": "http://open:8000"},
+    ],
+    "keys": [
+        {"name": "ops", "admin": True},
+        {"name": "web", "models": ["coder"], "tokens_per_day": 50000001},
+        {"name": "hashed", "key_sha256": "ab" * 32},
+    ],
+    "secret": {"keys": {"ops": "sk-ops", "web": "sk-web"}, "upstreamKeys": {"lab": "sk-lab"}},
+    "vllmArgs": ["--gpu-memory-utilization", 0.8],
+    "cache": {"existingClaim": "models"},
+    "valkey": {"enabled": True, "storageClassName": "fast"},
+    "serviceMonitor": {"enabled": True, "keyName": "ops"},
+}
+VARIANTS = RELEASED_VARIANTS | {
+    "team": TEAM,
+    "gpu-with-keys": {
+        "keys": [{"name": "web"}],
+        "secret": {"existing": "mine", "existingHasApiKeys": False},
+        "valkey": {"enabled": True, "storage": ""},
+    },
 }

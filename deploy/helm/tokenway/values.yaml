@@ -1,10 +1,28 @@
-# A Hugging Face model name, or a folder under /cache on cache.existingClaim. Required.
+# A Hugging Face model name, or a folder under /cache on cache.existingClaim. Give this or models.
 model: ""
 # These go to both tokenway and vLLM, which must agree on them.
 servedModelName: ""
 revision: ""
 maxModelLen: null
 trustRemoteCode: false
+
+# Many models behind one set of gateways, in place of the five values above. Each is an entry of
+# `models` in tokenway's configuration file, and gets vLLM replicas unless it has an `upstream`.
+models: []
+#  - model: Qwen/Qwen3-8B
+#    served_model_name: [coder, "claude-*"]
+#    lora_modules: {sql: /cache/adapters/sql}
+#    name: coder                      # Names its pods. The last part of `model` by default.
+#    gpu: {replicas: 2}               # Goes over the values under gpu.
+#    vllmArgs: [--max-lora-rank, 64]  # Goes after vllmArgs.
+#  - model: openai/gpt-oss-20b
+#    upstream: [http://vllm.research.svc:8000]
+#    upstreamKeyName: research        # Sends secret.upstreamKeys.research.
+
+# Named keys, as the entries of `keys` in that file. Each one's value is secret.keys.NAME.
+keys: []
+#  - {name: ops, admin: true}
+#  - {name: web, models: [coder], requests_per_minute: 600, tokens_per_day: 50000000}
 
 # More flags for `tokenway serve`, and for vLLM.
 args: []
@@ -48,7 +66,7 @@ gpu:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
 gateway:
-  # true puts CPU-only gateways in front of stock vLLM replicas.
+  # true puts CPU-only gateways in front of stock vLLM replicas, as models always does.
   enabled: false
   replicas: 2
   resources:
@@ -62,6 +80,22 @@ gateway:
         resource:
           name: cpu
           target: {type: Utilization, averageUtilization: 60}
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+
+# Where all pods keep quotas and usage. Without it, each pod counts alone, until it ends.
+valkey:
+  # true runs one in this release.
+  enabled: false
+  # Or the address of yours, as valkey://[USER@]HOST:PORT/DB. Its password is secret.valkeyPassword.
+  url: ""
+  image: valkey/valkey:9.1.0
+  # The size of its PersistentVolumeClaim. If this is empty, usage is lost with the pod.
+  storage: 1Gi
+  storageClassName: ""
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
   nodeSelector: {}
   affinity: {}
   tolerations: []
@@ -84,13 +118,22 @@ cache:
 
 secret:
   # A Secret of yours, in place of the values below. Its keys: api-keys (one a line), hf-token
-  # (optional), upstream-key (with gateways), metrics-key (one of api-keys; with a ServiceMonitor).
+  # (optional), upstream-key (with gateways), metrics-key (one of api-keys; with a ServiceMonitor),
+  # key-NAME, upstream-key-NAME and valkey-password.
   existing: ""
-  # Without any, whoever can reach the Service is served.
+  # false if it has named keys alone.
+  existingHasApiKeys: true
+  # Keys without names or quotas. With no key of either kind, whoever reaches the Service is served.
   apiKeys: []
+  # The values of the named keys, as NAME: KEY.
+  keys: {}
   hfToken: ""
   # What gateways send to replicas. Generated on install if empty.
   upstreamKey: ""
+  # What they send to the upstreams of models, as NAME: KEY.
+  upstreamKeys: {}
+  # With valkey.enabled, generated on install if empty.
+  valkeyPassword: ""
 
 service:
   type: ClusterIP
@@ -105,4 +148,6 @@ podDisruptionBudget:
 serviceMonitor:
   enabled: false
   interval: 15s
+  # The name of an admin among keys to scrape with, in place of metrics-key.
+  keyName: ""
   labels: {}

@@ -4,12 +4,22 @@
 {{ $name | trunc 55 | trimSuffix "-" }}
 {{- end }}
 
-{{/* A pod's role is gpu (tokenway with vLLM inside), gateway, or vllm. This one takes requests. */}}
-{{- define "tokenway.front" -}}
-{{ ternary "gateway" "gpu" .Values.gateway.enabled }}
+{{/* Takes (list $ component). A name that is too long ends in a hash, so that it stays unique. */}}
+{{- define "tokenway.nameOf" -}}
+{{- $name := print (include "tokenway.name" (first .)) "-" (last .) -}}
+{{ ternary $name (print (trunc 54 $name) "-" (sha256sum $name | trunc 8)) (le (len $name) 63) }}
 {{- end }}
 
-{{/* Takes (list $ role). */}}
+{{- define "tokenway.hasGateways" -}}
+{{ if or .Values.gateway.enabled .Values.models }}true{{ end }}
+{{- end }}
+
+{{/* A pod's role is gpu (tokenway with vLLM inside), gateway, or vllm. This one takes requests. */}}
+{{- define "tokenway.front" -}}
+{{ if include "tokenway.hasGateways" . }}gateway{{ else }}gpu{{ end }}
+{{- end }}
+
+{{/* Takes (list $ ... component). A component is a role, valkey, or vllm-NAME for a model. */}}
 {{- define "tokenway.labels" -}}
 app.kubernetes.io/name: tokenway
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -20,13 +30,33 @@ app.kubernetes.io/component: {{ last . }}
 {{ .Values.secret.existing | default (include "tokenway.name" .) }}
 {{- end }}
 
-{{- define "tokenway.hasKeys" -}}
-{{ if or .Values.secret.existing .Values.secret.apiKeys }}true{{ end }}
+{{- define "tokenway.hasApiKeys" -}}
+{{- $secret := .Values.secret -}}
+{{ if or $secret.apiKeys (and $secret.existing (ne $secret.existingHasApiKeys false)) }}true{{ end }}
 {{- end }}
 
-{{/* List items as strings. Helm would write a large number as 1.048576e+06. */}}
+{{- define "tokenway.hasConfig" -}}
+{{ if or .Values.models .Values.keys }}true{{ end }}
+{{- end }}
+
+{{/* The address of the store, if there is one. */}}
+{{- define "tokenway.store" -}}
+{{- $valkey := .Values.valkey | default dict }}
+{{- if $valkey.enabled -}}
+valkey://{{ include "tokenway.nameOf" (list . "valkey") }}.{{ .Release.Namespace }}.svc:6379/0
+{{- else }}
+{{- $valkey.url | default "" }}
+{{- end }}
+{{- end }}
+
+{{/* Helm would write a large number as 1.048576e+06. */}}
+{{- define "tokenway.text" -}}
+{{ ternary . (toJson .) (kindIs "string" .) }}
+{{- end }}
+
+{{/* List items as strings. */}}
 {{- define "tokenway.words" -}}
 {{- range . }}
-- {{ ternary . (toJson .) (kindIs "string" .) | quote }}
+- {{ include "tokenway.text" . | quote }}
 {{- end }}
 {{- end }}

@@ -1,9 +1,34 @@
-{{/* Both take (list $ role). */}}
+{{/* Takes (list $ values), with the values of one kind of pod. */}}
+{{- define "tokenway.userAndPlace" -}}
+{{- $own := last . -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 2000
+  runAsGroup: 0
+  fsGroup: 2000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- with (first .).Values.image.pullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- range $field := list "runtimeClassName" "nodeSelector" "affinity" "tolerations" }}
+{{- with get $own $field }}
+{{ $field }}: {{ toJson . }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The next two take (list $ role component). */}}
 
 {{- define "tokenway.args" -}}
 {{- $values := (first .).Values }}
-{{- $role := last . -}}
-- {{ required "Set model, as in --set model=Qwen/Qwen3-8B." $values.model | quote }}
+{{- $role := index . 1 }}
+{{- if not $values.models }}
+- {{ required "Set model, as in --set model=Qwen/Qwen3-8B, or list models." $values.model | quote }}
+{{- end }}
+{{- if and (ne $role "vllm") (include "tokenway.hasConfig" (first .)) }}
+- --config=/config/config.yaml
+{{- end }}
 {{- with $values.servedModelName }}
 - {{ print "--served-model-name=" . | quote }}
 {{- end }}
@@ -41,13 +66,15 @@
 
 {{- define "tokenway.pod" -}}
 {{- $root := first . }}
-{{- $role := last . }}
+{{- $role := index . 1 }}
 {{- $values := $root.Values }}
 {{- $isReplica := eq $role "vllm" }}
 {{- $hasGpu := ne $role "gateway" }}
 {{- $own := ternary $values.gpu $values.gateway $hasGpu }}
 {{- $secret := include "tokenway.secret" $root }}
-{{- $hasKeys := and (not $isReplica) (include "tokenway.hasKeys" $root) }}
+{{- $hasKeys := and (not $isReplica) (include "tokenway.hasApiKeys" $root) }}
+{{- $hasConfig := and (not $isReplica) (include "tokenway.hasConfig" $root) }}
+{{- $store := and (not $isReplica) (include "tokenway.store" $root) }}
 {{- $preStop := ternary $values.timing.replicaPreStop $values.timing.preStop $isReplica }}
 {{- $live := ternary "/health" "/live" $isReplica -}}
 # A Service named tokenway or vllm would set TOKENWAY_PORT or VLLM_PORT to a URL.
@@ -57,21 +84,7 @@ automountServiceAccountToken: false
 shareProcessNamespace: true
 # The sleep counts against the grace period, and exiting takes a few seconds more.
 terminationGracePeriodSeconds: {{ add $preStop $values.timing.drain 15 }}
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 2000
-  runAsGroup: 0
-  fsGroup: 2000
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
-{{- with $values.image.pullSecrets }}
-imagePullSecrets: {{ toJson . }}
-{{- end }}
-{{- range $field := list "runtimeClassName" "nodeSelector" "affinity" "tolerations" }}
-{{- with get $own $field }}
-{{ $field }}: {{ toJson . }}
-{{- end }}
-{{- end }}
+{{ include "tokenway.userAndPlace" (list $root $own) }}
 topologySpreadConstraints:
   - topologyKey: kubernetes.io/hostname
     maxSkew: 1
@@ -86,7 +99,7 @@ containers:
     {{- else }}
     image: {{ $values.image.repository }}:{{ $values.image.tag | default $root.Chart.AppVersion }}-{{ $role }}
     {{- end }}
-    args: {{- include "tokenway.args" . | nindent 6 }}
+    args: {{- include "tokenway.args" . | trim | nindent 6 }}
     env:
       - {name: HOME, value: /cache}
       - {name: HF_HOME, value: /cache/huggingface}
@@ -99,11 +112,19 @@ containers:
       # An empty file stops the server, where an empty variable would leave it open.
       - {name: TOKENWAY_API_KEY_FILE, value: /keys/api-keys}
       {{- end }}
-      {{- if eq $role "gateway" }}
+      {{- with $store }}
+      - {name: TOKENWAY_STORE, value: {{ quote . }}}
+      - name: TOKENWAY_STORE_PASSWORD
+        valueFrom:
+          secretKeyRef: {name: {{ $secret }}, key: valkey-password, optional: true}
+      {{- end }}
+      {{- /* With models these are in the file, since a variable would hold for every model. */}}
+      {{- $hasOneUpstream := and (eq $role "gateway") (not $values.models) }}
+      {{- if $hasOneUpstream }}
       - name: TOKENWAY_UPSTREAM
         value: http://{{ include "tokenway.name" $root }}-vllm.{{ $root.Release.Namespace }}.svc:8000
       {{- end }}
-      {{- if $values.gateway.enabled }}
+      {{- if or $isReplica $hasOneUpstream }}
       - name: {{ ternary "VLLM_API_KEY" "TOKENWAY_UPSTREAM_API_KEY" $isReplica }}
         valueFrom:
           secretKeyRef: {name: {{ $secret }}, key: upstream-key}
@@ -148,10 +169,17 @@ containers:
       {{- if $hasKeys }}
       - {name: keys, mountPath: /keys, readOnly: true}
       {{- end }}
+      {{- if $hasConfig }}
+      - {name: config, mountPath: /config, readOnly: true}
+      {{- end }}
 volumes:
   - name: cache
     {{- /* A gateway needs only the tokenizer, and the claim could tie it to a GPU node. */}}
-    {{- if and $values.cache.existingClaim (or $hasGpu (isAbs $values.model)) }}
+    {{- $needsClaim := or $hasGpu (isAbs $values.model) }}
+    {{- range $values.models }}
+    {{- $needsClaim = or $needsClaim (regexMatch "\"/cache/" (toJson (omit . "lora_modules" "vllmArgs"))) }}
+    {{- end }}
+    {{- if and $values.cache.existingClaim $needsClaim }}
     persistentVolumeClaim: {claimName: {{ $values.cache.existingClaim }}}
     {{- else }}
     emptyDir: {}
@@ -167,5 +195,13 @@ volumes:
     secret:
       secretName: {{ $secret }}
       items: [{key: api-keys, path: api-keys}]
+  {{- end }}
+  {{- if $hasConfig }}
+  {{- /* The whole of both, in one volume: a change then reaches a running pod, all at once. */}}
+  - name: config
+    projected:
+      sources:
+        - configMap: {name: {{ include "tokenway.name" $root }}}
+        - secret: {name: {{ $secret }}}
   {{- end }}
 {{- end }}

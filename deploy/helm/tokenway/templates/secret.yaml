@@ -1,9 +1,15 @@
 {{- $given := .Values.secret }}
-{{- if and $given.existing (or $given.apiKeys $given.hfToken $given.upstreamKey) }}
+{{- $hasValues := compact (values (pick $given "apiKeys" "keys" "hfToken" "upstreamKey" "upstreamKeys" "valkeyPassword")) }}
+{{- if and $given.existing $hasValues }}
 {{- fail "secret.existing replaces the other values under secret: put them in that Secret." }}
 {{- end }}
-{{- if and (not $given.existing) (or $given.apiKeys $given.hfToken .Values.gateway.enabled) }}
-{{- $name := include "tokenway.name" . -}}
+{{- $hasGateways := include "tokenway.hasGateways" . }}
+{{- $hasValkey := (.Values.valkey).enabled }}
+{{- $isNeeded := or $given.apiKeys $given.hfToken $given.valkeyPassword .Values.keys $hasGateways $hasValkey }}
+{{- if and (not $given.existing) $isNeeded }}
+{{- $name := include "tokenway.name" . }}
+{{- /* An upgrade keeps what was generated, or new pods could not talk to old ones. */}}
+{{- $kept := lookup "v1" "Secret" .Release.Namespace $name | dig "data" dict -}}
 apiVersion: v1
 kind: Secret
 metadata:
@@ -17,12 +23,20 @@ data:
   api-keys: {{ join "\n" . | b64enc | quote }}
   metrics-key: {{ first . | toString | b64enc | quote }}
   {{- end }}
+  {{- range $prefix, $keys := dict "key" $given.keys "upstream-key" $given.upstreamKeys }}
+  {{- range $name, $key := $keys }}
+  {{ $prefix }}-{{ $name }}: {{ include "tokenway.text" $key | b64enc | quote }}
+  {{- end }}
+  {{- end }}
   {{- with $given.hfToken }}
   hf-token: {{ b64enc . | quote }}
   {{- end }}
-  {{- if .Values.gateway.enabled }}
-  {{- /* An upgrade keeps a generated key, or new pods could not talk to old ones. */}}
-  {{- $kept := lookup "v1" "Secret" .Release.Namespace $name | dig "data" "upstream-key" "" }}
-  upstream-key: {{ coalesce (b64enc $given.upstreamKey) $kept (randAlphaNum 40 | b64enc) | quote }}
+  {{- if $hasGateways }}
+  upstream-key: {{ coalesce (b64enc $given.upstreamKey) (get $kept "upstream-key") (randAlphaNum 40 | b64enc) | quote }}
+  {{- end }}
+  {{- if $given.valkeyPassword }}
+  valkey-password: {{ include "tokenway.text" $given.valkeyPassword | b64enc | quote }}
+  {{- else if $hasValkey }}
+  valkey-password: {{ get $kept "valkey-password" | default (randAlphaNum 40 | b64enc) | quote }}
   {{- end }}
 {{- end }}

@@ -1,11 +1,12 @@
 {{- if .Values.serviceMonitor.enabled }}
-{{- range $role := ternary (list "gateway" "vllm") (list "gpu") .Values.gateway.enabled }}
-{{- $labels := include "tokenway.labels" (list $ $role) }}
+{{- $key := include "tokenway.metricsKey" . }}
+{{- range include "tokenway.workloads" . | fromYamlArray }}
+{{- $labels := include "tokenway.labels" (list $ .component) }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  name: {{ include "tokenway.name" $ }}-{{ $role }}
+  name: {{ include "tokenway.nameOf" (list $ .component) }}
   labels: {{ merge (fromYaml $labels) $.Values.serviceMonitor.labels | toJson }}
 spec:
   selector:
@@ -15,9 +16,9 @@ spec:
       path: /metrics
       interval: {{ $.Values.serviceMonitor.interval }}
       {{- /* vLLM's own /metrics needs no key. */}}
-      {{- if and (ne $role "vllm") (include "tokenway.hasKeys" $) }}
+      {{- if and (ne .role "vllm") $key }}
       authorization:
-        credentials: {name: {{ include "tokenway.secret" $ }}, key: metrics-key}
+        credentials: {name: {{ include "tokenway.secret" $ }}, key: {{ $key }}}
       {{- end }}
 {{- end }}
 {{- end }}

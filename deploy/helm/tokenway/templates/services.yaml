@@ -12,13 +12,14 @@ spec:
   selector: {{- $front | nindent 4 }}
   ports:
     - {name: http, port: {{ .Values.service.port }}, targetPort: http}
-{{- if .Values.gateway.enabled }}
-{{- $replicas := include "tokenway.labels" (list . "vllm") }}
+{{- range include "tokenway.workloads" . | fromYamlArray }}
+{{- if eq .role "vllm" }}
+{{- $replicas := include "tokenway.labels" (list $ .component) }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ include "tokenway.name" . }}-vllm
+  name: {{ include "tokenway.nameOf" (list $ .component) }}
   labels: {{- $replicas | nindent 4 }}
 spec:
   # Headless: the name resolves to every ready replica, and gateways choose among them.
@@ -26,4 +27,5 @@ spec:
   selector: {{- $replicas | nindent 4 }}
   ports:
     - {name: http, port: 8000, targetPort: http}
+{{- end }}
 {{- end }}

@@ -1,8 +1,23 @@
-{{- range $role := ternary (list "gateway" "vllm") (list "gpu") .Values.gateway.enabled }}
-{{- $own := ternary $.Values.gateway $.Values.gpu (eq $role "gateway") }}
-{{- $name := print (include "tokenway.name" $) "-" $role }}
-{{- $labels := include "tokenway.labels" (list $ $role) }}
-{{- $secret := ternary (omit $.Values.secret "apiKeys") $.Values.secret (eq $role "vllm") }}
+{{- range include "tokenway.workloads" . | fromYamlArray }}
+{{- $values := deepCopy $.Values }}
+{{- range $field, $value := .values }}
+{{- $_ := set $values $field $value }}
+{{- end }}
+{{- $root := dict "Values" $values "Release" $.Release "Chart" $.Chart }}
+{{- $own := ternary $values.gateway $values.gpu (eq .role "gateway") }}
+{{- $name := include "tokenway.nameOf" (list $ .component) }}
+{{- $labels := include "tokenway.labels" (list $ .component) }}
+{{- $secret := pick $values.secret "existing" "apiKeys" "hfToken" "upstreamKey" }}
+{{- if eq .role "vllm" }}
+{{- $secret = omit $secret "apiKeys" }}
+{{- else }}
+{{- if include "tokenway.store" $ }}
+{{- $_ := set $secret "valkeyPassword" $values.secret.valkeyPassword }}
+{{- end }}
+{{- if include "tokenway.hasConfig" $ }}
+{{- $secret = omit $secret "apiKeys" }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -24,9 +39,9 @@ spec:
     metadata:
       labels: {{- $labels | nindent 8 }}
       annotations:
-        # Keys are read at start-up, so a change must roll the pods that use them.
+        # Variables are read at start-up, so a change must roll the pods that use them.
         checksum/secret: {{ toJson $secret | sha256sum | quote }}
-    spec: {{- include "tokenway.pod" (list $ $role) | nindent 6 }}
+    spec: {{- include "tokenway.pod" (list $root .role .component) | nindent 6 }}
 {{- if $.Values.podDisruptionBudget.enabled }}
 ---
 apiVersion: policy/v1
