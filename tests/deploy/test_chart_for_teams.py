@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import yaml
 
 from tests.deploy.kubelet import Pod, secret_value
 from tests.deploy.tools import CHART, TEAM, VARIANTS, attempt, of_kind, pod_of, render, values_file
+from tests.support.models import ROOT
 from tokenway.cli.main import parse_arguments, sources_of
 from tokenway.config.keys import digest_of
 
@@ -124,6 +126,13 @@ def test_a_new_password_for_valkey_rolls_it_and_the_gateways_but_no_replica(team
         if old != changed[old["kind"], name]
     ]
     assert sorted(rolled) == ["tokenway-gateway", "tokenway-valkey"]
+
+
+def test_the_example_in_the_docs_renders_a_file_that_tokenway_accepts(config_in):
+    page = (ROOT / "docs" / "deployment.md").read_text(encoding="utf-8")
+    values = yaml.safe_load(page.partition("```yaml\n")[2].partition("```")[0])
+    config = config_in(render(**values, secret=TEAM["secret"]), "gateway")
+    assert [model.name for model in config.models] == ["coder", "embed", "openai/gpt-oss-20b"]
 
 
 def entry(**fields):
