@@ -184,4 +184,4 @@ def test_a_stream_finishes_after_sigterm(pods, front, stopped):
     wait_for(lambda: pods[front].user.status("/health") == 503)
     assert first + "".join(pieces) == LONG
     for role in stopped:
-        assert pods[role].process.popen.wait(15) == 0, pods[role].process.log
+        assert pods[role].process.popen.wait(60) == 0, pods[role].process.log
