@@ -106,6 +106,7 @@ def test_entries_may_share_settings_through_an_anchor(load):
         ("tensor_parallel_size", "tensor_parallel", "Did you mean `tensor_parallel_size`?"),
         ("32K", "lots", "models[1] (org/b): `max_model_len`: "),
         ("http://a:8000", "a", "models[0] (org/a): `upstream`: "),
+        ("models: [größe]", "models: ", "keys[0] (web): `models` is empty"),
         ("50M", "0", "keys[0] (web): `tokens_per_day`: "),
         ("replay: no", "port: 1", "models[1] (org/b): `port` is for the whole server"),
         (

@@ -33,7 +33,7 @@ class ConfigFile:
             for where, entry in _entries(top, "models", "model", path)
         ]
         self.keys = [
-            (where, Layer({n: v for n, v in entry.items() if v is not None}, _places_in(where)))
+            (where, _key_layer(entry, where))
             for where, entry in _entries(top, "keys", "name", path)
         ]
         self.top = self._layer(top, str(path), MODEL_FIELDS | SERVER_FIELDS | {"models", "keys"})
@@ -74,6 +74,12 @@ class ConfigFile:
 
 def _places_in(where: str) -> Callable[[str], str]:
     return lambda name: f"{where}: `{name}`"
+
+
+def _key_layer(entry: dict[str, Any], where: str) -> Layer:
+    if entry.get("models", ()) is None:  # Taking its last model away must not give a key all.
+        raise SetupError(f"{where}: `models` is empty. Write [] for none, or leave it out for all.")
+    return Layer({n: v for n, v in entry.items() if v is not None}, _places_in(where))
 
 
 def _words(value: Any) -> list[str]:
