@@ -2,15 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from os.path import commonprefix
 from typing import Any
 
-from tokenway.core.conversation import Conversation, Message, Tool, ToolCall, parse_arguments
+from tokenway.core.conversation import Conversation, Message, Tool, ToolCall
 from tokenway.core.errors import InvalidRequest
-from tokenway.core.events import fold
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import ReasoningParser, Start
-from tokenway.parsers.tools import ToolParser
 from tokenway.templates.base import Template
 
 _QUESTION = Message("user", ("probe question",))
@@ -79,17 +76,3 @@ class Probes:
         if after_result and _SYSTEM.text() not in after_result:
             return "The template drops system text when the last message is not a user's."
         return None
-
-    def is_read_by(self, parser: type[ToolParser]) -> bool:
-        """Whether the parser gets back a call that the template writes."""
-        vocabulary = self._template.files.vocabulary
-        before = vocabulary.to_symbols(self._render(_QUESTION, tools=(_TOOL,)))
-        after = vocabulary.to_symbols(self._render(_QUESTION, *_LOOP, tools=(_TOOL,)))
-        shared = commonprefix([before, after])
-        # Where markers are ordinary text, two different ones can begin alike.
-        turn = after[len(shared if shared == before else shared.rstrip("<｜|[")) :]
-        calls = parser(Output(vocabulary), (_TOOL,))
-        calls.feed(turn.partition("probe result")[0])
-        calls.finish(cut_off=False)
-        found = [(c.name, parse_arguments(c.arguments)) for c in fold(calls.out.events).tool_calls]
-        return found == [(_CALL.name, _CALL.values)] and not calls.out.malformed
