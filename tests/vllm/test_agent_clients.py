@@ -185,7 +185,7 @@ def test_the_agents_sdk_finishes_a_loop(stack, loop, streamed):
                 name="Forecaster",
                 instructions="Compare the weather.",
                 model=agents.OpenAIResponsesModel(NAME, client),
-                model_settings=agents.FormatSettings(reasoning={"effort": "high"}),
+                model_settings=agents.ModelSettings(reasoning={"effort": "high"}),
                 tools=[agents.function_tool(get_weather)],
             )
             if not streamed:
