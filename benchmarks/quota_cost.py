@@ -21,10 +21,10 @@ import psutil
 from benchmarks.frontend_cost import SEED, TOOL, prose
 from benchmarks.process_stats import cpu_seconds
 from benchmarks.report import table
-from tests.deploy.tools import tool
 from tests.support import models
-from tests.support.gateway import Process, free_port, serve_config
+from tests.support.gateway import Process, serve_config
 from tests.support.requests import THINK, user
+from tests.support.valkey import ValkeyServer
 from tests.support.vllm import Script, vllm_server
 
 MODEL = "deepseek-v3.2"
@@ -97,17 +97,16 @@ def ratio(costs: list[float], baseline: list[float]) -> list[float]:
 
 def start(running: ExitStack, rounds: int) -> tuple[Process, dict[str, Process]]:
     """A gateway without keys, and one with keys on each store."""
-    script, port, folder = Script(logged=False), free_port(), models.scratch()
+    script, folder = Script(logged=False), models.scratch()
     script.play({SEED: f"{prose(7)}</think>{prose(7)}"})
-    valkey = [tool("valkey-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""]
-    running.enter_context(Process(valkey, port))
+    valkey = running.enter_context(ValkeyServer()).start()
     replica = running.enter_context(vllm_server(MODEL, script, rust=True)).wait()
 
     def gateway(name: str, **config: object) -> Process:
         config |= {"model": models.folder(MODEL), "upstream": replica.client.url}
         return running.enter_context(serve_config(folder / f"{name}.yaml", config)).wait()
 
-    urls = {"SQLite file": f"sqlite:///{folder}/store.db", "Valkey": f"valkey://127.0.0.1:{port}"}
+    urls = {"SQLite file": f"sqlite:///{folder}/store.db", "Valkey": valkey.url}
     stores = {name: gateway(name, store=url, keys=keys(rounds)) for name, url in urls.items()}
     return gateway("plain"), stores
 
