@@ -21,11 +21,15 @@ class ToolParser(Scanner):
     """Whitespace before an opener that is part of the markup."""
     hint: ClassVar[str | None] = None
     """Text by which a prompt asks for this format, for templates that cannot show a past call."""
+    reasoning_parser: ClassVar[str | None] = None
+    """The reasoning parser without which these calls cannot be read."""
 
     def __init__(self, out: Output, tools: Sequence[Tool]) -> None:
         super().__init__(out)
         self.tools = {tool.name: tool for tool in tools}
         self.in_call = False
+        self.recipient: str | None = None
+        """Set where a message's header says that a call follows. Empty if it names no tool."""
         self._stray: list[str] = []
         """Text from inside a call. It follows the call, whose arguments must come in one run."""
 

@@ -32,11 +32,15 @@ class ModelFiles:
     asks_for_bos: bool
     templates: dict[str, str]
     """Jinja sources by name; most models have only `default`."""
+    tokenizer_origin: str = ""
+    """How it was converted, where the repository has no tokenizer.json."""
     longest_input: int | None = None
     """As the tokenizer has it. Many say 1e30."""
     sentence_modules: Sequence[str] = ()
     """The kinds of module in a sentence-transformers model, such as `Pooling`."""
     sentence_config: Json = field(default_factory=dict)
+    response_template: Any = None
+    """How to parse the model's output, where its tokenizer's config says so."""
 
     @property
     def guard(self) -> Guard:
