@@ -40,6 +40,12 @@ class Limits(Options):
     """What all choices of a request send to the engine: each has its ids, images and grammar."""
     max_reply_bytes: Count = 256 * MIB
     """The size of a reply that is not streamed, and of a prompt's logprobs in any reply."""
+    max_pdf_characters: Count = 400_000
+    """The text that is taken from a PDF."""
+    max_pdf_seconds: Count = 10
+    """The processor time for reading a PDF. The pages that were read by then are used."""
+    max_new_pdfs: Count = 8
+    """The PDFs that are read for one request. Those whose text is remembered do not count."""
     max_images: Count = 64
     """The images in a request."""
     max_image_bytes: Count = 20 * MIB

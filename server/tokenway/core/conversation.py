@@ -30,6 +30,17 @@ class Image:
 
 
 @dataclass(frozen=True, slots=True)
+class Document:
+    """A file as a `data:` URL. Its text takes its place before a template sees the message."""
+
+    url: str
+    name: str | None = None
+
+
+Part = str | Image | Document
+
+
+@dataclass(frozen=True, slots=True)
 class ToolCall:
     id: str
     name: str
@@ -54,7 +65,7 @@ class ToolCall:
 @dataclass(frozen=True, slots=True)
 class Message:
     role: Role
-    parts: tuple[str | Image, ...] = ()
+    parts: tuple[Part, ...] = ()
     """Empty for null content."""
     reasoning: str | None = None
     calls: tuple[ToolCall, ...] = ()
@@ -64,7 +75,7 @@ class Message:
     def text(self, separator: str = "\n") -> str:
         return separator.join([part for part in self.parts if isinstance(part, str)])
 
-    def with_more(self, parts: tuple[str | Image, ...], separator: str = "") -> Self:
+    def with_more(self, parts: tuple[Part, ...], separator: str = "") -> Self:
         """Adds parts whose first text goes on from the last one."""
         match self.parts, parts:
             case [*before, str(left)], [str(right), *after]:
@@ -129,6 +140,10 @@ class Conversation:
     @property
     def images(self) -> list[Image]:
         return [p for message in self.messages for p in message.parts if isinstance(p, Image)]
+
+    @property
+    def documents(self) -> list[Document]:
+        return [p for message in self.messages for p in message.parts if isinstance(p, Document)]
 
     @property
     def last_user_index(self) -> int:

@@ -26,7 +26,7 @@ from tokenway.core.errors import (
 )
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.gateway import Gateway
-from tokenway.gateway.run import Run, fetch_images
+from tokenway.gateway.run import Run, load_attachments
 from tokenway.protocols.decoding import decode_json
 from tokenway.protocols.endpoints import ENDPOINTS, error_body
 from tokenway.protocols.long_json import dumps
@@ -203,7 +203,7 @@ async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes:
     request = gateway.prepare(ENDPOINTS[url], line.get("body"), Caller(), notes)
     if getattr(request.body, "stream", False):
         raise InvalidRequest("A batch cannot stream.", "stream")
-    await fetch_images(request)
+    await load_attachments(request)
     may_start_over = True
     while True:
         run = await asyncio.to_thread(Run, request, gateway.ledger, time.monotonic(), notes)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from tokenway.config.limits import Limits
 from tokenway.config.settings import PipelineSettings, is_pattern
+from tokenway.core.adjustments import STRICT_NOTE, Adjustments
 from tokenway.core.errors import InvalidRequest, SetupError, UnknownModel
 from tokenway.engines.base import NoEngine
 from tokenway.formats.model_format import ModelFormat
@@ -39,9 +40,10 @@ class ServedModel:
         settings, defaults = pipeline.settings, None
         try:
             if kwargs := settings.default_chat_template_kwargs:
-                defaults = thinking_fields(pipeline.model, kwargs, None, None)
+                defaults = thinking_fields(pipeline.model, kwargs, Adjustments(strict=True))
         except InvalidRequest as error:
-            raise SetupError(f"`default_chat_template_kwargs`: {error.message}") from None
+            cause = error.message.removesuffix(STRICT_NOTE)
+            raise SetupError(f"`default_chat_template_kwargs`: {cause}") from None
         return cls(settings.names, pipeline, settings.model, defaults)
 
     @property

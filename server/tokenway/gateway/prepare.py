@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Conversation, Image, Json
+from tokenway.core.conversation import Conversation, Document, Image, Json
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue, ServedModel
 from tokenway.pipeline.generation import Timings
@@ -31,8 +31,21 @@ class Prepared:
         source = self.task.source if isinstance(self.task, Task) else None
         return source.images if isinstance(source, Conversation) else []
 
+    @property
+    def documents(self) -> list[Document]:
+        source = self.task.source if isinstance(self.task, Task) else None
+        return source.documents if isinstance(source, Conversation) else []
+
+    def read_documents(self) -> None:
+        """This can take seconds. A server calls it on a thread that nothing else waits for."""
+        if self.documents:
+            task, reader = cast(Task, self.task), self.served.pipeline.documents
+            source = reader.inline(cast(Conversation, task.source), self.adjustments)
+            self.task = replace(task, source=source)
+
     def prompt(self, *, must_fit: bool = True) -> Prompt:
         """What the engine would get, for a protocol that generates."""
+        self.read_documents()
         task, pipeline = cast(Task, self.task), self.served.pipeline
         return pipeline.prompts(task, self._scope(), self.adjustments, must_fit=must_fit)[0]
 

@@ -1,7 +1,9 @@
 """A request from its job to its completion, where its usage is counted whichever way it ended."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from tokenway.core import metrics
 from tokenway.core.conversation import Json
@@ -12,6 +14,9 @@ from tokenway.gateway.store.base import Totals
 from tokenway.pipeline.images import load_images
 from tokenway.pipeline.job import Usage
 from tokenway.pipeline.task import Task
+
+_DOCUMENT_THREADS = ThreadPoolExecutor(4, thread_name_prefix="documents")
+"""Each may wait for a process that reads a PDF."""
 
 
 class _Timings:
@@ -28,7 +33,9 @@ class _Timings:
             observe(gap)
 
 
-async def fetch_images(request: Prepared) -> None:
+async def load_attachments(request: Prepared) -> None:
+    if request.documents:
+        await asyncio.get_running_loop().run_in_executor(_DOCUMENT_THREADS, request.read_documents)
     if isinstance(request.task, Task):
         pipeline = request.served.pipeline
         request.task = await load_images(request.task, pipeline.model, pipeline.settings)

@@ -12,7 +12,7 @@ from tokenway.config.limits import Limits
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import InvalidRequest, RequestTimeout, TooLarge, UnsupportedEncoding
 from tokenway.gateway.prepare import Prepared
-from tokenway.gateway.run import fetch_images
+from tokenway.gateway.run import load_attachments
 from tokenway.http.request_state import STATE
 from tokenway.http.threads import SMALL, run_by_size
 from tokenway.protocols.decoding import decode_json
@@ -67,12 +67,13 @@ class ReceivedBody:
 
         def begin() -> list[T] | Prepared:
             request = prepare(self.json())
-            if request.images or (self.size <= SMALL and not request.task.is_light):
+            has_attachments = request.images or request.documents
+            if has_attachments or (self.size <= SMALL and not request.task.is_light):
                 return request
             return [finish(request)]
 
         if isinstance(begun := await run_by_size(self.size, begin), list):
             return begun[0]
-        await fetch_images(begun)
+        await load_attachments(begun)
         self.image_bytes = sum(len(image.url) for image in begun.images)
         return await run_by_size(max(self.size, SMALL + 1), partial(finish, begun))

@@ -58,7 +58,9 @@ def _check_conversation(conversation: Conversation, limits: Limits) -> None:
         )
 
 
-def check_readable(conversation: Conversation, model: ModelFormat, adjustments: Adjustments) -> None:
+def check_readable(
+    conversation: Conversation, model: ModelFormat, adjustments: Adjustments
+) -> None:
     """Says where the template writes what the parsers do not read back."""
     parsers = model.parsers
     is_switched_off = conversation.thinking is False and model.switches_thinking
@@ -79,4 +81,4 @@ def check_generation(
             "tools",
         )
     if task.thinking_budget is not None and not model.reasons:
-        raise InvalidRequest("This model has no reasoning to limit.", "thinking_token_budget")
+        adjustments.add("thinking_token_budget", "This model has no reasoning to limit.")

@@ -16,8 +16,9 @@ from tokenway.engines.base import Engine, EngineRequest, RequestGroup
 from tokenway.formats.model_format import ModelFormat, prefill_of
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import Constraint, constraint_of
-from tokenway.pipeline.checks import check_generation, check_readable, check_limit, check_task
+from tokenway.pipeline.checks import check_generation, check_limit, check_readable, check_task
 from tokenway.pipeline.defaults import sampling_defaults
+from tokenway.pipeline.documents import DocumentReader
 from tokenway.pipeline.generation import Delta, Generation, Timings
 from tokenway.pipeline.job import Job
 from tokenway.pipeline.pooling import PoolingJob
@@ -48,6 +49,7 @@ class Pipeline:
         if settings.replay and not replay:
             replay = Replay(model, settings.replay_bytes, settings.replay_ttl)
         self.replay = replay
+        self.documents = DocumentReader(settings)
         self._builder = PromptBuilder(model, replay)
 
     @property

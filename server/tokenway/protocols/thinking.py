@@ -2,63 +2,165 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator
 
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
-from tokenway.protocols.fields import Effort
+from tokenway.protocols.fields import ConversationBody, Count, Effort
+
+T = TypeVar("T")
+_KWARGS = "chat_template_kwargs."
+_WORDS = {"true": True, "false": False}
+
+
+def _unset_if_default(value: Any) -> Any:
+    return None if value in ("default", "auto", "") else value
+
+
+AnyEffort = Annotated[Effort | None, BeforeValidator(_unset_if_default)]
+
+
+class Thinking(BaseModel):
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "enabled"
+    budget_tokens: Count | None = None
+
+
+class ReasoningOptions(BaseModel):
+    effort: AnyEffort = None
+    enabled: bool | None = None
+    max_tokens: Count | None = None
+    exclude: bool | None = None
+
+
+class ThinkingBody(ConversationBody):
+    """Every protocol takes the others' spellings too, since proxies pass them on as they are."""
+
+    enable_thinking: bool | None = None
+    think: bool | Effort | None = None
+    thinking: Thinking | bool | None = None
+    reasoning: ReasoningOptions | bool | None = None
+    reasoning_effort: AnyEffort = None
+    thinking_budget: Count | None = None
+
+    def task_fields(self, **sampling: Any) -> dict[str, Any]:
+        fields, reasoning = super().task_fields(**sampling), self._reasoning_options()
+        budgets = (
+            self.thinking_token_budget,
+            self.thinking.budget_tokens if isinstance(self.thinking, Thinking) else None,
+            reasoning.max_tokens,
+            self.thinking_budget,
+        )
+        fields["thinking_budget"] = next((n for n in budgets if n is not None), None)
+        fields["include_reasoning"] = self.include_reasoning and not reasoning.exclude
+        return fields
+
+    def _reasoning_options(self) -> ReasoningOptions:
+        return self.reasoning if isinstance(self.reasoning, ReasoningOptions) else _NO_OPTIONS
+
+    def thinking_fields(
+        self, model: ModelFormat, adjustments: Adjustments, hint: str | None = None
+    ) -> dict[str, Any]:
+        """The arguments for `Conversation`. `hint` is an effort that is not meant as a switch."""
+        reasoning = self._reasoning_options()
+        mode = self.thinking.type if isinstance(self.thinking, Thinking) else None
+        switches = {
+            "enable_thinking": self.enable_thinking,
+            "think": self.think,
+            "thinking": {"enabled": True, "disabled": False}.get(mode) if mode else self.thinking,
+            "reasoning": self.reasoning,
+            "reasoning.enabled": reasoning.enabled,
+            "reasoning.max_tokens": reasoning.max_tokens and True,
+        }
+        efforts = {
+            "reasoning_effort": self.reasoning_effort,
+            "reasoning.effort": reasoning.effort,
+            "think": self.think,
+        }
+        return thinking_fields(
+            model,
+            self.chat_template_kwargs,
+            adjustments,
+            {name: value for name, value in switches.items() if isinstance(value, bool)},
+            {name: value for name, value in efforts.items() if isinstance(value, str)},
+            is_adaptive=mode in ("adaptive", "between_tools"),
+            hint=hint,
+        )
+
+
+_NO_OPTIONS = ReasoningOptions()
 
 
 def thinking_fields(
-    model: ModelFormat, options: Json, mode: str | None, effort: str | None
+    model: ModelFormat,
+    options: Json,
+    adjustments: Adjustments,
+    switches: Mapping[str, bool] = {},
+    efforts: Mapping[str, str] = {},
+    *,
+    is_adaptive: bool = False,
+    hint: str | None = None,
 ) -> dict[str, Any]:
-    """The arguments for `Conversation`. `mode` is `thinking.type`."""
-    controls = model.template.value.thinking
-    switches, own_effort, options = controls.take_choices(options)
-    votes = {f"chat_template_kwargs.{name}": value for name, value in switches.items()}
-    for name in ("thinking", "enable_thinking"):
-        if (value := options.pop(name, None)) is not None:
-            param = f"chat_template_kwargs.{name}"
-            if not isinstance(value, bool):
-                raise InvalidRequest(f"`{param}` must be true or false.", param)
-            votes[param] = value
-    if (own := options.pop("reasoning_effort", None)) is not None:
-        param = "chat_template_kwargs.reasoning_effort"
-        if own not in get_args(Effort) or effort not in (None, own):
-            raise InvalidRequest(
-                f"`{param}` is unknown, or differs from `reasoning_effort`.", param
-            )
-        effort = own
-    if effort:
-        votes["reasoning_effort"] = effort != "none"
-    if mode in ("enabled", "disabled"):
-        votes["thinking"] = mode == "enabled"
-    if len(set(votes.values())) > 1:
-        names = " and ".join(f"`{name}`" for name in votes)
-        raise InvalidRequest(
-            f"{names} conflict: one switches thinking on, another off.", [*votes][-1]
-        )
+    """Choices are by field, and the first wins. The template's own, in `options`, lead them all."""
+    own_switches, own_efforts, options = _take_own_choices(model, options)
+    efforts = {**own_efforts, **efforts}
+    implied = {name: effort != "none" for name, effort in efforts.items()}
+    votes = own_switches | {name: implied[name] for name in own_efforts} | {**switches} | implied
+    thinking = _first(votes, adjustments, "one switches thinking on, another off")
+    levels = {name: effort for name, effort in efforts.items() if effort != "none"}
+    effort = _first(levels, adjustments, "they name two efforts") if thinking else None
 
-    thinking = next(iter(votes.values()), None)
     if thinking and not model.can_think:
-        raise InvalidRequest("This model has no thinking mode to switch on.", next(iter(votes)))
-    if thinking is False and model.always_thinks:
-        raise InvalidRequest("This model's thinking cannot be switched off.", next(iter(votes)))
-    if mode == "adaptive" and model.can_think and thinking is not False:
-        thinking = True
-        options = options if switches else controls.adaptive | options
-    if own_effort and effort not in (None, own_effort):
-        raise InvalidRequest(
-            f"`chat_template_kwargs` has the effort {own_effort}, and the request {effort}.",
-            "reasoning_effort",
-        )
-    return {
-        "thinking": thinking,
-        "effort": own_effort or (None if effort == "none" else effort),
-        "options": options,
+        adjustments.add(next(iter(votes)), "This model has no thinking mode to switch on.")
+        thinking = effort = None
+    elif thinking is False and model.always_thinks:
+        adjustments.add(next(iter(votes)), "This model's thinking cannot be switched off.")
+        thinking, effort = None, next(iter(model.template.value.thinking.efforts), None)
+    elif model.can_think and thinking is not False:
+        effort = effort or (None if hint == "none" else hint)
+        if is_adaptive or effort:
+            thinking = True
+        if is_adaptive and not own_switches:
+            options = model.template.value.thinking.adaptive | options
+    return {"thinking": thinking, "effort": effort, "options": options}
+
+
+def _take_own_choices(
+    model: ModelFormat, options: Json
+) -> tuple[dict[str, bool], dict[str, str], Json]:
+    """The switches and efforts in `chat_template_kwargs`, and its other values."""
+    controls = model.template.value.thinking
+    options = {
+        name: _WORDS.get(value.lower(), value)
+        if name in ("thinking", "enable_thinking") and isinstance(value, str)
+        else value
+        for name, value in options.items()
     }
+    own, level, others = controls.take_choices(options)
+    switches = {_KWARGS + name: value for name, value in own.items()}
+    efforts = {_KWARGS.rstrip("."): level} if level else {}
+    for name in ("enable_thinking", "thinking"):
+        if (value := others.pop(name, None)) is not None:
+            if value not in (True, False):
+                raise InvalidRequest(f"`{_KWARGS}{name}` must be true or false.", _KWARGS + name)
+            switches[_KWARGS + name] = bool(value)
+    if (effort := _unset_if_default(others.pop("reasoning_effort", None))) is not None:
+        param = f"{_KWARGS}reasoning_effort"
+        if effort not in get_args(Effort):
+            raise InvalidRequest(f"`{param}` must be one of {', '.join(get_args(Effort))}.", param)
+        efforts[param] = effort
+    return switches, efforts, others
+
+
+def _first(choices: Mapping[str, T], adjustments: Adjustments, conflict: str) -> T | None:
+    winner = next(iter(choices), "")
+    for name, choice in choices.items():
+        if choice != choices[winner]:
+            adjustments.add(name, f"`{winner}` and `{name}` conflict: {conflict}.")
+    return choices.get(winner)
 
 
 def with_defaults(conversation: Conversation, defaults: Mapping[str, Any]) -> Conversation:

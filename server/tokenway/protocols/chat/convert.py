@@ -14,7 +14,6 @@ from tokenway.protocols.chat.request import (
     Part,
     TextPart,
 )
-from tokenway.protocols.thinking import thinking_fields
 
 
 def to_task(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Task:
@@ -24,19 +23,18 @@ def to_task(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Tas
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    if body.thinking and body.thinking_token_budget is None:
-        fields["thinking_budget"] = body.thinking.budget_tokens
-    return Task(_conversation(body, model), n=body.n, rules=body.text_rules(), **fields)
+    return Task(
+        _conversation(body, model, adjustments), n=body.n, rules=body.text_rules(), **fields
+    )
 
 
-def _conversation(body: ChatBody, model: ModelFormat) -> Conversation:
+def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Conversation:
     if body.continue_final_message and body.add_generation_prompt:
         raise InvalidRequest(
             "`continue_final_message` and `add_generation_prompt` cannot both be true.",
             "continue_final_message",
         )
     choice, wanted = body.tool_choice, body.response_format
-    mode = body.thinking.type if body.thinking else None
     return Conversation(
         tuple(_message(message, index) for index, message in enumerate(body.messages)),
         tuple(tool.function for tool in body.tools),
@@ -47,7 +45,7 @@ def _conversation(body: ChatBody, model: ModelFormat) -> Conversation:
         add_generation_prompt=body.add_generation_prompt is not False
         and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
-        **thinking_fields(model, body.chat_template_kwargs, mode, body.reasoning_effort),
+        **body.thinking_fields(model, adjustments),
     )
 
 

@@ -14,14 +14,12 @@ from tokenway.core.conversation import ResponseFormat, Tool
 from tokenway.protocols.fields import (
     MOST_LOGPROBS,
     Body,
-    ConversationBody,
-    Count,
-    Effort,
     Items,
     Name,
     PositiveCount,
 )
 from tokenway.protocols.openai_fields import ChoiceFields, NamedSchema, PlainFormat
+from tokenway.protocols.thinking import ThinkingBody
 
 
 class TextPart(BaseModel):
@@ -106,17 +104,11 @@ class SchemaFormat(BaseModel):
         return self.json_schema.response_format()
 
 
-class Thinking(BaseModel):
-    type: Literal["enabled", "disabled", "adaptive"]
-    budget_tokens: Count | None = None
-
-
-class ChatBody(ChoiceFields, ConversationBody):
+class ChatBody(ChoiceFields, ThinkingBody):
     unsupported = {
         **Body.unsupported,
         "echo": (False,),
         "add_special_tokens": (False,),
-        "reasoning": (),
     }
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
@@ -131,8 +123,6 @@ class ChatBody(ChoiceFields, ConversationBody):
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = (
         None
     )
-    reasoning_effort: Effort | None = None
-    thinking: Thinking | None = None
     add_generation_prompt: bool | None = None
     """True by default, unless the final message is continued."""
     continue_final_message: bool = False

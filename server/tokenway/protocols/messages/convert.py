@@ -23,7 +23,6 @@ from tokenway.protocols.messages.request import (
     ToolUse,
     Turn,
 )
-from tokenway.protocols.thinking import thinking_fields
 from tokenway.protocols.tools import function_tool, leave_out_hosted
 
 _CHOICES: dict[str, Literal["none", "auto", "required"]] = {
@@ -38,8 +37,6 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 
 def to_task(body: CountBody, model: ModelFormat, adjustments: Adjustments) -> Task:
     fields = body.task_fields(max_tokens=body.max_tokens)
-    if body.thinking and body.thinking_token_budget is None:
-        fields["thinking_budget"] = body.thinking.budget_tokens
     rules = TextRules(tuple(filter(None, body.stop_sequences)))
     # The protocol demands max_tokens, so clients send a large one whatever the context is.
     return Task(
@@ -68,9 +65,6 @@ def _conversation(body: CountBody, model: ModelFormat, adjustments: Adjustments)
     choice = body.tool_choice
     if choice.type == "tool" and not choice.name:
         raise InvalidRequest("`tool_choice.name`: Field required", "tool_choice.name")
-    mode = body.thinking.type if body.thinking else None
-    # Here effort is a hint for any reply, not a switch, so it counts only where there is thinking.
-    effort = effort if model.can_think and mode != "disabled" else None
     tools = []
     for index, tool in enumerate(body.tools):
         if tool.type in (None, "custom"):
@@ -88,7 +82,8 @@ def _conversation(body: CountBody, model: ModelFormat, adjustments: Adjustments)
         response_format=wanted.response_format() if wanted else None,
         add_generation_prompt=not is_prefill,
         continue_final_message=is_prefill,
-        **thinking_fields(model, body.chat_template_kwargs, mode, effort),
+        # Here effort is a hint for any reply, so it counts only where there is thinking.
+        **body.thinking_fields(model, adjustments, hint=effort),
     )
 
 

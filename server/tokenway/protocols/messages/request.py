@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from tokenway.protocols.chat.request import Thinking
-from tokenway.protocols.fields import Body, ConversationBody, Effort, Items, Name, PositiveCount
+from tokenway.protocols.fields import Body, Effort, Items, Name, PositiveCount
 from tokenway.protocols.openai_fields import NamedSchema
+from tokenway.protocols.thinking import ThinkingBody
 
 
 class TextBlock(BaseModel):
@@ -114,13 +114,11 @@ _OTHER_SPELLINGS = {
     "max_completion_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",
     "response_format": "output_config.format",
-    "reasoning": "output_config.effort",
-    "reasoning_effort": "output_config.effort",
     "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
 }
 
 
-class CountBody(ConversationBody):
+class CountBody(ThinkingBody):
     unsupported = {
         **Body.unsupported,
         **dict.fromkeys(("container", "compaction", "thread", *_OTHER_SPELLINGS), ()),
@@ -136,7 +134,6 @@ class CountBody(ConversationBody):
     stop_sequences: Items[str] = []
     tools: Items[ToolDefinition] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
-    thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     context_management: ContextManagement | None = None

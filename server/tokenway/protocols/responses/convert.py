@@ -39,6 +39,7 @@ def to_task(body: ResponsesBody, model: ModelFormat, adjustments: Adjustments) -
         if isinstance(tool, HostedTool):
             leave_out_hosted(index, adjustments)
     choice = body.tool_choice
+    efforts = {"reasoning.effort": body.reasoning.effort} if body.reasoning.effort else {}
     conversation = Conversation(
         tuple(messages),
         tuple(declared.as_function() for declared in declared_tools(body.tools)),
@@ -48,7 +49,7 @@ def to_task(body: ResponsesBody, model: ModelFormat, adjustments: Adjustments) -
         else None,
         parallel_calls=body.parallel_tool_calls,
         response_format=body.text.format.response_format() if body.text.format else None,
-        **thinking_fields(model, body.chat_template_kwargs, None, body.reasoning.effort),
+        **thinking_fields(model, body.chat_template_kwargs, adjustments, efforts=efforts),
     )
     return Task(conversation, **body.task_fields(max_tokens=body.max_output_tokens))
 
