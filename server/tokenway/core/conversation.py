@@ -125,6 +125,8 @@ class Conversation:
     """Further template arguments."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    repairs: Literal["none", "known", "all"] = "none"
+    """How it is rearranged for the template: as that is known to need, or in all ways."""
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:

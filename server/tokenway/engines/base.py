@@ -139,7 +139,7 @@ class Engine(ABC):
 
 
 class NoEngine(Engine):
-    takes_adapters = True
+    takes_adapters = takes_images = True
 
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         raise Unavailable("This server only renders and tokenises: it runs with --engine none.")

@@ -13,11 +13,13 @@ from tokenway.formats import detect
 from tokenway.formats.parsers import Parsers
 from tokenway.formats.probes import Probes
 from tokenway.formats.purpose import Purpose, purpose_of
+from tokenway.formats.repairs.plan import Repairs
+from tokenway.parsers.declared_calls import call_formats
 from tokenway.templates.missing import MissingTemplate
 from tokenway.tokens.encoder import Encoder, Ids, to_ids
 from tokenway.tokens.files import ModelFiles, read_model_files
 from tokenway.tokens.guard import inline_thought
-from tokenway.tokens.marks import CUT, unguard
+from tokenway.tokens.marks import CUT, OWN, unguard
 from tokenway.tokens.provenance import Defuser, keep_as_text
 from tokenway.tokens.sharing import shared
 
@@ -74,6 +76,9 @@ class ModelFormat:
         stops = [vocabulary.decode([id]) for id in sorted(self.stop_ids)]
         self.parsers = Parsers(settings, template.value, list(filter(None, stops)))
         self.reasoning, self.calls = self.parsers.reasoning, self.parsers.calls
+        self.repairs = Repairs(
+            template.value, next(iter(call_formats(self.parsers.call_parser)), None)
+        )
         self.switches_thinking = probes.switches_thinking()
         self.always_thinks = probes.always_thinks(self.reasoning.value)
         self.reasons = self.reasoning.value.reasons
@@ -93,6 +98,7 @@ class ModelFormat:
     def write_guarded(self, conversation: Conversation) -> str:
         if conversation.images and not self.template.value.takes_images:
             raise InvalidRequest("This model takes no images.", "messages")
+        conversation = self.repairs.repaired(conversation)
         try:
             return self._render(conversation)
         except InvalidRequest as error:
@@ -133,7 +139,7 @@ class ModelFormat:
     def _render_as_text(self, conversation: Conversation) -> str:
         render = self.template.value.render
         if self.template.value.keeps_text:
-            return render(conversation)
+            return render(conversation).replace(OWN, "")
         return keep_as_text(
             self.guard,
             render(conversation),

@@ -8,6 +8,7 @@ from tokenway.core.errors import SetupError
 from tokenway.formats.detect import Choice
 from tokenway.formats.format_file import Declared, read_format_file
 from tokenway.formats.parser_choice import INFERRED, CallChooser, ReasoningChooser
+from tokenway.formats.probes import Probes
 from tokenway.formats.read_back import (
     Calls,
     Reasoning,
@@ -17,10 +18,13 @@ from tokenway.formats.read_back import (
     reads_thought,
 )
 from tokenway.formats.registries import REASONING_PARSERS
+from tokenway.formats.repairs.tools import PLAIN_CALLS
 from tokenway.formats.turns import Turns
+from tokenway.parsers.declared_calls import call_parser
 from tokenway.templates.base import Template
 
 _FROM_FILE = "--format-file declares it"
+_PLAIN_PARSER = call_parser(PLAIN_CALLS)
 
 
 class Parsers:
@@ -47,6 +51,10 @@ class Parsers:
             else CallChooser(turns, reasoning).choose(settings.tool_call_parser)
         )
         calls = self.calls.value
+        has_no_format = not (calls or settings.tool_call_parser or turns.call)
+        is_told_how = has_no_format and not Probes(template).shows_tools()
+        self.call_parser = _PLAIN_PARSER if is_told_how else calls
+        """Also for a template that knows nothing of tools, whose model is told how to call one."""
         needed = calls.reasoning_parser if calls else None
         if needed and not issubclass(reasoning, REASONING_PARSERS[needed]):
             raise SetupError(

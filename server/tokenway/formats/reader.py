@@ -54,7 +54,7 @@ class Reader:
         else:
             tail = "".join(map(Decoder(vocabulary).step, prompt[-_TAIL_TOKENS:]))
             tools = conversation.callable_tools
-            start = Start(tail, prefill_of(conversation), tools, model.calls.value)
+            start = Start(tail, prefill_of(conversation), tools, model.parsers.call_parser)
             self.parser = model.reasoning.value(self.out, start)
         at_start = conversation is not None and not conversation.continue_final_message
         self.decoder = Decoder(vocabulary, at_start=at_start)

@@ -27,7 +27,7 @@ from tokenway.core.errors import (
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.run import Run, load_attachments
-from tokenway.protocols.decoding import decode_json
+from tokenway.protocols.decoding import decode_json, member
 from tokenway.protocols.endpoints import ENDPOINTS, error_body
 from tokenway.protocols.long_json import dumps
 
@@ -200,7 +200,7 @@ async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes:
         raise line
     if url not in ENDPOINTS or line.get("method", "POST") != "POST":
         raise InvalidRequest(f"It must be a POST to one of {', '.join(ENDPOINTS)}.", "url")
-    request = gateway.prepare(ENDPOINTS[url], line.get("body"), Caller(), notes)
+    request = gateway.prepare(ENDPOINTS[url], member(line, "body"), Caller(), notes)
     if getattr(request.body, "stream", False):
         raise InvalidRequest("A batch cannot stream.", "stream")
     await load_attachments(request)

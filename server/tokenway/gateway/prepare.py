@@ -7,10 +7,11 @@ from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Document, Image, Json
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue, ServedModel
+from tokenway.pipeline.fitting import fit
 from tokenway.pipeline.generation import Timings
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.task import PoolingTask, Scope, Task
-from tokenway.protocols.decoding import validate
+from tokenway.protocols.decoding import note_mended, validate
 from tokenway.protocols.endpoints import AnyWriter, Protocol
 from tokenway.protocols.thinking import with_defaults, with_known_effort
 
@@ -73,9 +74,11 @@ def prepare(
     if notes is not None:
         notes["model"] = served.name
     adjustments = Adjustments(strict=served.pipeline.settings.strict)
+    note_mended(raw, protocol.schema, adjustments)
     task = protocol.to_task(body, served.pipeline.model, adjustments)
     if isinstance(task, Task) and isinstance(task.source, Conversation):
         defaults = served.template_defaults
         source = with_defaults(task.source, defaults) if defaults else task.source
+        source = fit(source, adjustments, sees=served.pipeline.sees_images)
         task = replace(task, source=with_known_effort(source, served.pipeline.model, adjustments))
     return Prepared(protocol, body, caller, served, task, adjustments)

@@ -38,7 +38,7 @@ async def load_attachments(request: Prepared) -> None:
         await asyncio.get_running_loop().run_in_executor(_DOCUMENT_THREADS, request.read_documents)
     if isinstance(request.task, Task):
         pipeline = request.served.pipeline
-        request.task = await load_images(request.task, pipeline.model, pipeline.settings)
+        request.task = await load_images(request.task, pipeline.settings, request.adjustments)
 
 
 def note_adjustments(request: Prepared, notes: Json) -> None:

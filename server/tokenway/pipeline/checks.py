@@ -45,17 +45,9 @@ def _check_conversation(conversation: Conversation, limits: Limits) -> None:
         raise InvalidRequest("There must be at least one message.", "messages")
     check_limit(len(conversation.messages), limits, "max_messages", "messages")
     check_limit(len(conversation.tools), limits, "max_tools", "tools")
-    if len({tool.name for tool in conversation.tools}) < len(conversation.tools):
-        raise InvalidRequest("Two tools have the same name.", "tools")
     if conversation.tool_choice == "required" and not conversation.callable_tools:
         wanted = f"the tool {conversation.forced_tool!r}" if conversation.forced_tool else "a tool"
         raise InvalidRequest(f"tool_choice demands {wanted}, which `tools` lacks.", "tool_choice")
-    last = conversation.messages[-1]
-    if conversation.continue_final_message and (last.role != "assistant" or last.calls):
-        raise InvalidRequest(
-            "Only a final assistant message without tool calls can be continued.",
-            "continue_final_message",
-        )
 
 
 def check_readable(
@@ -75,10 +67,12 @@ def check_generation(
 ) -> None:
     """What rendering alone would not need."""
     if conversation.callable_tools and model.calls.value is None:
-        raise InvalidRequest(
-            "This model has no known tool-call format, so no call could be parsed. "
-            "Leave out `tools`, or start the server with --tool-call-parser or --format-file.",
-            "tools",
+        cause = (
+            "This model has no known tool-call format. Leave out `tools`, or start the server "
+            "with --tool-call-parser or --format-file."
         )
+        if conversation.tool_choice == "required" and not model.parsers.call_parser:
+            raise InvalidRequest(cause, "tools")
+        adjustments.add("tools", cause)
     if task.thinking_budget is not None and not model.reasons:
         adjustments.add("thinking_token_budget", "This model has no reasoning to limit.")

@@ -7,6 +7,7 @@ import asyncio
 import base64
 import io
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 
 import aiohttp
@@ -15,10 +16,12 @@ import PIL.ImageOps
 from yarl import URL
 
 from tokenway.config.settings import PipelineSettings
-from tokenway.core.conversation import Conversation, Image
+from tokenway.core import notes
+from tokenway.core.adjustments import Adjustments
+from tokenway.core.conversation import Conversation, Image, Message
 from tokenway.core.errors import InvalidRequest
-from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.checks import check_limit
+from tokenway.pipeline.documents import decode_data_url
 from tokenway.pipeline.task import Task
 from tokenway.templates.history import sort_results
 
@@ -29,54 +32,85 @@ _FETCH_SECONDS = 20
 warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
 
 
-async def load_images(task: Task, model: ModelFormat, settings: PipelineSettings) -> Task:
-    if not isinstance(task.source, Conversation) or not task.source.images:
+async def load_images(task: Task, settings: PipelineSettings, adjustments: Adjustments) -> Task:
+    """The newest go first, so that those over a limit are the oldest."""
+    if not isinstance(conversation := task.source, Conversation) or not conversation.images:
         return task
-    if not model.template.value.takes_images:
-        raise InvalidRequest("This model takes no images.", "messages")
-    return replace(task, source=await _with_loaded_images(task.source, task.n, settings))
-
-
-async def _with_loaded_images(
-    conversation: Conversation, choices: int, settings: PipelineSettings
-) -> Conversation:
-    check_limit(len(conversation.images), settings, "max_images", "images")
-    messages = list(conversation.messages)
-    pixels = size = 0
-    for index, message in enumerate(messages):
-        param, parts = f"messages[{index}].content", list(message.parts)
-        for place, part in enumerate(parts):
-            if isinstance(part, Image):
-                image = parts[place] = await _load(part.url, settings, param)
-                pixels += image.pixels * choices  # A replica decodes it for each choice.
-                check_limit(pixels, settings, "max_request_pixels", param)
-                check_limit(pixels // choices, settings, "max_decoded_pixels", param)
-                size += len(image.url) * choices  # A short URL can lead to a large file.
-                check_limit(size, settings, "max_request_bytes", param)
-        messages[index] = replace(message, parts=tuple(parts))
+    loader, messages = _Loader(settings, task.n), list(conversation.messages)
+    for index in reversed(range(len(messages))):
+        parts = list(messages[index].parts)
+        for place in reversed(range(len(parts))):
+            if isinstance(image := parts[place], Image):
+                try:
+                    parts[place] = await loader.load(image.url, f"messages[{index}].content")
+                except InvalidRequest as error:
+                    if adjustments.is_strict or _is_new_question(messages, index):
+                        raise
+                    adjustments.add("messages", error.message)
+                    parts[place] = notes.left_out("an image", None, "It could not be loaded.")
+        messages[index] = replace(messages[index], parts=tuple(parts))
     loaded = replace(conversation, messages=tuple(messages))
     # Most templates put tool results in call order, and the images must match their placeholders.
     ordered = replace(conversation, messages=tuple(sort_results(messages)))
-    return loaded if ordered.images == loaded.images else ordered
+    return replace(task, source=loaded if ordered.images == loaded.images else ordered)
 
 
-async def _load(url: str, settings: PipelineSettings, param: str) -> Image:
-    if url[:5].lower() == "data:":
-        data = await asyncio.to_thread(_decode, url, param)
-    else:
-        data = await _fetch(url, settings, param)
-    check_limit(len(data), settings, "max_image_bytes", param)
-    return await asyncio.to_thread(_inspect, data, settings, param)
+def _is_new_question(messages: Sequence[Message], index: int) -> bool:
+    """Its sender can still mend it, and a reply without its image would be of no use."""
+    is_last = index == len(messages) - 1 and messages[index].role == "user"
+    return is_last and not (index and messages[index - 1].role == "tool")
 
 
-def _decode(url: str, param: str) -> bytes:
-    header, _, payload = url.partition(",")
-    try:
-        if header.lower().endswith(";base64"):
-            return base64.b64decode(payload.encode().translate(None, b" \t\r\n"), validate=True)
-    except ValueError:
-        pass
-    raise InvalidRequest("An image's data: URL is not valid base64.", param)
+class _Loader:
+    """An image that fails counts too, so that the limits bound the work."""
+
+    def __init__(self, settings: PipelineSettings, choices: int) -> None:
+        self._settings = settings
+        self._choices = choices
+        self._count = self._pixels = self._bytes = 0
+
+    async def load(self, url: str, param: str) -> Image:
+        settings = self._settings
+        self._count += 1
+        check_limit(self._count, settings, "max_images", "images")
+        self._spend(param)
+        if url[:5].lower() != "data:":
+            data = await _fetch(url, settings, param)
+        elif (decoded := await asyncio.to_thread(decode_data_url, url)) is None:
+            raise InvalidRequest("An image's data: URL is not valid base64.", param)
+        else:
+            data = decoded
+        check_limit(len(data), settings, "max_image_bytes", param)
+        return await asyncio.to_thread(self._inspect, data, param)
+
+    def _spend(self, param: str, pixels: int = 0, size: int = 0) -> None:
+        self._pixels += pixels
+        self._bytes += size
+        # A replica decodes an image for each choice, and a short URL can lead to a large file.
+        check_limit(self._pixels * self._choices, self._settings, "max_request_pixels", param)
+        check_limit(self._pixels, self._settings, "max_decoded_pixels", param)
+        check_limit(self._bytes * self._choices, self._settings, "max_request_bytes", param)
+
+    def _inspect(self, data: bytes, param: str) -> Image:
+        try:
+            with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
+                pixels = picture.width * picture.height
+                check_limit(pixels, self._settings, "max_image_pixels", param)
+                self._spend(param, pixels, len(data) * 4 // 3)
+                picture.load()
+                PIL.ImageOps.exif_transpose(picture, in_place=True)  # As the engine will.
+                kind = picture.get_format_mimetype()
+        except PIL.Image.DecompressionBombError:
+            raise InvalidRequest(
+                "An image has too many pixels (--max-image-pixels).", param
+            ) from None
+        except InvalidRequest:
+            raise
+        except Exception:  # Pillow's readers fail in many ways, and only on the caller's bytes.
+            raise InvalidRequest(
+                "An image is damaged, or not PNG, JPEG, WebP or GIF.", param
+            ) from None
+        return Image(f"data:{kind};base64,{base64.b64encode(data).decode()}", pixels)
 
 
 async def _fetch(address: str, settings: PipelineSettings, param: str) -> bytes:
@@ -103,21 +137,3 @@ async def _fetch(address: str, settings: PipelineSettings, param: str) -> bytes:
         raise InvalidRequest(
             f"An image cannot be fetched ({type(error).__name__}).", param
         ) from None
-
-
-def _inspect(data: bytes, settings: PipelineSettings, param: str) -> Image:
-    try:
-        with PIL.Image.open(io.BytesIO(data), formats=_FORMATS) as picture:
-            check_limit(picture.width * picture.height, settings, "max_image_pixels", param)
-            picture.load()
-            PIL.ImageOps.exif_transpose(picture, in_place=True)  # As the engine will.
-            kind = picture.get_format_mimetype()
-    except PIL.Image.DecompressionBombError:
-        raise InvalidRequest("An image has too many pixels (--max-image-pixels).", param) from None
-    except InvalidRequest:
-        raise
-    except Exception:  # Pillow's readers fail in many ways, and only on the caller's bytes.
-        raise InvalidRequest("An image is damaged, or not PNG, JPEG, WebP or GIF.", param) from None
-    return Image(
-        f"data:{kind};base64,{base64.b64encode(data).decode()}", picture.width * picture.height
-    )

@@ -57,6 +57,10 @@ class Pipeline:
         lengths = (self.settings.max_model_len, self.engine.context_length)
         return min(filter(None, lengths), default=None)
 
+    @property
+    def sees_images(self) -> bool:
+        return self.model.template.value.takes_images and self.engine.takes_images
+
     def prompts(
         self, task: Task, scope: Scope, adjustments: Adjustments, *, must_fit: bool = True
     ) -> list[Prompt]:
@@ -70,7 +74,7 @@ class Pipeline:
         )
         if task.max_tokens_is_ceiling:
             window = window.with_flexible_reply()
-        return self._builder.build(task, window, scope)
+        return self._builder.build(task, window, scope, adjustments)
 
     def readers(self, task: Task, adjustments: Adjustments) -> Callable[[Prompt], Reader]:
         """What makes a reader for each output that is sampled for the task."""
@@ -146,8 +150,6 @@ class Pipeline:
             raise Unavailable(problem)
 
     def _constraint(self, conversation: Conversation) -> Constraint | None:
-        if conversation.images and not self.engine.takes_images:
-            raise InvalidRequest("This engine takes no images.", "messages")
         constraint = constraint_of(conversation, self.settings)
         if (
             constraint

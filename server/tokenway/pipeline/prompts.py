@@ -7,11 +7,13 @@ from hashlib import blake2b
 from typing import Self
 
 from tokenway.config.settings import Truncation
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Image
 from tokenway.core.errors import ContextOverflow, InvalidRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline import truncation
 from tokenway.pipeline.checks import check_ids
+from tokenway.pipeline.fitting import plainer_forms, with_repairs
 from tokenway.pipeline.replay import Origin, Replay
 from tokenway.pipeline.task import RawPrompts, Scope, Task
 from tokenway.tokens.encoder import Ids, to_ids
@@ -87,21 +89,53 @@ class Window:
         return ContextOverflow(self.length or 0, prompt_tokens, self.max_tokens or 0, exact=exact)
 
 
+def _is_the_templates(error: InvalidRequest) -> bool:
+    return (error.param or "").startswith("messages") and not isinstance(error, ContextOverflow)
+
+
 class PromptBuilder:
     def __init__(self, model: ModelFormat, replay: Replay | None = None) -> None:
         self._model = model
         self._replay = replay
 
-    def build(self, task: Task, window: Window, scope: Scope) -> list[Prompt]:
+    def build(
+        self, task: Task, window: Window, scope: Scope, adjustments: Adjustments
+    ) -> list[Prompt]:
         source = task.source
         if isinstance(source, RawPrompts):
             return [self._raw(prompt, source.add_bos, window) for prompt in source.prompts]
         if task.append_only and not self._replay:
-            raise InvalidRequest("This server does not run with --replay.", "replay")
-        prompt = self._chat(task, source, window, scope)
+            adjustments.add("replay", "This server does not run with --replay.")
+        prompt = self._fitted(task, source, window, scope, adjustments)
         if not prompt.ids:
             raise InvalidRequest("The prompt is empty.", "messages")
-        return [prompt if window.fits(len(prompt.ids)) else self._shorten(prompt, source, window)]
+        if window.fits(len(prompt.ids)):
+            return [prompt]
+        return [self._shorten(prompt, prompt.conversation or source, window)]
+
+    def _fitted(
+        self,
+        task: Task,
+        source: Conversation,
+        window: Window,
+        scope: Scope,
+        adjustments: Adjustments,
+    ) -> Prompt:
+        try:
+            return self._chat(task, with_repairs(source, self._model, adjustments), window, scope)
+        except InvalidRequest as refusal:
+            if adjustments.is_strict or not _is_the_templates(refusal):
+                raise
+            for plainer in plainer_forms(source):
+                try:
+                    prompt = self._chat(task, plainer, window, scope)
+                except InvalidRequest as error:
+                    if not _is_the_templates(error):
+                        raise
+                else:
+                    adjustments.add("messages", refusal.message)
+                    return prompt
+            raise
 
     def _chat(self, task: Task, conversation: Conversation, window: Window, scope: Scope) -> Prompt:
         if self._replay:

@@ -134,6 +134,8 @@ class Replay:
     def remember(
         self, origin: Origin, prompt: Ids, sampled: Ids, answer: Answer, has_thought: bool
     ) -> None:
+        if len(answer.tool_calls) > 1 and self._model.repairs.splits_calls():
+            return  # It comes back as several turns, with results between them.
         stop_id = sampled[-1] if sampled and sampled[-1] in self._model.stop_ids else None
         body = sampled if stop_id is None else sampled[:-1]
         reasoning = _digest((answer.reasoning or "").strip())

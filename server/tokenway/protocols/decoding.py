@@ -1,6 +1,6 @@
 """Bytes to a validated request body, with errors that name the field."""
 
-import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -9,10 +9,11 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from tokenway.config.limits import Limits
+from tokenway.core.adjustments import Adjustments
+from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.fields import Body
-from tokenway.tokens.marks import SURROGATE
 
 B = TypeVar("B", bound=Body)
 _SLICE = 1 << 20
@@ -20,32 +21,90 @@ _CONTAINERS = (dict, list)
 _LIST_LIMITS = {
     **dict.fromkeys(("messages", "input"), "max_messages"),
     **dict.fromkeys(("logit_bias", "stop_token_ids"), "max_listed_ids"),
-    "tools": "max_tools",
+    **dict.fromkeys(("tools", "functions"), "max_tools"),
 }
+_HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_CHARACTER = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+
+
+class Mended(dict[str, Any]):
+    """A body that held half a character, as where a tool's output was cut inside an emoji."""
+
+    def __init__(self, fields: Json, steps: tuple[str | int, ...]) -> None:
+        super().__init__(fields)
+        self.steps = steps
+        """The way to the first."""
 
 
 def decode_json(data: bytes, limits: Limits) -> Any:
-    """Refuses lone surrogates, which the guard relies on."""
+    """Each lone surrogate becomes U+FFFD. The guard relies on none getting through."""
     if len(data) > min(limits.max_json_values, limits.max_json_fields):
         # Parsed, a value takes many times the bytes that it took to write, so count first.
         values, fields = _count(data, limits)
         check_limit(values, limits, "max_json_values", "body")
         check_limit(fields, limits, "max_json_fields", "body")
     try:
-        return from_json(
-            data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys"
-        )
+        return _parse(data)
     except ValueError as error:
-        raise _explain_syntax(data, str(error)) from None
+        cause = str(error)
+    if _SURROGATE.search(data) and b"\xff" not in data:
+        try:
+            return _mended(data)
+        except ValueError as error:
+            cause = str(error)
+    raise _explain_syntax(data, cause)
+
+
+def _parse(data: bytes) -> Any:
+    return from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings="keys")
+
+
+def _mended(data: bytes) -> Any:
+    """Read with two different replacements, the body differs just where the halves were."""
+    # No UTF-8 has this byte. With escaped backslashes out of the way, each `\u` is an escape.
+    data = data.replace(b"\\\\", b"\xff")
+
+    def read(replacement: bytes) -> Any:
+        # A function, so that the event loop gets its turns while there are many to replace.
+        return _parse(_HALF_CHARACTER.sub(lambda _: replacement, data).replace(b"\xff", b"\\\\"))
+
+    value = read(rb"\ufffd")
+    return (
+        Mended(value, _first_difference(value, read(rb"\ufffe"))) if type(value) is dict else value
+    )
+
+
+def _first_difference(value: Any, other: Any) -> tuple[str | int, ...]:
+    if not isinstance(value, _CONTAINERS):
+        return ()
+    items = (side.items() if isinstance(side, dict) else enumerate(side) for side in (value, other))
+    for (step, item), (other_step, other_item) in zip(*items, strict=False):
+        if step != other_step:
+            return (step,)
+        if item != other_item:
+            return (step, *_first_difference(item, other_item))
+    return ()
+
+
+def member(body: Json, name: str) -> Any:
+    """A field that is a request of its own, and still knows if it was mended."""
+    value = body.get(name)
+    if isinstance(body, Mended) and body.steps[:1] == (name,) and isinstance(value, dict):
+        return Mended(value, body.steps[1:])
+    return value
+
+
+def note_mended(raw: Any, schema: type[Body], adjustments: Adjustments) -> None:
+    """Only a field's own name is reported: the keys below it are the client's text."""
+    if isinstance(raw, Mended) and raw.steps:
+        field = str(raw.steps[0]) if raw.steps[0] in schema.model_fields else "body"
+        adjustments.add(field, f"`{_path(raw.steps)}` holds a lone surrogate, which is not text.")
 
 
 def _explain_syntax(data: bytes, cause: str) -> InvalidRequest:
     if "recursion" in cause:
         return InvalidRequest("The JSON is nested too deeply (--max-json-depth).")
-    with suppress(ValueError, RecursionError):
-        # The hook is Python, so the event loop gets its turns during this second reading.
-        if place := _find_surrogate(json.loads(data, object_hook=lambda fields: fields), ()):
-            return InvalidRequest(f"`{place}` holds a lone surrogate, which is not text.", place)
     with suppress(UnicodeDecodeError):
         if "\0" not in data.decode()[:2]:
             return InvalidRequest(f"The body is not valid JSON: {cause}.")
@@ -78,19 +137,7 @@ def _outside_strings(data: bytes) -> Iterator[bytes]:
 
 def _path(steps: Sequence[str | int]) -> str:
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
-    return SURROGATE.sub("\ufffd", path.removeprefix("."))
-
-
-def _find_surrogate(value: Any, steps: tuple[str | int, ...]) -> str | None:
-    if isinstance(value, str):
-        return _path(steps) if SURROGATE.search(value) else None
-    if isinstance(value, _CONTAINERS):
-        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if place := _find_surrogate(step, (*steps, step)) or _find_surrogate(
-                item, (*steps, step)
-            ):
-                return place
-    return None
+    return path.removeprefix(".")
 
 
 def _measure(value: Any) -> tuple[int, int, list[str]]:

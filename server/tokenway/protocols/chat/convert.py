@@ -1,24 +1,32 @@
 """The request to a task."""
 
+from typing import Literal, NamedTuple
+
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Conversation, Image, Message, ToolCall
-from tokenway.core.errors import InvalidRequest
+from tokenway.core.conversation import Conversation, Tool
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.task import Task
+from tokenway.protocols.chat.history import to_message
 from tokenway.protocols.chat.request import (
-    CalledFunction,
+    AllowedChoice,
     ChatBody,
-    ChatMessage,
-    ImagePart,
+    ChatTool,
+    CustomTool,
+    Named,
     NamedChoice,
-    Part,
-    TextPart,
 )
+from tokenway.protocols.tools import custom_tool, leave_out_hosted, refuse_only_hosted
+
+
+class _Choice(NamedTuple):
+    mode: Literal["none", "auto", "required"]
+    forced: str | None = None
+    allowed: set[str] | None = None
 
 
 def to_task(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Task:
     if body.top_logprobs and not body.logprobs:
-        raise InvalidRequest("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
+        adjustments.add("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
     fields = body.task_fields(
         max_tokens=body.max_completion_tokens or body.max_tokens,
         logprobs=body.top_logprobs if body.logprobs else None,
@@ -30,17 +38,15 @@ def to_task(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Tas
 
 def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Conversation:
     if body.continue_final_message and body.add_generation_prompt:
-        raise InvalidRequest(
-            "`continue_final_message` and `add_generation_prompt` cannot both be true.",
-            "continue_final_message",
-        )
-    choice, wanted = body.tool_choice, body.response_format
+        cause = "`continue_final_message` and `add_generation_prompt` cannot both be true."
+        adjustments.add("add_generation_prompt", cause)
+    choice, wanted = _choice(body), body.response_format
     return Conversation(
-        tuple(_message(message, index) for index, message in enumerate(body.messages)),
-        tuple(tool.function for tool in body.tools),
-        tool_choice="required" if isinstance(choice, NamedChoice) else choice,
-        forced_tool=choice.function.name if isinstance(choice, NamedChoice) else None,
-        parallel_calls=body.parallel_tool_calls,
+        tuple(to_message(message, at, adjustments) for at, message in enumerate(body.messages)),
+        _tools(body, choice, adjustments),
+        tool_choice=choice.mode,
+        forced_tool=choice.forced,
+        parallel_calls=body.parallel_tool_calls and not body.wants_function_call,
         response_format=wanted.response_format() if wanted else None,
         add_generation_prompt=body.add_generation_prompt is not False
         and not body.continue_final_message,
@@ -49,35 +55,33 @@ def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) 
     )
 
 
-def _message(message: ChatMessage, index: int) -> Message:
-    def refuse(field: str, cause: str) -> InvalidRequest:
-        return InvalidRequest(f"`messages[{index}].{field}`: {cause}", f"messages[{index}].{field}")
-
-    content = message.refusal if message.content is None else message.content
-    parts = (content,) if isinstance(content, str) else tuple(map(_part, content or ()))
-    if message.role != "assistant":
-        if content is None and message.role not in ("tool", "function"):
-            raise refuse("content", "Field required")
-        if message.tool_calls:
-            raise refuse("tool_calls", "only an assistant makes calls")
-        role = "tool" if message.role == "function" else message.role
-        return Message(role, parts, call_id=message.tool_call_id, name=message.name)
-    if message.reasoning and message.reasoning_content not in (None, "", message.reasoning):
-        raise refuse("reasoning", "it differs from `reasoning_content`")
-    calls = [_call(call.id, call.function) for call in message.tool_calls or ()]
-    if message.function_call:
-        calls.append(_call("", message.function_call))
-    reasoning = message.reasoning or message.reasoning_content or None
-    return Message("assistant", parts, reasoning, tuple(calls), name=message.name)
+def _choice(body: ChatBody) -> _Choice:
+    is_legacy = "tool_choice" not in body.model_fields_set
+    match body.function_call if is_legacy else body.tool_choice:
+        case Named(name=name) | NamedChoice(function=Named(name=name)):
+            return _Choice("required", name)
+        case AllowedChoice(allowed_tools=allowed):
+            return _Choice(allowed.mode, None, {tool.function.name for tool in allowed.tools})
+        case "none":
+            return _Choice("none")
+        case "required" | "any":
+            return _Choice("required")
+    return _Choice("auto")
 
 
-def _part(part: Part) -> str | Image:
-    if isinstance(part, ImagePart):
-        return Image(part.image_url.url)
-    return part.text if isinstance(part, TextPart) else part.refusal
-
-
-def _call(id: str, function: CalledFunction) -> ToolCall:
-    if isinstance(function.arguments, dict):
-        return ToolCall.of(id, function.name, function.arguments)
-    return ToolCall.parse(id, function.name, function.arguments or "")
+def _tools(body: ChatBody, choice: _Choice, adjustments: Adjustments) -> tuple[Tool, ...]:
+    tools = []
+    for index, tool in enumerate(body.tools):
+        if isinstance(tool, ChatTool):
+            tools.append(tool.function)
+        elif isinstance(tool, CustomTool):
+            custom, grammar = tool.custom, tool.custom.format.grammar
+            tools.append(
+                custom_tool(custom.name, custom.description, grammar.syntax, grammar.definition)
+            )
+        else:
+            leave_out_hosted(index, adjustments)
+    has_hosted = len(tools) < len(body.tools)
+    tools += body.functions
+    refuse_only_hosted(tools, has_hosted=has_hosted, may_call=choice.mode != "none")
+    return tuple(tool for tool in tools if choice.allowed is None or tool.name in choice.allowed)

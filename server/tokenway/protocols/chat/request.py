@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AliasChoices,
     BaseModel,
     Field,
     GetPydanticSchema,
@@ -11,6 +12,7 @@ from pydantic import (
 )
 
 from tokenway.core.conversation import ResponseFormat, Tool
+from tokenway.protocols.chat.history import ChatMessage
 from tokenway.protocols.fields import (
     MOST_LOGPROBS,
     Body,
@@ -20,51 +22,7 @@ from tokenway.protocols.fields import (
 )
 from tokenway.protocols.openai_fields import ChoiceFields, NamedSchema, PlainFormat
 from tokenway.protocols.thinking import ThinkingBody
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class RefusalPart(BaseModel):
-    type: Literal["refusal"]
-    refusal: str
-
-
-class ImageUrl(BaseModel):
-    url: str
-
-
-class ImagePart(BaseModel):
-    type: Literal["image_url"]
-    image_url: ImageUrl
-
-
-Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
-
-
-class CalledFunction(BaseModel):
-    name: Name
-    arguments: str | dict[str, Any] | None = None
-
-
-class PastCall(BaseModel):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class ChatMessage(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[Part] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    refusal: str | None = None
-    tool_calls: Items[PastCall] | None = None
-    function_call: CalledFunction | None = None
-    tool_call_id: str | None = None
+from tokenway.protocols.unions import Foreign, by_type
 
 
 class Function(BaseModel):
@@ -80,20 +38,53 @@ def _as_sent(raw: Any, validate: ValidatorFunctionWrapHandler) -> Tool:
     return Tool({k: v for k, v in raw.items() if v is not None and k != "strict"}, strict)
 
 
+SentFunction = Annotated[
+    Tool, GetPydanticSchema(lambda _, schema_of: schema_of(Function)), WrapValidator(_as_sent)
+]
+
+
 class ChatTool(BaseModel):
     type: Literal["function"] = "function"
-    function: Annotated[
-        Tool, GetPydanticSchema(lambda _, schema_of: schema_of(Function)), WrapValidator(_as_sent)
-    ]
+    function: SentFunction
 
 
-class FunctionName(BaseModel):
+class InputGrammar(BaseModel):
+    syntax: str = ""
+    definition: str = ""
+
+
+class InputFormat(BaseModel):
+    grammar: InputGrammar = InputGrammar()
+
+
+class Custom(BaseModel):
+    name: Name
+    description: str | None = None
+    format: InputFormat = InputFormat()
+
+
+class CustomTool(BaseModel):
+    type: Literal["custom"]
+    custom: Custom
+
+
+class Named(BaseModel):
     name: str
 
 
 class NamedChoice(BaseModel):
-    type: Literal["function"] = "function"
-    function: FunctionName
+    type: Literal["function", "custom"] = "function"
+    function: Named = Field(validation_alias=AliasChoices("function", "custom"))
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedChoice]
+
+
+class AllowedChoice(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class SchemaFormat(BaseModel):
@@ -104,9 +95,12 @@ class SchemaFormat(BaseModel):
         return self.json_schema.response_format()
 
 
+_LEGACY = {"functions", "function_call"}
+
+
 class ChatBody(ChoiceFields, ThinkingBody):
     unsupported = {
-        **Body.unsupported,
+        **{name: Body.unsupported[name] for name in Body.unsupported.keys() - _LEGACY},
         "echo": (False,),
         "add_special_tokens": (False,),
     }
@@ -117,8 +111,11 @@ class ChatBody(ChoiceFields, ThinkingBody):
     """Wins over `max_tokens`."""
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
-    tools: Items[ChatTool] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tools: Items[Annotated[ChatTool | CustomTool | Foreign, by_type()]] = []
+    tool_choice: Literal["none", "auto", "required", "any"] | NamedChoice | AllowedChoice = "auto"
+    functions: Items[SentFunction] = []
+    """The older form of `tools`. Without those, the reply has a `function_call`."""
+    function_call: Literal["none", "auto"] | Named = "auto"
     parallel_tool_calls: bool = True
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = (
         None
@@ -126,3 +123,7 @@ class ChatBody(ChoiceFields, ThinkingBody):
     add_generation_prompt: bool | None = None
     """True by default, unless the final message is continued."""
     continue_final_message: bool = False
+
+    @property
+    def wants_function_call(self) -> bool:
+        return bool(self.functions) and not self.tools

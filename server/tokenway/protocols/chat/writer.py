@@ -9,6 +9,7 @@ from tokenway.core.events import CallArguments, CallStart, Content, Event, Reaso
 from tokenway.core.sampling import Logprob
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job
+from tokenway.protocols.chat.calls import CallForms
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
@@ -27,19 +28,10 @@ def logprob_entries(vocabulary: Vocabulary, logprobs: Sequence[Logprob]) -> Iter
     )
 
 
-def _change(event: Event, text: str | None = None) -> Json:
-    match event:
-        case Reasoning():
-            return {"reasoning_content": text or event.text, "reasoning": text or event.text}
-        case Content():
-            return {"content": text or event.text}
-        case CallStart(index, id, name):
-            function = {"name": name, "arguments": ""}
-            return {
-                "tool_calls": [{"index": index, "id": id, "type": "function", "function": function}]
-            }
-        case CallArguments(index):
-            return {"tool_calls": [{"index": index, "function": {"arguments": text or event.text}}]}
+def _said(event: Reasoning | Content, text: str) -> Json:
+    if isinstance(event, Content):
+        return {"content": text}
+    return {"reasoning_content": text, "reasoning": text}
 
 
 def _choice(index: int, change: Json) -> Json:
@@ -52,6 +44,7 @@ class ChatWriter(ChoicesWriter[ChatBody]):
     def __init__(self, body: ChatBody, job: Job, context: ReplyContext) -> None:
         super().__init__(body, job, context)
         self._per_token = body.logprobs or body.return_token_ids
+        self._calls = CallForms(body)
         self._pieces: dict[tuple[int, type], list[bytes]] = {}
 
     def opening(self) -> bytes:
@@ -60,27 +53,46 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         return self.chunk(first, **self._prompt_ids()) + b"".join(map(self.chunk, others))
 
     def write(self, delta: Delta) -> bytes:
-        if self._per_token:
-            choices = [_choice(delta.index, _change(event)) for event in delta.events]
-            choices = choices or [_choice(delta.index, {})]
-            choices[-1] |= self._token_fields(delta)
+        if self._per_token or not self._calls.is_usual:
+            changes = [c for event in delta.events for c in self._changes(delta.index, event)]
+            if delta.finish:
+                changes += self._calls.release(delta.index)
+            choices = [_choice(delta.index, change) for change in changes]
+            if self._per_token:
+                choices = choices or [_choice(delta.index, {})]
+                choices[-1] |= self._token_fields(delta)
             frames = b"".join(map(self.chunk, choices))
         else:
             frames = b""
             for event in delta.events:
                 frames += self._frame(delta.index, event)
         if delta.finish:
-            frames += self.chunk(_choice(delta.index, {}) | finish_fields(delta.finish))
+            frames += self.chunk(_choice(delta.index, {}) | self._finish_fields(delta))
         return frames
+
+    def _changes(self, index: int, event: Event) -> Iterable[Json]:
+        if isinstance(event, Reasoning | Content):
+            return [_said(event, event.text)]
+        return self._calls.changes(index, event)
 
     def _frame(self, index: int, event: Event) -> bytes:
         if isinstance(event, CallStart):
             self._pieces.pop((index, CallArguments), None)
-            return self.chunk(_choice(index, _change(event)))
+            (change,) = self._calls.changes(index, event)
+            return self.chunk(_choice(index, change))
         key = (index, type(event))
         if (pieces := self._pieces.get(key)) is None:
-            pieces = self._pieces[key] = self.frame_pieces(_choice(index, _change(event, SLOT)))
+            change = (
+                self._calls.arguments(event.index, SLOT)
+                if isinstance(event, CallArguments)
+                else _said(event, SLOT)
+            )
+            pieces = self._pieces[key] = self.frame_pieces(_choice(index, change))
         return orjson.dumps(event.text).join(pieces)
+
+    def _finish_fields(self, delta: Delta) -> Json:
+        fields = finish_fields(delta.finish)
+        return fields | {"finish_reason": self._calls.finish_reason(fields["finish_reason"])}
 
     def size_of(self, delta: Delta) -> int:
         ids = self.job.prompts[0].ids if self.body.return_token_ids and not delta.index else ()
@@ -107,20 +119,13 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             "reasoning": answer.reasoning,
         }
         if answer.tool_calls:
-            message["tool_calls"] = [
-                {
-                    "id": c.id,
-                    "type": "function",
-                    "function": {"name": c.name, "arguments": c.arguments},
-                }
-                for c in answer.tool_calls
-            ]
+            message |= self._calls.whole(answer.tool_calls)
         return {
             "index": choice.index,
             "message": message,
             "logprobs": None,
             **self._token_fields(choice),
-            **finish_fields(choice.finish),
+            **self._finish_fields(choice),
         }
 
     def _token_fields(self, delta: Delta) -> Json:

@@ -1,29 +1,23 @@
 """The request to a task."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import Literal
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Conversation, Image, Message, Tool, ToolCall
+from tokenway.core.conversation import Conversation, Message, Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.reader import TextRules
 from tokenway.pipeline.task import Task
-from tokenway.protocols.messages.request import (
-    CountBody,
-    ImageBlock,
-    InlineSource,
-    TextBlock,
-    ThinkingBlock,
-    ToolDefinition,
-    ToolReference,
-    ToolResult,
-    ToolUse,
-    Turn,
+from tokenway.protocols.messages.blocks import ToolDefinition
+from tokenway.protocols.messages.history import History
+from tokenway.protocols.messages.request import CountBody
+from tokenway.protocols.tools import (
+    function_tool,
+    leave_out_hosted,
+    refuse_only_hosted,
+    with_additions,
 )
-from tokenway.protocols.tools import function_tool, leave_out_hosted
 
 _CHOICES: dict[str, Literal["none", "auto", "required"]] = {
     "auto": "auto",
@@ -50,32 +44,30 @@ def _conversation(body: CountBody, model: ModelFormat, adjustments: Adjustments)
         text for text in texts if not (text.startswith(_ATTRIBUTION) and "\n" not in text.strip())
     )
     messages = [Message("system", system)] if system else []
-    effort = body.output_config.effort
+    effort, history = body.output_config.effort, History(adjustments)
     last_user = max((i for i, turn in enumerate(body.messages) if turn.role == "user"), default=-1)
     for index, turn in enumerate(body.messages):
         if turn.role == "system":
             effort = (turn.output_config and turn.output_config.effort) or effort
-            is_cleared = turn.clear_at == "next_user_message" and index < last_user
-            if is_cleared or (turn.output_config and not turn.content):
+            if turn.output_config and not turn.content:
                 continue
-        messages += _messages(turn, index)
+        said = list(history.messages(turn, index))
+        if not (
+            turn.role == "system" and turn.clear_at == "next_user_message" and index < last_user
+        ):
+            messages += said
     if not messages:
         raise InvalidRequest("No message has content.", "messages")
 
     choice = body.tool_choice
     if choice.type == "tool" and not choice.name:
         raise InvalidRequest("`tool_choice.name`: Field required", "tool_choice.name")
-    tools = []
-    for index, tool in enumerate(body.tools):
-        if tool.type in (None, "custom"):
-            tools.append(_tool(tool))
-        else:
-            leave_out_hosted(index, adjustments)
+    _note_unserved(body, adjustments)
     wanted = body.output_config.format or body.output_format
     is_prefill = messages[-1].role == "assistant" and not messages[-1].calls
     return Conversation(
         tuple(messages),
-        tuple(tools),
+        _tools(body, history, adjustments),
         tool_choice=_CHOICES[choice.type],
         forced_tool=choice.name if choice.type == "tool" else None,
         parallel_calls=not choice.disable_parallel_tool_use,
@@ -87,6 +79,33 @@ def _conversation(body: CountBody, model: ModelFormat, adjustments: Adjustments)
     )
 
 
+def _tools(body: CountBody, history: History, adjustments: Adjustments) -> tuple[Tool, ...]:
+    hosted = [index for index, tool in enumerate(body.tools) if tool.is_hosted]
+    for index in hosted:
+        leave_out_hosted(index, adjustments)
+    # A deferred tool is found through a search tool, which has to be one that the client runs.
+    can_search = not any("tool_search" in (body.tools[at].type or "") for at in hosted) and any(
+        not (tool.is_hosted or tool.defer_loading) for tool in body.tools
+    )
+    offered = {**history.offered, body.tool_choice.name or "": True}
+
+    def shown(tools: list[ToolDefinition]) -> list[Tool]:
+        return [
+            _tool(tool)
+            for tool in tools
+            if not tool.is_hosted
+            and offered.get(tool.name, not (tool.defer_loading and can_search))
+        ]
+
+    tools = with_additions(shown(body.tools), shown(history.added))
+    refuse_only_hosted(
+        tools,
+        has_hosted=bool(hosted or body.mcp_servers),
+        may_call=body.tool_choice.type != "none",
+    )
+    return tools
+
+
 def _tool(tool: ToolDefinition) -> Tool:
     examples = [
         f"Example input: {json.dumps(example, ensure_ascii=False)}"
@@ -96,51 +115,13 @@ def _tool(tool: ToolDefinition) -> Tool:
     return function_tool(tool.name, description, tool.input_schema, tool.strict)
 
 
-def _result(block: ToolResult) -> Message:
-    content = block.content or ""
-    parts = (content,) if isinstance(content, str) else tuple(map(_part, content))
-    result = Message("tool", parts, call_id=block.tool_use_id)
-    # No template has a place for the flag, so the text has to say it.
-    if block.is_error and "error" not in result.text()[:20].lower():
-        return replace(result, parts=("Error: ",)).with_more(parts)
-    return result
-
-
-def _part(block: TextBlock | ImageBlock | ToolReference) -> str | Image:
-    if not isinstance(block, ImageBlock):
-        return block.text
-    source = block.source
-    return Image(f"data:;base64,{source.data}" if isinstance(source, InlineSource) else source.url)
-
-
-def _messages(turn: Turn, index: int) -> Iterator[Message]:
-    at = f"messages[{index}].content"
-    if turn.content is None:
-        raise InvalidRequest(f"`{at}`: Field required", at)
-    if isinstance(turn.content, str):
-        yield Message(turn.role, (turn.content,))
-        return
-    message, has_results, after_text = Message(turn.role), False, False
-    for block in turn.content:
-        if isinstance(block, TextBlock | ImageBlock):
-            # A text that a thought or a call interrupted is still one text.
-            parts = (_part(block),)
-            goes_on = turn.role == "assistant" and not after_text
-            message = (
-                message.with_more(parts)
-                if goes_on
-                else replace(message, parts=message.parts + parts)
-            )
-        elif turn.role != ("user" if isinstance(block, ToolResult) else "assistant"):
-            raise InvalidRequest(f"`{at}`: a {turn.role} message cannot hold {block.type}.", at)
-        elif isinstance(block, ToolResult):
-            yield _result(block)
-            has_results = True
-        elif isinstance(block, ToolUse):
-            call = ToolCall.of(block.id, block.name, block.input)
-            message = replace(message, calls=(*message.calls, call))
-        elif isinstance(block, ThinkingBlock):
-            message = replace(message, reasoning=(message.reasoning or "") + block.thinking or None)
-        after_text = isinstance(block, TextBlock)
-    if message.parts or not has_results:
-        yield message
+def _note_unserved(body: CountBody, adjustments: Adjustments) -> None:
+    edits = body.context_management.edits if body.context_management else ()
+    asked = {
+        "context_management": any(not edit.type.startswith("clear_thinking") for edit in edits),
+        "output_config.task_budget": body.output_config.task_budget,
+        "container": body.container,
+        "mcp_servers": body.mcp_servers,
+    }
+    for field in filter(asked.get, asked):
+        adjustments.add(field, f"`{field}` is not supported.")

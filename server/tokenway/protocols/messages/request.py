@@ -4,62 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from tokenway.protocols.fields import Body, Effort, Items, Name, PositiveCount
+from tokenway.protocols.fields import Body, Effort, Items, PositiveCount
+from tokenway.protocols.messages.blocks import AnyBlock, TextBlock, ToolDefinition
 from tokenway.protocols.openai_fields import NamedSchema
 from tokenway.protocols.thinking import ThinkingBody
-
-
-class TextBlock(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class InlineSource(BaseModel):
-    type: Literal["base64"]
-    data: str
-
-
-class UrlSource(BaseModel):
-    type: Literal["url"]
-    url: str
-
-
-class ImageBlock(BaseModel):
-    type: Literal["image"]
-    source: InlineSource | UrlSource = Field(discriminator="type")
-
-
-class ToolReference(BaseModel):
-    type: Literal["tool_reference"]
-    text: str = Field(alias="tool_name")
-
-
-class ThinkingBlock(BaseModel):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUse(BaseModel):
-    type: Literal["tool_use"]
-    id: str
-    name: Name
-    input: dict[str, Any]
-
-
-class ToolResult(BaseModel):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: (
-        str
-        | Items[Annotated[TextBlock | ImageBlock | ToolReference, Field(discriminator="type")]]
-        | None
-    ) = None
-    is_error: bool | None = None
-
-
-AnyBlock = Annotated[
-    TextBlock | ImageBlock | ThinkingBlock | ToolUse | ToolResult, Field(discriminator="type")
-]
 
 
 class TurnConfig(BaseModel):
@@ -69,20 +17,8 @@ class TurnConfig(BaseModel):
 class Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: str | Items[AnyBlock] | None = None
-    """Only a system message that sets `output_config` may have none."""
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: TurnConfig | None = None
-
-
-class ToolDefinition(BaseModel):
-    type: str | None = None
-    """Anything but `custom` is one of Anthropic's own tools, which the model is not told of."""
-    name: Name
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    input_examples: Items[dict[str, Any]] | None = None
-    strict: bool | None = None
-    eager_input_streaming: bool | None = None
 
 
 class ToolChoice(BaseModel):
@@ -97,12 +33,12 @@ class OutputFormat(NamedSchema):
 
 class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
-    task_budget: None = None
+    task_budget: Any = None
 
 
 class ContextEdit(BaseModel):
-    type: str = Field(pattern="^clear_thinking")
-    """Claude Code always sends this edit. The template decides which past thinking is kept."""
+    type: str
+    """None is made. As for `clear_thinking`, the template decides which past thinking is kept."""
 
 
 class ContextManagement(BaseModel):
@@ -121,8 +57,7 @@ _OTHER_SPELLINGS = {
 class CountBody(ThinkingBody):
     unsupported = {
         **Body.unsupported,
-        **dict.fromkeys(("container", "compaction", "thread", *_OTHER_SPELLINGS), ()),
-        "mcp_servers": ([],),
+        **dict.fromkeys(("compaction", "thread", *_OTHER_SPELLINGS), ()),
         "logprobs": (False,),
         "n": (1,),
     }
@@ -137,6 +72,8 @@ class CountBody(ThinkingBody):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     context_management: ContextManagement | None = None
+    container: Any = None
+    mcp_servers: Items[Any] = []
 
 
 class MessagesBody(CountBody):

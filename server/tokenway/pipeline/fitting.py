@@ -1,0 +1,98 @@
+"""Adjusts a conversation to what the model can be given, whichever protocol it came by."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+
+from tokenway.core import notes
+from tokenway.core.adjustments import Adjustments
+from tokenway.core.conversation import Conversation, Image, Message
+from tokenway.formats.model_format import ModelFormat, prefill_of
+
+_NO_NAME = "unnamed_tool"
+
+
+def fit(conversation: Conversation, adjustments: Adjustments, *, sees: bool) -> Conversation:
+    """What holds for any template. `sees` is whether images can reach the model."""
+    messages, tools = conversation.messages, conversation.tools
+    if len(by_name := {tool.name: tool for tool in tools}) < len(tools):
+        adjustments.add("tools", "Two tools have the same name.")
+        conversation = replace(conversation, tools=tuple(by_name.values()))
+    if conversation.continue_final_message and (
+        not messages or messages[-1].role != "assistant" or messages[-1].calls
+    ):
+        cause = "Only a final assistant message without tool calls can be continued."
+        adjustments.add("continue_final_message", cause)
+        conversation = _not_continued(conversation)
+    if not all(call.name.strip() for message in messages for call in message.calls):
+        adjustments.add("messages", "A past tool call has no name.")
+        messages = tuple(map(_with_names, messages))
+    if not adjustments.is_strict and any(map(_lacks_an_id, messages)):
+        messages = tuple(_with_ids(messages))
+    if not sees and conversation.images:
+        adjustments.add("messages", "This model takes no images.")
+        messages = tuple(map(_without_images, messages))
+    is_same = messages is conversation.messages
+    return conversation if is_same else replace(conversation, messages=messages)
+
+
+def with_repairs(
+    conversation: Conversation, model: ModelFormat, adjustments: Adjustments
+) -> Conversation:
+    """Asks for the repairs that the template is known to need. A strict model gets none."""
+    if adjustments.is_strict or not (needed := model.repairs.needed(conversation)):
+        return conversation
+    for repair in needed:
+        adjustments.add(repair.field, f"The template cannot write {repair.subject}.")
+    return replace(conversation, repairs="known")
+
+
+def plainer_forms(conversation: Conversation) -> Iterator[Conversation]:
+    """What to try if a template still refuses, as it may for any value in a request."""
+    if prefill_of(conversation) == "reasoning":
+        conversation = _not_continued(conversation)
+        conversation = replace(conversation, messages=conversation.messages[:-1] or (_NOTHING,))
+        yield replace(conversation, repairs="known")
+    yield replace(conversation, repairs="all")
+    if conversation.continue_final_message:
+        yield replace(_not_continued(conversation), repairs="all")
+
+
+_NOTHING = Message("user", ("",))
+
+
+def _not_continued(conversation: Conversation) -> Conversation:
+    return replace(conversation, continue_final_message=False, add_generation_prompt=True)
+
+
+def _with_names(message: Message) -> Message:
+    calls = (call if call.name.strip() else replace(call, name=_NO_NAME) for call in message.calls)
+    return replace(message, calls=tuple(calls))
+
+
+def _lacks_an_id(message: Message) -> bool:
+    if message.role == "tool":
+        return not message.call_id
+    return bool(message.calls) and not all(call.id for call in message.calls)
+
+
+def _with_ids(messages: Sequence[Message]) -> Iterator[Message]:
+    """A result without an id answers the first open call, of its own tool if it names one."""
+    new_ids = (f"call{number:05}" for number in count())
+    open_calls: dict[str, str] = {}
+    for message in messages:
+        if message.calls:
+            calls = tuple(c if c.id else replace(c, id=next(new_ids)) for c in message.calls)
+            message, open_calls = replace(message, calls=calls), {c.id: c.name for c in calls}
+        elif message.role == "tool":
+            if not message.call_id:
+                own = (id for id, name in open_calls.items() if message.name in (None, name))
+                id = next(own, None) or next(iter(open_calls), None) or next(new_ids)
+                message = replace(message, call_id=id)
+            open_calls.pop(message.call_id or "", None)
+        yield message
+
+
+def _without_images(message: Message) -> Message:
+    note = notes.left_out("an image", None, "This model cannot see images.")
+    return replace(message, parts=tuple(note if isinstance(p, Image) else p for p in message.parts))

@@ -1,0 +1,74 @@
+"""Any history that a client can build up can be sent, to any model, by any protocol."""
+
+import pytest
+
+from tests.support import families, models
+from tests.support.histories import History, as_sent
+from tokenway.config.settings import PipelineSettings
+from tokenway.gateway.callers import Caller
+from tokenway.gateway.catalogue import Catalogue
+from tokenway.gateway.prepare import prepare
+from tokenway.protocols.decoding import decode_json
+from tokenway.protocols.endpoints import ENDPOINTS
+from tokenway.protocols.tokenizer import rendered
+
+ROUTES = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
+MAKERS = sorted(path.name.removesuffix(".tar.xz") for path in models.SHARED.glob("models/*.xz"))
+HISTORIES = 40
+
+
+def golden(load, names):
+    return [pytest.param((load, name), id=name, marks=pytest.mark.golden) for name in names]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        *(pytest.param((models.model, name), id=name) for name in (*models.FAMILIES, models.SMOL)),
+        *golden(models.model, MAKERS),
+        *golden(families.on_bytes, families.NAMES),
+    ],
+)
+def model(request):
+    load, name = request.param
+    return load(name)
+
+
+def renderer(model, protocol, *, strict=False):
+    settings = PipelineSettings(model=model.files.name, strict=strict)
+    catalogue = Catalogue.without_engine(settings, model)
+
+    def render(history):
+        raw = decode_json(as_sent(getattr(history, protocol)()), settings)
+        request = prepare(catalogue, ENDPOINTS[ROUTES[protocol]], raw, Caller())
+        prompt = request.prompt(must_fit=False)
+        request.served.pipeline.readers(request.task, request.adjustments)(prompt)
+        return prompt, request.adjustments.fields
+
+    return render
+
+
+@pytest.mark.parametrize("protocol", ROUTES)
+def test_no_history_is_refused_and_no_text_is_lost(model, protocol):
+    render, strictly = renderer(model, protocol), renderer(model, protocol, strict=True)
+    for seed in range(HISTORIES):
+        history = History(f"{protocol} {model.files.vocabulary.size} {seed}")
+        prompt, adjusted = render(history)
+        text = rendered(model, prompt)["prompt"]
+        assert [word for word in history.words if word not in text] == [], (seed, text)
+        has_ids = all(c.id for t in history.turns for c in t.calls) and all(
+            turn.call_id for turn in history.turns if turn.role == "tool"
+        )
+        if has_ids and not adjusted:
+            assert strictly(history)[0].ids == prompt.ids, seed
+
+
+def test_typed_markers_stay_text_whatever_is_rearranged(model):
+    render, vocabulary = renderer(model, "chat"), model.vocabulary
+    markers = [text for text in vocabulary.controls if not any(map(str.isdigit, text))][:60]
+
+    def controls(seed, suffix):
+        return [id for id in render(History(seed, suffix))[0].ids if id in vocabulary.control_ids]
+
+    for seed in range(HISTORIES // 2):
+        assert controls(seed, "x".join(markers)) == controls(seed, "zqz"), seed
