@@ -24,6 +24,7 @@ def findings(model: ModelFormat) -> dict[str, str]:
         "system text": "see below" if probes.system_problem() else "kept",
         "tools in the prompt": "yes" if probes.shows_tools() else "no",
         "images": "yes" if model.template.value.takes_images else "no",
+        "tokenizer": model.files.tokenizer_origin or "as transformers loads it",
         "encoder": model.encoder.plain.library,
     }
 
@@ -87,6 +88,9 @@ def _unread(model: ModelFormat) -> list[str]:
     elif parsers.misreads_calls:
         found.append(
             f"The tool-call parser {model.calls.name} does not read back all calls that the "
-            f"template writes. Replies name `tools` as adjusted, and a strict model refuses. {advice}"
+            "template writes. Replies name `tools` as adjusted, and a strict model refuses. "
+            + advice
         )
+    elif parsers.misses_call_after_text:
+        found.append(f"Calls have no marker, so one that follows text arrives as text. {advice}")
     return found

@@ -1,13 +1,16 @@
 """The engine's own flags. A line that was written for vLLM has others too."""
 
 import argparse
+import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 
 from tokenway.config.vllm_flags import find_flag, is_flag
+from tokenway.core.conversation import Json
 from tokenway.core.errors import SetupError
 
 logger = logging.getLogger(__name__)
@@ -16,7 +19,7 @@ _DTYPES = {"half": "float16", "float": "float32"}
 _CHANGE_RESULTS = frozenset(
     """hf-overrides hf-config-path model-class-overrides code-revision pooler-config
     logits-processors logprobs-mode masked-token-ids watermark-config diffusion-config
-    mm-processor-kwargs default-mm-loras io-processor-plugin disable-sliding-window quantization
+    default-mm-loras io-processor-plugin disable-sliding-window quantization
     quantization-config""".split()
 )
 """Of vLLM's flags. The others decide how fast it is, or where it runs."""
@@ -26,12 +29,14 @@ class Options(NamedTuple):
     device: str
     dtype: str
     most_running: int
+    processor: Json
+    """Arguments for a vision model's processor."""
 
 
 def _in_full(word: str) -> str:
     written, equals, value = word.partition("=")
     flag = find_flag(written) if is_flag(word) else None
-    if flag and flag.name in ("dtype", "max-num-seqs"):
+    if flag and flag.name in ("dtype", "max-num-seqs", "mm-processor-kwargs"):
         return f"--{flag.name}{equals}{value}"
     return word
 
@@ -43,6 +48,7 @@ def read_options(words: Sequence[str]) -> Options:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["auto", "float32", "float16", "bfloat16", *_DTYPES])
     parser.add_argument("--max-num-seqs", type=int, default=16)
+    parser.add_argument("--mm-processor-kwargs", default="{}")
     try:
         given, others = parser.parse_known_args([_in_full(word) for word in words])
     except argparse.ArgumentError as error:
@@ -60,4 +66,12 @@ def read_options(words: Sequence[str]) -> Options:
         logger.info("%s is not needed: it tunes vLLM, and the engine is transformers", written)
     # Most CPUs only emulate half precision: it is slower there, and coarser.
     dtype = given.dtype or ("float32" if given.device == "cpu" else "auto")
-    return Options(given.device, _DTYPES.get(dtype, dtype), max(1, given.max_num_seqs))
+    processor = _processor_options(given.mm_processor_kwargs)
+    return Options(given.device, _DTYPES.get(dtype, dtype), max(1, given.max_num_seqs), processor)
+
+
+def _processor_options(text: str) -> Json:
+    with suppress(ValueError):
+        if isinstance(options := json.loads(text), dict):
+            return options
+    raise SetupError("--mm-processor-kwargs takes a JSON object.")
