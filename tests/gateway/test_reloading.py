@@ -1,3 +1,4 @@
+import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +19,25 @@ from tests.support.deployment import (
 from tests.support.gateway import NAME, free_port, wait_for
 from tests.support.replica import FakeReplica
 from tests.support.replies import joined
+from tokenway.config.sources import Sources
+from tokenway.gateway.gateway import open_gateway
+from tokenway.http import reloading
+from tokenway.http.request_state import ActiveRequests
 
 FAILED = "the reload failed"
 ASKED = 12
 """With so many connections, each of two workers all but surely gets one."""
+
+
+class SlowToCheck(FakeReplica):
+    """A gateway's first check of it takes longer than a start waits."""
+
+    _first_answer = None
+
+    async def _models(self, request):
+        self._first_answer = self._first_answer or asyncio.create_task(asyncio.sleep(4))
+        await asyncio.shield(self._first_answer)
+        return await super()._models(request)
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one process", "two workers"])
@@ -55,8 +71,8 @@ def under_load(client):
             yield texts
         finally:
             is_over.set()
-        for each in loads:
-            each.result()
+            for each in loads:
+                each.result()
 
 
 def test_sighup_reloads_a_file_that_has_not_changed(served):
@@ -89,13 +105,17 @@ def test_a_change_is_found_however_the_file_is_written(served, tmp_path):
         assert statuses(served.client(entry)) == {200}
 
 
-def test_a_key_is_rotated_in_its_own_file(served, tmp_path):
-    (file := tmp_path / "key").write_text("sk-old")
-    served.reload(keys=[ADMIN, {"name": "rotated", "key_file": str(file)}])
-    with served.until_logged("reloaded"):
-        file.write_text("sk-new")
-    old, new = (served.client({"name": "rotated", "key": key}) for key in ("sk-old", "sk-new"))
-    assert (statuses(old), statuses(new)) == ({401}, {200})
+def test_keys_are_rotated_in_their_own_files(served, tmp_path):
+    files = named, unnamed = tmp_path / "named", tmp_path / "unnamed"
+    for file in files:
+        file.write_text(f"old-{file.name}")
+    served.reload(keys=[ADMIN, {"name": "web", "key_file": str(named)}], api_key_file=str(unnamed))
+    del served.config["api_key_file"]
+    for file in files:
+        with served.until_logged("reloaded"):
+            file.write_text(f"new-{file.name}")
+        for age, status in (("old", 401), ("new", 200)):
+            assert statuses(served.client({"name": "", "key": f"{age}-{file.name}"})) == {status}
 
 
 def test_a_quota_holds_across_workers_and_reloads_and_belongs_to_the_name(served):
@@ -111,7 +131,7 @@ def test_a_quota_holds_across_workers_and_reloads_and_belongs_to_the_name(served
 
 
 def test_keys_defaults_and_replicas_change_under_load_with_no_error(served, replica):
-    with FakeReplica("qwen", "From the new replica") as new, under_load(served.admin) as texts:
+    with SlowToCheck("qwen", "From the new replica") as new, under_load(served.admin) as texts:
         before = wait_for(lambda: texts, PATIENCE)[0]
         served.add_key(new_key())
         defaults = {"override_generation_config": {"temperature": 0.25}}
@@ -196,3 +216,25 @@ def test_health_fails_only_when_no_model_can_be_served(served, replica):
     assert (admin.status("/health"), admin.status("/live")) == (503, 200)
     served.reload(models=[model_entry(NAME, replica)])
     assert admin.status("/health") == 200
+
+
+def test_a_reload_that_lacked_a_secret_is_tried_again(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(reloading, "_RETRY_SECONDS", 0)
+    path, secret = tmp_path / "team.yaml", tmp_path / "secret"
+    path.write_text(yaml.safe_dump(content := {"models": [model_entry()]}))
+    config = (sources := Sources(path=path)).load()
+    path.write_text(yaml.safe_dump(content | {"keys": [{"name": "web", "key_file": str(secret)}]}))
+
+    async def run():
+        async with open_gateway(config) as gateway, asyncio.timeout(PATIENCE):
+            reloader = reloading.Reloader(sources, config, gateway, ActiveRequests())
+            task = asyncio.create_task(reloader.run(asyncio.Event()))
+            while FAILED not in caplog.text:
+                await asyncio.sleep(0.02)
+            secret.write_text("sk-late")
+            while not gateway.callers:
+                await asyncio.sleep(0.02)
+            task.cancel()
+            return gateway.callers.identify([b"sk-late"]).name
+
+    assert asyncio.run(run()) == "web"
