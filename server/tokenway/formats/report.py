@@ -55,7 +55,13 @@ def warnings(model: ModelFormat) -> list[str]:
         found.append(problem)
     found += _unread(model)
     if not probes.shows_tools():
-        found.append("The template drops tools: the model sees only those described in messages.")
+        found.append("The template drops tools.")
+    plans = (model.repairs.plan(with_tools=with_tools) for with_tools in (True, False))
+    if subjects := dict.fromkeys(repair.subject for plan in plans for repair in plan):
+        found.append(
+            f"The template cannot write: {'; '.join(subjects)}. Unless the model is strict, such "
+            "requests are rearranged, and replies name them as adjusted."
+        )
     if not model.stop_ids and not model.stop_strings:
         found.append("There is no stop token, so replies run until max_tokens.")
     lists = {"stop_token_ids": template.stop_ids, "system_prefix_token_ids": template.prefix_ids}
@@ -84,9 +90,11 @@ def _unread(model: ModelFormat) -> list[str]:
         found.append("Not all of the tokenizer's response_template can be followed. " + advice)
     if model.calls.value is None:
         cause = "The template writes calls that cannot be read back"
+        outcome = "is told how to write them" if parsers.call_parser else "writes them as text"
         found.append(
-            f"{cause if parsers.misreads_calls else 'No call format is known'}, so requests with "
-            f"tools are refused. {advice[:-1]}, or name a --tool-call-parser."
+            f"{cause if parsers.misreads_calls else 'No call format is known'}, so the model "
+            f"{outcome}. Replies name `tools` as adjusted, and a strict model refuses. "
+            f"{advice[:-1]}, or name a --tool-call-parser."
         )
     elif parsers.misreads_calls:
         found.append(
