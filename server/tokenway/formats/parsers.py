@@ -13,7 +13,6 @@ from tokenway.formats.parser_choice import INFERRED, CallChooser, ReasoningChoos
 from tokenway.formats.probes import Probes
 from tokenway.formats.read_back import (
     Calls,
-    Reasoning,
     finds_calls,
     reads_calls,
     reads_reasoning,
