@@ -182,12 +182,12 @@ def test_every_thinking_switch_moves_prompt_and_parser_together(gateway, switch,
         ("qwen", {"messages": [user("a"), {"role": "robot", "content": "b"}]}, "messages[1].role"),
         ("qwen", {"messages": [{"role": "user"}]}, "messages[0].content"),
         ("qwen", {"messages": [user([{"type": "text"}])]}, "messages[0].content[0].text"),
-        ("qwen", {"messages": [user([{"type": "input_audio"}])]}, "messages[0].content[0]"),
-        ("qwen", {"messages": [user("a"), user("b\ud800")]}, "messages[1].content"),
+        ("qwen", {"messages": [user([{"type": "input_audio"}])]}, "messages[0].content"),
+        ("qwen", {"messages": [user("a"), user("b\ud800")]}, "messages"),
         (
             "qwen",
             {"messages": [assistant("a", reasoning="b", reasoning_content="c")]},
-            "messages[0].reasoning",
+            "messages[0].reasoning_content",
         ),
         ("qwen", {"temperature": -1}, "temperature"),
         ("qwen", {"max_tokens": 0}, "max_tokens"),
@@ -217,7 +217,7 @@ def test_every_thinking_switch_moves_prompt_and_parser_together(gateway, switch,
 )
 @pytest.mark.parametrize("stream", [False, True])
 def test_bad_input_is_a_400_that_names_the_field(gateway, family, body, param, stream):
-    client = gateway(family)
+    client = gateway(family, strict=True)
     content = json.dumps({"messages": [user("Hi")], "stream": stream, **body})
     response = client.http.post("/v1/chat/completions", content=content)
     error = response.json()["error"]

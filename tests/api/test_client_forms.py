@@ -149,7 +149,9 @@ def test_a_custom_tool_takes_free_text(gateway):
     text = '+ a "line"\n'
     client = gateway("qwen", hermes("patch", input=text) + hermes("get_weather", city="Rome"))
     tools = [PATCH, WEATHER]
-    reply = client.openai.chat.completions.create(model="test-model", messages=[user("Hi")], tools=tools)
+    reply = client.openai.chat.completions.create(
+        model="test-model", messages=[user("Hi")], tools=tools
+    )
     message = reply.choices[0].message
     assert [made.type for made in message.tool_calls] == ["custom", "function"]
     assert message.tool_calls[0].custom.input == text
@@ -164,7 +166,9 @@ def test_a_custom_tool_takes_free_text(gateway):
 def test_only_the_allowed_tools_are_shown():
     allowed = {"mode": "auto", "tools": [{"type": "custom", "custom": {"name": "patch"}}]}
     choice = {"type": "allowed_tools", "allowed_tools": allowed}
-    assert render("qwen", tools=[PATCH, WEATHER], tool_choice=choice) == render("qwen", tools=[PATCH])
+    assert render("qwen", tools=[PATCH, WEATHER], tool_choice=choice) == render(
+        "qwen", tools=[PATCH]
+    )
 
 
 def test_of_two_tools_with_one_name_the_last_counts():
@@ -209,7 +213,11 @@ HOSTED_SEARCH = {"type": "tool_search_tool_regex_20251119", "name": "tool_search
         ([], [HOSTED_SEARCH], ["search", "notes"]),
         (FOUND, [], ["search", "notes"]),
         ([change("addition", type="tool_reference", name="notes")], [], ["search", "notes"]),
-        ([change("addition", type="tool_definition", definition=declared("new"))], [], ["search", "new"]),
+        (
+            [change("addition", type="tool_definition", definition=declared("new"))],
+            [],
+            ["search", "new"],
+        ),
         ([*FOUND, change("removal", type="tool_reference", name="search")], [], ["notes"]),
     ],
 )

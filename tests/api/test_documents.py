@@ -121,7 +121,7 @@ def test_a_pdf_is_read_within_the_limits(gateway):
     assert '[Left out: a PDF "o.pdf". There are too many to read at once.]' in first
     assert "Older" in client.render(messages=[user([older]), user([newer])])["prompt"]
 
-    endless = pdf("Start", b"q Q " * 10_000_000, "Never")
+    endless = pdf("Start", b"BT /F 9 Tf () Tj ET " * 1_500_000, "Never")
     assert len(endless) < 100_000
     assert shown(client, file(endless))[0] == f'<document name="a.pdf">\nStart\n{REST}\n</document>'
 

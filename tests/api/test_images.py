@@ -63,6 +63,19 @@ def show(client, *sources):
     return client.try_chat(messages=[user([image(source) for source in sources])])
 
 
+def showing(*urls):
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"role": "user", "content": parts}
+
+
+def seen(client, *messages):
+    """The images that reach the engine, and the notes in place of others."""
+    assert client.try_chat(messages=messages).headers["x-tokenway-adjusted"] == "messages"
+    request = client.engine.requests[-1]
+    prompt = client.engine.model.vocabulary.decode(request.prompt)
+    return len(request.images), prompt.count("[Left out: an image.")
+
+
 def refusal(client, *sources):
     client.engine.play()
     response = show(client, *sources)
@@ -252,15 +265,26 @@ def test_a_host_that_stalls_or_is_down_is_the_requests_fault(fetching, site, mon
 
 
 @pytest.mark.parametrize("family", ["qwen", "v32", "harmony"])
-def test_a_text_only_model_refuses_images_without_fetching_them(gateway, site, family):
+def test_a_text_only_model_gets_notes_and_nothing_is_fetched(gateway, site, family):
     client = gateway(family, allowed_image_host=["127.0.0.1"])
-    assert "model takes no images" in refusal(client, RED, f"{site.url}/red")
+    assert seen(client, showing(RED, f"{site.url}/red")) == (0, 2)
     assert site.asked == []
 
 
-def test_a_text_only_engine_refuses_images(client, monkeypatch):
+def test_a_text_only_engine_gets_a_note(client, monkeypatch):
     monkeypatch.setattr(client.engine, "takes_images", False)
-    assert "engine takes no images" in refusal(client, RED)
+    assert seen(client, showing(RED)) == (0, 1)
+
+
+def test_a_bad_image_that_is_in_the_history_becomes_a_note(client):
+    bad = showing("data:image/png;base64,AAAA", "http://127.0.0.1:9/not-allowed", RED)
+    assert seen(client, bad, {"role": "assistant", "content": "Hm."}, showing(RED)) == (2, 2)
+    assert seen(client, bad | {"role": "tool", "tool_call_id": "a"})[1] == 2
+
+
+def test_the_oldest_images_over_the_limit_become_notes(client):
+    turns = [showing(RED)] * (client.engine.settings.max_images + 3)
+    assert seen(client, *turns) == (client.engine.settings.max_images, 3)
 
 
 def test_the_pixels_of_a_whole_request_are_limited(gateway):

@@ -388,7 +388,7 @@ def test_an_overflow_has_the_words_that_clients_look_for_and_can_be_counted(gate
         ("messages[0].content", {"messages": [user([USE])]}),
         ("messages[0].content[0]", {"messages": [user([{"type": "document", "source": {}}])]}),
         ("tool_choice.name", {"tools": [TOOL], "tool_choice": {"type": "tool"}}),
-        ("thinking.type", {"thinking": {"type": "between_tools"}}),
+        ("thinking.type", {"thinking": {"type": "sometimes"}}),
         ("mcp_servers", {"mcp_servers": [{"type": "url", "name": "a"}]}),
         ("container", {"container": "container_1"}),
         ("compaction", {"compaction": {"type": "summarize"}}),
@@ -401,7 +401,7 @@ def test_an_overflow_has_the_words_that_clients_look_for_and_can_be_counted(gate
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(gateway, param, body):
-    error = failure(gateway("qwen"), 400, **body)
+    error = failure(gateway("qwen", strict=True), 400, **body)
     assert error["type"] == "invalid_request_error"
     assert error["message"].startswith(f"`{param}")
 

@@ -8,7 +8,16 @@ import pytest
 import tokenway
 from tests.support import models
 from tests.support.byte_models import byte_model
-from tests.support.requests import WEATHER, WHOLE_CALLS, assistant, call, hermes, result, system, user
+from tests.support.requests import (
+    WEATHER,
+    WHOLE_CALLS,
+    assistant,
+    call,
+    hermes,
+    result,
+    system,
+    user,
+)
 from tokenway.core.conversation import Conversation, Image, Message, Tool, ToolCall
 from tokenway.core.events import fold
 from tokenway.formats import registries
@@ -18,8 +27,14 @@ from tokenway.parsers.declared_calls import call_formats, call_parser
 from tokenway.parsers.output import Output
 from tokenway.tokens.marks import OWN
 
-PARIS, ROME = call("get_weather", {"city": "Paris"}, "a"), call("get_weather", {"city": "Rome"}, "b")
-TURN = "<{{ m.role }}>{{ m.content }}{% for c in m.tool_calls %}({{ c.function.arguments.values() | join }}){% endfor %}"
+PARIS, ROME = (
+    call("get_weather", {"city": "Paris"}, "a"),
+    call("get_weather", {"city": "Rome"}, "b"),
+)
+TURN = (
+    "<{{ m.role }}>{{ m.content }}"
+    "{% for c in m.tool_calls %}({{ c.function.arguments.values() | join }}){% endfor %}"
+)
 
 
 def template(check="", turn=TURN):
@@ -106,7 +121,8 @@ def test_a_refusal_that_no_sample_foresaw_gets_the_plainest_form():
 def test_system_text_that_only_a_final_question_gets_is_kept_in_a_tool_loop():
     turn = (
         "{% if m.role != 'system' %}{% if loop.last and m.role == 'user' and not loop.first %}"
-        f"{{{{ messages[0].content if messages[0].role == 'system' }}}}{{% endif %}}{TURN}{{% endif %}}"
+        f"{{{{ messages[0].content if messages[0].role == 'system' }}}}{{% endif %}}"
+        f"{TURN}{{% endif %}}"
     )
     model = template(turn=turn)
     request = {"messages": [system("S"), user("A"), assistant(None, PARIS), result("Sun", "a")]}
@@ -143,7 +159,10 @@ def test_a_model_that_knows_nothing_of_tools_is_told_how_to_call_them(gateway):
 
 
 def test_a_thought_that_cannot_be_continued_is_left_out():
-    request = {"messages": [user("A"), assistant(None, reasoning="So")], "continue_final_message": True}
+    request = {
+        "messages": [user("A"), assistant(None, reasoning="So")],
+        "continue_final_message": True,
+    }
     rendered = models.chat_format("r1").render(request)
     assert rendered.prompt.endswith("<｜User｜>A<｜Assistant｜><think>\n")
     assert rendered.adjusted == ["messages"]
@@ -152,10 +171,17 @@ def test_a_thought_that_cannot_be_continued_is_left_out():
 def test_an_image_in_a_result_follows_it_if_only_users_can_show_images():
     source = (
         "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"
-        "{% for p in m.content %}{{ '<image>' if p.type == 'image' and m.role == 'user' else p.text }}"
+        "{% for p in m.content %}"
+        "{{ '<image>' if p.type == 'image' and m.role == 'user' else p.text }}"
         "{% endfor %}{% endif %}{{ m.tool_calls or '' }}{% endfor %}"
     )
-    model = byte_model({"</s>": True, "<image>": True}, source, bos=None, stops=["</s>"], config={"vision_config": {}})
+    model = byte_model(
+        {"</s>": True, "<image>": True},
+        source,
+        bos=None,
+        stops=["</s>"],
+        config={"vision_config": {}},
+    )
     messages = (
         Message("user", ("A",)),
         Message("assistant", calls=(ToolCall.of("a", "f", {}),)),

@@ -24,13 +24,13 @@ UNREADABLE = {
 
 
 @pytest.mark.parametrize("markup", UNREADABLE.values(), ids=UNREADABLE)
-def test_calls_that_cannot_be_read_are_refused_and_render_says_so(markup):
+def test_calls_that_cannot_be_read_are_reported_and_cannot_be_demanded(markup):
     model = new_model(markup)
     assert "writes calls that cannot be read back" in " ".join(report.warnings(model))
     chat = ChatFormat(model)
     assert (chat.render(ASKED).adjusted, chat.render(WITH_TOOLS).adjusted) == ([], ["tools"])
     with pytest.raises(InvalidRequest, match="--format-file"):
-        chat.parse(WITH_TOOLS, [])
+        chat.parse(WITH_TOOLS | {"tool_choice": "required"}, [])
     with pytest.raises(InvalidRequest, match="strict"):
         ChatFormat(model, strict=True).render(WITH_TOOLS)
 

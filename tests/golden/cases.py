@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.models import SHARED
+from tokenway.offline import ChatFormat
 
 GOLDEN = SHARED / "golden"
 
@@ -29,3 +30,25 @@ def request_of(case):
     if "current_date" in case:
         request["chat_template_kwargs"] = {"current_date": case["current_date"]}
     return request
+
+
+def _texts(request):
+    for tool in request.get("tools", ()):
+        yield tool["function"].get("description", "")
+    for message in request["messages"]:
+        if isinstance(message.get("content"), str):
+            yield message["content"].strip()
+        for call in message.get("tool_calls") or ():
+            yield from map(str, json.loads(call["function"]["arguments"]))
+
+
+def assert_is_the_makers_unless_it_loses_input(model, request, case):
+    rendered = ChatFormat(model).render(request)
+    if rendered.prompt != case["prompt"]:
+        assert rendered.adjusted, case["id"]
+        texts = list(_texts(request))
+        counts = [
+            sum(map(prompt.count, filter(None, texts)))
+            for prompt in (case["prompt"], rendered.prompt)
+        ]
+        assert counts[0] < counts[1], case["id"]

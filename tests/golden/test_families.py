@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.golden.cases import assert_is_the_makers_unless_it_loses_input
 from tests.support import families, models
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.registry import Registry
@@ -56,6 +57,12 @@ def passes(model, name):
         )
     except InvalidRequest:
         return False
+
+
+@pytest.mark.parametrize("name", families.NAMES)
+def test_without_strict_a_prompt_differs_only_if_it_lost_input(name):
+    for case in families.cases(name, "prompts"):
+        assert_is_the_makers_unless_it_loses_input(families.on_bytes(name), case["request"], case)
 
 
 def test_without_any_declaration_nearly_all_families_still_pass(monkeypatch):

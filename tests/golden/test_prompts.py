@@ -4,7 +4,13 @@ from dataclasses import replace
 import pytest
 
 import tokenway
-from tests.golden.cases import GOLDEN, cases, model_of, request_of
+from tests.golden.cases import (
+    GOLDEN,
+    assert_is_the_makers_unless_it_loses_input,
+    cases,
+    model_of,
+    request_of,
+)
 from tests.support import models
 from tokenway.core.adjustments import Adjustments
 from tokenway.formats.detect import choose_template
@@ -18,11 +24,16 @@ pytestmark = pytest.mark.golden
 
 @cases("prompts/*.jsonl")
 def test_the_prompt_is_the_makers_cold_and_warm(case, gateway):
-    client = gateway(model_of(case))
+    client = gateway(model_of(case), strict=True)
     for _ in range(2):
         rendered = client.render(**request_of(case))
         assert rendered["prompt"] == case["prompt"]
         assert rendered["token_ids"] == case["token_ids"]
+
+
+@cases("prompts/*.jsonl")
+def test_without_strict_the_prompt_differs_only_if_it_lost_input(case):
+    assert_is_the_makers_unless_it_loses_input(models.model(model_of(case)), request_of(case), case)
 
 
 @cases("prompts/*.jsonl")
@@ -36,7 +47,7 @@ def test_the_ids_are_the_same_without_fastokens(case, slow_encoders={}):  # noqa
 @cases("rejected.jsonl")
 def test_what_the_template_refuses_is_refused_in_its_words(case):
     with pytest.raises(tokenway.InvalidRequest) as refusal:
-        models.chat_format(model_of(case)).render(case["request"])
+        models.chat_format(model_of(case), strict=True).render(case["request"])
     assert case["error"] in refusal.value.message
     assert refusal.value.param.startswith("messages[")
 

@@ -158,8 +158,8 @@ def model(name, **options):
     return ModelFormat(FormatSettings(model=folder(name), **options), files(name))
 
 
-def chat_format(name, **options):
-    return ChatFormat(model(name, **options))
+def chat_format(name, strict=False, **options):
+    return ChatFormat(model(name, **options), strict=strict)
 
 
 def encode(name, text):

@@ -7,9 +7,9 @@ from tests.support.requests import THINK, assistant, call, dsml, result, schema_
 BOS, EOS = models.FAMILIES["v32"][:2]
 
 
-def prompt(family, *messages, **fields):
+def prompt(family, *messages, strict=False, **fields):
     return (
-        models.chat_format(family)
+        models.chat_format(family, strict)
         .render({"messages": list(messages), **fields})
         .prompt.removeprefix(BOS)
     )
@@ -75,10 +75,10 @@ def test_results_must_match_the_calls(results, cause):
         *[result("x", "a")] * results,
     ]
     if cause is None:
-        assert prompt("v32", *history).endswith(f"{EOS}<｜Assistant｜></think>")
+        assert prompt("v32", *history, strict=True).endswith(f"{EOS}<｜Assistant｜></think>")
     else:
         with pytest.raises(tokenway.InvalidRequest, match=cause):
-            prompt("v32", *history)
+            prompt("v32", *history, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,10 @@ from tokenway.core.conversation import Tool
 from tokenway.families.harmony.tools import namespace
 
 
-def prompt(*messages, **fields):
-    return models.chat_format("harmony").render({"messages": list(messages), **fields}).prompt
+def prompt(*messages, strict=False, **fields):
+    return (
+        models.chat_format("harmony", strict).render({"messages": list(messages), **fields}).prompt
+    )
 
 
 def test_the_date_is_today_unless_pinned_or_left_out():
@@ -36,12 +38,12 @@ def test_analysis_stays_until_a_final_answer_follows():
 )
 def test_what_harmony_cannot_express_is_refused(fields, cause):
     with pytest.raises(tokenway.InvalidRequest, match=cause):
-        prompt(user("Hi"), **fields)
+        prompt(user("Hi"), strict=True, **fields)
 
 
-def test_a_result_for_no_call_is_refused():
+def test_a_strict_model_refuses_a_result_for_no_call():
     with pytest.raises(tokenway.InvalidRequest, match=r"messages\[1\].*matches no call"):
-        prompt(user("Hi"), result("ok"))
+        prompt(user("Hi"), result("ok"), strict=True)
 
 
 def test_nested_unions_are_declared_as_the_reference_library_does():

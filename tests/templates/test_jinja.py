@@ -9,8 +9,8 @@ from tests.support import models
 from tests.support.requests import WEATHER, assistant, call, result, system, tool, user
 
 
-def render(family, *messages, **fields):
-    return models.chat_format(family).render({"messages": list(messages), **fields})
+def render(family, *messages, strict=False, **fields):
+    return models.chat_format(family, strict).render({"messages": list(messages), **fields})
 
 
 def with_template(tmp_path, family, source):
@@ -68,7 +68,8 @@ def test_a_system_message_between_users_stays_one_where_only_that_place_is_allow
     chat = with_template(
         tmp_path,
         "qwen",
-        "{% for m in messages %}{% if m.role == 'system' and loop.previtem.role == 'assistant' %}"
+        "{% for m in messages %}"
+        "{% if m.role == 'system' and not loop.first and loop.previtem.role == 'assistant' %}"
         "{{ raise_exception('no') }}{% endif %}{{ m.role[0] }}:{{ m.content }} {% endfor %}",
     )
     messages = [user("a"), system("b"), user("c"), assistant("d"), system("e"), user("f")]
@@ -191,6 +192,7 @@ def test_a_refusal_names_the_message():
             two_calls,
             result("1", "a"),
             result("2", "b"),
+            strict=True,
         )
     assert refusal.value.param == "messages[3]"
 

@@ -107,8 +107,8 @@ def test_a_wrong_field_is_named(tmp_path, content, named):
         load(tmp_path, content)
 
 
-def test_past_calls_are_refused(tmp_path):
-    with pytest.raises(tokenway.InvalidRequest, match=r"messages\[1\].*tool calls"):
-        load(tmp_path, VICUNA).render(
-            {"messages": [user("Go"), assistant(None, call("f", {})), user("x")]}
-        )
+def test_past_calls_are_written_as_text(tmp_path):
+    messages = [user("Go"), assistant(None, call("f", {})), user("x")]
+    rendered = load(tmp_path, VICUNA).render({"messages": messages})
+    assert 'ASSISTANT: <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>' in rendered.prompt
+    assert rendered.adjusted == ["messages"]

@@ -115,10 +115,12 @@ def test_a_strict_model_refuses_an_effort_that_it_lacks_and_names_its_own():
         written(REFUSES, strict=True, reasoning_effort="high")
 
 
-def test_two_different_efforts_in_one_request_are_refused():
+def test_of_two_efforts_in_one_request_the_templates_own_wins():
     assert written(REFUSES, **kwargs(thinking_effort="low")) == "low"
-    with pytest.raises(tokenway.InvalidRequest, match="effort low"):
-        written(REFUSES, reasoning_effort="medium", **kwargs(thinking_effort="low"))
+    both = {"reasoning_effort": "medium", **kwargs(thinking_effort="low")}
+    assert written(REFUSES, **both) == "low"
+    with pytest.raises(tokenway.InvalidRequest, match="two efforts"):
+        written(REFUSES, strict=True, **both)
 
 
 @pytest.mark.parametrize(

@@ -76,10 +76,8 @@ class _Loader:
         self._spend(param)
         if url[:5].lower() != "data:":
             data = await _fetch(url, settings, param)
-        elif (decoded := await asyncio.to_thread(decode_data_url, url)) is None:
-            raise InvalidRequest("An image's data: URL is not valid base64.", param)
         else:
-            data = decoded
+            data = await asyncio.to_thread(_decode, url, param)
         check_limit(len(data), settings, "max_image_bytes", param)
         return await asyncio.to_thread(self._inspect, data, param)
 
@@ -111,6 +109,13 @@ class _Loader:
                 "An image is damaged, or not PNG, JPEG, WebP or GIF.", param
             ) from None
         return Image(f"data:{kind};base64,{base64.b64encode(data).decode()}", pixels)
+
+
+def _decode(url: str, param: str) -> bytes:
+    is_base64 = url[: url.find(",")].lower().endswith(";base64")
+    if not is_base64 or (data := decode_data_url(url)) is None:
+        raise InvalidRequest("An image's data: URL is not valid base64.", param)
+    return data
 
 
 async def _fetch(address: str, settings: PipelineSettings, param: str) -> bytes:

@@ -102,7 +102,12 @@ class Repairs:
         always = [r for r in self._all if r.subject == _IMAGES and self._blind_roles]
         if not losses(()):
             return always
-        choices = [(), *[(_TEXT_AND_CALLS,)] * self._can_write_calls(), (_TEXT_OR_CALLS,), (_RESULTS,)]
+        choices = [
+            (),
+            *[(_TEXT_AND_CALLS,)] * self._can_write_calls(),
+            (_TEXT_OR_CALLS,),
+            (_RESULTS,),
+        ]
         choices += [(_CALLS,), (_RESULTS, _TEXT_OR_CALLS), (_CALLS, _RESULTS)]
         plan = _best([self._with(*rewrites) for rewrites in choices], losses)
         kept = [case for case in tried if not loses(plan, case)]
