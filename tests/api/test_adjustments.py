@@ -11,7 +11,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
 LOOSE = tool("f", names=UNIQUE)
 CASES = {
     "max_tokens": ("/v1/chat/completions", {"messages": [user("Hi")], "max_tokens": 9}),
-    "tools[1].parameters": (
+    "tools[1].parameters.uniqueItems": (
         "/v1/chat/completions",
         {"messages": [user("Hi")], "tools": [WEATHER, LOOSE], "tool_choice": "required"},
     ),

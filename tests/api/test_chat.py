@@ -190,11 +190,10 @@ def test_every_thinking_switch_moves_prompt_and_parser_together(gateway, switch,
             "messages[0].reasoning",
         ),
         ("qwen", {"temperature": -1}, "temperature"),
-        ("qwen", {"max_tokens": 0}, "max_tokens"),
-        ("qwen", {"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
+        ("qwen", {"max_tokens": -2}, "max_tokens"),
         ("qwen", {"logit_bias": {"999999": 1}}, "logit_bias"),
         ("qwen", {"stop_token_ids": [2**40]}, "stop_token_ids"),
-        ("qwen", {"top_logprobs": 2}, "top_logprobs"),
+        ("qwen", {"top_logprobs": 21}, "top_logprobs"),
         ("qwen", {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
         ("qwen", {"tools": [WEATHER, WEATHER]}, "tools"),
         ("qwen", {"tool_choice": "required"}, "tool_choice"),
@@ -206,8 +205,7 @@ def test_every_thinking_switch_moves_prompt_and_parser_together(gateway, switch,
         ("qwen", {"continue_final_message": True}, "continue_final_message"),
         ("qwen", {"chat_template": "{{ 1 }}"}, "chat_template"),
         ("qwen", {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
-        ("qwen", {"guided_regex": "a+"}, "guided_regex"),
-        ("qwen", {"replay": "append_only"}, "replay"),
+        ("qwen", {"guided_regex": "a("}, "guided_regex"),
         ("qwen", {**THINK, "reasoning_effort": "none"}, "reasoning_effort"),
         ("r1", {"chat_template_kwargs": {"thinking": False}}, "chat_template_kwargs.thinking"),
         ("llama", {"reasoning_effort": "high"}, "reasoning_effort"),
@@ -243,7 +241,7 @@ def test_fields_that_change_nothing_are_accepted(gateway):
 
 
 def test_an_overflow_gives_both_numbers(gateway):
-    client = gateway("qwen", max_model_len=50)
+    client = gateway("qwen", max_model_len=50, strict=True)
     size = len(client.render()["token_ids"])
     assert client.try_chat(max_tokens=50 - size).status_code == 200
     error = client.try_chat(max_tokens=51 - size).json()["error"]

@@ -1,6 +1,7 @@
 """Both grammar libraries must accept and reject the same outputs, token by token."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -18,7 +19,7 @@ from tests.support.requests import (
     user,
     xml,
 )
-from tests.support.walks import LlguidanceMasks, VllmMasks, matchers, start
+from tests.support.walks import LIBRARIES, matchers, takes
 from tokenway.core.grammar import JsonValue
 
 NUMBER = schema_format(
@@ -33,15 +34,9 @@ STRICT = tool("get_weather", strict=True, city="string")
 ANALYSIS = "<|channel|>analysis<|message|>{hm<|end|><|start|>assistant"
 
 
-@pytest.fixture(params=[LlguidanceMasks, pytest.param(VllmMasks, marks=pytest.mark.vllm)])
+@pytest.fixture(params=LIBRARIES)
 def allows(request):
-    def check(family, output, **fields):
-        reader, constraint = start(family, **fields)
-        masks = request.param(family, reader.parser.grammar(constraint))
-        ids = models.encode(family, output) if isinstance(output, str) else output
-        return all(map(masks.accept, [*ids, models.files(family).special_id("eos_token")]))
-
-    return check
+    return partial(takes, request.param)
 
 
 @pytest.mark.parametrize(
@@ -174,26 +169,6 @@ def test_tagged_values_follow_their_schema(allows, schema, good, bad):
         assert allows("coder", xml(x=written, text="a</b\n"), tools=[definition]) == expected
 
 
-@pytest.mark.parametrize(
-    "schema",
-    [
-        {"type": "foo"},
-        {"type": "array", "uniqueItems": True},
-        {"properties": {"a": {"not": {}}}},
-        {"$ref": "other.json"},
-        {"type": "string", "format": "colour"},
-    ],
-)
-def test_a_schema_that_cannot_be_enforced_is_a_400(gateway, schema):
-    client = gateway("qwen")
-    assert client.try_chat(**schema_format(schema)).json()["error"]["param"] == "response_format"
-    assert (
-        client.try_chat(tools=[tool("f", strict=True, x=schema)]).json()["error"]["param"]
-        == "tools"
-    )
-    assert client.try_chat(tools=[tool("f", x=schema)], tool_choice="required").status_code == 200
-
-
 def test_a_property_may_be_named_like_a_keyword(gateway):
     assert (
         gateway("qwen").try_chat(**schema_format({"properties": {"not": {}, "if": {}}})).status_code
@@ -206,8 +181,10 @@ def test_a_schema_that_only_the_library_finds_wrong_is_refused_too():
         matchers("llama").create(JsonValue({"type": "string", "pattern": "("}))
 
 
-def test_a_half_written_answer_cannot_be_bound(gateway):
-    response = gateway("qwen").try_chat(
+def test_a_half_written_answer_goes_on_without_its_schema(gateway):
+    client = gateway("qwen", ": 1}")
+    response = client.try_chat(
         messages=[user("Go"), assistant('{"n"')], continue_final_message=True, **NUMBER
     )
-    assert response.json()["error"]["param"] == "continue_final_message"
+    assert response.headers["x-tokenway-adjusted"] == "response_format"
+    assert client.engine.requests[0].grammar is None

@@ -1,4 +1,4 @@
-"""A random schema gives a grammar under which every output is valid, or a 400 that says where."""
+"""A random schema gives a grammar under which every output is valid, or says where not."""
 
 import random
 import re
@@ -9,7 +9,7 @@ import pytest
 import tokenway
 from tests.support.requests import schema_format, tool
 from tests.support.walks import LlguidanceMasks, VllmMasks, assert_valid, walk
-from tokenway.schemas import numbers, regex
+from tokenway.schemas import numbers, regex, regex_syntax
 from tokenway.schemas.formats import FORMATS
 
 NAMES = ["a", "b", "ab", "é", "x y"]
@@ -28,6 +28,7 @@ PATTERNS = [
         "^[a-zé ]{1,200}$",
     ),
 ]
+KEYS = [{"enum": ["a", "b"]}, {"maxLength": 2}, {"pattern": "^[a-c]+$"}, False]
 ODD = [
     *({"pattern": text} for text in ("(", "^(?!a)b$", r"(a)\1", r"\bx", "a^b", "(?i)a", "[b-a]")),
     *({keyword: 2} for keyword in ("multipleOf", "type", "required", "items", "enum", "$ref")),
@@ -65,21 +66,36 @@ def random_schema(rng, depth):
                 some(minLength=count, maxLength=lambda: rng.choice([0, 1, 3, 300])),
                 {"pattern": rng.choice(PATTERNS)},
                 {"format": rng.choice([*FORMATS])},
+                {"pattern": rng.choice(PATTERNS), "minLength": count(), "maxLength": 6},
             ]
         ),
-        "integer": lambda: some(minimum=bound, exclusiveMaximum=bound),
+        "integer": lambda: some(
+            minimum=bound, exclusiveMaximum=bound, multipleOf=lambda: rng.choice([2, 7, 1.5])
+        ),
         "number": lambda: some(exclusiveMinimum=bound, maximum=bound),
         "boolean": dict,
         "null": dict,
     }
     if depth:
         kinds["array"] = lambda: some(
-            items=child, prefixItems=children, minItems=count, maxItems=count
+            items=child,
+            prefixItems=children,
+            minItems=count,
+            maxItems=count,
+            uniqueItems=lambda: rng.random() < 0.3,
         )
         kinds["object"] = lambda: some(
             properties=lambda: {name: child() for name in rng.sample(NAMES, count())},
             required=lambda: rng.sample(NAMES, rng.randint(0, 2)),
             additionalProperties=child,
+            **rng.choice(
+                [
+                    {},
+                    {},
+                    {"propertyNames": lambda: rng.choice(KEYS)},
+                    {"patternProperties": lambda: {"^a": child()}},
+                ]
+            ),
             **rng.choice([{}, {}, {"minProperties": count}, {"maxProperties": count}]),
         )
     named = rng.sample([*kinds], 1 if rng.random() < 0.8 else 2) + ["object"] * (depth > 1)
@@ -114,17 +130,20 @@ def whole_schema(seed):
 @pytest.mark.parametrize(
     "masks", [LlguidanceMasks, pytest.param(VllmMasks, marks=pytest.mark.vllm)]
 )
-def test_a_random_schema_is_enforced_or_refused_with_its_keyword_and_path(masks, family):
+def test_a_random_schema_is_enforced_or_its_keyword_and_path_are_named(masks, family):
     """As an answer for one family, and as the raw parameters of a call for the other."""
     enforced, seeds = 0, range(200) if family == "qwen" else range(200, 300)
     for seed in seeds:
         schema, definition = whole_schema(seed), tool("f", strict=True)
         definition["function"]["parameters"] = schema
         called = {"tools": [definition], "tool_choice": "required", "parallel_tool_calls": False}
+        skipped = {}
         try:
             for attempt in range(2):
                 fields = schema_format(schema) if family == "qwen" else called
-                answer, _ = walk(masks, family, attempt, **fields)
+                answer, _ = walk(masks, family, attempt, unenforced=skipped, **fields)
+                if skipped:
+                    raise tokenway.InvalidRequest(next(iter(skipped.values())))
                 text = answer.content if family == "qwen" else answer.tool_calls[0].arguments
                 assert_valid(family, text, as_python_reads_it(schema))
             enforced += 1
@@ -163,7 +182,7 @@ def test_a_range_of_numbers_matches_exactly_those_within_it(whole):
 
 @pytest.mark.parametrize("pattern", [text for text in PATTERNS if "<year>" not in text])
 def test_a_rewritten_pattern_matches_what_the_original_does(pattern):
-    rng, rewritten = random.Random(2), re.compile(regex.source(regex.parse(pattern)))
+    rng, rewritten = random.Random(2), re.compile(regex.source(regex_syntax.parse(pattern)))
     original = re.compile(pattern.replace("$", r"\Z"), re.ASCII)
     samples = ["", "abc", "123-4", "abcab", '"\\', "<a>", "a.b", "éé\n"]
     samples += ["".join(rng.choices('abcx1-.,é"<> ', k=rng.randint(1, 5))) for _ in range(500)]

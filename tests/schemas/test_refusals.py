@@ -16,13 +16,18 @@ def refusal(response):
 
 
 UNENFORCEABLE = [
-    ("pattern", {"type": "string", "pattern": "^(?!abc)[a-z]+$"}),
     ("pattern", {"type": "string", "pattern": "(?<=a)b"}),
     ("pattern", {"type": "string", "pattern": r"^(a)\1$"}),
     ("pattern", {"type": "string", "pattern": "a$b"}),
     ("pattern", {"type": "string", "pattern": "("}),
-    ("pattern", {"enum": ["a", "b"], "pattern": "a"}),
-    ("multipleOf", {"type": "integer", "multipleOf": 2}),
+    ("multipleOf", {"type": "integer", "multipleOf": 999_983}),
+    ("uniqueItems", {"type": "array", "uniqueItems": True}),
+    ("maxLength", {"format": "email", "maxLength": 254}),
+    ("format", {"type": "string", "format": "colour"}),
+    ("not", {"not": {"type": "null"}}),
+    ("type", {"type": "foo"}),
+    ("$ref", {"$ref": "other.json"}),
+    ("patternProperties", {"patternProperties": {"^a": {}, "^b": {}}}),
     ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
     ("minimum", {"type": "integer", "minimum": "3"}),
 ]
@@ -33,12 +38,14 @@ IMPOSSIBLE = [
     ("minLength", {"type": "string", "minLength": 5, "maxLength": 1}),
     ("minItems", {"type": "array", "minItems": 5, "maxItems": 1}),
     ("anyOf", {"anyOf": []}),
+    ("multipleOf", {"type": "integer", "minimum": 1, "maximum": 4, "multipleOf": 5}),
+    ("pattern", {"pattern": "^(ab)+$", "maxLength": 1}),
 ]
 
 
 @pytest.mark.parametrize(("keyword", "schema"), UNENFORCEABLE + IMPOSSIBLE)
 def test_a_refusal_names_the_keyword_and_its_path(gateway, keyword, schema):
-    client = gateway("qwen")
+    client = gateway("qwen", strict=(keyword, schema) in UNENFORCEABLE)
     for fields in (schema_format(holding(schema)), {"tools": [tool("f", strict=True, x=schema)]}):
         assert f"`{keyword}` at #/properties/x:" in refusal(client.try_chat(**fields))
     assert client.engine.requests == []
@@ -52,26 +59,37 @@ def test_a_required_call_that_no_arguments_fit_is_refused(gateway, family, keywo
 
 
 @pytest.mark.parametrize(("keyword", "schema"), UNENFORCEABLE)
-def test_a_tool_that_is_not_strict_goes_on_without_the_keyword_and_says_so(
-    gateway, keyword, schema
+def test_a_grammar_goes_on_without_the_keyword_and_the_header_names_it(gateway, keyword, schema):
+    client = gateway("qwen")
+    for field, fields in [
+        ("response_format", schema_format(holding(schema))),
+        ("tools[1].parameters", {"tools": [WEATHER, tool("f", strict=True, x=schema)]}),
+        ("tools[0].parameters", {"tools": [tool("f", x=schema)], "tool_choice": "required"}),
+    ]:
+        assert client.try_chat(**fields).headers["x-tokenway-adjusted"] == f"{field}.{keyword}"
+        assert client.engine.requests[-1].grammar is not None
+
+
+def test_no_text_of_the_clients_gets_into_the_header(gateway):
+    response = gateway("qwen").try_chat(**schema_format({"properties": {"é, x": 5}}))
+    assert response.headers["x-tokenway-adjusted"] == "response_format"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "adjusted"), [("^a+$", None), ("^a.*$", "tools[0].parameters.pattern")]
+)
+def test_a_pattern_on_a_raw_string_holds_unless_it_could_match_the_closing_tag(
+    gateway, pattern, adjusted
 ):
-    client, series = gateway("qwen"), 'tokenway_adjusted_requests_total{field="tools.parameters"}'
-    before = client.metric(series)
-    response = client.try_chat(tools=[WEATHER, tool("f", x=schema)], tool_choice="required")
-    assert response.headers["x-tokenway-adjusted"] == "tools[1].parameters"
-    assert client.metric(series) == before + 1
-    assert (
-        "x-tokenway-adjusted"
-        not in client.try_chat(tools=[WEATHER], tool_choice="required").headers
-    )
+    definition = tool("f", strict=True, x={"type": "string", "pattern": pattern})
+    response = gateway("v32").try_chat(tools=[definition])
+    assert (response.status_code, response.headers.get("x-tokenway-adjusted")) == (200, adjusted)
 
 
-def test_a_pattern_on_a_raw_string_is_not_dropped_in_silence(gateway):
-    client, schema = gateway("v32"), {"type": "string", "pattern": "^a+$"}
-    response = client.try_chat(tools=[tool("f", x=schema)], tool_choice="required")
-    assert response.headers["x-tokenway-adjusted"] == "tools[0].parameters"
-    strict = client.try_chat(tools=[tool("f", strict=True, x=schema)])
-    assert "`pattern` at #/properties/x" in refusal(strict)
+def test_what_can_be_done_without_never_puts_a_request_over_the_limit(gateway):
+    slugs = {f"p{n}": {"pattern": "^[a-z]+(-[a-z]+)*$", "maxLength": 40 + n} for n in range(40)}
+    response = gateway("qwen").try_chat(**schema_format({"properties": slugs}))
+    assert response.headers["x-tokenway-adjusted"] == "response_format.maxLength"
 
 
 @pytest.mark.parametrize(
@@ -98,6 +116,10 @@ COSTLY = {
     ),
     "optional properties": (
         {"properties": {f"p{n}": {} for n in range(2000)}},
+        "--max-schema-size",
+    ),
+    "patterns against values": (
+        {"enum": [f"{n}" + "a" * 300 for n in range(300)], "pattern": "(a|b)*a[ab]{60}$"},
         "--max-schema-size",
     ),
     "long enum": ({"enum": list(range(200_000))}, "--max-schema-size"),

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
+import pytest
 
 from tests.support import models
 from tests.support.requests import user
@@ -85,6 +86,9 @@ class LlguidanceMasks:
         return self._matcher.consume_token(id)
 
 
+LIBRARIES = [LlguidanceMasks, pytest.param(VllmMasks, marks=pytest.mark.vllm)]
+
+
 @cache
 def token_kinds(family):
     """Control tokens, tokens that end something, tokens of markup, and those with any text."""
@@ -108,21 +112,28 @@ def closers_of(family):
     return [models.encode(family, text) for text in sorted(texts) if text] or [[]]
 
 
-def start(family, **fields):
+def start(family, *, for_llguidance=False, **fields):
     model = models.model(family)
     task = to_task(
         ChatBody.model_validate({"messages": [user("Go")], **fields}), model, Adjustments()
     )
     prompt = model.encode(model.write(task.source))
     reader = Reader(model, task.source, prompt, task.rules, model.stop_ids)
-    return reader, constraint_of(task.source, Limits())
+    return reader, constraint_of(
+        task.source, Limits(), task.answer_format, model.vocabulary, for_llguidance=for_llguidance
+    )
 
 
-def walk(masks_of, family, seed, *, budget=None, **fields):
-    """Returns the parsed answer and its finish. It takes control tokens wherever it can."""
+def walk(masks_of, family, seed, *, budget=None, unenforced=None, **fields):
+    """Returns the parsed answer and its finish. It takes control tokens wherever it can.
+
+    `unenforced` gets the fields that the grammar does not hold to.
+    """
     model, random = models.model(family), np.random.default_rng(seed)
-    reader, constraint = start(family, **fields)
+    reader, constraint = start(family, for_llguidance=masks_of is LlguidanceMasks, **fields)
     masks = masks_of(family, reader.parser.grammar(constraint))
+    if unenforced is not None:
+        unenforced |= constraint.unenforced
     controls, ends, markup, any_text = token_kinds(family)
     closers = closers_of(family)
     planned = []
@@ -147,6 +158,14 @@ def walk(masks_of, family, seed, *, budget=None, **fields):
                 reader.feed(forced)
             masks, planned = masks_of(family, reader.parser.grammar(constraint)), []
     raise AssertionError(f"no end in {model.vocabulary.decode(reader.token_ids)[-300:]!r}")
+
+
+def takes(masks_of, family, output, **fields):
+    """Whether the grammar lets the model write just this, and end."""
+    reader, constraint = start(family, **fields)
+    masks = masks_of(family, reader.parser.grammar(constraint))
+    ids = models.encode(family, output) if isinstance(output, str) else output
+    return all(map(masks.accept, [*ids, models.files(family).special_id("eos_token")]))
 
 
 def assert_valid(family, text, schema):

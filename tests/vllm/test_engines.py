@@ -83,6 +83,32 @@ def test_an_adapter_is_served_by_its_name_and_has_a_prefix_cache_of_its_own(stac
     assert ask("sql", logit_bias={"5": 1})[:2] == ("sql", "sql")
 
 
+def test_bad_words_and_allowed_ids_reach_the_engine_within_its_limits(stack):
+    for extra in ({}, {"logit_bias": {"5": 2.0}}):
+        seed = stack.play("Hello")
+        stack.client.chat(seed=seed, bad_words=["river"], allowed_token_ids=[1, 5], **extra)
+        (added,) = stack.script.added(seed)
+        assert added["sampling_params"]["allowed_token_ids"] == [1, 5]
+        assert added["sampling_params"]["_bad_words_token_ids"] == [
+            models.encode(MODEL, text) for text in ("river", " river")
+        ]
+    for field, value in [
+        ("allowed_token_ids", list(range(1025))),
+        ("bad_words", [f"w{n}" for n in range(65)]),
+        ("bad_words", ["1 " * 500]),
+    ]:
+        assert stack.client.try_chat(**{field: value}).json()["error"]["param"] == field
+
+
+def test_structured_outputs_bind_after_the_reasoning(stack):
+    wanted = {"structured_outputs": {"choice": ["good", "bad"]}, "top_p": 0, **THINK}
+    reply = stack.client.chat(seed=stack.play("Not fine.</think>bad"), prompt_logprobs=1, **wanted)
+    message = reply["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("Not fine.", "bad")
+    assert len(reply["prompt_logprobs"]) == reply["usage"]["prompt_tokens"]
+    assert stack.client.try_chat(seed=stack.play("Hm.</think>fine"), **wanted).status_code != 200
+
+
 def test_the_engine_gets_the_rendered_ids_with_one_bos_and_every_value(stack):
     values = {
         "min_tokens": 1,

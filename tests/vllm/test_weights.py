@@ -42,8 +42,10 @@ def logprobs(choice):
         {"min_tokens": 14},
         {"logit_bias": {"7042": -100}},
         {"stop_token_ids": [314]},
+        {"bad_words": ["Paris", "capital of"]},
+        {"allowed_token_ids": [2, 314, 7042]},
     ],
-    ids=["plain", "long", "penalties", "min_tokens", "logit_bias", "stop id"],
+    ids=["plain", "long", "penalties", "min_tokens", "logit_bias", "stop id", "bad", "allowed"],
 )
 def test_the_three_engines_give_the_same_tokens_and_logprobs(clients, fields):
     request = CAPITAL | GREEDY | fields
@@ -73,6 +75,33 @@ def test_they_score_a_prompt_alike(clients):
         for client in clients
     )
     assert others == [pytest.approx(expected, abs=1e-3)] * 2
+
+
+def test_they_give_the_same_prompt_logprobs_and_ranks(clients):
+    expected, *others = (
+        client.chat(**CAPITAL | {"max_tokens": 1}, prompt_logprobs=1)["prompt_logprobs"]
+        for client in clients
+    )
+    assert max(entry["rank"] for row in expected[1:] for entry in row.values()) > 20
+    for rows in others:
+        for row, wanted in zip(rows[1:], expected[1:], strict=True):
+            assert row == {
+                id: pytest.approx(entry, abs=1e-3, rel=0.01) for id, entry in wanted.items()
+            }
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"choice": ["Berlin", "Paris"]},
+        {"regex": "P[a-r]{3}s"},
+        {"grammar": 'root ::= "Paris" | "(" root ")"'},
+    ],
+)
+def test_structured_outputs_bind_a_real_model(clients, wanted):
+    for client in clients:
+        reply = client.chat(**CAPITAL, temperature=0, structured_outputs=wanted)
+        assert reply["choices"][0]["message"]["content"] == "Paris"
 
 
 def test_vllms_masks_make_the_model_follow_a_schema(clients):

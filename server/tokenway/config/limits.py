@@ -23,7 +23,7 @@ class Limits(Options):
     max_schema_size: Count = 100_000
     """The parts of all schemas that a request's grammar holds to, with references expanded."""
     max_pattern_length: Count = 4096
-    """The characters in a `pattern` of such a schema."""
+    """The characters in a `pattern` of such a schema, or in a regex that binds an answer."""
     max_n: Count = 128
     """The choices for one prompt."""
     max_choices: Count = 2048
@@ -35,7 +35,9 @@ class Limits(Options):
     max_stop_length: Count = 1024
     """The characters in a stop string."""
     max_listed_ids: Count = 65_536
-    """The entries of `logit_bias`, and those of `stop_token_ids`."""
+    """The entries of each of `logit_bias`, `stop_token_ids` and `allowed_token_ids`."""
+    max_bad_words: Count = 128
+    """The entries of `bad_words`."""
     max_request_bytes: Count = 256 * MIB
     """What all choices of a request send to the engine: each has its ids, images and grammar."""
     max_reply_bytes: Count = 256 * MIB

@@ -36,10 +36,11 @@ class ContextOverflow(InvalidRequest):
     ) -> None:
         size = prompt_tokens if exact else f"at least {prompt_tokens}"
         output = f"{output_tokens} more were requested" if output_tokens else "the reply needs room"
+        advice = "Shorten the prompt" + " or lower max_tokens" * bool(output_tokens)
         # Clients recognise an overflow by the first sentence.
         super().__init__(
             f"This model's maximum context length is {limit} tokens. However, the prompt has "
-            f"{size} tokens and {output}. Shorten the prompt or lower max_tokens.",
+            f"{size} tokens and {output}. {advice}.",
             "messages",
         )
         self.limit = limit

@@ -27,6 +27,8 @@ class Sampling:
     logprobs: int | None = None
     """How many alternatives to report beside each token; None for no logprobs at all."""
     prompt_logprobs: int | None = None
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[str, ...] | None = None
 
 
 LOWEST_LOGPROB = -9999.0
@@ -38,6 +40,8 @@ class Logprob(NamedTuple):
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
     """The likeliest ids, best first."""
+    rank: int = 0
+    """The token's place among all, from 1. It is 0 where the engine does not tell."""
 
 
 class PackedLogprobs(Sequence[Logprob]):
@@ -45,6 +49,7 @@ class PackedLogprobs(Sequence[Logprob]):
 
     def __init__(self, entries: Iterable[Logprob] = ()) -> None:
         self._ids, self._values, self._starts = array("I"), array("d"), array("I", [0])
+        self._ranks = array("I")
         self.extend(entries)
 
     def append(self, entry: Logprob) -> None:
@@ -52,6 +57,7 @@ class PackedLogprobs(Sequence[Logprob]):
             self._ids.append(id)
             self._values.append(value)
         self._starts.append(len(self._ids))
+        self._ranks.append(entry.rank)
 
     def extend(self, entries: Iterable[Logprob]) -> None:
         for entry in entries:
@@ -63,4 +69,4 @@ class PackedLogprobs(Sequence[Logprob]):
     def __getitem__(self, place: Any) -> Any:
         row = slice(self._starts[place], self._starts[place + 1])
         own, *top = zip(self._ids[row], self._values[row], strict=True)
-        return Logprob(*own, tuple(top))
+        return Logprob(*own, tuple(top), self._ranks[place])

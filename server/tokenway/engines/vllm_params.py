@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache
@@ -11,13 +12,15 @@ from tokenway.core.conversation import Json
 from tokenway.core.errors import Aborted, ContextOverflow, GenerationFailed, InvalidRequest
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import LOWEST_LOGPROB, Logprob, Sampling
+from tokenway.engines.bad_words import spellings
 from tokenway.engines.base import EngineRequest
 from tokenway.formats.model_format import ModelFormat
 
 T = TypeVar("T")
 
 _FIELDS = [field.name for field in fields(Sampling)]
-_MOST_BIASES = 1024
+_MOST_LISTED_IDS = 1024
+_MOST_BAD_WORDS, _MOST_BAD_TOKENS = 128, 1024
 _MOST_STOP_IDS = 128
 _SMALLEST_TOP_P = 1e-30
 """It keeps the likeliest token alone. In single precision less could be 0, which is forbidden."""
@@ -30,10 +33,9 @@ def check_for_vllm(request: EngineRequest, model: ModelFormat, context_length: i
     decodes them, and the Rust frontend does not validate all of them before.
     """
     sampling, stop_ids = request.sampling, {*request.sampling.stop_token_ids}
-    if len(sampling.logit_bias or ()) > _MOST_BIASES:
-        raise InvalidRequest(
-            f"vLLM takes at most {_MOST_BIASES} `logit_bias` entries.", "logit_bias"
-        )
+    for param in ("logit_bias", "allowed_token_ids"):
+        if len(getattr(sampling, param) or ()) > _MOST_LISTED_IDS:
+            raise InvalidRequest(f"vLLM takes at most {_MOST_LISTED_IDS} `{param}` entries.", param)
     # With `min_tokens`, the model's own stop ids are masked even under `ignore_eos`.
     if len(stop_ids | model.stop_ids if sampling.min_tokens else stop_ids) > _MOST_STOP_IDS:
         raise InvalidRequest(
@@ -47,6 +49,8 @@ def check_for_vllm(request: EngineRequest, model: ModelFormat, context_length: i
     rows = model.files.setting("vocab_size") or model.vocabulary_size
     used: dict[str, Iterable[int]] = {
         "logit_bias": sampling.logit_bias or (),
+        "allowed_token_ids": sampling.allowed_token_ids or (),
+        "bad_words": _bad_tokens(sampling.bad_words, model) if sampling.bad_words else (),
         "stop_token_ids": stop_ids - model.stop_ids,
         "prompt": request.prompt if rows < model.vocabulary_size and not request.images else (),
     }
@@ -56,10 +60,23 @@ def check_for_vllm(request: EngineRequest, model: ModelFormat, context_length: i
             raise InvalidRequest(message, param)
 
 
+@lru_cache(8)  # Every choice of a request has the same.
+def _bad_tokens(words: tuple[str, ...], model: ModelFormat) -> list[int]:
+    """Both spellings of every word count, whichever of them a frontend would go on to use."""
+    tokens = [id for pair in spellings(words, model.encoder) for ids in pair for id in ids]
+    if 2 * len(words) > _MOST_BAD_WORDS or len(tokens) > _MOST_BAD_TOKENS:
+        raise InvalidRequest(
+            f"vLLM takes at most {_MOST_BAD_WORDS} `bad_words` of {_MOST_BAD_TOKENS} tokens "
+            "together, and each word counts twice: with a space before it, and without.",
+            "bad_words",
+        )
+    return tokens
+
+
 def sampling_params(sampling: Sampling) -> Json:
     """Every value is explicit: vLLM's frontends disagree on what an omitted one means."""
     params = {name: value for name in _FIELDS if (value := getattr(sampling, name)) is not None}
-    params["stop_token_ids"] = list(sampling.stop_token_ids)
+    params |= {name: list(value) for name, value in params.items() if type(value) is tuple}
     params["top_p"] = max(sampling.top_p, _SMALLEST_TOP_P)
     return params
 
@@ -80,7 +97,10 @@ class SharedGrammars(Generic[T]):
 
 
 def to_logprob(
-    token_id: int, candidates: Iterable[tuple[int, float | None]], count: int
+    token_id: int,
+    candidates: Iterable[tuple[int, float | None]],
+    count: int,
+    rank: int | None = None,
 ) -> Logprob:
     """vLLM reports the token itself and the likeliest ones together."""
     values = {
@@ -88,7 +108,7 @@ def to_logprob(
         for id, value in candidates
     }
     top = sorted(values.items(), key=lambda item: -item[1])[:count]
-    return Logprob(token_id, values[token_id], tuple(top))
+    return Logprob(token_id, values[token_id], tuple(top), rank or 0)
 
 
 def refusal(message: str, param: str | None) -> InvalidRequest:

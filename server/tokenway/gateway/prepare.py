@@ -60,6 +60,7 @@ def prepare(
     if notes is not None:
         notes["model"] = served.name
     adjustments = Adjustments(strict=served.pipeline.settings.strict)
+    body.note_left_out(raw, adjustments)
     task = protocol.to_task(body, served.pipeline.model, adjustments)
     if isinstance(task, Task) and isinstance(task.source, Conversation):
         defaults = served.template_defaults

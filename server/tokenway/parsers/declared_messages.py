@@ -12,7 +12,6 @@ from typing import ClassVar, Literal
 
 from tokenway.core.grammar import (
     Grammar,
-    JsonValue,
     Many,
     Rule,
     Thought,
@@ -163,8 +162,8 @@ class DeclaredMessages(ReasoningParser):
         return self.form.separator + self._headers["answer"] * self.answering
 
     def grammar(self, constraint: Constraint) -> Grammar:
-        form, schema = self.form, constraint.schema
-        content: Grammar = Without(self._body_ends) if schema is None else JsonValue(schema)
+        form, bound = self.form, constraint.content
+        content: Grammar = Without(self._body_ends) if bound is None else bound
         if constraint.tools and not form.call:  # Calls are then part of the answer.
             content = self.answer_grammar(constraint)
         if self.answering:
@@ -172,7 +171,7 @@ class DeclaredMessages(ReasoningParser):
         calls = self._calls_grammar(constraint)
         choices = [calls] if calls else []
         if not (calls and constraint.must_call):
-            more = maybe(series(form.separator, calls)) if calls and schema is None else ""
+            more = maybe(series(form.separator, calls)) if calls and bound is None else ""
             choices.append(series(self._headers["answer"], content, more))
         end = self._between[0]
         controls = [found[0] for tag in self._body_ends if (found := _FIRST_TAG.match(tag))]

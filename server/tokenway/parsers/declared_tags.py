@@ -5,7 +5,7 @@
 
 from typing import ClassVar
 
-from tokenway.core.grammar import Grammar, JsonValue, Thought, Until, maybe, one_of, series
+from tokenway.core.grammar import Grammar, Thought, Until, maybe, one_of, series
 from tokenway.parsers.constraint import GAP, Constraint
 from tokenway.parsers.declarations import ReasoningFormat
 from tokenway.parsers.output import Output
@@ -88,8 +88,10 @@ class DeclaredTags(ThinkParser):
             )
         if calls and constraint.must_call:
             return choices[0]
-        if not calls or constraint.schema is not None:
-            text = series(GAP, JsonValue(constraint.schema or {}), after)
+        if not calls or constraint.content is not None:
+            text = series(
+                constraint.content_after_gap(trims_newlines=self.out.trims_newlines), after
+            )
         elif after.strip():
             text = series(
                 Until(after, without=calls.openers), maybe(calls.calls_grammar(constraint))

@@ -58,6 +58,10 @@ class Output:
         self._thought_edges = _Edges(at_start=not thought_started)
         self._answer_edges = _Edges(at_start=not answer_started)
 
+    @property
+    def trims_newlines(self) -> bool:
+        return self._answer_edges is not None
+
     def take(self) -> list[Event]:
         events, self.events = self.events, []
         return events

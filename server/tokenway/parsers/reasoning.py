@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from tokenway.core.conversation import Tool
-from tokenway.core.grammar import Grammar, JsonValue, one_of, series
-from tokenway.parsers.constraint import GAP, Constraint
+from tokenway.core.grammar import Grammar, one_of
+from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.output import Output
 from tokenway.parsers.scanner import Reading, Scanner, Sink
 from tokenway.parsers.tools import ToolParser
@@ -59,9 +59,9 @@ class ReasoningParser(Scanner):
         calls = self.tool_parser if constraint.tools else None
         if calls and constraint.must_call:
             return calls.calls_grammar(constraint)
-        if calls and constraint.schema is None:
+        if calls and constraint.content is None:
             return calls.text_or_calls_grammar(constraint)
-        content = series(GAP, JsonValue(constraint.schema or {}))
+        content = constraint.content_after_gap(trims_newlines=self.out.trims_newlines)
         return one_of(content, calls.calls_grammar(constraint)) if calls else content
 
     def finish(self, *, cut_off: bool) -> None:

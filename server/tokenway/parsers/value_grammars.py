@@ -24,6 +24,7 @@ from tokenway.core.grammar import (
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.literals import PYTHON_WORDS
 from tokenway.parsers.scanner import LONGEST_NAME
+from tokenway.schemas import regex, regex_syntax
 from tokenway.schemas.lookup import TYPE_NAMES
 from tokenway.schemas.parts import Fault
 from tokenway.schemas.soundness import options
@@ -100,8 +101,8 @@ class Schemas:
         return one_of(*(self.members(kind, "#", member, separator) for kind in objects))
 
     def members(self, kind: Json, path: str, member: Member, separator: Grammar) -> Grammar:
-        for keyword in kind.keys() & {"minProperties", "maxProperties"}:
-            cause = "this model's call format cannot count parameters"
+        for keyword in sorted(kind.keys() & {"minProperties", "maxProperties", "propertyNames"}):
+            cause = "this model's call format cannot count parameters, or hold their names to it"
             self.tool.give_up(Fault(keyword, path, cause))
         if not kind["properties"] and (extra := kind["additionalProperties"]) is not False:
             one = Rule(member(None, extra, f"{path}/additionalProperties"))
@@ -144,7 +145,15 @@ class Schemas:
                 raise self.tool.refusal(Fault("enum", path, cause))
             return series(Literal(text), end)
         if "pattern" in kind:
-            cause = "this model writes strings raw, where no `pattern` or `format` can be held to"
+            tree = regex_syntax.parse(kind["pattern"])
+            # A reader takes whitespace or the start of a marker for the end of the value.
+            risky = {"\n", *(marker.strip()[:1] or "\n" for marker in (end, *without))}
+            sets = [node for node in regex.nodes(tree) if isinstance(node, regex.Characters)]
+            if not any(character in each for each in sets for character in risky):
+                for keyword in sorted(kind.keys() & {"minLength", "maxLength"}):
+                    self.tool.give_up(Fault(keyword, path, "this model writes strings raw"))
+                return series(Pattern(source) if (source := regex.source(tree)) else "", end)
+            cause = "this model writes strings raw, and the pattern could match their closing tag"
             self.tool.give_up(Fault("pattern", path, cause))
         return Until(end, kind.get("minLength", 0), kind.get("maxLength"), without)
 

@@ -32,7 +32,7 @@ def check_task(task: Task, model: ModelFormat, limits: Limits) -> None:
     check_limit(task.n, limits, "max_n", "n")
     check_limit(len(task.rules.stop), limits, "max_stop_strings", "stop")
     check_limit(max(map(len, task.rules.stop), default=0), limits, "max_stop_length", "stop")
-    for param in ("logit_bias", "stop_token_ids"):
+    for param in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
         check_ids(task.sampling.get(param, ()), model, param)
     if isinstance(task.source, RawPrompts):
         check_limit(task.n * len(task.source.prompts), limits, "max_choices", "prompt")

@@ -74,6 +74,8 @@ class Generation:
         self._forced: list[int] = []
         self._closings = 0
         self._lost: list[str | None] = []
+        self._thinks_freely = False
+        """Whether the running request leaves `allowed_token_ids` for after the thought."""
         self.reader = reader
         self.prompt_ids = request.prompt
         self.prompt_tokens = len(request.prompt)
@@ -87,15 +89,19 @@ class Generation:
         idle_tries = room_tries = 0
         while not self._delta.finish:
             request = self._next_request()
-            is_first = not self.reader.token_ids
+            is_first, scores_prompt = not self.reader.token_ids, not self.has_started
             forced_before, length_before = len(self._forced), len(self.reader.token_ids)
             try:
                 async with aclosing(self._engine.generate(request)) as steps:
                     async for step in steps:
                         if is_first and (step.prompt_tokens or step.prompt_logprobs is not None):
                             self._note_prompt(step)
+                        elif scores_prompt and step.prompt_logprobs is not None:
+                            self._delta.prompt_logprobs = step.prompt_logprobs
                         self._read(step)
                         if self._delta.finish or len(self._forced) > forced_before:
+                            break
+                        if self._thinks_freely and not self.reader.parser.thinking:
                             break
                         yield self._take()
                     else:
@@ -132,6 +138,11 @@ class Generation:
         request, done = self._first_request, self.reader.token_ids
         if self._constraint:
             request = replace(request, grammar=self.grammar(self._constraint))
+        if request.sampling.allowed_token_ids:
+            self._thinks_freely = self.reader.parser.thinking
+        if self._thinks_freely:
+            free = replace(request.sampling, allowed_token_ids=None)
+            request = replace(request, sampling=free, is_watched=True)
         if self._lost:
             request = replace(request, avoid=tuple(self._lost))
         if not done:
@@ -143,7 +154,7 @@ class Generation:
             request.sampling,
             max_tokens=self._tokens_left(),
             min_tokens=max(0, request.sampling.min_tokens - len(done)),
-            prompt_logprobs=None,
+            prompt_logprobs=None if self.has_started else request.sampling.prompt_logprobs,
         )
         return replace(
             request,
@@ -183,6 +194,10 @@ class Generation:
                 return
             if has_budget and self._is_over_budget():
                 self._close_thought()
+                return
+            if self._thinks_freely and not self.reader.parser.thinking:
+                if self._tokens_left() == 0:
+                    self._finish(cut_off=True)
                 return
         if step.finish:
             self._finish(cut_off=step.finish == "length")

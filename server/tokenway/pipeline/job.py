@@ -32,11 +32,17 @@ class Job:
     """Choice `i` belongs to prompt `i // n`."""
 
     def __init__(
-        self, prompts: Sequence[Prompt], generations: Sequence[Generation], group: RequestGroup
+        self,
+        prompts: Sequence[Prompt],
+        generations: Sequence[Generation],
+        group: RequestGroup,
+        echo: str = "",
     ) -> None:
         self.prompts = prompts
         self.generations = generations
         self.group = group
+        self.echo = echo
+        """What the content of each choice of a conversation is to begin with."""
         self.n = len(generations) // len(prompts)
 
     @property

@@ -13,20 +13,22 @@ from tokenway.core.errors import InvalidRequest, Unavailable
 from tokenway.core.events import Event, fold
 from tokenway.core.sampling import Sampling
 from tokenway.engines.base import Engine, EngineRequest, RequestGroup
-from tokenway.formats.model_format import ModelFormat, prefill_of
+from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import Constraint, constraint_of
 from tokenway.pipeline.checks import check_generation, check_limit, check_readable, check_task
+from tokenway.pipeline.conflicts import check_allowed_ids, without_conflicts, without_late_grammar
 from tokenway.pipeline.defaults import sampling_defaults
 from tokenway.pipeline.generation import Delta, Generation, Timings
 from tokenway.pipeline.job import Job
 from tokenway.pipeline.pooling import PoolingJob
 from tokenway.pipeline.pooling_inputs import InputBuilder
-from tokenway.pipeline.prompts import Prompt, PromptBuilder, Window
+from tokenway.pipeline.prompts import Prompt, PromptBuilder
 from tokenway.pipeline.replay import Origin, Replay
 from tokenway.pipeline.salt import cache_salt
 from tokenway.pipeline.sizes import check_sizes
 from tokenway.pipeline.task import PoolingTask, Scope, Task
+from tokenway.pipeline.window import Window
 from tokenway.tokens.encoder import Ids
 
 
@@ -61,10 +63,12 @@ class Pipeline:
         check_task(task, self.model, self.settings)
         if isinstance(task.source, Conversation):
             check_readable(task.source, self.model, adjustments)
+        task = without_conflicts(task, self.settings, adjustments)
         window = Window(
             self.context_length if must_fit else None,
             self._capped(task.sampling.get("max_tokens"), adjustments),
             task.truncation or self.settings.truncation,
+            is_firm=self.settings.strict,
         )
         if task.max_tokens_is_ceiling:
             window = window.with_flexible_reply()
@@ -80,10 +84,9 @@ class Pipeline:
         )
 
     def job(self, task: Task, scope: Scope, adjustments: Adjustments, timings: Timings) -> Job:
+        task = without_conflicts(task, self.settings, adjustments)
         reader_for = self.readers(task, adjustments)
-        constraint = (
-            self._constraint(task.source) if isinstance(task.source, Conversation) else None
-        )
+        constraint = self._constraint(task, adjustments)
         prompts = self.prompts(task, scope, adjustments)
         check_sizes(task, prompts, constraint, self.settings)
         self._check_engine()
@@ -93,8 +96,8 @@ class Pipeline:
         group = _group(task, prompts, (self.settings.name, salt, constraint and constraint.size))
         generations: list[Generation] = []
         for prompt in prompts:
-            sampling, images = self._within_context(shared, prompt), prompt.images
-            if task.sampling.get("max_tokens") is not None and sampling is not shared:
+            sampling, images = self._within_context(shared, prompt, adjustments), prompt.images
+            if "max_tokens" in task.sampling and sampling.max_tokens != shared.max_tokens:
                 adjustments.add("max_tokens", "The context has no room for `max_tokens`.")
             affinity = task.cache_key.encode() if task.cache_key else prompt.affinity()
             for choice in range(task.n):
@@ -121,9 +124,10 @@ class Pipeline:
                 generations.append(generation)
         if constraint:  # Here, off the event loop, and before anything has been sent.
             generations[0].grammar(constraint)
-            for field in constraint.unenforced:
-                adjustments.add(field, f"The grammar cannot hold to all of `{field}`.")
-        return Job([prompt.without_history() for prompt in prompts], generations, group)
+            for field, cause in constraint.unenforced.items():
+                adjustments.add(field, cause)
+        shown = [prompt.without_history() for prompt in prompts]
+        return Job(shown, generations, group, task.echoed_text)
 
     def pooling_job(self, task: PoolingTask, scope: Scope, adjustments: Adjustments) -> PoolingJob:
         check_limit(len(task.inputs), self.settings, "max_inputs", task.field)
@@ -143,20 +147,17 @@ class Pipeline:
         if problem := self.engine.problem():
             raise Unavailable(problem)
 
-    def _constraint(self, conversation: Conversation) -> Constraint | None:
-        if conversation.images and not self.engine.takes_images:
+    def _constraint(self, task: Task, adjustments: Adjustments) -> Constraint | None:
+        conversation = task.source if isinstance(task.source, Conversation) else None
+        if conversation and conversation.images and not self.engine.takes_images:
             raise InvalidRequest("This engine takes no images.", "messages")
-        constraint = constraint_of(conversation, self.settings)
-        if (
-            constraint
-            and prefill_of(conversation) == "content"
-            and conversation.messages[-1].text()
-        ):
-            raise InvalidRequest(
-                "A schema or a forced call cannot be enforced on an answer that is half written.",
-                "continue_final_message",
-            )
-        return constraint
+        return constraint_of(
+            conversation and without_late_grammar(conversation, adjustments),
+            self.settings,
+            task.answer_format,
+            self.model.vocabulary,
+            for_llguidance=self.engine.uses_llguidance,
+        )
 
     def _capped(self, max_tokens: int | None, adjustments: Adjustments) -> int | None:
         most = self.settings.override_generation_config.max_new_tokens
@@ -177,18 +178,21 @@ class Pipeline:
         values["stop_token_ids"] = tuple(sorted(self._stop_ids(task)))
         values["top_k"] = max(0, values.get("top_k", 0))
         values["max_tokens"] = self._capped(values["max_tokens"], adjustments)
-        return Sampling(**values)
+        sampling = Sampling(**values)
+        check_allowed_ids(sampling, self.model)
+        return sampling
 
-    def _within_context(self, sampling: Sampling, prompt: Prompt) -> Sampling:
+    def _within_context(
+        self, sampling: Sampling, prompt: Prompt, adjustments: Adjustments
+    ) -> Sampling:
         limits = [sampling.max_tokens]
         # Only the engine knows how many tokens images take.
         if self.context_length and not (limits == [None] and prompt.images):
             limits.append(self.context_length - len(prompt.ids))
         most = min((n for n in limits if n is not None), default=None)
         if most is not None and sampling.min_tokens > most:
-            raise InvalidRequest(
-                f"min_tokens is more than the {most} tokens allowed.", "min_tokens"
-            )
+            adjustments.add("min_tokens", f"`min_tokens` is more than the {most} tokens allowed.")
+            sampling = replace(sampling, min_tokens=most)
         return sampling if most == sampling.max_tokens else replace(sampling, max_tokens=most)
 
 

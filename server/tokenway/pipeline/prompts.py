@@ -6,17 +6,16 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import Self
 
-from tokenway.config.settings import Truncation
 from tokenway.core.conversation import Conversation, Image
-from tokenway.core.errors import ContextOverflow, InvalidRequest
+from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline import truncation
 from tokenway.pipeline.checks import check_ids
 from tokenway.pipeline.replay import Origin, Replay
 from tokenway.pipeline.task import RawPrompts, Scope, Task
+from tokenway.pipeline.window import Window
 from tokenway.tokens.encoder import Ids, to_ids
 
-_DEFAULT_REPLY_ROOM = 4096
 _HUGE_TEXT = 1 << 20
 _RAW_AFFINITY_TOKENS = 1024
 
@@ -58,35 +57,6 @@ class Prompt:
         return digest.digest()
 
 
-@dataclass(frozen=True)
-class Window:
-    """The context, and how much of it the reply is to have."""
-
-    length: int | None
-    max_tokens: int | None = None
-    truncation: Truncation = "disabled"
-
-    def fits(self, prompt_tokens: int) -> bool:
-        return self.length is None or prompt_tokens + (self.max_tokens or 1) <= self.length
-
-    @property
-    def room(self) -> int:
-        """For a truncated prompt."""
-        length = self.length or 0
-        if self.max_tokens is None:
-            return length - max(1, min(_DEFAULT_REPLY_ROOM, length // 4))
-        return length - max(1, self.max_tokens)
-
-    def with_flexible_reply(self) -> Self:
-        """For a `max_tokens` that may shrink: it claims at most a quarter of the context."""
-        if self.truncation == "disabled" or not self.length or not self.max_tokens:
-            return replace(self, max_tokens=None)
-        return replace(self, max_tokens=min(self.max_tokens, self.length // 4))
-
-    def overflow(self, prompt_tokens: int, *, exact: bool = True) -> ContextOverflow:
-        return ContextOverflow(self.length or 0, prompt_tokens, self.max_tokens or 0, exact=exact)
-
-
 class PromptBuilder:
     def __init__(self, model: ModelFormat, replay: Replay | None = None) -> None:
         self._model = model
@@ -95,63 +65,69 @@ class PromptBuilder:
     def build(self, task: Task, window: Window, scope: Scope) -> list[Prompt]:
         source = task.source
         if isinstance(source, RawPrompts):
-            return [self._raw(prompt, source.add_bos, window) for prompt in source.prompts]
-        if task.append_only and not self._replay:
-            raise InvalidRequest("This server does not run with --replay.", "replay")
-        prompt = self._chat(task, source, window, scope)
-        if not prompt.ids:
-            raise InvalidRequest("The prompt is empty.", "messages")
-        return [prompt if window.fits(len(prompt.ids)) else self._shorten(prompt, source, window)]
+            prompts = (self._raw(task, prompt, source.add_bos, window) for prompt in source.prompts)
+            return [self._fitted(task, prompt, window, "prompt") for prompt in prompts]
+        return [self._fitted(task, self._chat(task, source, window, scope), window, "messages")]
 
     def _chat(self, task: Task, conversation: Conversation, window: Window, scope: Scope) -> Prompt:
         if self._replay:
-            self._refuse_hopeless(sum(len(m.text()) for m in conversation.messages), window)
+            self._refuse_hopeless(task, sum(len(m.text()) for m in conversation.messages), window)
             owner = repr((scope.owner, scope.adapter, task.cache_salt))
             ids, origin, diverged_at = self._replay.build(
                 conversation, owner, append_only=task.append_only
             )
             return Prompt(ids, conversation, origin=origin, diverged_at=diverged_at)
         text = self._model.write(conversation)
-        self._refuse_hopeless(len(text), window)
+        self._refuse_hopeless(task, len(text), window)
         return Prompt(self._model.encode(text), conversation, text)
 
-    def _shorten(self, whole: Prompt, conversation: Conversation, window: Window) -> Prompt:
-        ids = None
-        if window.truncation == "middle":
+    def _raw(
+        self, task: Task, prompt: str | Sequence[int], add_bos: bool, window: Window
+    ) -> Prompt:
+        if isinstance(prompt, str):
+            self._refuse_hopeless(task, len(prompt), window)
+            return Prompt(self._model.encode_raw(prompt, add_bos=add_bos), text=prompt)
+        check_ids(prompt, self._model, "prompt")
+        return Prompt(to_ids(prompt))
+
+    def _fitted(self, task: Task, whole: Prompt, window: Window, param: str) -> Prompt:
+        asked = task.most_prompt_tokens
+        most = None if asked is None else window.longest_prompt(asked)
+        if not whole.ids or most == 0:
+            raise InvalidRequest("The prompt is empty.", param)
+        if most is not None and len(whole.ids) > most:
+            kept = truncation.cut(self._model, whole.ids, most, task.cut_side)
+            whole = Prompt(kept, whole.conversation, truncated_tokens=len(whole.ids) - most)
+        for attempt in window.attempts():
+            if attempt.fits(len(whole.ids)):
+                return whole
+            if most is None and attempt.room > 0 and (shorter := self._shorten(whole, attempt)):
+                return shorter
+        error = window.overflow(len(whole.ids))
+        error.param = param
+        raise error
+
+    def _shorten(self, whole: Prompt, window: Window) -> Prompt | None:
+        conversation, middle = whole.conversation, window.truncation == "middle"
+        if window.truncation == "disabled":
+            return None
+        if conversation is None:
+            ids = truncation.drop_raw(self._model, whole.ids, window.room, middle=middle)
+        elif middle:
             ids = truncation.drop_middle_of_content(self._model, conversation, window.room)
-        elif window.truncation == "auto":
+        else:
             shorter = truncation.drop_oldest_turns(self._model, conversation, window.room)
             conversation, ids = shorter or (conversation, None)
         if ids is None:
-            raise window.overflow(len(whole.ids))
+            return None
         return Prompt(ids, conversation, truncated_tokens=len(whole.ids) - len(ids))
 
-    def _raw(self, prompt: str | Sequence[int], add_bos: bool, window: Window) -> Prompt:
-        if isinstance(prompt, str):
-            self._refuse_hopeless(len(prompt), window)
-            ids = self._model.encode_raw(prompt, add_bos=add_bos)
-        else:
-            check_ids(prompt, self._model, "prompt")
-            ids = to_ids(prompt)
-        if not ids:
-            raise InvalidRequest("The prompt is empty.", "prompt")
-        if window.fits(len(ids)):
-            return Prompt(ids, text=prompt if isinstance(prompt, str) else None)
-        shorter = None
-        if window.truncation != "disabled":
-            middle = window.truncation == "middle"
-            shorter = truncation.drop_raw(self._model, ids, window.room, middle=middle)
-        if shorter is None:
-            error = window.overflow(len(ids))
-            error.param = "prompt"
-            raise error
-        return Prompt(shorter, truncated_tokens=len(ids) - len(shorter))
-
-    def _refuse_hopeless(self, characters: int, window: Window) -> None:
+    def _refuse_hopeless(self, task: Task, characters: int, window: Window) -> None:
         """Tokenising megabytes takes seconds and gigabytes with some tokenizers."""
-        if characters > _HUGE_TEXT and window.truncation == "disabled":
+        may_shrink = window.truncation != "disabled" or task.most_prompt_tokens is not None
+        if characters > _HUGE_TEXT and not may_shrink:
             at_least = characters // self._longest_token
-            if not window.fits(at_least):
+            if not window.attempts()[-1].fits(at_least):
                 raise window.overflow(at_least, exact=False)
 
     @cached_property

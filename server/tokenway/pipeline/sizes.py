@@ -15,6 +15,7 @@ _PROMPT_LOGPROB_BYTES = 160
 """A replica sends them all at once, so they are in memory as text and as objects together."""
 _SCHEMA_PART_BYTES = 256
 """More than its text: vLLM's frontend also parses the grammar of every choice."""
+_LISTS = ("logit_bias", "stop_token_ids", "allowed_token_ids")
 
 
 def check_sizes(
@@ -22,7 +23,8 @@ def check_sizes(
 ) -> None:
     tokens = task.n * sum(len(prompt.ids) for prompt in prompts)
     images = sum(len(image.url) for prompt in prompts for image in prompt.images)
-    listed = sum(len(task.sampling.get(name, ())) for name in ("logit_bias", "stop_token_ids"))
+    listed = sum(len(task.sampling.get(name, ())) for name in _LISTS)
+    listed += sum(map(len, task.sampling.get("bad_words", ()))) // 4
     grammar = _SCHEMA_PART_BYTES * constraint.size if constraint else 0
     sent = 7 * tokens + task.n * (images + len(prompts) * (grammar + 16 * listed))
     check_limit(sent, limits, "max_request_bytes", "n")

@@ -8,6 +8,7 @@ from tokenway.config.settings import Truncation
 from tokenway.core.conversation import Conversation
 from tokenway.core.events import Event, Reasoning
 from tokenway.formats.reader import TextRules
+from tokenway.parsers.constraint import AnswerFormat
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +36,18 @@ class Task:
     n: int = 1
     is_streamed: bool = False
     rules: TextRules = field(default_factory=TextRules)
+    answer_format: AnswerFormat | None = None
+    """Unlike a conversation's `response_format`, which it overrides, no template sees it."""
+    echo: bool = False
     thinking_budget: int | None = None
     include_reasoning: bool = True
     truncation: Truncation | None = None
     """None leaves it to the server."""
+    most_prompt_tokens: int | None = None
+    """If the request asks for a longer prompt to be cut. -1 is the room that the reply leaves."""
+    cut_side: Literal["left", "right"] = "left"
     max_tokens_is_ceiling: bool = False
-    """Whether `max_tokens` may shrink to the room that is left."""
+    """Whether clients send a large `max_tokens` anyway, so that truncation need not go by it."""
     append_only: bool = False
     """Whether to replay turns even where the template would rewrite them."""
     cache_salt: str | None = None
@@ -53,9 +60,19 @@ class Task:
         return [event for event in events if not isinstance(event, Reasoning)]
 
     @property
+    def echoed_text(self) -> str:
+        """Of a conversation, vLLM echoes a last message that is the assistant's."""
+        if not self.echo or isinstance(self.source, RawPrompts):
+            return ""
+        last = self.source.messages[-1]
+        return last.text() if last.role == "assistant" else ""
+
+    @property
     def is_light(self) -> bool:
         """Whether, from a small body, it is sure to be prepared in a few milliseconds."""
         source = self.source
+        if self.answer_format or "bad_words" in self.sampling:
+            return False
         if isinstance(source, RawPrompts):
             return self.n * len(source.prompts) <= 16
         return self.n <= 16 and len(source.messages) <= 64 and not source.needs_grammar

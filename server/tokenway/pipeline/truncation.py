@@ -71,6 +71,14 @@ def drop_raw(model: ModelFormat, ids: Ids, room: int, *, middle: bool) -> Ids | 
     return _without(ids, kinds, len(ids) - room, middle=middle)
 
 
+def cut(model: ModelFormat, ids: Ids, length: int, side: str) -> Ids:
+    """vLLM's way, which cuts through markup too. Unlike there, BOS stays."""
+    if side == "right":
+        return ids[:length]
+    kept = int(ids[0] == model.bos.value and length > 1)
+    return ids[:kept] + ids[len(ids) - length + kept :]
+
+
 @cache
 def _kinds_by_id(model: ModelFormat) -> NDArray[np.uint8]:
     vocabulary, size = model.vocabulary, model.vocabulary_size

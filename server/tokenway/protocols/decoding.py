@@ -19,7 +19,8 @@ _SLICE = 1 << 20
 _CONTAINERS = (dict, list)
 _LIST_LIMITS = {
     **dict.fromkeys(("messages", "input"), "max_messages"),
-    **dict.fromkeys(("logit_bias", "stop_token_ids"), "max_listed_ids"),
+    **dict.fromkeys(("logit_bias", "stop_token_ids", "allowed_token_ids"), "max_listed_ids"),
+    "bad_words": "max_bad_words",
     "tools": "max_tools",
 }
 

@@ -3,9 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from tokenway.config.settings import Truncation
+from tokenway.core.adjustments import Adjustments
 from tokenway.core.errors import InvalidRequest, UnsupportedParameter
 
 T = TypeVar("T")
@@ -25,26 +26,39 @@ Texts = Annotated[
 """A text or its ids, or a list of either."""
 MOST_LOGPROBS = 20
 
+ReplyLimit = Annotated[int, Field(ge=-1, lt=2**63)]
+"""-1 is no limit, as with llama.cpp."""
+
+_UNSET: tuple[Any, ...] = (False, "", [], {})
 # Parameters of OpenAI, vLLM and others that would change a result, with the values that would not.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
-        chat_template documents prompt_embeds suffix audio functions function_call
-        structured_outputs guided_json guided_regex guided_choice guided_grammar structural_tag
-        grammar json_schema regex ebnf bad_words allowed_token_ids logprob_token_ids
-        logits_processors vllm_xargs use_beam_search repetition_detection mm_processor_kwargs
-        media_io_kwargs kv_transfer_params ec_transfer_params lora_path watermarking
+        chat_template documents prompt_embeds functions function_call structural_tag
+        logits_processors lora_path
+        """.split(),
+        _UNSET,
+    ),
+    "web_search_options": (),
+}
+"""Without these, a reply would be to another question, or from another model."""
+_LEFT_OUT: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        """
+        suffix audio moderation structured_outputs guided_json guided_regex guided_choice
+        guided_grammar guided_whitespace_pattern grammar json_schema regex ebnf bad_words
+        allowed_token_ids logprob_token_ids vllm_xargs use_beam_search repetition_detection
+        mm_processor_kwargs media_io_kwargs kv_transfer_params ec_transfer_params watermarking
         return_tokens_as_token_ids truncate_prompt_tokens truncation_side
         """.split(),
-        (False, "", [], {}),
+        _UNSET,
     ),
+    **dict.fromkeys(("best_of", "length_penalty", "typical_p"), (1,)),
     "prompt_logprobs": (),
-    "web_search_options": (),
-    "best_of": (1,),
-    "length_penalty": (1,),
-    "typical_p": (1,),
-    "modalities": (["text"],),
+    "modalities": (["text"], []),
+    "verbosity": ("medium",),
 }
+"""A reply is useful without these. A protocol that has a field of the name honours it."""
 
 
 def as_list(texts: Texts, field: str) -> Sequence[str | Sequence[int]]:
@@ -60,11 +74,13 @@ class Body(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = _UNSUPPORTED
+    left_out: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     token_id_fields: ClassVar[Collection[str]] = ("prompt", "tokens")
     advice: ClassVar[Mapping[str, str]] = {
         "chat_template": "Only the operator chooses the template, with --chat-template.",
-        "truncate_prompt_tokens": "Use `truncation`.",
-        "prompt_logprobs": "Use /v1/completions with `echo` and `logprobs`.",
+        "documents": "Put them into a message, or into `chat_template_kwargs`.",
+        "structural_tag": "Use `tools` with `strict`, or a grammar in `structured_outputs`.",
+        "lora_path": "Name a served adapter as the `model`.",
         "previous_response_id": "This server stores nothing: send the whole history as `input`.",
     }
 
@@ -80,6 +96,13 @@ class Body(BaseModel):
                 )
         return raw
 
+    def note_left_out(self, raw: Mapping[str, Any], adjustments: Adjustments) -> None:
+        """`raw` is the body as it was sent."""
+        for name in sorted(self.left_out.keys() & raw.keys()):
+            is_set = raw[name] is not None and raw[name] not in self.left_out[name]
+            if is_set and name not in self.model_fields_set:
+                adjustments.add(name, f"`{name}` is not supported.")
+
     def forget_input(self) -> None:
         """Once the prompt is ids, a request that runs for long need not hold its history."""
         for name in self.model_fields_set & {"messages", "input", "prompt", "system"}:
@@ -87,9 +110,11 @@ class Body(BaseModel):
 
 
 class GenerationBody(Body):
+    left_out = _LEFT_OUT
+
     stream: bool = False
     temperature: float | None = Field(default=None, ge=0, le=2)
-    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=-1, lt=2**31)
     min_p: float | None = Field(default=None, ge=0, le=1)
     presence_penalty: Penalty | None = None
@@ -109,6 +134,8 @@ class GenerationBody(Body):
     def task_fields(self, **sampling: Any) -> dict[str, Any]:
         """The arguments for `Task` that these fields decide."""
         sampling |= {name: getattr(self, name) for name in _SAMPLING}
+        if sampling.get("max_tokens") == -1:
+            del sampling["max_tokens"]
         return {
             "sampling": {name: value for name, value in sampling.items() if value is not None},
             "is_streamed": self.stream,
@@ -127,7 +154,9 @@ logit_bias seed min_tokens stop_token_ids ignore_eos
 
 class ConversationBody(GenerationBody):
     chat_template_kwargs: dict[str, Any] = {}
-    thinking_token_budget: Count | None = None
+    thinking_token_budget: Annotated[
+        ReplyLimit | None, AfterValidator(lambda count: None if count == -1 else count)
+    ] = None
     include_reasoning: bool = True
     replay: Literal["template", "append_only"] = "template"
     """Under --replay, `append_only` keeps even the turns that the template would rewrite."""

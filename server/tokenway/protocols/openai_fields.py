@@ -7,13 +7,14 @@ from pydantic import BaseModel, Field
 from tokenway.core.conversation import ResponseFormat
 from tokenway.formats.reader import TextRules
 from tokenway.protocols.fields import Items, PositiveCount
+from tokenway.protocols.vllm_fields import VllmFields
 
 
 class StreamOptions(BaseModel, frozen=True):  # pydantic copies a default that is not frozen.
     include_usage: bool | None = None
 
 
-class ChoiceFields(BaseModel):
+class ChoiceFields(VllmFields):
     n: PositiveCount = 1
     stop: str | Items[str] = []
     include_stop_str_in_output: bool = False
@@ -32,10 +33,18 @@ class ChoiceFields(BaseModel):
 class NamedSchema(BaseModel):
     name: str = "response"
     description: str | None = None
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
     def response_format(self) -> ResponseFormat:
         return ResponseFormat(self.schema_, self.name, self.description)
+
+
+class SchemaFormat(BaseModel):
+    type: Literal["json_schema"]
+    json_schema: NamedSchema
+
+    def response_format(self) -> ResponseFormat:
+        return self.json_schema.response_format()
 
 
 class PlainFormat(BaseModel):

@@ -6,9 +6,12 @@ from typing import ClassVar, TypeVar
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
 from tokenway.core.events import Finish
+from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.completions.request import CompletionBody
+from tokenway.protocols.long_json import LargeItems, dumps_long
+from tokenway.protocols.prompt_logprobs import prompt_logprob_rows
 from tokenway.protocols.writer import ReplyContext, Writer, data_frame, openai_error
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -50,6 +53,23 @@ class ChoicesWriter(Writer[B]):
             "created": self.created,
             "model": self.model_name,
         }
+
+    def label(self, token_id: int) -> str:
+        if self.body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return token_label(self.vocabulary, token_id)
+
+    def prompt_scores(self, delta: Delta) -> Json:
+        """vLLM's field, if it was asked for and the delta has them."""
+        count, prompt = self.body.prompt_alternatives, self.job.prompts[delta.index // self.job.n]
+        if count is None or (delta.prompt_logprobs is None and len(prompt.ids) > 1):
+            return {}
+        rows = prompt_logprob_rows(self.vocabulary, delta.prompt_logprobs, len(prompt.ids), count)
+        return {"prompt_logprobs": rows}
+
+    def long_chunk(self, choice: Json, **fields: object) -> bytes:
+        chunk = {**self.head, "choices": LargeItems([choice]), **fields}
+        return b"".join([b"data: ", dumps_long(chunk), b"\n\n"])
 
     def chunk(self, *choices: Json, **fields: object) -> bytes:
         return data_frame({**self.head, "choices": choices, **fields})

@@ -2,9 +2,11 @@
 
 from tokenway.config.limits import Limits
 from tokenway.schemas import regex
+from tokenway.schemas.automata import Steps
 
 DEEPEST = 100
 """Subschemas and references inside one another. Compilers recurse, and crash on thousands."""
+_STEPS_PER_PART = 20
 
 
 class OverLimit(Exception):
@@ -36,6 +38,18 @@ class Budget:
             self._seen.add(part)
             self.spend(size)
 
+    def affords(self, part: object, size: int) -> bool:
+        """For what can be done without. It gets half, so that the rest still has room."""
+        return part in self._seen or 2 * (self.spent + size) <= self._limits.max_schema_size
+
+    def spend_steps(self, work: object, steps: int) -> None:
+        """For an automaton that is built once, however often it is used."""
+        self.spend_once(("steps", work), steps // _STEPS_PER_PART)
+
+    def steps(self) -> Steps:
+        """For work that cannot be done without."""
+        return _PaidSteps(self)
+
     def check_depth(self, depth: int) -> None:
         if depth > DEEPEST:
             raise OverLimit(f"with references followed, it is nested over {DEEPEST} deep")
@@ -48,3 +62,14 @@ class Budget:
         self.spend(len(pattern) // 8)
         if regex.nesting(pattern) > regex.DEEPEST_NESTING:
             raise OverLimit(f"its groups are nested over {regex.DEEPEST_NESTING} deep")
+
+
+class _PaidSteps(Steps):
+    def __init__(self, budget: Budget) -> None:
+        super().__init__()
+        self._budget = budget
+
+    def take(self, count: int = 1) -> None:
+        parts, self.taken = divmod(self.taken + count, _STEPS_PER_PART)
+        if parts:
+            self._budget.spend(parts)

@@ -50,7 +50,8 @@ _SHAPES: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(("exclusiveMinimum", "exclusiveMaximum"), (_is(int, float, bool), "a number")),
     **dict.fromkeys(("pattern", "format"), (_is(str), "a string")),
     **dict.fromkeys("enum anyOf oneOf allOf prefixItems".split(), (_is(list), "a list")),
-    "properties": (_is(dict), "an object"),
+    **dict.fromkeys(("properties", "patternProperties"), (_is(dict), "an object")),
+    "multipleOf": (lambda step: type(step) in (int, float) and 0 < step < 1e300, "above 0"),
     "required": (
         lambda names: isinstance(names, list) and all(map(_is(str), names)),
         "a list of names",

@@ -7,39 +7,51 @@ object with `properties` takes no others unless the original says so.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice, permutations
 
 from tokenway.core.conversation import Json
-from tokenway.schemas import scalars, soundness
+from tokenway.schemas import scalars, soundness, strings
 from tokenway.schemas.budget import Budget, OverLimit
+from tokenway.schemas.keys import Keys
 from tokenway.schemas.lookup import TYPE_NAMES, as_list, resolve
 from tokenway.schemas.parts import Fault, Impossible, Part, Parts
 from tokenway.schemas.regex import LONGEST_UNROLLED
 
 _UNENFORCEABLE = (
-    *("multipleOf", "uniqueItems", "contains", "not", "if", "propertyNames", "patternProperties"),
+    *("contains", "not", "if"),
     *("dependentRequired", "dependentSchemas", "dependencies", "unevaluatedItems"),
     *("$dynamicRef", "$recursiveRef"),
 )
-_NO_DEMAND = {"uniqueItems": False, "unevaluatedItems": True}
+_NO_DEMAND = {"not": False, "unevaluatedItems": True}
+_MOST_ARRAYS = 100
+"""Items can be kept unique by listing every array, if there are no more than these."""
 _CONSTRAINING = frozenset(
     {"type", "enum", "const", "anyOf", "oneOf", *_UNENFORCEABLE}.union(*scalars.KEYWORDS.values())
 )
+KEYWORDS = _CONSTRAINING | {"$ref", "allOf"}
 _OPEN_OBJECT_SIZE = 200
 """Keeping further keys apart from the declared ones takes a pass over the vocabulary."""
 
 
-def simplify(schema: Json, budget: Budget, skip: Callable[[Fault], None] | None = None) -> Json:
-    """Raises `Fault`. With `skip`, a keyword that no grammar can hold to goes there instead."""
-    return _Simplifier(schema, budget, skip).run()
+def simplify(
+    schema: Json, budget: Budget, skip: Callable[[Fault], None], *, for_llguidance: bool = False
+) -> Json:
+    """Raises `Fault`. A keyword that no grammar can hold to goes to `skip`, and is left out."""
+    return _Simplifier(schema, budget, skip, for_llguidance).run()
 
 
 class _Simplifier:
-    def __init__(self, root: Json, budget: Budget, skip: Callable[[Fault], None] | None) -> None:
+    def __init__(
+        self, root: Json, budget: Budget, skip: Callable[[Fault], None], for_llguidance: bool
+    ) -> None:
         self._root = root
         self._budget = budget
-        self._skip = skip
+        self._give_up = skip
+        self._for_llguidance = for_llguidance
         self._definitions: Json = {}
         self._names: dict[object, str] = {}
+        self._named: list[list[Part]] = []
+        """Names go by the ids of these, so none may be freed."""
         self._paths: dict[str, str] = {}
         self._sizes: dict[str, int] = {}
         self._impossible: dict[str, Impossible] = {}
@@ -57,16 +69,11 @@ class _Simplifier:
                 if not soundness.are_apart(branches, self._definitions, self._budget):
                     cause = "a value could fit more than one branch; `anyOf` allows that"
                     self._give_up(Fault("oneOf", path, cause))
-        except scalars.PatternOverLimit as error:
+        except strings.PatternOverLimit as error:
             raise Fault("pattern", error.path, str(error)) from None
         except OverLimit as error:
             raise Fault(*self._place, str(error)) from None
         return {**node, "$defs": self._definitions} if self._definitions else node
-
-    def _give_up(self, fault: Fault) -> None:
-        if self._skip is None:
-            raise fault
-        self._skip(fault)
 
     def _all(self, given: list[Part], depth: int) -> Json:
         """The values that fit all the parts. What a reference leads to is written once."""
@@ -77,6 +84,7 @@ class _Simplifier:
         if not steps:
             return self._build(Parts(parts, self._give_up), depth + 1)
         key = frozenset((id(part.schema), part.chosen) for part in parts)
+        self._named.append(parts)
         if (name := self._names.get(key)) is None:
             name = self._names[key] = str(len(self._names))
             self._paths[name], before = parts[0].path, self._budget.spent
@@ -131,6 +139,8 @@ class _Simplifier:
                 return self._union(parts, part, keyword, depth)
         for keyword in _UNENFORCEABLE:
             for part in parts.having(keyword):
+                if keyword == "not" and part.schema["not"] in ({}, True):  # zod's `never`.
+                    raise Impossible("false", part.path, "it allows no value")
                 if part.schema[keyword] is not _NO_DEMAND.get(keyword, ...):
                     parts.give_up(keyword, part, "no grammar can hold to it")
         types = self._types(parts)
@@ -176,12 +186,40 @@ class _Simplifier:
             case "object":
                 return self._object(parts, depth)
             case "array":
-                return self._array(parts, depth)
+                return self._unique(self._array(parts, depth), parts)
             case "string":
-                return scalars.string(parts, self._budget)
+                return strings.string(parts, self._budget)
             case "integer" | "number":
-                return scalars.number(kind, parts, self._budget)
+                return scalars.number(kind, parts, self._budget, self._for_llguidance)
         return {"type": kind}
+
+    def _inline(self, given: list[Part], depth: int) -> Json:
+        return self._build(Parts(self._flatten(given, depth)[0], self._give_up), depth + 1)
+
+    def _unique(self, array: Json, parts: Parts) -> Json:
+        owner = next((p for p in parts.having("uniqueItems") if p.schema["uniqueItems"]), None)
+        if owner is None or array.get("maxItems", 2) < 2:
+            return array
+        item = {} if "prefixItems" in array else array["items"]
+        if "$ref" in item:
+            item = self._definitions.get(soundness.name_of(item), {})
+        values = item.get("enum", [])
+        sizes = range(
+            array.get("minItems", 0), min(array.get("maxItems", len(values)), len(values)) + 1
+        )
+        every = ([*each] for size in sizes for each in permutations(values, size))
+        arrays = list(islice(every, _MOST_ARRAYS + 1)) if len(values) < _MOST_ARRAYS else []
+        if values and not sizes:
+            raise Impossible("uniqueItems", owner.path, "there are too few values for `minItems`")
+        if values and 0 < len(arrays) <= _MOST_ARRAYS:
+            size = (
+                len(arrays) * max(map(len, arrays)) * (2 + max(len(str(v)) for v in values) // 32)
+            )
+            if self._budget.affords(None, size):
+                self._budget.spend(size)
+                return {"enum": arrays}
+        parts.give_up("uniqueItems", owner, "a grammar can hold to it only among a few values")
+        return array
 
     def _optional(self, parts: list[Part], depth: int) -> Json | None:
         """None for what has to be left out. Unless it says `false`, that is likely a mistake."""
@@ -193,36 +231,31 @@ class _Simplifier:
             return None
 
     def _object(self, parts: Parts, depth: int) -> Json:
-        def others(part: Part) -> list[Part]:
-            keywords = ("additionalProperties", "unevaluatedProperties")
-            return [part.child(keyword) for keyword in keywords if keyword in part.schema][:1]
-
         for part in parts.having("unevaluatedProperties"):
             if len(parts.parts) > 1:
                 parts.give_up("unevaluatedProperties", part, "it needs a schema of one piece")
         declared = {id(part): part.schema["properties"] for part in parts.having("properties")}
         required = dict.fromkeys(name for names in parts.values("required") for name in names)
         properties: Json = {}
-        names = dict.fromkeys([*(name for own in declared.values() for name in own), *required])
+        keys = Keys(parts, self._budget, partial(self._inline, depth=depth))
+        names = dict.fromkeys(name for own in declared.values() for name in own)
+        names |= dict.fromkeys([*keys.listed(), *required])
         for name in names:
             self._place = ("properties", parts.path)
             self._budget.spend(len(parts.parts) + len(name) // 32)
-            applying = [
-                applies
-                for part in parts.parts
-                for applies in (
-                    [part.child("properties", name)]
-                    if name in declared.get(id(part), ())
-                    else others(part)
-                )
-            ]
+            applying = [applies for part in parts.parts for applies in keys.applying(part, name)]
+            applying += [] if keys.allows(name) else [Part(False, parts.path)]
             value = (self._all if name in required else self._optional)(applying, depth)
             if value is not None:
                 properties[name] = value
-        further = [applies for part in parts.parts for applies in others(part)]
+        key, further = keys.further([*names])
+        is_open = further or keys.has_patterns or not any(declared.values())
         # Where a declared name is forbidden, a further key could be that one.
-        is_open = (further or not any(declared.values())) and len(properties) == len(names)
-        extra = self._optional(further, depth) if is_open else None
+        extra = (
+            self._optional(further, depth)
+            if is_open and key and names.keys() == properties.keys()
+            else None
+        )
         # Any later optional property can come next, which costs a compiler their square.
         self._place = ("properties", parts.path)
         self._budget.spend(
@@ -235,6 +268,7 @@ class _Simplifier:
             "properties": properties,
             "required": list(required),
             "additionalProperties": False if extra is None else extra,
+            **({"propertyNames": key} if extra is not None and key and len(key) > 1 else {}),
             **self._property_counts(parts, len(required), len(properties), extra is not None),
         }
 
@@ -252,8 +286,12 @@ class _Simplifier:
         if most is not None and most >= declared and not is_open:
             del counts["maxProperties"]
         self._budget.spend(declared * min(declared, max(counts.values(), default=0)))
-        # llguidance cannot hold to all counts, and its refusal is to say where.
-        return counts and counts | {"$comment": parts.path}
+        if not self._for_llguidance or required == declared:
+            return counts
+        for keyword in counts:
+            cause = "this engine cannot count optional properties"
+            parts.give_up(keyword, next(parts.having(keyword)), cause)
+        return {}
 
     def _array(self, parts: Parts, depth: int) -> Json:
         heads: dict[int, str] = {id(part): "prefixItems" for part in parts.having("prefixItems")}

@@ -1,15 +1,8 @@
-r"""Regular expressions as trees, so that each can be measured and written for any grammar library.
-
-The meaning is JSON Schema's, which is JavaScript's: `\d` and `\w` are ASCII, and a pattern matches
-anywhere in a string unless it is anchored.
-"""
+"""Regular expressions as trees, to be measured and written for any grammar library."""
 
 import re
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from re import _parser  # type: ignore[attr-defined]
-from typing import Any
 
 Ranges = tuple[tuple[int, int], ...]
 DEEPEST_NESTING = 32
@@ -62,7 +55,22 @@ class Repeat:
     most: int | None
 
 
-Regex = Characters | Sequence | Choice | Repeat
+@dataclass(frozen=True, slots=True)
+class Ahead:
+    """The whole rest of the string matches the item, or does not. No grammar library reads it."""
+
+    item: "Regex"
+    is_negated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """To a rule of a grammar."""
+
+    name: str
+
+
+Regex = Characters | Sequence | Choice | Repeat | Ahead | Reference
 
 
 def _singles(characters: Iterable[str]) -> list[tuple[int, int]]:
@@ -80,22 +88,7 @@ def _complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 
 ANY = Characters(_complement(()))
-_ANYTHING = Repeat(ANY, 0, None)
-_CATEGORIES = {
-    "DIGIT": [(48, 57)],
-    "WORD": [(48, 57), (65, 90), (95, 95), (97, 122)],
-    "SPACE": [(9, 13), (0x2000, 0x200A), *_singles(" \xa0\u1680\u2028\u2029\u202f\u205f\u3000")],
-}
-_FEATURES = {
-    "ASSERT": "a lookahead or lookbehind",
-    "ASSERT_NOT": "a lookahead or lookbehind",
-    "FAILURE": "a lookahead or lookbehind",
-    "GROUPREF": "a backreference",
-    "AT": "a word boundary, or an anchor that is not at an end",
-    "SUBPATTERN": "a flag",
-}
 _ESCAPE_CLASS_OR_BRACKET = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|[()]", re.DOTALL)
-_GROUP_NAME = re.compile(r"(?<!\\)\(\?<\w+>")
 
 
 def nesting(pattern: str) -> int:
@@ -105,76 +98,6 @@ def nesting(pattern: str) -> int:
         depth += (found == "(") - (found == ")")
         deepest = max(deepest, depth)
     return deepest
-
-
-def parse(pattern: str, *, anchored: bool = False) -> Regex:
-    """The whole strings that the pattern matches in, or with `anchored`, matches as a whole."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            parsed = _parser.parse(_GROUP_NAME.sub("(?:", pattern))
-    except (re.error, OverflowError) as error:
-        place = f" at character {error.pos}" if isinstance(error, re.error) else ""
-        raise UnsupportedPattern(f"it is not a valid regular expression{place}") from None
-    if parsed.state.flags != re.UNICODE:
-        raise UnsupportedPattern("it has a flag")
-    tree = restrict(_sequence(list(parsed), not anchored, not anchored), lambda found: found)
-    if tree is None:
-        raise UnsupportedPattern("it matches nothing")
-    return tree
-
-
-def _sequence(parsed: list[Any], is_first: bool, is_last: bool) -> Regex:
-    """`is_first` and `is_last` say that an end of the string is still to be accounted for."""
-    while is_first and parsed and str(parsed[0][1]).startswith("AT_BEGINNING"):
-        parsed, is_first = parsed[1:], False
-    while is_last and parsed and str(parsed[-1][1]).startswith("AT_END"):
-        parsed, is_last = parsed[:-1], False
-    if not parsed:
-        return _ANYTHING if is_first or is_last else Sequence(())
-    items = [
-        _item(str(kind), value, is_first and place == 0, is_last and place == len(parsed) - 1)
-        for place, (kind, value) in enumerate(parsed)
-    ]
-    return Sequence(tuple(items)) if len(items) > 1 else items[0]
-
-
-def _item(kind: str, value: Any, is_first: bool, is_last: bool) -> Regex:
-    item: Regex
-    match kind, value:
-        case "SUBPATTERN", (_, 0, 0, inner):
-            return _sequence(list(inner), is_first, is_last)
-        case "BRANCH", (_, branches):
-            return Choice(tuple(_sequence(list(inner), is_first, is_last) for inner in branches))
-        case "MAX_REPEAT" | "MIN_REPEAT", (fewest, most, inner):
-            most = None if most is _parser.MAXREPEAT else most
-            if max(fewest, most or 0) > LARGEST_COUNT:
-                raise UnsupportedPattern(f"it counts past {LARGEST_COUNT}")
-            item = Repeat(_sequence(list(inner), False, False), fewest, most)
-        case "ANY", _:
-            item = ANY.without("\n\r\u2028\u2029")
-        case "NOT_LITERAL", _:
-            item = ANY.without(chr(value))
-        case "LITERAL", _:
-            item = Characters.of([(value, value)])
-        case "IN", _:
-            item = _character_class(value)
-        case _:
-            raise UnsupportedPattern(f"it has {_FEATURES.get(kind, 'an extension of Python')}")
-    if is_first or is_last:
-        return Sequence((*[_ANYTHING] * is_first, item, *[_ANYTHING] * is_last))
-    return item
-
-
-def _character_class(members: list[Any]) -> Characters:
-    ranges: list[tuple[int, int]] = []
-    for kind, value in members:
-        if kind is _parser.CATEGORY:
-            category = _CATEGORIES[str(value).rpartition("_")[2]]
-            ranges += _complement(category) if "_NOT_" in str(value) else category
-        elif kind is not _parser.NEGATE:
-            ranges.append(value if kind is _parser.RANGE else (value, value))
-    is_negated = members[0][0] is _parser.NEGATE
-    return Characters(_complement(ranges)) if is_negated else Characters.of(ranges)
 
 
 def restrict(tree: Regex, change: Callable[[Characters], Regex]) -> Regex | None:
@@ -191,6 +114,35 @@ def restrict(tree: Regex, change: Callable[[Characters], Regex]) -> Regex | None
             left = tuple(filter(None, (restrict(item, change) for item in items)))
             is_possible = len(left) == len(items) if isinstance(tree, Sequence) else left
             return type(tree)(left) if is_possible else None
+    return tree
+
+
+def joined(*items: Regex) -> Regex:
+    flat = [i for item in items for i in (item.items if isinstance(item, Sequence) else [item])]
+    return flat[0] if len(flat) == 1 else Sequence(tuple(flat))
+
+
+def nodes(tree: Regex) -> Iterator[Regex]:
+    pending = [tree]
+    while pending:
+        yield (node := pending.pop())
+        if isinstance(node, Sequence | Choice):
+            pending += node.items
+        elif isinstance(node, Repeat):
+            pending.append(node.item)
+
+
+def looks_ahead(tree: Regex) -> bool:
+    return any(isinstance(node, Ahead) for node in nodes(tree))
+
+
+def without_lookaheads(tree: Regex) -> Regex:
+    match tree:
+        case Sequence(items) | Choice(items):
+            return type(tree)(tuple(map(without_lookaheads, items)))
+        case Repeat(item, fewest, most):
+            return Repeat(without_lookaheads(item), fewest, most)
+    return Sequence(()) if isinstance(tree, Ahead) else tree
 
 
 def literal(text: str) -> Regex:
@@ -209,6 +161,7 @@ def source(tree: Regex) -> str:
         case Repeat(item, fewest, most):
             inner = source(item) if isinstance(item, Characters | Choice) else f"(?:{source(item)})"
             return f"{inner}{{{fewest},{'' if most is None else most}}}"
+    raise TypeError("Lookaheads and references have to be resolved first.")
 
 
 def _range(low: int, high: int) -> str:
@@ -241,3 +194,4 @@ def _measure(tree: Regex) -> tuple[int, int, int]:
         case Sequence(items) | Choice(items):
             states, wide, variable = map(sum, zip((0, 0, 0), *map(_measure, items), strict=True))
             return states, wide, variable + bool(wide and isinstance(tree, Choice))
+    return 0, 0, 0

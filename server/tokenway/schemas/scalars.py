@@ -1,70 +1,33 @@
-"""Strings, numbers and lists of allowed values, in the plain form."""
+"""Numbers and lists of allowed values, in the plain form."""
 
 import json
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from fractions import Fraction
+from functools import cache
 from typing import Any
 
 from tokenway.core.conversation import Json
-from tokenway.schemas import regex
-from tokenway.schemas.budget import Budget, OverLimit
-from tokenway.schemas.formats import FORMATS
+from tokenway.schemas import strings
+from tokenway.schemas.budget import Budget
 from tokenway.schemas.lookup import TYPE_NAMES
+from tokenway.schemas.multiples import multiples
 from tokenway.schemas.numbers import LARGEST
-from tokenway.schemas.parts import Impossible, Part, Parts
+from tokenway.schemas.parts import Impossible, Parts
 
 KEYWORDS = {
     "object": (
         *("properties", "required", "additionalProperties", "unevaluatedProperties"),
-        *("minProperties", "maxProperties"),
+        *("minProperties", "maxProperties", "propertyNames", "patternProperties"),
     ),
-    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "array": ("items", "prefixItems", "minItems", "maxItems", "uniqueItems"),
     "string": ("pattern", "format", "minLength", "maxLength"),
-    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
+_STATE_SIZE = 5
+_NO_REAL_BOUND = -(2**53) + 1
+"""zod gives every integer this minimum."""
 _FINEST = Decimal("1e-15")
-
-
-class PatternOverLimit(OverLimit):
-    def __init__(self, path: str, cause: OverLimit) -> None:
-        super().__init__(*cause.args)
-        self.path = path
-
-
-def string(parts: Parts, budget: Budget) -> Json:
-    """A `format` becomes a `pattern`, and every pattern is anchored."""
-    node = {"type": "string", **parts.counts("Length")}
-    if (shortest := node.get("minLength")) and "maxLength" not in node:
-        budget.spend_once(shortest, regex.WIDE_STATE * min(shortest, regex.LONGEST_UNROLLED))
-    for keyword in ("pattern", "format"):
-        for part in parts.having(keyword):
-            if (pattern := _pattern(keyword, part, parts, budget)) in (None, node.get("pattern")):
-                continue
-            if len(node) > 1:
-                cause = "a string can have a length limit, a `pattern` or a `format`, but only one"
-                parts.give_up(keyword, part, cause)
-            else:
-                node["pattern"] = pattern
-    return node
-
-
-def _pattern(keyword: str, part: Part, parts: Parts, budget: Budget) -> str | None:
-    value = part.schema[keyword]
-    try:
-        if keyword == "pattern":
-            budget.check_pattern(value)
-            tree = regex.parse(value)
-        elif value in FORMATS:
-            tree = regex.parse(FORMATS[value], anchored=True)
-        else:
-            raise regex.UnsupportedPattern(f"the formats are {', '.join(FORMATS)}")
-        budget.spend_once(tree, regex.cost(tree))
-    except regex.UnsupportedPattern as error:
-        parts.give_up(keyword, part, str(error))
-        return None
-    except OverLimit as error:
-        raise PatternOverLimit(part.path, error) from None
-    return f"^{regex.source(tree)}$"
 
 
 def _bound(parts: Parts, name: str, sign: int, whole: bool) -> int | float | None:
@@ -87,7 +50,35 @@ def _bound(parts: Parts, name: str, sign: int, whole: bool) -> int | float | Non
     return max(allowed, key=lambda value: sign * value, default=None)
 
 
-def number(kind: str, parts: Parts, budget: Budget) -> Json:
+def number(kind: str, parts: Parts, budget: Budget, for_llguidance: bool) -> Json:
+    node = _ranged(kind, parts, budget)
+    bounds = (node["minimum"], node["maximum"]) if "minimum" in node else None
+    for part in parts.having("multipleOf"):
+        step, automaton = part.schema["multipleOf"], None
+        key = (kind, step, bounds)
+        if step == node.get("multipleOf") or (kind == "integer" and _is_multiple(1, step)):
+            continue
+        if for_llguidance and bounds and (bounds[1] < 0 or _NO_REAL_BOUND < bounds[0] < 0):
+            parts.give_up("multipleOf", part, "this engine cannot hold negative numbers to it")
+            continue
+        if "multipleOf" not in node and budget.affords(key, 0):
+            automaton, steps = multiples(step, bounds, whole=kind == "integer")
+            budget.spend_steps(key, steps)
+        if automaton and not automaton.moves:
+            raise Impossible("multipleOf", part.path, "no multiple is within the bounds")
+        if automaton and budget.affords(key, size := _STATE_SIZE * len(automaton.moves)):
+            budget.spend_once(key, size)
+            node["multipleOf"] = step
+        else:
+            parts.give_up("multipleOf", part, "a grammar for it would be too large")
+    return node
+
+
+def _is_multiple(value: float, step: float) -> bool:
+    return Fraction(repr(value)) % Fraction(repr(step)) == 0
+
+
+def _ranged(kind: str, parts: Parts, budget: Budget) -> Json:
     """Its bounds are inclusive, and it has both or none."""
     lowest = _bound(parts, "minimum", 1, kind == "integer")
     highest = _bound(parts, "maximum", -1, kind == "integer")
@@ -121,13 +112,14 @@ def choices(parts: Parts, types: list[str] | None, budget: Budget) -> Json | Non
         return None
     budget.spend(sum(len(values) + len(values) ** 2 // 2000 for values in lists))
     others = [set(map(identity, values)) for values in lists[1:]]
+    checker = cache(lambda: strings.checker(parts, budget))
     kept = {
         identity(value): value
         for value in lists[0]
         if all(identity(value) in other for other in others)
         and (types is None or type_of(value) in types)
-        and _is_within_limits(value, parts)
         and _can_be_written(value)
+        and (checker()(value) if isinstance(value, str) else _is_within_limits(value, parts))
     }
     if not kept:
         keyword = "const" if parts.mention(("const",)) else "enum"
@@ -148,11 +140,10 @@ def _is_within_limits(value: Any, parts: Parts) -> bool:
     kind = type_of(value)
     if kind in ("integer", "number"):
         lowest, highest = _bound(parts, "minimum", 1, False), _bound(parts, "maximum", -1, False)
+        if not all(_is_multiple(value, step) for step in parts.values("multipleOf")):
+            return False
         return (lowest is None or lowest <= value) and (highest is None or value <= highest)
-    for keyword in set(KEYWORDS.get(kind, ())) - {"minLength", "maxLength"}:
+    for keyword in KEYWORDS.get(kind, ()):
         for part in parts.having(keyword):
             parts.give_up(keyword, part, "it cannot stand beside `enum` or `const`")
-    lengths = parts.counts("Length") if kind == "string" else None
-    return not lengths or lengths.get("minLength", 0) <= len(value) <= lengths.get(
-        "maxLength", len(value)
-    )
+    return True

@@ -11,6 +11,7 @@ from functools import cached_property
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.sampling import Logprob
+from tokenway.engines.bad_words import banned_sequences
 from tokenway.engines.base import EngineRequest, Step
 from tokenway.engines.transformers.lark import Matchers
 from tokenway.engines.transformers.network import Network, SequenceState
@@ -48,7 +49,9 @@ class Generator:
     def steps(self, request: EngineRequest) -> Iterator[Step | None]:
         """Yields after every forward pass."""
         sampling, prompt, size = request.sampling, request.prompt, self._network.size
-        if max([*prompt, *sampling.stop_token_ids, *(sampling.logit_bias or ())]) >= size:
+        banned = banned_sequences(sampling.bad_words or (), self._model.encoder)
+        listed = (sampling.stop_token_ids, sampling.logit_bias, sampling.allowed_token_ids, *banned)
+        if max(max(ids) for ids in (prompt, *listed) if ids) >= size:
             raise InvalidRequest(f"This model's token ids end at {size - 1}.", "prompt")
         matcher = None if request.grammar is None else self._matchers.create(request.grammar)
 
@@ -60,7 +63,7 @@ class Generator:
             if self._context:
                 room = self._context - len(prompt)
                 sampling = replace(sampling, max_tokens=min(sampling.max_tokens or room, room))
-        sampler = Sampler(sampling, prompt, size, matcher)
+        sampler = Sampler(sampling, prompt, size, matcher, banned)
 
         state, count = SequenceState(request.adapter), sampling.prompt_logprobs
         prompt_logprobs: list[Logprob] = []

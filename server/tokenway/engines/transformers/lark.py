@@ -22,8 +22,6 @@ from tokenway.core.grammar import (
     not_spellable,
 )
 from tokenway.formats.model_format import ModelFormat
-from tokenway.schemas.lookup import as_object
-from tokenway.schemas.parts import Fault
 
 _ANY = "/(?s:.*)/"
 # Free whitespace lets a small model write nothing else until max_tokens.
@@ -34,17 +32,20 @@ def _banned(text: str) -> str:
     return f" & ~({_ANY} {json.dumps(text)} {_ANY})"
 
 
-def _check_counts(node: Any) -> None:
-    """llguidance counts properties only where all the declared ones are required."""
-    path = as_object(node).get("$comment")
-    if isinstance(path, str) and len(node["required"]) < len(node["properties"]):
-        keyword = "minProperties" if "minProperties" in node else "maxProperties"
-        fault = Fault(keyword, path, "this engine cannot count optional properties")
-        raise InvalidRequest(f"The schema cannot be enforced: {fault}.", "response_format")
-    if isinstance(node, dict) and not isinstance(node.get("enum"), list):
-        node = list(node.values())
-    for child in node if isinstance(node, list) else ():
-        _check_counts(child)
+def _with_key_patterns(node: Any) -> Any:
+    """llguidance has no `propertyNames`, but `patternProperties` says the same."""
+    if not isinstance(node, dict) or "enum" in node:
+        return list(map(_with_key_patterns, node)) if isinstance(node, list) else node
+    found = dict(node)
+    for keyword in node.keys() & {"anyOf", "items", "prefixItems", "additionalProperties"}:
+        found[keyword] = _with_key_patterns(node[keyword])
+    for keyword in node.keys() & {"properties", "$defs"}:
+        found[keyword] = {name: _with_key_patterns(own) for name, own in node[keyword].items()}
+    if keys := found.pop("propertyNames", None):
+        counted = f"^(?s:.){{{keys.get('minLength', 0)},{keys.get('maxLength', '')}}}$"
+        found["patternProperties"] = {keys.get("pattern", counted): found["additionalProperties"]}
+        found["additionalProperties"] = False
+    return found
 
 
 class _Tokens:
@@ -114,7 +115,7 @@ class _Writer:
             case Pattern(regex):
                 return f"/{regex}/"
             case JsonValue(schema):
-                _check_counts(schema)
+                schema = _with_key_patterns(schema)
                 return self._define(
                     "json", "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE})
                 )

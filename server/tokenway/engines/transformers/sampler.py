@@ -14,13 +14,26 @@ def score(logits: Any, token_ids: Sequence[int], count: int) -> list[Logprob]:
     rows = logits.float().log_softmax(-1).clamp(min=LOWEST_LOGPROB)
     values, ids = (column.tolist() for column in rows.topk(count))
     return [
-        Logprob(token, row[token].item(), tuple(zip(top_ids, top_values, strict=True)))
+        Logprob(
+            token,
+            row[token].item(),
+            tuple(zip(top_ids, top_values, strict=True)),
+            int((row >= row[token]).sum()),
+        )
         for token, row, top_ids, top_values in zip(token_ids, rows, ids, values, strict=True)
     ]
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], size: int, matcher: Any) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        size: int,
+        matcher: Any,
+        banned: Sequence[Sequence[int]] = (),
+    ) -> None:
+        """`banned` are the sequences whose last token may not follow the rest."""
         self._sampling = sampling
         self._matcher = matcher
         self._random = torch.Generator()
@@ -31,15 +44,20 @@ class Sampler:
         self._seen = torch.zeros(size, dtype=torch.bool)
         self._seen[list(prompt)] = True
         self._counts = torch.zeros(size)
+        self._banned = banned
+        self._output: list[int] = []
         self.generated = 0
 
     def pick(self, logits: Any) -> int:
         logits = self._adjust(logits.to("cpu", torch.float32, copy=True))
+        if not logits.isfinite().any():
+            raise GenerationFailed("The grammar and `bad_words` together leave no token.")
         token = int(logits.argmax()) if self._sampling.temperature < 1e-5 else self._draw(logits)
         if self._matcher and not self._matcher.consume_token(token):
             raise GenerationFailed("The grammar could not be followed.")
         self._seen[token] = True
         self._counts[token] += 1
+        self._output.append(token)
         self.generated += 1
         return token
 
@@ -52,6 +70,13 @@ class Sampler:
             logits = torch.where(self._seen, penalised, logits).nan_to_num()
         logits -= sampling.frequency_penalty * self._counts
         logits -= sampling.presence_penalty * (self._counts > 0)
+        if sampling.allowed_token_ids:
+            ids = list(sampling.allowed_token_ids)
+            kept = logits[ids]
+            logits.fill_(-torch.inf)[ids] = kept
+        for *start, last in self._banned:
+            if not start or self._output[-len(start) :] == start:
+                logits[last] = -torch.inf
         if self._matcher:
             allowed = torch.frombuffer(
                 bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8

@@ -108,8 +108,9 @@ def failure(status: Any, reply: Any) -> TokenwayError:
 
 
 def slim_logprob(fields: Json) -> Any:
-    """An `object_hook` that keeps only the number of a prompt's logprob entry."""
-    return fields["logprob"] if "logprob" in fields and "token_id" not in fields else fields
+    """An `object_hook` that keeps only the numbers of a prompt's logprob entry."""
+    is_entry = "logprob" in fields and "token_id" not in fields
+    return (fields["logprob"], fields.get("rank")) if is_entry else fields
 
 
 def _check_ids(ids: Iterable[Any], size: int) -> None:
@@ -168,6 +169,7 @@ def _prompt_logprobs(
     scores = PackedLogprobs()
     for id, row in zip(request.prompt[1:], rows, strict=True):
         _check_ids(ids := list(map(int, row)), size)
-        scores.append(to_logprob(id, zip(ids, row.values(), strict=True), count))
+        values = (logprob for logprob, _ in row.values())
+        scores.append(to_logprob(id, zip(ids, values, strict=True), count, row[str(id)][1]))
         row.clear()  # Freeing them all at once would hold the GIL.
     return scores

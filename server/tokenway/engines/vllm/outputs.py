@@ -51,7 +51,8 @@ class Inbox:
         if (count := self._sampling.logprobs) is not None and output.new_logprobs is not None:
             step.logprobs = _Logprobs(output.new_logprobs, count, step.logprobs)
         if (scores := output.new_prompt_logprobs_tensors) is not None:
-            step.prompt_logprobs = _Logprobs(scores, self._sampling.prompt_logprobs or 0)
+            count, ranks = self._sampling.prompt_logprobs or 0, scores.selected_token_ranks
+            step.prompt_logprobs = _Logprobs(scores, count, ranks=np.asarray(ranks))
         if output.prefill_stats is not None:
             step.cached_tokens = output.prefill_stats.num_cached_tokens
         if output.finish_reason is not None:
@@ -95,10 +96,11 @@ class _Logprobs(Sequence[Logprob]):
     Each row holds the token itself and then the likeliest ones.
     """
 
-    def __init__(self, table: Any, count: int, earlier: Any = None) -> None:
+    def __init__(self, table: Any, count: int, earlier: Any = None, ranks: Any = None) -> None:
         self._ids: Any = np.asarray(table.logprob_token_ids)
         self._values: Any = np.asarray(table.logprobs)
         self._count = count
+        self._ranks = ranks
         # The rows are as wide as any request of the batch has asked for.
         self._ids, self._values = self._ids[:, : count + 1], self._values[:, : count + 1]
         if earlier is not None:
@@ -110,7 +112,8 @@ class _Logprobs(Sequence[Logprob]):
 
     def __getitem__(self, place: Any) -> Any:
         ids, values = self._ids[place].tolist(), self._values[place].tolist()
-        return to_logprob(ids[0], zip(ids, values, strict=True), self._count)
+        rank = None if self._ranks is None else int(self._ranks[place])
+        return to_logprob(ids[0], zip(ids, values, strict=True), self._count, rank)
 
 
 class OutputLoop:

@@ -126,6 +126,8 @@ class PublicClient:
 
 def _logprobs(ids: Sequence[int], rows: Any, count: int) -> PackedLogprobs:
     return PackedLogprobs(
-        to_logprob(id, ((other, entry.logprob) for other, entry in row.items()), count)
+        to_logprob(
+            id, ((other, entry.logprob) for other, entry in row.items()), count, row[id].rank
+        )
         for id, row in zip(ids, rows, strict=True)
     )

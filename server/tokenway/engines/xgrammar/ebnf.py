@@ -8,10 +8,11 @@ millisecond; with others that mean the same, each step of the whole batch can ta
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 from tokenway.schemas import regex
+from tokenway.schemas.automata import Automaton
 from tokenway.tokens.vocabulary import Vocabulary
 
 _NUMBERED = re.compile(r"(\D{4,}?)\d.*", re.DOTALL)
@@ -88,6 +89,44 @@ class Rules:
                     f"{quote(start)} {regex.source(characters.without(seconds | starts))}"
                 )
         return either(options)
+
+    def without_controls(self, tree: regex.Regex) -> regex.Regex:
+        """Narrows the sets of characters that could spell a control string by themselves."""
+        match tree:
+            case regex.Characters() if self._can_spell(tree):
+                return tree.without(self.control_starts)
+            case regex.Repeat(regex.Characters() as item, fewest, None) if self._can_spell(item):
+                options: list[regex.Regex] = [rest := item.without(self.control_starts)]
+                for start in filter(item.__contains__, self.control_starts):
+                    safe = rest.without(
+                        stem[1] for stem in self._stems if stem[:-1].startswith(start)
+                    )
+                    if safe.ranges and start not in self._stems:
+                        options.append(regex.joined(regex.literal(start), safe))
+                return regex.Repeat(regex.Choice(tuple(options)), fewest, None)
+            case regex.Repeat(item, fewest, most):
+                return regex.Repeat(self.without_controls(item), fewest, most)
+            case regex.Sequence(items) | regex.Choice(items):
+                return type(tree)(tuple(map(self.without_controls, items)))
+        return tree
+
+    def _can_spell(self, characters: regex.Characters) -> bool:
+        return any(start in characters for start in self.control_starts) and (
+            any(all(c in characters for c in stem) for stem in self._stems)
+            and bool(characters.without(self.control_starts).ranges)
+        )
+
+    def automaton(
+        self, automaton: Automaton, write: Callable[[regex.Characters], str], end: str
+    ) -> str:
+        """A rule for each state."""
+        prefix = f"a{len(self._lines)}_"
+        for state, moves in enumerate(automaton.moves):
+            options = [f"{write(letter)} {prefix}{target}" for target, letter in moves.items()]
+            self.define_as(
+                f"{prefix}{state}", " | ".join(options + [end] * (state in automaton.ends))
+            )
+        return f"{prefix}0"
 
     def pattern(self, tree: regex.Regex) -> str:
         """Always from a tree, which writes `{0,1}`: in xgrammar 0.2.9, `0(ab+)?` matches `0b`."""

@@ -7,11 +7,13 @@ of limited length, and ignores some keywords with no more than a warning.
 import json
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 from tokenway.core.conversation import Json
 from tokenway.engines.xgrammar.ebnf import Rules, either, quote, times
-from tokenway.schemas import numbers, regex
+from tokenway.schemas import combining, numbers, regex, regex_syntax
+from tokenway.schemas.automata import Automaton
+from tokenway.schemas.multiples import multiples
 from tokenway.schemas.soundness import name_of
 
 _NEEDS_ESCAPE = '"\\' + "".join(map(chr, range(32)))
@@ -24,7 +26,7 @@ _ESCAPE = (
 )
 _INTEGER = "-?(?:0|[1-9][0-9]{0,63})"
 _NUMBER = _INTEGER + "(?:[.][0-9]+)?(?:[eE][+-]?[0-9]{1,2})?"
-_parse = lru_cache(1024)(partial(regex.parse, anchored=True))
+_parse = lru_cache(1024)(partial(regex_syntax.parse, anchored=True))
 _QUOTE = quote('"')
 
 
@@ -33,7 +35,7 @@ class JsonRules:
         self._rules = rules
         self._scopes: dict[int, str] = {}
         self._scope = ""
-        self._patterns: dict[str, str] = {}
+        self._patterns: dict[object, str] = {}
 
     def value(self, schema: Json) -> str:
         definitions = schema.get("$defs") or {}
@@ -93,6 +95,8 @@ class JsonRules:
             case "string":
                 return self._rules.define(f"{_QUOTE} {self._string(node)}")
             case "integer" | "number" as kind:
+                if "multipleOf" in node:
+                    return self._multiples(node)
                 if "minimum" not in node:
                     return self._regex(_INTEGER if kind == "integer" else _NUMBER)
                 bounds = (Decimal(repr(node[name])) for name in ("minimum", "maximum"))
@@ -115,9 +119,14 @@ class JsonRules:
         """What follows the opening quote."""
         rules, fewest = self._rules, node.get("minLength", 0)
         if pattern := node.get("pattern"):
-            if pattern not in self._patterns:
-                self._patterns[pattern] = self._pattern(regex.parse(pattern))
-            return self._patterns[pattern]
+            key = (pattern, fewest, node.get("maxLength"))
+            if key not in self._patterns:
+                self._patterns[key] = (
+                    self._pattern(regex_syntax.parse(pattern))
+                    if key[1:] == (0, None)
+                    else self._counted(*key)
+                )
+            return self._patterns[key]
         if "maxLength" in node:
             return rules.define(f"{rules.run(_UNESCAPED, fewest, node['maxLength'])} {_QUOTE}")
         if not fewest:
@@ -134,14 +143,41 @@ class JsonRules:
                 if (plain := allowed.without(escaped)).ranges:
                     return rules.define(f"{rules.run(plain, fewest, most)} {_QUOTE}")
 
-        def as_json(allowed: regex.Characters) -> regex.Regex:
-            plain = allowed.without(escaped)
-            usual = '"\\\n\t' + rules.control_starts if plain.ranges else escaped
-            options = [regex.literal(_escape(c)) for c in usual if c in allowed]
-            return regex.Choice((*[plain] * bool(plain.ranges), *options)) if options else plain
-
-        written = regex.restrict(tree, as_json) or tree
+        if isinstance(tree, regex.Sequence) and len(tree.items) > 1:
+            *start, last = tree.items
+            if isinstance(last, regex.Repeat) and (last.most or 0) > regex.LONGEST_UNROLLED:
+                written = regex.restrict(regex.joined(*start), self._as_json) or tree
+                return rules.define(f"{rules.pattern(written)} {self._pattern(last)}")
+        written = regex.restrict(tree, self._as_json) or tree
         return rules.pattern(regex.Sequence((written, regex.literal('"'))))
+
+    def _as_json(self, allowed: regex.Characters) -> regex.Regex:
+        starts = self._rules.control_starts
+        plain = allowed.without(_NEEDS_ESCAPE + starts)
+        usual = ('"\\\n\t' if plain.ranges else _NEEDS_ESCAPE) + starts
+        options = [regex.literal(_escape(c)) for c in usual if c in allowed]
+        return regex.Choice((*[plain] * bool(plain.ranges), *options)) if options else plain
+
+    def _counted(self, pattern: str, fewest: int, most: int | None) -> str:
+        def write(allowed: regex.Characters) -> str:
+            match self._as_json(allowed):
+                case regex.Choice(options):
+                    return either(" ".join(map(regex.source, _in_order(each))) for each in options)
+                case plain:
+                    return regex.source(plain)
+
+        automaton = cast(Automaton, combining.counted(pattern, fewest, most)[0])
+        return self._rules.automaton(automaton, write, _QUOTE)
+
+    def _multiples(self, node: Json) -> str:
+        bounds = (node["minimum"], node["maximum"]) if "minimum" in node else None
+        key = (node["type"], node["multipleOf"], bounds)
+        if key not in self._patterns:
+            automaton, _ = multiples(node["multipleOf"], bounds, whole=node["type"] == "integer")
+            self._patterns[key] = self._rules.automaton(
+                cast(Automaton, automaton), regex.source, '""'
+            )
+        return self._patterns[key]
 
     def _array(self, node: Json) -> str:
         head = [self._node(item) for item in node.get("prefixItems", ())]
@@ -183,21 +219,27 @@ class JsonRules:
         most = node["maxProperties"] - count if "maxProperties" in node else None
         options = [] if fewest else [self._space if count else '""']
         if node["additionalProperties"] is not False and most != 0 and fewest <= 1:
-            key, value = self._other_key(node["properties"]), node["additionalProperties"]
+            key, value = self._other_key(node), node["additionalProperties"]
             member = f'{_QUOTE} {key} ":" {self._space} {self._node(value)}'
             more = times(f"{self._comma} {member}", 0, most and most - 1)
             options.append(f"{self._comma if count else ''} {member} {more} {self._space}")
         return either(options) if options else None
 
-    def _other_key(self, names: Json) -> str:
+    def _other_key(self, node: Json) -> str:
         """One that starts as no declared name does, or that holds none of them."""
-        if not names:
+        if "propertyNames" in node:
+            return self._string(node["propertyNames"])
+        if not (names := node["properties"]):
             return self._rest_of_string
         first = self._rules.run(_UNESCAPED.without(name[0] for name in names if name), 1, 1)
         options = [f"{first} {self._rest_of_string}"]
         if "" not in names:
             options.append(f"{self._rules.text([*_NEEDS_ESCAPE, *names])} {_QUOTE}")
         return self._rules.define(either(options))
+
+
+def _in_order(tree: regex.Regex) -> tuple[regex.Regex, ...]:
+    return tree.items if isinstance(tree, regex.Sequence) else (tree,)
 
 
 def _escape(character: str) -> str:

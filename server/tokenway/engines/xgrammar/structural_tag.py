@@ -24,7 +24,7 @@ from tokenway.core.grammar import (
 )
 from tokenway.engines.xgrammar.ebnf import Rules, either, quote, times
 from tokenway.engines.xgrammar.ebnf_json import JsonRules
-from tokenway.schemas import regex
+from tokenway.schemas import regex, regex_syntax
 from tokenway.tokens.vocabulary import Vocabulary
 
 
@@ -60,9 +60,9 @@ class _Writer:
                     raise not_spellable(found[0])
                 return quote(text)
             case Pattern(source):
-                tree = regex.parse(source, anchored=True)
-                safe = regex.restrict(tree, lambda allowed: allowed.without(rules.control_starts))
-                return rules.pattern(safe or tree)
+                return rules.pattern(
+                    rules.without_controls(regex_syntax.parse(source, anchored=True))
+                )
             case JsonValue(schema):
                 return self._json.value(schema)
             case Thought(marker, without) if marker in vocabulary:

@@ -144,8 +144,8 @@ class HarmonyParser(ReasoningParser):
         return f"{END}{START}assistant" + (f"{CHANNEL}final{MESSAGE}" if self.answering else "")
 
     def grammar(self, constraint: Constraint) -> Grammar:
-        schema = constraint.schema
-        content = Without((END, START, CHANNEL)) if schema is None else JsonValue(schema)
+        bound = constraint.content
+        content = Without((END, START, CHANNEL)) if bound is None else bound
         if self.answering:
             return content
         json_type = Maybe(one_of(" <|constrain|>json", "<|constrain|>json", " json"))
@@ -158,7 +158,7 @@ class HarmonyParser(ReasoningParser):
             endings.append(series(header, json_type, MESSAGE, JsonValue(tool.parameters)))
         rest_of_message = series(Thought(END, (START, CHANNEL, *_ENDS)), f"{START}assistant")
         channels = [] if self._times_closed else ["analysis"]
-        if schema is None:  # A preamble is content, which a schema would forbid.
+        if bound is None:  # A preamble is content, which a schema would forbid.
             channels.append("commentary")
         messages = [series(f"{CHANNEL}{channel}{MESSAGE}", rest_of_message) for channel in channels]
         return series(

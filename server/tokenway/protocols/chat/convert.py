@@ -18,12 +18,7 @@ from tokenway.protocols.thinking import thinking_fields
 
 
 def to_task(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Task:
-    if body.top_logprobs and not body.logprobs:
-        raise InvalidRequest("`top_logprobs` needs `logprobs: true`.", "top_logprobs")
-    fields = body.task_fields(
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
+    fields = body.sampling_fields(adjustments)
     if body.thinking and body.thinking_token_budget is None:
         fields["thinking_budget"] = body.thinking.budget_tokens
     return Task(_conversation(body, model), n=body.n, rules=body.text_rules(), **fields)

@@ -10,7 +10,8 @@ from pydantic import (
     WrapValidator,
 )
 
-from tokenway.core.conversation import ResponseFormat, Tool
+from tokenway.core.adjustments import Adjustments
+from tokenway.core.conversation import Tool
 from tokenway.protocols.fields import (
     MOST_LOGPROBS,
     Body,
@@ -19,9 +20,9 @@ from tokenway.protocols.fields import (
     Effort,
     Items,
     Name,
-    PositiveCount,
+    ReplyLimit,
 )
-from tokenway.protocols.openai_fields import ChoiceFields, NamedSchema, PlainFormat
+from tokenway.protocols.openai_fields import ChoiceFields, PlainFormat, SchemaFormat
 
 
 class TextPart(BaseModel):
@@ -98,14 +99,6 @@ class NamedChoice(BaseModel):
     function: FunctionName
 
 
-class SchemaFormat(BaseModel):
-    type: Literal["json_schema"]
-    json_schema: NamedSchema
-
-    def response_format(self) -> ResponseFormat:
-        return self.json_schema.response_format()
-
-
 class Thinking(BaseModel):
     type: Literal["enabled", "disabled", "adaptive"]
     budget_tokens: Count | None = None
@@ -114,14 +107,13 @@ class Thinking(BaseModel):
 class ChatBody(ChoiceFields, ConversationBody):
     unsupported = {
         **Body.unsupported,
-        "echo": (False,),
-        "add_special_tokens": (False,),
         "reasoning": (),
     }
+    left_out = {**ConversationBody.left_out, "add_special_tokens": (False,)}
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
-    max_tokens: PositiveCount | None = None
-    max_completion_tokens: PositiveCount | None = None
+    max_tokens: ReplyLimit | None = None
+    max_completion_tokens: ReplyLimit | None = None
     """Wins over `max_tokens`."""
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
@@ -136,3 +128,19 @@ class ChatBody(ChoiceFields, ConversationBody):
     add_generation_prompt: bool | None = None
     """True by default, unless the final message is continued."""
     continue_final_message: bool = False
+
+    @property
+    def wants_logprobs(self) -> bool:
+        """`top_logprobs` alone asks for them too."""
+        return self.logprobs if "logprobs" in self.model_fields_set else self.top_logprobs > 0
+
+    def sampling_fields(self, adjustments: Adjustments) -> dict[str, Any]:
+        """The arguments for `Task` that say how to sample."""
+        if self.top_logprobs and not self.wants_logprobs:
+            adjustments.add("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
+        limit = self.max_completion_tokens or self.max_tokens or None
+        if limit is None and 0 in (self.max_completion_tokens, self.max_tokens):
+            adjustments.add("max_tokens", "A reply has at least one token.")
+        logprobs = self.top_logprobs if self.wants_logprobs else None
+        fields = self.task_fields(max_tokens=limit, logprobs=logprobs)
+        return self.with_vllm_fields(fields, adjustments)

@@ -1,12 +1,13 @@
 """Events to chunks, or to one reply."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import orjson
 
 from tokenway.core.conversation import Json
 from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, fold
 from tokenway.core.sampling import Logprob
+from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job
 from tokenway.protocols.chat.request import ChatBody
@@ -16,10 +17,13 @@ from tokenway.protocols.writer import ReplyContext
 from tokenway.tokens.vocabulary import Vocabulary
 
 
-def logprob_entries(vocabulary: Vocabulary, logprobs: Sequence[Logprob]) -> Iterable[Json]:
+def logprob_entries(
+    vocabulary: Vocabulary, logprobs: Sequence[Logprob], label: Callable[[int], str] | None = None
+) -> Iterable[Json]:
     def entry(token_id: int, logprob: float) -> Json:
         data = list(vocabulary.bytes_of(token_id))
-        return {"token": token_label(vocabulary, token_id), "logprob": logprob, "bytes": data}
+        token = label(token_id) if label else token_label(vocabulary, token_id)
+        return {"token": token, "logprob": logprob, "bytes": data}
 
     return as_array(
         logprobs,
@@ -51,12 +55,15 @@ class ChatWriter(ChoicesWriter[ChatBody]):
 
     def __init__(self, body: ChatBody, job: Job, context: ReplyContext) -> None:
         super().__init__(body, job, context)
-        self._per_token = body.logprobs or body.return_token_ids
+        self._per_token = body.wants_logprobs or body.return_token_ids
+        self.has_large_deltas = body.prompt_logprobs is not None
+        check_limit(len(job.echo) * job.n, context.limits, "max_reply_bytes", "echo")
         self._pieces: dict[tuple[int, type], list[bytes]] = {}
 
     def opening(self) -> bytes:
         # The OpenAI SDK needs the choices opened in order, and the role only once.
-        first, *others = (_choice(index, {"role": "assistant"}) for index in range(self.job.n))
+        start = {"role": "assistant"} | ({"content": self.job.echo} if self.job.echo else {})
+        first, *others = (_choice(index, start) for index in range(self.job.n))
         return self.chunk(first, **self._prompt_ids()) + b"".join(map(self.chunk, others))
 
     def write(self, delta: Delta) -> bytes:
@@ -69,6 +76,8 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             frames = b""
             for event in delta.events:
                 frames += self._frame(delta.index, event)
+        if delta.prompt_logprobs and not delta.index:
+            frames = self.long_chunk(_choice(0, {}), **self.prompt_scores(delta)) + frames
         if delta.finish:
             frames += self.chunk(_choice(delta.index, {}) | finish_fields(delta.finish))
         return frames
@@ -96,13 +105,14 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             "choices": LargeItems(map(self._whole_choice, choices)),
             "usage": self.usage(),
             **self._prompt_ids(),
+            **self.prompt_scores(choices[0]),
         }
 
     def _whole_choice(self, choice: Delta) -> Json:
-        answer = fold(choice.events)
+        answer, echo = fold(choice.events), self.job.echo
         message: Json = {
             "role": "assistant",
-            "content": answer.content,
+            "content": echo + (answer.content or "") if echo else answer.content,
             "reasoning_content": answer.reasoning,
             "reasoning": answer.reasoning,
         }
@@ -127,8 +137,9 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         fields: Json = (
             {"token_ids": as_array(delta.token_ids)} if self.body.return_token_ids else {}
         )
-        if self.body.logprobs:
-            fields["logprobs"] = {"content": logprob_entries(self.vocabulary, delta.logprobs)}
+        if self.body.wants_logprobs:
+            entries = logprob_entries(self.vocabulary, delta.logprobs, self.label)
+            fields["logprobs"] = {"content": entries}
         return fields
 
     def _prompt_ids(self) -> Json:

@@ -4,34 +4,34 @@ from pydantic import Field
 
 from tokenway.core.adjustments import Adjustments
 from tokenway.formats.model_format import ModelFormat
+from tokenway.parsers.constraint import AnswerFormat
 from tokenway.pipeline.task import RawPrompts, Task
 from tokenway.protocols.fields import (
     MOST_LOGPROBS,
-    Body,
-    Count,
     GenerationBody,
+    ReplyLimit,
     Texts,
     as_list,
 )
-from tokenway.protocols.openai_fields import ChoiceFields
+from tokenway.protocols.openai_fields import ChoiceFields, PlainFormat, SchemaFormat
 
 
 class CompletionBody(ChoiceFields, GenerationBody):
-    unsupported = {
-        **Body.unsupported,
-        "response_format": ({"type": "text"},),
-        "thinking_token_budget": (),
-        "tools": ([],),
-    }
+    left_out = {**GenerationBody.left_out, "thinking_token_budget": (-1,), "tools": ([],)}
 
     prompt: Texts
     """Control strings in a text are control tokens. Ids pass untouched."""
-    max_tokens: Count = 16
-    max_completion_tokens: Count | None = None
-    echo: bool = False
+    max_tokens: ReplyLimit = 16
+    max_completion_tokens: ReplyLimit | None = None
+    response_format: PlainFormat | SchemaFormat | None = Field(default=None, discriminator="type")
     logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)
     add_special_tokens: bool = True
     """Whether a text gets BOS, if the model uses one and the text has none."""
+
+    def answer_formats(self, adjustments: Adjustments) -> list[AnswerFormat]:
+        wanted = self.response_format.response_format() if self.response_format else None
+        own = [AnswerFormat.of(wanted)] if wanted else []
+        return super().answer_formats(adjustments) + own
 
 
 def to_task(body: CompletionBody, model: ModelFormat, adjustments: Adjustments) -> Task:
@@ -43,7 +43,6 @@ def to_task(body: CompletionBody, model: ModelFormat, adjustments: Adjustments) 
         logprobs=body.logprobs,
         prompt_logprobs=body.logprobs if scores_prompt else None,
     )
-    if scores_prompt:  # A scorer slices by position: unasked truncation would corrupt it silently.
-        fields["truncation"] = body.truncation or "disabled"
+    fields = body.with_vllm_fields(fields, adjustments)
     prompts = RawPrompts(as_list(body.prompt, "prompt"), body.add_special_tokens)
     return Task(prompts, n=body.n, rules=body.text_rules(), **fields)

@@ -15,8 +15,8 @@ from tokenway.pipeline.job import Job
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.sizes import TOKEN_BYTES
 from tokenway.protocols.completions.request import CompletionBody
-from tokenway.protocols.long_json import LargeItems, as_array, dumps_long
-from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
+from tokenway.protocols.long_json import LargeItems, as_array
+from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields
 from tokenway.protocols.writer import ReplyContext
 from tokenway.tokens.decoder import Decoder
 from tokenway.tokens.vocabulary import Vocabulary
@@ -41,10 +41,12 @@ def _prompt_offsets(vocabulary: Vocabulary, ids: Sequence[int], text: str) -> li
 class _Logprobs:
     """One choice's logprobs, with each token's place in the text."""
 
-    def __init__(self, vocabulary: Vocabulary, offset: int, *, keep_special: bool) -> None:
-        self._vocabulary = vocabulary
-        self._keep_special = keep_special
-        self._decoder = Decoder(vocabulary)
+    def __init__(self, writer: "CompletionWriter", offset: int) -> None:
+        self._vocabulary = writer.vocabulary
+        self._label = writer.label
+        self._count = writer.body.logprobs
+        self._keep_special = not writer.body.skip_special_tokens
+        self._decoder = Decoder(writer.vocabulary)
         self._offset = offset
 
     def columns(self, delta: Delta, prompt_ids: Sequence[int], offsets: list[int]) -> Json:
@@ -56,7 +58,7 @@ class _Logprobs:
 
         ids = chain(prompt_ids, (entry.token_id for entry in delta.logprobs))
         return {
-            "tokens": (token_label(self._vocabulary, id) for id in ids),
+            "tokens": map(self._label, ids),
             "text_offset": chain(offsets, list(map(self._advance, delta.logprobs))),
             "token_logprobs": (entry and entry.logprob for entry in entries()),
             "top_logprobs": map(self._alternatives, entries()),
@@ -70,8 +72,8 @@ class _Logprobs:
     def _alternatives(self, entry: Logprob | None) -> dict[str, float] | None:
         """As with OpenAI, the token itself is always among them."""
         top: dict[str, float] = {}
-        for id, logprob in (*entry.top, entry[:2]) if entry else ():
-            top.setdefault(token_label(self._vocabulary, id), logprob)
+        for id, logprob in (*entry.top[: self._count], entry[:2]) if entry else ():
+            top.setdefault(self._label(id), logprob)
         return top or None
 
 
@@ -84,7 +86,9 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         self._started: dict[int, _Logprobs] = {}
         self._pieces: dict[int, list[bytes]] = {}
         self._echoed: tuple[Prompt, str, list[int]] | None = None
-        self.has_large_deltas = body.echo or body.return_token_ids
+        self.has_large_deltas = (
+            body.echo or body.return_token_ids or body.prompt_logprobs is not None
+        )
         if self.has_large_deltas:
             self._check_size(context.limits)
 
@@ -108,9 +112,9 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         return b""
 
     def write(self, delta: Delta) -> bytes:
-        if delta.prompt_logprobs:
-            chunk = {**self.head, "choices": LargeItems([self._choice(delta)])}
-            return b"".join([b"data: ", dumps_long(chunk), b"\n\n"])
+        is_first = delta.index not in self._started
+        if delta.prompt_logprobs or (self.body.prompt_logprobs is not None and is_first):
+            return self.long_chunk(self._choice(delta))
         if not self._is_plain or delta.finish:
             return self.chunk(self._choice(delta))
         if not delta.events:
@@ -132,9 +136,8 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         is_first = delta.index not in self._started
         echo, offsets = self._echo(prompt) if is_first and body.echo else ("", [])
         if is_first:
-            self._started[delta.index] = _Logprobs(
-                self.vocabulary, len(echo), keep_special=not body.skip_special_tokens
-            )
+            self._started[delta.index] = _Logprobs(self, len(echo))
+            choice |= self.prompt_scores(delta)
             choice["text"] = echo + choice["text"]
             if body.return_token_ids:
                 choice["prompt_token_ids"] = as_array(prompt.ids)

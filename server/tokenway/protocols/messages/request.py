@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from tokenway.protocols.chat.request import Thinking
-from tokenway.protocols.fields import Body, ConversationBody, Effort, Items, Name, PositiveCount
+from tokenway.protocols.fields import Body, ConversationBody, Effort, Items, Name, ReplyLimit
 from tokenway.protocols.openai_fields import NamedSchema
 
 
@@ -132,7 +132,7 @@ class CountBody(ConversationBody):
 
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: str | Items[TextBlock] = []
-    max_tokens: PositiveCount | None = None
+    max_tokens: ReplyLimit | None = None
     stop_sequences: Items[str] = []
     tools: Items[ToolDefinition] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
@@ -143,4 +143,4 @@ class CountBody(ConversationBody):
 
 
 class MessagesBody(CountBody):
-    max_tokens: PositiveCount
+    max_tokens: ReplyLimit

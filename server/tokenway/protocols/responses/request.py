@@ -11,7 +11,7 @@ from tokenway.protocols.fields import (
     Entries,
     Items,
     Name,
-    PositiveCount,
+    ReplyLimit,
 )
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
 
@@ -171,7 +171,7 @@ class ResponsesBody(ConversationBody):
 
     input: str | Items[Item]
     instructions: str | None = None
-    max_output_tokens: PositiveCount | None = None
+    max_output_tokens: ReplyLimit | None = None
     tools: Items[AnyTool] = []
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True

@@ -15,10 +15,14 @@ KV_CACHE_TOKENS = 1 << 20  # Bookkeeping only; --num-gpu-blocks-override changes
 
 def check_as_the_gpu_sampler_does(params: SamplingParams) -> None:
     """Runs vLLM's own code for admitting a request. If that raises, the engine dies."""
-    if params.logit_bias or params.min_tokens:
+    if params.logit_bias or params.min_tokens or params.allowed_token_ids:
         from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
 
         LogitBiasState.add_request(MagicMock(), 0, params)
+    if params.bad_words_token_ids:
+        from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
+
+        BadWordsState.add_request(MagicMock(), 0, params)
 
 
 class BaseWorker(WorkerBase):

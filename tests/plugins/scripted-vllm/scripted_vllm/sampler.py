@@ -19,6 +19,9 @@ def sample(
     generator: torch.Generator,
 ) -> int:
     logits = logits.clone()
+    if params.allowed_token_ids:
+        kept = logits[params.allowed_token_ids]
+        logits.fill_(-torch.inf)[params.allowed_token_ids] = kept
     for token, bias in (params.logit_bias or {}).items():
         logits[token] += bias
     if len(output) < params.min_tokens:
@@ -30,6 +33,9 @@ def sample(
     logits[seen] *= torch.where(logits[seen] > 0, 1 / penalty, penalty)
     counts = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=len(logits))
     logits -= params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
+    for *start, last in params.bad_words_token_ids or ():
+        if not start or output[-len(start) :] == start:
+            logits[last] = -torch.inf
     if params.temperature == 0:
         return int(logits.argmax())
 

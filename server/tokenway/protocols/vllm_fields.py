@@ -1,0 +1,140 @@
+"""vLLM's own request fields, for chat and text completions."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+from pydantic_core import from_json
+
+from tokenway.core.adjustments import Adjustments
+from tokenway.core.errors import UnsupportedParameter
+from tokenway.parsers.constraint import AnswerFormat
+from tokenway.protocols.fields import MOST_LOGPROBS, Items, TokenId
+
+_LONGEST_SCHEMA_TEXT = 1 << 20
+
+
+def _from_text(schema: Any) -> Any:
+    """vLLM also takes a schema as a string, which the limits on a body's JSON have not seen."""
+    if not isinstance(schema, str):
+        return schema
+    if len(schema) > _LONGEST_SCHEMA_TEXT:
+        raise ValueError(f"as a string, a schema has at most {_LONGEST_SCHEMA_TEXT} characters")
+    return from_json(schema, allow_inf_nan=False) if schema else None
+
+
+Schema = Annotated[dict[str, Any] | None, BeforeValidator(_from_text)]
+
+
+class StructuredOutputs(BaseModel):
+    json_: Schema = Field(default=None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Items[str] | None = None
+    grammar: str | None = None
+    """In EBNF, as llama.cpp and xgrammar read it, or in Lark's syntax."""
+    structural_tag: Any = None
+    disable_any_whitespace: bool | None = None
+    whitespace_pattern: str | None = None
+
+    def formats(self, adjustments: Adjustments) -> list[AnswerFormat]:
+        field = "structured_outputs"
+        if self.structural_tag:
+            raise UnsupportedParameter(
+                "`structural_tag` is not supported. Use `tools` with `strict`, or a `grammar`.",
+                field,
+            )
+        for name in ("disable_any_whitespace", "whitespace_pattern"):
+            if getattr(self, name):
+                adjustments.add(f"{field}.{name}", f"`{name}` is not supported.")
+        return [
+            AnswerFormat(f"{field}.json", "json", self.json_),
+            AnswerFormat(
+                f"{field}.json_object", "json", {"type": "object"} if self.json_object else None
+            ),
+            AnswerFormat(f"{field}.regex", "regex", self.regex),
+            AnswerFormat(f"{field}.choice", "choice", self.choice),
+            AnswerFormat(f"{field}.grammar", "grammar", self.grammar),
+        ]
+
+
+_OTHER_SPELLINGS: dict[str, Literal["json", "regex", "choice", "grammar"]] = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "regex": "regex",
+    "grammar": "grammar",
+    "ebnf": "grammar",
+}
+"""Those of older vLLM releases, and of llama.cpp and SGLang."""
+
+
+class VllmFields(BaseModel):
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    json_schema: Schema = None
+    regex: str | None = None
+    grammar: str | None = None
+    ebnf: str | None = None
+    bad_words: Items[Annotated[str, Field(max_length=1024)]] | None = None
+    allowed_token_ids: Items[TokenId] | None = None
+    prompt_logprobs: int | None = Field(default=None, ge=-1)
+    echo: bool = False
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    """Cut a longer prompt to this many tokens; -1 is the room that the reply leaves."""
+    truncation_side: Literal["left", "right"] = "left"
+    return_tokens_as_token_ids: bool = False
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """`prompt_logprobs` as it is served. -1 asks for the whole vocabulary."""
+        count = self.prompt_logprobs
+        return count if count is None or 0 <= count <= MOST_LOGPROBS else MOST_LOGPROBS
+
+    def with_vllm_fields(self, fields: dict[str, Any], adjustments: Adjustments) -> dict[str, Any]:
+        """Adds to the arguments for `Task`."""
+        sampling = fields["sampling"]
+        if words := self._bad_words(adjustments):
+            sampling["bad_words"] = words
+        if self.allowed_token_ids:
+            sampling["allowed_token_ids"] = tuple(dict.fromkeys(self.allowed_token_ids))
+        if (count := self.prompt_alternatives) is not None:
+            if count != self.prompt_logprobs:
+                cause = f"A token has at most {MOST_LOGPROBS} alternatives."
+                adjustments.add("prompt_logprobs", cause)
+            sampling["prompt_logprobs"] = max(count, sampling.get("prompt_logprobs", 0))
+        if "prompt_logprobs" in sampling:
+            # A scorer slices by position: unasked truncation would corrupt it silently.
+            fields["truncation"] = fields["truncation"] or "disabled"
+        return fields | {
+            "answer_format": self._answer_format(adjustments),
+            "echo": self.echo,
+            "most_prompt_tokens": self.truncate_prompt_tokens,
+            "cut_side": self.truncation_side,
+        }
+
+    def _bad_words(self, adjustments: Adjustments) -> tuple[str, ...]:
+        words = [word.lstrip() for word in self.bad_words or ()]
+        if not all(words):
+            adjustments.add("bad_words", "A word of whitespace alone cannot be ruled out.")
+        return tuple(dict.fromkeys(filter(None, words)))
+
+    def answer_formats(self, adjustments: Adjustments) -> list[AnswerFormat]:
+        """Each field that could bind the answer, set or not. The first that is set wins."""
+        formats = self.structured_outputs.formats(adjustments) if self.structured_outputs else []
+        return formats + [
+            AnswerFormat(name, kind, value)
+            for name, kind in _OTHER_SPELLINGS.items()
+            if (value := getattr(self, name)) is not None
+        ]
+
+    def _answer_format(self, adjustments: Adjustments) -> AnswerFormat | None:
+        given = [f for f in self.answer_formats(adjustments) if f.value not in (None, "", [])]
+        for other in given[1:]:
+            if (other.kind, other.value) != (given[0].kind, given[0].value):
+                adjustments.add(other.field, f"`{given[0].field}` already binds the answer.")
+        return given[0] if given else None

@@ -1,0 +1,206 @@
+"""Reply limits, the ends of each range, and vLLM's own fields."""
+
+import json
+
+import pytest
+
+from tests.support import models
+from tests.support.gateway import events_of
+from tests.support.requests import THINK, assistant, schema_format, user
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+SAID = {CHAT: {"messages": [user("Hi")]}, COMPLETIONS: {"prompt": "One, two, three"}}
+LIMITS = [
+    (CHAT, SAID[CHAT], "max_completion_tokens"),
+    (COMPLETIONS, SAID[COMPLETIONS], "max_tokens"),
+    ("/v1/messages", SAID[CHAT], "max_tokens"),
+    ("/v1/responses", {"input": "Hi"}, "max_output_tokens"),
+]
+
+
+def adjusted(response):
+    assert response.status_code == 200, response.text
+    return response.headers.get("x-tokenway-adjusted")
+
+
+@pytest.mark.parametrize("truncation", ["disabled", "auto"])
+@pytest.mark.parametrize(
+    ("limit", "header"), [(2**40, "max_tokens"), (599, "max_tokens"), (-1, None)]
+)
+@pytest.mark.parametrize(("path", "body", "field"), LIMITS)
+def test_a_reply_gets_the_room_that_there_is(gateway, path, body, field, limit, header, truncation):
+    client = gateway("qwen", max_model_len=600)
+    if (path, limit, truncation) == (COMPLETIONS, 599, "auto"):
+        limit = 600  # A raw prompt can be truncated to one token.
+    assert adjusted(client.post(path, **body, **{field: limit}, truncation=truncation)) == header
+    (request,) = client.engine.requests
+    assert len(request.prompt) > 4
+    assert request.sampling.max_tokens == 600 - len(request.prompt)
+
+
+@pytest.mark.parametrize(("path", "body", "field"), LIMITS)
+def test_a_strict_model_refuses_a_limit_over_the_room(gateway, path, body, field):
+    client = gateway("qwen", max_model_len=50, strict=True)
+    assert client.post(path, **body, **{field: 50}).status_code == 400
+
+
+def test_only_a_prompt_that_fills_the_context_is_an_overflow(gateway):
+    client = gateway("qwen", max_model_len=600)
+    assert adjusted(client.post(COMPLETIONS, prompt=[100] * 599, max_tokens=9)) == "max_tokens"
+    error = client.post(COMPLETIONS, prompt=[100] * 600, max_tokens=9).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+
+
+def test_truncation_leaves_a_quarter_for_a_limit_that_it_cannot_make_room_for(gateway):
+    client = gateway("qwen", max_model_len=600)
+    client.chat(messages=[user("word " * 900)], max_tokens=32_000, truncation="middle")
+    assert client.engine.requests[0].sampling.max_tokens == 150
+
+
+@pytest.mark.parametrize(
+    ("fields", "sampling", "header"),
+    [
+        ({"top_p": 0, "temperature": 2}, {"top_p": 0, "temperature": 2}, None),
+        ({"top_logprobs": 2}, {"logprobs": 2}, None),
+        ({"top_logprobs": 2, "logprobs": False}, {"logprobs": None}, "top_logprobs"),
+        ({"max_tokens": 0}, {"min_tokens": 0}, "max_tokens"),
+        ({"max_tokens": 2, "min_tokens": 3}, {"min_tokens": 2}, "min_tokens"),
+        (
+            dict.fromkeys(("n", "stop", "seed", "logprobs", "audio", "bad_words")),
+            {"seed": None},
+            None,
+        ),
+        ({"thinking_token_budget": -1, "verbosity": "medium", "modalities": ["text"]}, {}, None),
+        ({"verbosity": "low", "use_beam_search": True}, {}, "use_beam_search,verbosity"),
+        ({"replay": "append_only"}, {}, "replay"),
+        ({"bad_words": [" a b", "a b", "\n"]}, {"bad_words": ("a b",)}, "bad_words"),
+        ({"allowed_token_ids": [7, 7, 9]}, {"allowed_token_ids": (7, 9)}, None),
+        (
+            {"allowed_token_ids": [7], "guided_regex": "a"},
+            {"allowed_token_ids": None},
+            "allowed_token_ids",
+        ),
+        ({"prompt_logprobs": -1}, {"prompt_logprobs": 20}, "prompt_logprobs"),
+        ({"guided_choice": ["a"], "guided_regex": "b"}, {}, "guided_choice"),
+        ({"guided_regex": "a", **schema_format({})}, {}, "response_format"),
+    ],
+)
+def test_a_value_is_served_or_adjusted(gateway, fields, sampling, header):
+    client = gateway("qwen")
+    assert adjusted(client.try_chat(**fields)) == header
+    (request,) = client.engine.requests
+    assert {name: getattr(request.sampling, name) for name in sampling} == sampling
+    assert request.sampling.max_tokens
+    assert gateway("qwen", strict=True).try_chat(**fields).status_code == (400 if header else 200)
+
+
+def test_a_protocol_without_a_field_of_vllms_says_that_it_left_it_out(gateway):
+    response = gateway("qwen").post("/v1/responses", input="Hi", bad_words=["a"])
+    assert adjusted(response) == "bad_words"
+    response = gateway("qwen").post(COMPLETIONS, prompt="a", suffix="b", best_of=3)
+    assert adjusted(response) == "best_of,suffix"
+
+
+@pytest.mark.parametrize("path", SAID)
+@pytest.mark.parametrize(
+    ("kind", "value", "others"),
+    [
+        ("json", {"type": "null"}, ["guided_json", "json_schema"]),
+        ("json", json.dumps({"type": "null"}), ["guided_json"]),
+        ("regex", "a+", ["guided_regex", "regex"]),
+        ("choice", ["a", "b"], ["guided_choice"]),
+        ("grammar", 'root ::= "a"', ["guided_grammar", "grammar", "ebnf"]),
+        ("json_object", True, []),
+    ],
+)
+def test_every_spelling_gives_the_same_grammar_and_leaves_the_prompt(
+    gateway, path, kind, value, others
+):
+    client = gateway("v32")
+    for fields in [{}, {"structured_outputs": {kind: value}}, *({name: value} for name in others)]:
+        assert adjusted(client.post(path, **SAID[path], **fields)) is None
+    free, first, *rest = client.engine.requests
+    assert (free.grammar, first.prompt) == (None, free.prompt)
+    assert first.grammar is not None
+    assert [request.grammar for request in rest] == [first.grammar] * len(others)
+
+
+def test_allowed_ids_bind_after_a_thought_that_the_prompt_opened(gateway):
+    client, allowed = gateway("v32", "Hm.</think>Maybe", "Yes"), models.encode("v32", "Yes")
+    message = client.chat(allowed_token_ids=allowed, **THINK)["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("Hm.", "Yes")
+    thought, answer = client.engine.requests
+    assert (thought.sampling.allowed_token_ids, answer.sampling.allowed_token_ids) == (
+        None,
+        (*allowed,),
+    )
+    assert answer.prompt.tolist() == [*thought.prompt, *models.encode("v32", "Hm.</think>")]
+
+
+def test_lists_that_leave_no_token_are_refused(gateway):
+    client, yes = gateway("qwen"), models.encode("qwen", "Yes")
+    for fields in (
+        {"allowed_token_ids": yes, "bad_words": ["Yes"]},
+        {"allowed_token_ids": [*models.model("qwen").stop_ids], "min_tokens": 1},
+        {"allowed_token_ids": [10**6]},
+    ):
+        assert client.try_chat(**fields).json()["error"]["param"] == "allowed_token_ids"
+
+
+@pytest.mark.parametrize(
+    ("path", "more"), [(CHAT, {}), (CHAT, {"thinking_token_budget": 0, **THINK}), (COMPLETIONS, {})]
+)
+def test_prompt_logprobs_have_vllms_shape_buffered_and_streamed(gateway, path, more):
+    client, body = gateway("v32"), {**SAID[path], **more, "prompt_logprobs": 2}
+    reply = client.ok(path, **body)
+    first = next(
+        e for e in events_of(client.post(path, **body, stream=True)) if "prompt_logprobs" in str(e)
+    )
+    rows, streamed = (
+        (r if path == CHAT else r["choices"][0])["prompt_logprobs"] for r in (reply, first)
+    )
+    prompt = client.engine.requests[0].prompt[: reply["usage"]["prompt_tokens"]]
+    assert (rows, rows[0]) == (streamed, None)
+    assert [[*row] for row in rows[1:]] == [[str(id), str(id + 1)] for id in prompt[1:]]
+    text = models.model("v32").vocabulary.decode(prompt[1:2])
+    assert rows[1][str(prompt[1])] == {
+        "logprob": -prompt[1] / 1000,
+        "rank": 1,
+        "decoded_token": text,
+    }
+
+
+def test_echo_puts_the_assistants_last_message_before_the_content(gateway):
+    client = gateway("llama", " two")
+    body = {"messages": [user("Count"), assistant("One,")], "continue_final_message": True}
+    assert client.chat(**body, echo=True)["choices"][0]["message"]["content"] == "One, two"
+    deltas = [
+        choice["delta"] for chunk in client.chunks(**body, echo=True) for choice in chunk["choices"]
+    ]
+    assert "".join(delta.get("content", "") for delta in deltas) == "One, two"
+    assert "Hi" not in client.chat(echo=True)["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize("path", SAID)
+def test_a_prompt_is_cut_to_so_many_tokens_and_keeps_its_bos(gateway, path):
+    client = gateway("llama", max_model_len=600)
+    for fields in ({"truncate_prompt_tokens": 9000}, {}, {"truncation_side": "right"}):
+        response = client.post(path, **SAID[path], **{"truncate_prompt_tokens": 3, **fields})
+    whole, left, right = (request.prompt.tolist() for request in client.engine.requests)
+    assert (left, right) == ([models.model("llama").bos.value, *whole[-2:]], whole[:3])
+    assert response.headers["x-tokenway-truncated-tokens"] == str(len(whole) - 3)
+
+
+def test_minus_one_cuts_a_prompt_to_the_room_that_the_reply_leaves(gateway):
+    client = gateway("llama", max_model_len=600)
+    client.ok(COMPLETIONS, prompt=[100] * 900, truncate_prompt_tokens=-1, max_tokens=20)
+    assert len(client.engine.requests[0].prompt) == 580
+
+
+def test_tokens_can_be_named_by_their_ids(gateway):
+    client, wanted = gateway("qwen", "Yes"), {"logprobs": 1, "return_tokens_as_token_ids": True}
+    label = f"token_id:{models.encode('qwen', 'Yes')[0]}"
+    assert client.chat(**wanted)["choices"][0]["logprobs"]["content"][0]["token"] == label
+    assert (
+        client.ok(COMPLETIONS, prompt="a", **wanted)["choices"][0]["logprobs"]["tokens"][0] == label
+    )
