@@ -63,7 +63,10 @@ def show(client, *sources):
     return client.try_chat(messages=[user([image(source) for source in sources])])
 
 
-def showing(*urls):
+def showing(*sources):
+    urls = (
+        s if isinstance(s, str) else f"data:;base64,{base64.b64encode(s).decode()}" for s in sources
+    )
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     return {"role": "user", "content": parts}
 

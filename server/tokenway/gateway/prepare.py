@@ -75,6 +75,7 @@ def prepare(
         notes["model"] = served.name
     adjustments = Adjustments(strict=served.pipeline.settings.strict)
     note_mended(raw, protocol.schema, adjustments)
+    body.note_left_out(raw, adjustments)
     task = protocol.to_task(body, served.pipeline.model, adjustments)
     if isinstance(task, Task) and isinstance(task.source, Conversation):
         defaults = served.template_defaults

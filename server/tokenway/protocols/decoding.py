@@ -20,7 +20,8 @@ _SLICE = 1 << 20
 _CONTAINERS = (dict, list)
 _LIST_LIMITS = {
     **dict.fromkeys(("messages", "input"), "max_messages"),
-    **dict.fromkeys(("logit_bias", "stop_token_ids"), "max_listed_ids"),
+    **dict.fromkeys(("logit_bias", "stop_token_ids", "allowed_token_ids"), "max_listed_ids"),
+    "bad_words": "max_bad_words",
     **dict.fromkeys(("tools", "functions"), "max_tools"),
 }
 _HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"

@@ -25,12 +25,7 @@ class _Choice(NamedTuple):
 
 
 def to_task(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Task:
-    if body.top_logprobs and not body.logprobs:
-        adjustments.add("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
-    fields = body.task_fields(
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
+    fields = body.sampling_fields(adjustments)
     return Task(
         _conversation(body, model, adjustments), n=body.n, rules=body.text_rules(), **fields
     )

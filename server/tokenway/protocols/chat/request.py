@@ -11,16 +11,17 @@ from pydantic import (
     WrapValidator,
 )
 
-from tokenway.core.conversation import ResponseFormat, Tool
+from tokenway.core.adjustments import Adjustments
+from tokenway.core.conversation import Tool
 from tokenway.protocols.chat.history import ChatMessage
 from tokenway.protocols.fields import (
     MOST_LOGPROBS,
     Body,
     Items,
     Name,
-    PositiveCount,
+    ReplyLimit,
 )
-from tokenway.protocols.openai_fields import ChoiceFields, NamedSchema, PlainFormat
+from tokenway.protocols.openai_fields import ChoiceFields, PlainFormat, SchemaFormat
 from tokenway.protocols.thinking import ThinkingBody
 from tokenway.protocols.unions import Foreign, by_type
 
@@ -87,27 +88,18 @@ class AllowedChoice(BaseModel):
     allowed_tools: AllowedTools
 
 
-class SchemaFormat(BaseModel):
-    type: Literal["json_schema"]
-    json_schema: NamedSchema
-
-    def response_format(self) -> ResponseFormat:
-        return self.json_schema.response_format()
-
-
 _LEGACY = {"functions", "function_call"}
 
 
 class ChatBody(ChoiceFields, ThinkingBody):
     unsupported = {
         **{name: Body.unsupported[name] for name in Body.unsupported.keys() - _LEGACY},
-        "echo": (False,),
-        "add_special_tokens": (False,),
     }
+    left_out = {**ThinkingBody.left_out, "add_special_tokens": (False,)}
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
-    max_tokens: PositiveCount | None = None
-    max_completion_tokens: PositiveCount | None = None
+    max_tokens: ReplyLimit | None = None
+    max_completion_tokens: ReplyLimit | None = None
     """Wins over `max_tokens`."""
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
@@ -127,3 +119,19 @@ class ChatBody(ChoiceFields, ThinkingBody):
     @property
     def wants_function_call(self) -> bool:
         return bool(self.functions) and not self.tools
+
+    @property
+    def wants_logprobs(self) -> bool:
+        """`top_logprobs` alone asks for them too."""
+        return self.logprobs if "logprobs" in self.model_fields_set else self.top_logprobs > 0
+
+    def sampling_fields(self, adjustments: Adjustments) -> dict[str, Any]:
+        """The arguments for `Task` that say how to sample."""
+        if self.top_logprobs and not self.wants_logprobs:
+            adjustments.add("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
+        limit = self.max_completion_tokens or self.max_tokens or None
+        if limit is None and 0 in (self.max_completion_tokens, self.max_tokens):
+            adjustments.add("max_tokens", "A reply has at least one token.")
+        logprobs = self.top_logprobs if self.wants_logprobs else None
+        fields = self.task_fields(max_tokens=limit, logprobs=logprobs)
+        return self.with_vllm_fields(fields, adjustments)

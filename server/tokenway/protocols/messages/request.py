@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from tokenway.protocols.fields import Body, Effort, Items, PositiveCount
+from tokenway.protocols.fields import Body, Effort, Items, ReplyLimit
 from tokenway.protocols.messages.blocks import AnyBlock, TextBlock, ToolDefinition
 from tokenway.protocols.openai_fields import NamedSchema
 from tokenway.protocols.thinking import ThinkingBody
@@ -65,7 +65,7 @@ class CountBody(ThinkingBody):
 
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: str | Items[TextBlock] = []
-    max_tokens: PositiveCount | None = None
+    max_tokens: ReplyLimit | None = None
     stop_sequences: Items[str] = []
     tools: Items[ToolDefinition] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
@@ -77,4 +77,4 @@ class CountBody(ThinkingBody):
 
 
 class MessagesBody(CountBody):
-    max_tokens: PositiveCount
+    max_tokens: ReplyLimit
