@@ -73,7 +73,8 @@ def showing(*sources):
 
 def seen(client, *messages):
     """The images that reach the engine, and the notes in place of others."""
-    assert client.try_chat(messages=messages).headers["x-tokenway-adjusted"] == "messages"
+    response = client.try_chat(messages=messages)
+    assert response.headers.get("x-tokenway-adjusted") == "messages", response.text
     request = client.engine.requests[-1]
     prompt = client.engine.model.vocabulary.decode(request.prompt)
     return len(request.images), prompt.count("[Left out: an image.")
@@ -285,9 +286,9 @@ def test_a_bad_image_that_is_in_the_history_becomes_a_note(client):
     assert seen(client, bad | {"role": "tool", "tool_call_id": "a"})[1] == 2
 
 
-def test_the_oldest_images_over_the_limit_become_notes(client):
-    turns = [showing(RED)] * (client.engine.settings.max_images + 3)
-    assert seen(client, *turns) == (client.engine.settings.max_images, 3)
+def test_the_oldest_images_over_the_limit_become_notes(gateway):
+    client = gateway(vision.folder(), max_images=2)
+    assert seen(client, *[showing(RED)] * 5) == (2, 3)
 
 
 def test_the_pixels_of_a_whole_request_are_limited(gateway):
