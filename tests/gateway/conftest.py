@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 
 import pytest
@@ -5,6 +6,8 @@ import pytest
 from tests.support.deployment import Deployment, model_entry
 from tests.support.gateway import NAME
 from tests.support.replica import FakeReplica
+from tests.support.valkey import ValkeyServer
+from tokenway.gateway.store.choose import create_store
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +47,42 @@ def team(shared_replica, tmp_path_factory):
     environment = {"TEAM_KEY": "sk-secret-in-a-variable\n"}
     with Deployment(folder / "team.yaml", config, environment=environment) as deployment:
         yield deployment.wait()
+
+
+@pytest.fixture(scope="module")
+def shared_valkey():
+    with ValkeyServer() as server:
+        yield server.start()
+
+
+@pytest.fixture
+def valkey(shared_valkey):
+    shared_valkey.client.flushall()
+    return shared_valkey
+
+
+@pytest.fixture(params=["sqlite", pytest.param("valkey", marks=pytest.mark.deploy)])
+def url(request, tmp_path):
+    if request.param == "valkey":
+        return request.getfixturevalue("valkey").url
+    return f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture
+def connect(run):
+    stores = []
+
+    def connect(url):
+        stores.append(store := create_store(url))
+        run(store.open())
+        return store
+
+    yield connect
+    for store in stores:
+        run(store.close())

@@ -6,52 +6,13 @@ from contextlib import closing
 import pytest
 
 from tests.support.gateway import wait_for
-from tests.support.valkey import PASSWORD, ValkeyServer
+from tests.support.valkey import PASSWORD
 from tokenway.core import metrics
 from tokenway.core.errors import SetupError, StoreFailed
 from tokenway.gateway.store.base import END_OF_TIME, HOUR, VERSION, Change, Increment, Totals
 from tokenway.gateway.store.choose import create_store
 
 PAIR = ("web", "coder")
-
-
-@pytest.fixture(scope="module")
-def shared_valkey():
-    with ValkeyServer() as server:
-        yield server.start()
-
-
-@pytest.fixture
-def valkey(shared_valkey):
-    shared_valkey.client.flushall()
-    return shared_valkey
-
-
-@pytest.fixture(params=["sqlite", pytest.param("valkey", marks=pytest.mark.deploy)])
-def url(request, tmp_path):
-    if request.param == "valkey":
-        return request.getfixturevalue("valkey").url
-    return f"sqlite:///{tmp_path}/store.db"
-
-
-@pytest.fixture
-def run():
-    with asyncio.Runner() as runner:
-        yield runner.run
-
-
-@pytest.fixture
-def connect(run):
-    stores = []
-
-    def connect(url):
-        stores.append(store := create_store(url))
-        run(store.open())
-        return store
-
-    yield connect
-    for store in stores:
-        run(store.close())
 
 
 async def together(calls):

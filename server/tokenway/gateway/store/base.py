@@ -5,6 +5,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
 from tokenway.core.errors import SetupError
+from tokenway.gateway.store.records import Records
 
 VERSION = 1
 HOUR = 3600
@@ -57,6 +58,7 @@ class Store(ABC):
     kind: str
     is_shared: bool
     """Whether other processes may write to it."""
+    records: Records
 
     @abstractmethod
     async def open(self) -> None:

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +21,7 @@ from tokenway.gateway.store.base import (
     apply,
     check_version,
 )
+from tokenway.gateway.store.sqlite_records import SqliteRecords, create_record_tables
 
 T = TypeVar("T")
 
@@ -44,14 +46,21 @@ class SqliteStore(Store):
         self.is_shared = path is not None
         # A lock that another process holds, or a slow disk, must not hold up the event loop.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="store")
+        self.records: SqliteRecords = SqliteRecords(
+            lambda work, *arguments: self._run(lambda: work(self._database, *arguments))
+        )
 
     async def open(self) -> None:
         try:
             await asyncio.get_running_loop().run_in_executor(self._thread, self._open)
         except sqlite3.Error as error:
             raise SetupError(f"Cannot use {self._path} as the store: {error}.") from None
+        self.records.start_sweeping()
 
     def _open(self) -> None:
+        if self._path:  # It will hold users' text. If it cannot be made, SQLite says why.
+            with suppress(OSError):
+                self._path.touch(0o600, exist_ok=False)
         self._database = sqlite3.connect(
             self._path or ":memory:", _BUSY_SECONDS, isolation_level=None
         )
@@ -81,8 +90,10 @@ class SqliteStore(Store):
         if run("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise SetupError(f"{self._path} is another program's database.")
         check_version(run("PRAGMA user_version").fetchone()[0], str(self._path))
+        create_record_tables(self._database)
 
     async def close(self) -> None:
+        self.records.stop_sweeping()
         if hasattr(self, "_database"):
             await asyncio.get_running_loop().run_in_executor(self._thread, self._database.close)
         self._thread.shutdown()

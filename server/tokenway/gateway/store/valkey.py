@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any
@@ -23,6 +23,7 @@ from tokenway.gateway.store.base import (
     UsageRows,
     check_version,
 )
+from tokenway.gateway.store.valkey_records import ValkeyRecords
 
 _SECONDS = 1
 """How long requests wait for a server that has stopped answering, before they go on without it."""
@@ -55,6 +56,7 @@ class ValkeyStore(Store):
         source = files("tokenway.gateway.store").joinpath("valkey.lua").read_text()
         self._script = self._client.register_script(source)
         self._writer, self._number = secrets.token_hex(8), 0
+        self.records = ValkeyRecords(self._client, self._result)
 
     async def open(self) -> None:
         await self._call("count", [])
@@ -63,15 +65,19 @@ class ValkeyStore(Store):
         await self._client.aclose()
 
     async def _call(self, operation: str, argument: Any) -> Any:
+        return await self._result(self._script(args=[VERSION, operation, json.dumps(argument)]))
+
+    async def _result(self, call: Awaitable[Any]) -> Any:
         try:
-            version, *result = await self._script(args=[VERSION, operation, json.dumps(argument)])
+            version, *result = await call
         except (AuthenticationError, NoPermissionError):
             raise SetupError("Valkey refuses the user or the password of --store.") from None
         except (ValkeyError, OSError) as error:
             if "DB index is out of range" in str(error):
                 raise SetupError("Valkey has no database of the number in --store.") from None
             raise StoreFailed(f"The store failed: {str(error) or type(error).__name__}") from None
-        check_version(version, "The store in Valkey")
+        found = version.decode() if isinstance(version, bytes) else version
+        check_version(found, "The store in Valkey")
         return result[0]
 
     async def count(self, changes: Sequence[Change]) -> list[Counted]:
