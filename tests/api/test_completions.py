@@ -329,3 +329,12 @@ def test_bad_input_is_refused_by_name(gateway, body, param, stream):
     assert response.status_code == 400
     assert response.json()["error"]["param"].partition("[")[0] == param
     assert not client.engine.requests
+
+
+@pytest.mark.parametrize("prompt", ["Hi", [5, 6, 7], ["One", "Two"]])
+def test_the_render_route_gives_the_ids_that_the_engine_gets(gateway, prompt):
+    client = gateway("llama")
+    client.ok("/v1/completions", prompt=prompt)
+    reply = client.ok("/v1/completions/render", prompt=prompt)
+    ids = [each["token_ids"] for each in reply.get("data", [reply])]
+    assert ids == [list(request.prompt) for request in client.engine.requests]

@@ -12,8 +12,11 @@ POSTS = [
     "/v1/chat/completions",
     "/v1/chat/completions/render",
     "/v1/completions",
+    "/v1/completions/render",
     "/v1/responses",
+    "/v1/responses/render",
     "/v1/messages",
+    "/v1/messages/render",
     "/v1/messages/count_tokens",
     "/tokenize",
     "/detokenize",
@@ -39,6 +42,7 @@ def test_every_body_is_described(client):
     [
         *(("POST", path, mode) for path in POSTS for mode in GenerationMode),
         ("GET", "/v1/models/{id}", GenerationMode.POSITIVE),
+        ("GET", "/v1/responses/{id}/input_items", GenerationMode.NEGATIVE),
         *(("GET", "/v1/usage", mode) for mode in GenerationMode),
     ],
 )

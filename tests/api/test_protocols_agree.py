@@ -104,8 +104,13 @@ def check_agreement(client, messages, effort=None):
     rendered = client.render(**chat)
     count = client.ok("/v1/messages/count_tokens", **as_messages(messages), **thinking, **common)
     client.chat(**chat)
-    client.ok("/v1/responses", **as_responses(messages), reasoning={"effort": effort}, **common)
-    client.ok("/v1/messages", **as_messages(messages), **thinking, **common)
+    others = {
+        "/v1/responses": {**as_responses(messages), "reasoning": {"effort": effort}, **common},
+        "/v1/messages": {**as_messages(messages), **thinking, **common},
+    }
+    for path, body in others.items():
+        assert client.ok(f"{path}/render", **body)["token_ids"] == rendered["token_ids"]
+        client.ok(path, **body)
     requests = client.engine.requests[-3:]
     assert [list(request.prompt) for request in requests] == [rendered["token_ids"]] * 3
     assert [request.sampling.seed for request in requests] == [5] * 3

@@ -5,96 +5,27 @@ from itertools import groupby
 
 import openai
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
 from tests.support import models
 from tests.support.gateway import NAME, events_of, wait_for
 from tests.support.requests import WEATHER, dsml, hermes, user
+from tests.support.responses import (
+    CITY,
+    FILES,
+    GRAMMAR,
+    PATCH,
+    PATH,
+    THINK,
+    TOOL,
+    folded,
+    prompt,
+    refusal,
+    respond,
+    stream,
+    text_of,
+)
 from tokenway.core.errors import ContextOverflow, GenerationFailed, Overloaded, Unavailable
-
-PATH = "/v1/responses"
-EVENT = TypeAdapter(ResponseStreamEvent)
-THINK = {"reasoning": {"effort": "high"}}
-TOOL = {"type": "function", **WEATHER["function"]}
-GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": 'start: "BEGIN" /.+/'}
-PATCH = {"type": "custom", "name": "patch", "description": "Edit files.", "format": GRAMMAR}
-FILES = {
-    "type": "namespace",
-    "name": "fs",
-    "description": "The file system.",
-    "tools": [{"type": "function", "name": "stat"}, PATCH],
-}
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-
-
-def stream(client, **body):
-    """The events, after checking what holds for every stream."""
-    response = client.post(PATH, stream=True, **{"input": "Hi", **body})
-    events = events_of(response)
-    names = [line[7:] for line in response.text.split("\n") if line.startswith("event: ")]
-    assert names == [event["type"] for event in events]
-    assert [event["sequence_number"] for event in events] == list(range(len(events)))
-    for event in events:
-        EVENT.validate_python(event)
-    return events
-
-
-def folded(events):
-    """The output as a client builds it, checking each part's end against its deltas."""
-    output, item, text = [], None, ""
-    for event in events:
-        kind = event["type"]
-        if kind == "response.output_item.added":
-            assert item is None
-            item, text = event["item"], ""
-        if "output_index" in event:
-            assert event["output_index"] == len(output)
-            assert (event.get("item_id") or event["item"]["id"]) == item["id"]
-        if kind.endswith(".delta"):
-            text += event["delta"]
-        elif kind == "response.output_item.done":
-            output.append(event["item"])
-            assert text_of(event["item"]) == text
-            item = None
-        elif kind.endswith(".done"):
-            assert text_of(event.get("part", event)) == text
-    assert item is None
-    return output
-
-
-def text_of(holder):
-    holder = holder["content"][0] if "content" in holder else holder
-    return next(holder[key] for key in ("text", "arguments", "input") if key in holder)
-
-
-def without_ids(response):
-    output = [{**item, "id": None, "call_id": None} for item in response["output"]]
-    return {**response, "id": None, "created_at": None, "output": output}
-
-
-def respond(client, **body):
-    """The SDK's response, after checking that the stream says the same."""
-    body = {"input": "Hi", **body}
-    events = stream(client, **body)
-    assert folded(events) == events[-1]["response"]["output"]
-    raw = client.openai.responses.with_raw_response.create(model=NAME, extra_body=body)
-    whole = json.loads(raw.text)
-    assert without_ids(whole) == without_ids(events[-1]["response"])
-    assert events[-1]["type"] == f"response.{whole['status']}"
-    return Response.model_validate(whole)
-
-
-def prompt(client):
-    return client.engine.model.vocabulary.decode(client.engine.requests[-1].prompt)
-
-
-def refusal(client, **body):
-    with pytest.raises(openai.BadRequestError) as caught:
-        client.openai.responses.create(model=NAME, extra_body={"input": "Hi", **body})
-    assert caught.value.type == "invalid_request_error"
-    assert not client.engine.requests
-    return caught.value
 
 
 def test_a_response_holds_the_thought_the_text_and_the_usage(gateway):
@@ -181,9 +112,6 @@ def test_a_thought_comes_back_from_its_encrypted_content_alone(gateway):
         respond(client, input=[user("Go"), item, call.to_dict(), output], **body)
         assert f"<｜Assistant｜><think>{shown}</think>" in prompt(client)
 
-    damaged = {"type": "reasoning", "encrypted_content": thought.encrypted_content[:-1]}
-    assert refusal(gateway("v32"), input=[user("Go"), damaged]).param == "input"
-
 
 @pytest.mark.parametrize(
     ("tools", "shown", "namespace"), [([PATCH], "patch", None), ([FILES], "fs__patch", "fs")]
@@ -214,11 +142,6 @@ def test_a_namespace_comes_back_apart_from_the_name(gateway):
     assert hermes("fs__stat", path="a") + "\n" + hermes("stat") in prompt(client)
 
 
-def test_tools_that_would_share_a_name_are_refused(gateway):
-    tools = [FILES, {"type": "function", "name": "fs__stat"}]
-    assert refusal(gateway("qwen"), tools=tools).param == "tools"
-
-
 def test_hosted_tools_are_left_out_of_the_prompt_and_of_the_response(gateway):
     client = gateway("v32")
     respond(client, tools=[TOOL])
@@ -226,7 +149,7 @@ def test_hosted_tools_are_left_out_of_the_prompt_and_of_the_response(gateway):
     hosted = [{"type": "web_search"}, {"type": "file_search", "vector_store_ids": ["a"]}]
     response = respond(client, tools=[*hosted, TOOL])
     assert prompt(client) == expected
-    assert [tool.to_dict() for tool in response.tools] == [TOOL]
+    assert [tool.to_dict() for tool in response.tools] == [TOOL | {"strict": None}]
 
 
 def test_codexs_request_is_served_with_its_developer_messages_in_place(gateway):
@@ -238,7 +161,7 @@ def test_codexs_request_is_served_with_its_developer_messages_in_place(gateway):
     response = respond(
         client,
         input=[message("developer", "A", "B"), message("user", "C"), message("developer", "D")],
-        tools=[{"type": "web_search", "external_web_access": False}],
+        tools=[TOOL, {"type": "web_search", "external_web_access": False}],
         reasoning={"effort": "high", "summary": "auto"},
         store=False,
         include=["reasoning.encrypted_content"],
@@ -246,7 +169,8 @@ def test_codexs_request_is_served_with_its_developer_messages_in_place(gateway):
         client_metadata={"turn_id": "1"},
     )
     assert response.output_text == "Done."
-    assert prompt(client).endswith("A\nB<｜User｜>C\n\nD<｜Assistant｜><think>")
+    assert prompt(client).endswith("<｜User｜>C\n\nD<｜Assistant｜><think>")
+    assert "A\nB" in prompt(client)
     assert client.engine.requests[-1].affinity == b"thread"
 
 
@@ -323,52 +247,11 @@ def test_effort_reaches_the_prompt(gateway, family, effort, text):
     assert text in prompt(client)
 
 
-@pytest.mark.parametrize(("family", "effort"), [("llama", "high"), ("r1", "none")])
-def test_an_effort_that_the_model_cannot_follow_is_refused(gateway, family, effort):
-    assert "thinking" in refusal(gateway(family), reasoning={"effort": effort}).message
-
-
 def test_sampling_parameters_reach_the_engine(gateway):
     client = gateway("qwen")
     respond(client, seed=41, temperature=0.25, top_p=0.5, max_output_tokens=77)
     got = client.engine.requests[-1].sampling
     assert (got.seed, got.temperature, got.top_p, got.max_tokens) == (41, 0.25, 0.5, 77)
-
-
-def test_a_previous_response_id_is_refused_with_advice(gateway):
-    error = refusal(gateway("qwen"), previous_response_id="resp_1")
-    assert error.param == "previous_response_id"
-    assert "send the whole history" in error.message
-
-
-@pytest.mark.parametrize(
-    ("param", "body"),
-    [
-        ("conversation", {"conversation": "conv_1"}),
-        ("prompt", {"prompt": {"id": "pmpt_1"}}),
-        ("background", {"background": True}),
-        ("moderation", {"moderation": {"model": "any"}}),
-        ("context_management", {"context_management": [{"type": "compaction"}]}),
-        ("top_logprobs", {"top_logprobs": 2}),
-        ("include", {"include": ["message.output_text.logprobs"]}),
-        ("max_tokens", {"max_tokens": 5}),
-        ("response_format", {"response_format": {"type": "json_object"}}),
-        ("reasoning_effort", {"reasoning_effort": "none"}),
-        ("stop", {"stop": ["."]}),
-        ("text.verbosity", {"text": {"verbosity": "low"}}),
-        ("reasoning.mode", {"reasoning": {"mode": "pro"}}),
-        ("reasoning.context", {"reasoning": {"context": "all_turns"}}),
-        ("tool_choice", {"tools": [{"type": "web_search"}], "tool_choice": "required"}),
-        ("tool_choice", {"tools": [TOOL], "tool_choice": {"type": "web_search"}}),
-        ("tool_choice", {"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": []}}),
-        ("tools[0].name", {"tools": [WEATHER]}),
-        ("input", {"input": []}),
-        ("input[0]", {"input": [{"type": "item_reference", "id": "msg_1"}]}),
-        ("input[0].content[0]", {"input": [user([{"type": "input_file", "file_id": "f"}])]}),
-    ],
-)
-def test_what_cannot_be_honoured_is_refused_by_name(gateway, param, body):
-    assert refusal(gateway("qwen"), **body).param.startswith(param)
 
 
 def test_the_token_limit_makes_a_response_incomplete(gateway):

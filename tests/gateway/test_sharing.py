@@ -1,4 +1,4 @@
-"""Quotas and usage beyond one process: across restarts, and across gateways on Valkey."""
+"""Quotas, usage and responses beyond one process: across restarts, and gateways on Valkey."""
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -7,22 +7,23 @@ import pytest
 
 from tests.support.deployment import PATIENCE, Deployment, model_entry, new_key, usage_of
 from tests.support.gateway import NAME, wait_for
+from tests.support.responses import PATH, adjusted, stream
 from tests.support.valkey import PASSWORD, ValkeyServer
 
 DOWN = "the store is down, so quotas apply per process"
 
 
-def test_a_file_keeps_quotas_and_usage_through_a_kill_and_is_not_taken_when_spoilt(
-    tmp_path, replica
-):
+def test_a_file_keeps_all_through_a_kill_and_is_not_taken_when_spoilt(tmp_path, replica):
     key, file = new_key(tokens_per_day=1), tmp_path / "store.db"
     config = {"store": f"sqlite:///{file}", "models": [model_entry(NAME, replica)], "keys": [key]}
     with Deployment(tmp_path / "team.yaml", config) as first:
         first.wait().client(key).chat()
+        stored = first.admin.ok(PATH, input="Hi")
         usage = usage_of(first.admin)
     with Deployment(tmp_path / "team.yaml", config) as second:
         assert second.wait().client(key).try_chat().status_code == 429
         assert usage_of(second.admin) == usage != {}
+        assert second.admin.http.get(f"{PATH}/{stored['id']}").json() == stored
         second.process.popen.terminate()
         assert second.process.popen.wait(PATIENCE) == 0
     file.write_text("Not a database. " * 100)
@@ -107,10 +108,10 @@ def test_when_valkey_is_killed_generation_goes_on_with_limits_per_process(pair, 
     replica.delay = 0.05
     with ThreadPoolExecutor(1) as pool, first.until_logged(DOWN), second.until_logged(DOWN):
         sent = len(replica.requests)
-        stream = pool.submit(one.chunks)
+        chunks = pool.submit(one.chunks)
         wait_for(lambda: len(replica.requests) > sent, PATIENCE)
         pair.valkey.kill()
-        assert stream.result()[-1]["usage"]["completion_tokens"] == len(replica.script)
+        assert chunks.result()[-1]["usage"]["completion_tokens"] == len(replica.script)
         assert statuses(one, one, one) == [200, 200, 429]
         assert statuses(other, other, other, other) == [200, 200, 200, 429]
     assert pair.states() == [0, 0]
@@ -137,3 +138,33 @@ def test_a_frozen_valkey_holds_nobody_up_and_misses_no_usage(pair):
     pair.recover()
     wait_for_requests(other, 20)
     assert statuses(other) == [429]
+
+
+@pytest.mark.deploy
+def test_each_turn_of_a_chain_can_go_to_another_gateway(pair):
+    clients, previous, sizes = pair.add_key(), None, []
+    for client in clients * 2:
+        response = stream(client, previous_response_id=previous)[-1]["response"]
+        previous = response["id"]
+        sizes.append(response["usage"]["input_tokens"])
+    assert sizes == sorted(set(sizes))
+    path = f"{PATH}/{previous}"
+    assert pair.gateways[0].admin.status(path) == 404
+    assert clients[0].http.delete(path).status_code == 200
+    assert clients[1].status(path) == 404
+
+
+@pytest.mark.deploy
+def test_without_valkey_a_response_is_made_and_says_that_it_is_not_stored(pair):
+    client, _ = pair.add_key()
+    first = client.ok(PATH, input="Hi")
+    with pair.gateways[0].until_logged(DOWN):
+        pair.valkey.kill()
+        reply = client.post(PATH, input="Hi")
+    assert (adjusted(reply), reply.json()["store"]) == (["store"], False)
+    assert adjusted(client.post(PATH, input="Hi", stream=True)) == ["store"]
+    history = [{"id": first["output"][0]["id"]}, {"role": "user", "content": "On"}]
+    assert adjusted(client.post(PATH, input=history, store=False))[0] == "input[0]"
+    chained = client.post(PATH, input="On", previous_response_id=first["id"])
+    assert (chained.status_code, client.status(f"{PATH}/{first['id']}")) == (503, 503)
+    assert str(pair.valkey.port) not in chained.text

@@ -28,11 +28,16 @@ def test_workers_share_the_load_and_the_metrics_and_drain_together():
         wait_for(
             lambda: client.metric('tokenway_requests_total{route="/v1/chat/completions"') == 20
         )
+        previous = None
+        for _ in range(8):  # A turn finds the one before it, whichever worker made that.
+            body = {"input": "Hi", "previous_response_id": previous}
+            response = httpx.post(f"{client.url}/v1/responses", json=body, timeout=60)
+            previous = response.raise_for_status().json()["id"]
 
         replica.delay = 0.3
         with ThreadPoolExecutor(24) as pool:
             streams = [pool.submit(client.chunks) for _ in range(24)]
-            wait_for(lambda: len(replica.requests) == 44)
+            wait_for(lambda: len(replica.requests) == 52)
             for worker in process.listeners():
                 assert sum(c.laddr.port == client.port for c in worker.net_connections()) > 1
             process.popen.terminate()

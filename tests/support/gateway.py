@@ -32,6 +32,7 @@ from tokenway.gateway.catalogue import Catalogue, ServedModel
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.store.choose import create_store
+from tokenway.gateway.stored_responses import StoredResponses
 from tokenway.http.server import Server, bind
 from tokenway.pipeline.pipeline import Pipeline
 
@@ -116,7 +117,9 @@ def gateway_around(engine, config=None):
     config = config or Config(ServerSettings(), [engine.settings])
     served = ServedModel.of(Pipeline(engine.settings, engine.model, engine))
     callers = Callers(config.keys, share_prefix_cache=config.server.share_prefix_cache)
-    return Gateway(Catalogue([served]), callers, Ledger(create_store(None)))
+    url = config.server.store
+    ledger = Ledger(create_store(url and url.get_secret_value()))
+    return Gateway(Catalogue([served]), callers, ledger, StoredResponses(ledger, config.server))
 
 
 def run_batch(engine, source, target):

@@ -23,8 +23,8 @@ class ProcessSettings(Options):
     workers: Count = 1
     """Processes that share the port. More than one needs --upstream or --engine none."""
     store: Secret | None = None
-    """Where quotas and usage are kept: sqlite:///PATH or valkey://HOST:PORT/DB. By default, in a
-    store that lasts as long as the server."""
+    """Where quotas, usage and responses are kept: sqlite:///PATH or valkey://HOST:PORT/DB. By
+    default, in a store that lasts as long as the server."""
     cors_origin: Listed[str] = []
     """An origin that browsers may call from."""
     disable_fastapi_docs: bool = False
@@ -52,6 +52,17 @@ class AccessSettings(Options):
     """Let all keys use one prefix cache. Each can then test guesses at the others' prompts."""
 
 
+class StoredResponseSettings(Options):
+    """Stored responses"""
+
+    disable_stored_responses: bool = False
+    """Store no response, whatever a request's `store` says."""
+    stored_responses_bytes: Count = 256 * MIB
+    """The size of all stored responses. The key that holds most loses its least recently used."""
+    stored_responses_ttl: float = Field(default=30 * 86_400, gt=0, le=1e9)
+    """Seconds for which a response is kept after the last request that used it."""
+
+
 class ConnectionLimits(Options):
     """Limits on connections"""
 
@@ -69,8 +80,10 @@ class ConnectionLimits(Options):
     """Seconds for which a client may leave a request unsent or a reply unread."""
 
 
-SERVER_GROUPS = (ProcessSettings, AccessSettings, ConnectionLimits, Limits)
+SERVER_GROUPS = (ProcessSettings, AccessSettings, StoredResponseSettings, ConnectionLimits, Limits)
 
 
-class ServerSettings(ProcessSettings, AccessSettings, ConnectionLimits, Limits):
+class ServerSettings(
+    ProcessSettings, AccessSettings, StoredResponseSettings, ConnectionLimits, Limits
+):
     pass

@@ -76,6 +76,8 @@ class RequestSettings(Options):
     """Refuse a request that would otherwise be adjusted."""
     enable_force_include_usage: bool = False
     """End every stream with the usage, even if the request does not ask."""
+    open_responses: bool = False
+    """Follow the Open Responses schema in the two places where OpenAI's types contradict it."""
     allowed_image_host: Listed[str] = []
     """A host name from which image URLs may be fetched."""
 

@@ -203,6 +203,8 @@ async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes:
     request = gateway.prepare(ENDPOINTS[url], line.get("body"), Caller(), notes)
     if getattr(request.body, "stream", False):
         raise InvalidRequest("A batch cannot stream.", "stream")
+    if request.needs_recall:
+        await gateway.recall(request, lambda _, work: asyncio.to_thread(work))
     await load_attachments(request)
     may_start_over = True
     while True:

@@ -19,6 +19,8 @@ def matches(name: str, pattern: str) -> bool:
 class Caller:
     key: Key = _ANONYMOUS
     shares_prefix_cache: bool = True
+    owner: str = "anonymous"
+    """Whose records in the store it may use. On a server without keys, all callers are one."""
 
     @property
     def name(self) -> str:
@@ -32,7 +34,7 @@ class Caller:
 
 class Callers:
     def __init__(self, keys: Sequence[Key] = (), *, share_prefix_cache: bool = False) -> None:
-        self._by_digest = {key.digest: Caller(key, share_prefix_cache) for key in keys}
+        self._by_digest = {key.digest: Caller(key, share_prefix_cache, key.digest) for key in keys}
 
     def __bool__(self) -> bool:
         return bool(self._by_digest)

@@ -62,7 +62,13 @@ class ServedModel:
     def reply_context(self) -> ReplyContext:
         settings, vocabulary = self.pipeline.settings, self.pipeline.model.vocabulary
         return ReplyContext(
-            self.name, vocabulary, settings, settings.replay, settings.enable_force_include_usage
+            self.name,
+            vocabulary,
+            settings,
+            settings.replay,
+            settings.enable_force_include_usage,
+            settings.truncation,
+            settings.open_responses,
         )
 
 

@@ -13,8 +13,9 @@ from tokenway.gateway.callers import Caller, Callers, matches
 from tokenway.gateway.catalogue import Catalogue
 from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.loading import Loader
-from tokenway.gateway.prepare import Prepared, prepare
+from tokenway.gateway.prepare import Prepared, convert, prepare
 from tokenway.gateway.store.choose import create_store
+from tokenway.gateway.stored_responses import Compute, StoredResponses
 from tokenway.protocols.endpoints import Protocol
 
 logger = logging.getLogger(__name__)
@@ -25,10 +26,16 @@ class Gateway:
     catalogue: Catalogue
     callers: Callers
     ledger: Ledger
+    responses: StoredResponses
     loader: Loader = field(default_factory=Loader)
 
     def prepare(self, protocol: Protocol, body: Any, caller: Caller, notes: Json) -> Prepared:
         return prepare(self.catalogue, protocol, body, caller, notes)
+
+    async def recall(self, request: Prepared, compute: Compute) -> None:
+        """Completes a request that `needs_recall`."""
+        request.body.recall(await self.responses.recall(request.caller, request.body, compute))
+        await compute(0, lambda: convert(request))
 
     def problem(self) -> str | None:
         """Why no model can be served just now, if none can."""
@@ -65,4 +72,5 @@ async def open_gateway(config: Config) -> AsyncIterator[Gateway]:
         stack.push_async_callback(ledger.close)
         await ledger.open()  # First, since models can take minutes.
         catalogue = await loader.load(config.models)
-        yield Gateway(catalogue, _callers(config, catalogue), ledger, loader)
+        responses = StoredResponses(ledger, config.server)
+        yield Gateway(catalogue, _callers(config, catalogue), ledger, responses, loader)

@@ -26,6 +26,7 @@ from tokenway.gateway.store.base import (
     UsageRows,
     apply,
 )
+from tokenway.gateway.store.records import Records
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +65,14 @@ class Ledger:
         self._is_writing = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
         self._writer: asyncio.Task[None] | None = None
+
+    @property
+    def records(self) -> Records:
+        return self._store.records
+
+    @property
+    def is_store_up(self) -> bool:
+        return bool(self._is_up)
 
     async def open(self) -> None:
         try:

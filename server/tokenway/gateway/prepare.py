@@ -1,6 +1,6 @@
 """The one way in, for the server, batch files, `render` and the Python API."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from tokenway.core.adjustments import Adjustments
@@ -12,6 +12,7 @@ from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.task import PoolingTask, Scope, Task
 from tokenway.protocols.decoding import validate
 from tokenway.protocols.endpoints import AnyWriter, Protocol
+from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.thinking import with_defaults, with_known_effort
 
 
@@ -23,8 +24,13 @@ class Prepared:
     body: Any
     caller: Caller
     served: ServedModel
-    task: Task | PoolingTask
     adjustments: Adjustments
+    task: Task | PoolingTask = field(init=False)
+
+    @property
+    def needs_recall(self) -> bool:
+        """If so, a part of its history is in the store, and it has no task until that is read."""
+        return isinstance(self.body, ResponsesBody) and self.body.needs_recall
 
     @property
     def images(self) -> list[Image]:
@@ -44,10 +50,13 @@ class Prepared:
             self.task = replace(task, source=source)
 
     def prompt(self, *, must_fit: bool = True) -> Prompt:
+        return self.prompts(must_fit=must_fit)[0]
+
+    def prompts(self, *, must_fit: bool = True) -> list[Prompt]:
         """What the engine would get, for a protocol that generates."""
         self.read_documents()
         task, pipeline = cast(Task, self.task), self.served.pipeline
-        return pipeline.prompts(task, self._scope(), self.adjustments, must_fit=must_fit)[0]
+        return pipeline.prompts(task, self._scope(), self.adjustments, must_fit=must_fit)
 
     def writer(self, timings: Timings) -> AnyWriter:
         """With its job, which is ready to run."""
@@ -73,9 +82,17 @@ def prepare(
     if notes is not None:
         notes["model"] = served.name
     adjustments = Adjustments(strict=served.pipeline.settings.strict)
-    task = protocol.to_task(body, served.pipeline.model, adjustments)
+    request = Prepared(protocol, body, caller, served, adjustments)
+    if not request.needs_recall:
+        convert(request)
+    return request
+
+
+def convert(request: Prepared) -> None:
+    served, adjustments = request.served, request.adjustments
+    task = request.protocol.to_task(request.body, served.pipeline.model, adjustments)
     if isinstance(task, Task) and isinstance(task.source, Conversation):
         defaults = served.template_defaults
         source = with_defaults(task.source, defaults) if defaults else task.source
         task = replace(task, source=with_known_effort(source, served.pipeline.model, adjustments))
-    return Prepared(protocol, body, caller, served, task, adjustments)
+    request.task = task

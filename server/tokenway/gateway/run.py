@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
 from tokenway.core import metrics
 from tokenway.core.conversation import Json
@@ -12,9 +13,12 @@ from tokenway.gateway import quotas
 from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.prepare import Prepared
 from tokenway.gateway.store.base import Totals
+from tokenway.gateway.stored_responses import StoredResponses
+from tokenway.gateway.storing import plan_storing
 from tokenway.pipeline.images import load_images
 from tokenway.pipeline.job import Usage
 from tokenway.pipeline.task import Task
+from tokenway.protocols.responses.writer import ResponsesWriter
 
 _DOCUMENT_THREADS = ThreadPoolExecutor(4, thread_name_prefix="documents")
 """Each may wait for a process that reads a PDF."""
@@ -43,7 +47,7 @@ async def load_attachments(request: Prepared) -> None:
 
 
 def note_adjustments(request: Prepared, notes: Json) -> None:
-    if fields := request.adjustments.fields:
+    if fields := [*dict.fromkeys(map(request.body.own_name, request.adjustments.fields))]:
         notes["adjusted"] = fields
         for field in {re.sub(r"\[\d+\]", "", name) for name in fields}:
             metrics.ADJUSTED.labels(field, request.served.name).inc()
@@ -52,15 +56,25 @@ def note_adjustments(request: Prepared, notes: Json) -> None:
 class Run:
     """Making one only computes, so that may happen on any thread. `notes` is for the log line."""
 
-    def __init__(self, request: Prepared, ledger: Ledger, arrival: float, notes: Json) -> None:
+    def __init__(
+        self,
+        request: Prepared,
+        ledger: Ledger,
+        arrival: float,
+        notes: Json,
+        responses: StoredResponses | None = None,
+    ) -> None:
         self._key = request.caller.key
         self._model = request.served.name
         self._ledger = ledger
         self._notes = notes
         self._admission: quotas.Admission | None = None
         self._is_complete = False
+        self.storing = plan_storing(request, responses, notes)
         self.writer = request.writer(_Timings(self._model, arrival))
         note_adjustments(request, notes)
+        if self.storing:
+            self.storing.start(cast(ResponsesWriter, self.writer))
 
     async def admit(self) -> list[quotas.Allowance]:
         """Charges the prompt now, so that requests which run side by side cannot all get in."""

@@ -11,9 +11,10 @@ from fastapi import Request
 from tokenway.config.limits import Limits
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import InvalidRequest, RequestTimeout, TooLarge, UnsupportedEncoding
+from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.prepare import Prepared
 from tokenway.gateway.run import load_attachments
-from tokenway.http.request_state import STATE
+from tokenway.http.request_state import STATE, RequestState
 from tokenway.http.threads import SMALL, run_by_size
 from tokenway.protocols.decoding import decode_json
 
@@ -45,14 +46,27 @@ async def read_body(request: Request, settings: ServerSettings) -> "ReceivedBody
         raise InvalidRequest(f"The body is not valid {encoding}.") from None
     except TimeoutError:
         raise RequestTimeout("The body took too long to arrive (--stall-timeout).") from None
-    return ReceivedBody(b"".join(chunks), settings)
+    return ReceivedBody(b"".join(chunks), settings, state)
 
 
-class ReceivedBody:
-    def __init__(self, data: bytes, limits: Limits) -> None:
+class HeldBytes:
+    """What a request has in memory. That which it reads from the store counts as its body does."""
+
+    def __init__(self, state: RequestState, size: int = 0) -> None:
+        self._state = state
+        self.size = size
+
+    async def compute(self, more: int, work: Callable[[], T]) -> T:
+        self.size += more
+        self._state.hold(self.size)
+        return await run_by_size(self.size, work)
+
+
+class ReceivedBody(HeldBytes):
+    def __init__(self, data: bytes, limits: Limits, state: RequestState) -> None:
+        super().__init__(state, len(data))
         self._data = data
         self._limits = limits
-        self.size = len(data)
         self.image_bytes = 0
 
     def json(self) -> Any:
@@ -61,18 +75,23 @@ class ReceivedBody:
         return decode_json(data, self._limits)
 
     async def process(
-        self, prepare: Callable[[Any], Prepared], finish: Callable[[Prepared], T]
+        self, gateway: Gateway, prepare: Callable[[Any], Prepared], finish: Callable[[Prepared], T]
     ) -> T:
         """Both steps take one turn on a thread if they can, so waiting bodies stay unparsed."""
 
-        def begin() -> list[T] | Prepared:
-            request = prepare(self.json())
+        def go_on(request: Prepared) -> list[T] | Prepared:
+            if request.needs_recall:
+                return request
             has_attachments = request.images or request.documents
             if has_attachments or (self.size <= SMALL and not request.task.is_light):
                 return request
             return [finish(request)]
 
-        if isinstance(begun := await run_by_size(self.size, begin), list):
+        begun = await run_by_size(self.size, lambda: go_on(prepare(self.json())))
+        if isinstance(begun, Prepared) and begun.needs_recall:
+            await gateway.recall(begun, self.compute)
+            begun = await run_by_size(self.size, partial(go_on, begun))
+        if isinstance(begun, list):
             return begun[0]
         await load_attachments(begun)
         self.image_bytes = sum(len(image.url) for image in begun.images)

@@ -78,6 +78,8 @@ class JobResponse(Response):
         size = sum(map(writer.size_of, choices))
         write = dumps if size <= SMALL else dumps_long
         body = await run_by_size(size, lambda: write(writer.reply(choices)))
+        if self._run.storing and not await self._run.storing.finish():
+            body = await run_by_size(size, lambda: write(writer.whole()))
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await self._send(
             {"type": "http.response.start", "status": 200, "headers": headers + self.raw_headers}
@@ -106,6 +108,8 @@ class JobResponse(Response):
         finally:
             self._timer.cancel()
         await self._complete()
+        if self._run.storing:
+            await self._run.storing.finish()
         await send({"type": "http.response.body", "body": writer.closing()})
 
     async def _complete(self) -> None:

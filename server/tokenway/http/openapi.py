@@ -24,6 +24,17 @@ def takes(*schemas: type[BaseModel], streams: bool = False) -> dict[str, Any]:
     }
 
 
+def takes_query(schema: type[BaseModel]) -> dict[str, Any]:
+    """A route's arguments, for a query that it validates itself."""
+    fields = schema.model_json_schema()["properties"]
+    parameters = [
+        {"name": name, "in": "query", "schema": field}
+        for name, field in fields.items()
+        if name != "model"
+    ]
+    return {"openapi_extra": {"parameters": parameters}}
+
+
 def describe(app: FastAPI) -> dict[str, Any]:
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     references, definitions = models_json_schema(

@@ -62,6 +62,7 @@ class Generation:
     ) -> None:
         self._engine = engine
         self._first_request = request
+        self.sampling = request.sampling
         self._budget = task.thinking_budget
         self._task = task
         self._constraint = constraint

@@ -28,6 +28,7 @@ from tokenway.protocols.messages.request import MessagesBody
 from tokenway.protocols.messages.writer import MessagesWriter, anthropic_error
 from tokenway.protocols.responses import convert as responses
 from tokenway.protocols.responses.request import ResponsesBody
+from tokenway.protocols.responses.spellings import own_name
 from tokenway.protocols.responses.writer import ResponsesWriter
 from tokenway.protocols.writer import ReplyContext, Writer, openai_error
 
@@ -66,15 +67,7 @@ ENDPOINTS = {
 }
 
 
-# The pipeline names fields as chat completions does.
-_RESPONSES_FIELDS = {
-    "messages": "input",
-    "reasoning_effort": "reasoning.effort",
-    "response_format": "text.format",
-}
-
-
 def error_body(path: str, error: TokenwayError) -> Json:
-    if path == "/v1/responses" and error.param and error.code != "unsupported_parameter":
-        error.param = _RESPONSES_FIELDS.get(error.param.partition("[")[0], error.param)
+    if path.startswith("/v1/responses") and error.param:
+        error.param = own_name(error.param)
     return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)

@@ -65,7 +65,6 @@ class Body(BaseModel):
         "chat_template": "Only the operator chooses the template, with --chat-template.",
         "truncate_prompt_tokens": "Use `truncation`.",
         "prompt_logprobs": "Use /v1/completions with `echo` and `logprobs`.",
-        "previous_response_id": "This server stores nothing: send the whole history as `input`.",
     }
 
     model: str | None = Field(default=None, max_length=4096)
@@ -79,6 +78,10 @@ class Body(BaseModel):
                     f"`{name}` is not supported. {cls.advice.get(name, '')}".strip(), name
                 )
         return raw
+
+    def own_name(self, field: str) -> str:
+        """This request's name for a field that the pipeline names as chat completions does."""
+        return field
 
     def forget_input(self) -> None:
         """Once the prompt is ids, a request that runs for long need not hold its history."""

@@ -1,5 +1,7 @@
 """Replies that need no engine: rendered prompts and the tokenizer, in vLLM's shapes."""
 
+from collections.abc import Sequence
+
 from tokenway.config.limits import Limits
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Json
@@ -10,7 +12,7 @@ from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.task import RawPrompts, Task
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.fields import Body, Items, TokenId
-from tokenway.protocols.long_json import as_array
+from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.tokens.encoder import Ids
 
 
@@ -58,6 +60,14 @@ def rendered(model: ModelFormat, prompt: Prompt) -> Json:
             "replay_diverged_at": prompt.diverged_at,
         }
     return reply
+
+
+def all_rendered(model: ModelFormat, prompts: Sequence[Prompt], limits: Limits) -> Json:
+    size = sum(model.vocabulary.decoded_size(p.ids) for p in prompts if p.conversation is None)
+    check_limit(size, limits, "max_reply_bytes", "prompt")
+    if len(prompts) == 1:
+        return rendered(model, prompts[0])
+    return {"object": "list", "data": LargeItems(rendered(model, prompt) for prompt in prompts)}
 
 
 def tokenized(model: ModelFormat, ids: Ids, context_length: int | None, with_strings: bool) -> Json:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokenway.config.limits import Limits
+from tokenway.config.settings import Truncation
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
 from tokenway.pipeline.generation import Delta
@@ -41,6 +42,8 @@ class ReplyContext(NamedTuple):
     limits: Limits
     replays: bool
     always_streams_usage: bool
+    truncation: Truncation
+    is_open_responses: bool
 
 
 class Writer(ABC, Generic[B]):

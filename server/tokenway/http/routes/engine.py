@@ -22,11 +22,19 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
             state: RequestState = request.scope[STATE]
             body = await read_body(request, settings)
             run = await body.process(
+                gateway,
                 partial(gateway.prepare, protocol, caller=state.caller, notes=state.notes),
-                partial(Run, ledger=gateway.ledger, arrival=state.arrival, notes=state.notes),
+                partial(
+                    Run,
+                    ledger=gateway.ledger,
+                    arrival=state.arrival,
+                    notes=state.notes,
+                    responses=gateway.responses,
+                ),
             )
-            # Images are kept for a failover, and documents for the reply.
-            state.hold(body.size if "rank" in protocol.purposes else body.image_bytes)
+            # Images are kept for a failover, documents for the reply, and an input for the store.
+            kept = body.image_bytes + (len(run.storing.input) if run.storing else 0)
+            state.hold(body.size if "rank" in protocol.purposes else kept)
             state.headers |= rate_limit_headers(await run.admit())
             return JobResponse(run, state, settings)
 

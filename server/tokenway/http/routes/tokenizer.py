@@ -19,10 +19,11 @@ from tokenway.http.threads import run_by_size
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols import tokenizer
 from tokenway.protocols.decoding import validate
-from tokenway.protocols.endpoints import CHAT, MESSAGES, TOKENIZE, Protocol
+from tokenway.protocols.endpoints import CHAT, ENDPOINTS, MESSAGES, TOKENIZE, Protocol
 from tokenway.protocols.messages.request import CountBody
 
 _COUNT = MESSAGES._replace(schema=CountBody)
+"""It needs no `max_tokens`."""
 
 
 def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
@@ -38,7 +39,9 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
 
         body = await read_body(request, settings)
         return await body.process(
-            lambda raw: gateway.prepare(protocol_of(raw), raw, state.caller, state.notes), finish
+            gateway,
+            lambda raw: gateway.prepare(protocol_of(raw), raw, state.caller, state.notes),
+            finish,
         )
 
     def find(request: Request, name: str | None) -> ServedModel:
@@ -47,14 +50,19 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
         state.notes["model"] = served.name
         return served
 
-    @app.post("/v1/chat/completions/render", **takes(CHAT.schema))
-    async def render(request: Request) -> Response:
-        """The ids that the engine would get for a chat request, and their text."""
-
+    def add_render_route(path: str, protocol: Protocol) -> None:
         def answer(prepared: Prepared) -> Json:
-            return tokenizer.rendered(prepared.served.pipeline.model, prepared.prompt())
+            model = prepared.served.pipeline.model
+            return tokenizer.all_rendered(model, prepared.prompts(), settings)
 
-        return await respond(request, lambda _: CHAT, answer)
+        @app.post(f"{path}/render", **takes(protocol.schema))
+        async def render(request: Request) -> Response:
+            """The ids that the engine would get for the request, and their text."""
+            return await respond(request, lambda _: protocol, answer)
+
+    for path, protocol in ENDPOINTS.items():
+        if "generate" in protocol.purposes:
+            add_render_route(path, _COUNT if protocol is MESSAGES else protocol)
 
     @app.post("/v1/messages/count_tokens", **takes(CountBody))
     async def count_tokens(request: Request) -> Response:

@@ -1,1 +1,1 @@
-"""OpenAI Responses, without stored state."""
+"""OpenAI Responses, which is also the Open Responses specification."""

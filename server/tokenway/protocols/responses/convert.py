@@ -1,100 +1,100 @@
 """The request to a task."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Conversation, Image, Message, ToolCall
+from tokenway.core.conversation import Conversation, Message
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
+from tokenway.formats.reader import TextRules
 from tokenway.pipeline.task import Task
-from tokenway.protocols.responses.request import (
-    CallItem,
-    Content,
-    HostedTool,
-    ImagePart,
-    Item,
-    MessageItem,
-    NamedChoice,
-    ReasoningItem,
-    ResponsesBody,
-    ResultItem,
-)
-from tokenway.protocols.responses.thoughts import unpack
-from tokenway.protocols.responses.tools import INPUT, declared_tools, flat_name
-from tokenway.protocols.thinking import thinking_fields
-from tokenway.protocols.tools import leave_out_hosted
+from tokenway.protocols.responses.active_tools import ActiveTools
+from tokenway.protocols.responses.history import History, placed_items
+from tokenway.protocols.responses.items import UpdateItem
+from tokenway.protocols.responses.request import ResponsesBody
+from tokenway.protocols.tools import refuse_only_hosted
 
 
 def to_task(body: ResponsesBody, model: ModelFormat, adjustments: Adjustments) -> Task:
-    messages = [] if body.instructions is None else [Message("system", (body.instructions,))]
-    messages += (
-        [Message("user", (body.input,))] if isinstance(body.input, str) else _messages(body.input)
-    )
-    if not messages:
+    _report_unserved(body, adjustments)
+    history, tools = History(adjustments), ActiveTools(body.tools, adjustments)
+    if body.recalled.is_cut:
+        history.note_lost_start()
+    for place, item in placed_items(body):
+        history.add(item, place)
+        tools.add(item, place)
+        if isinstance(item, UpdateItem):
+            _update(body, item)
+    instructions = [] if body.instructions is None else [Message("system", (body.instructions,))]
+    if not (messages := (*instructions, *history.messages())):
         raise InvalidRequest("`input` is empty.", "input")
-    if "message.output_text.logprobs" in body.include:
-        raise InvalidRequest("Logprobs are served by /v1/chat/completions only.", "include")
-    for index, tool in enumerate(body.tools):
-        if isinstance(tool, HostedTool):
-            leave_out_hosted(index, adjustments)
-    choice = body.tool_choice
-    efforts = {"reasoning.effort": body.reasoning.effort} if body.reasoning.effort else {}
+    body.declare(tools.tools())
     conversation = Conversation(
-        tuple(messages),
-        tuple(declared.as_function() for declared in declared_tools(body.tools)),
-        tool_choice="required" if isinstance(choice, NamedChoice) else choice,
-        forced_tool=flat_name(choice.name, choice.namespace)
-        if isinstance(choice, NamedChoice)
-        else None,
+        messages,
         parallel_calls=body.parallel_tool_calls,
         response_format=body.text.format.response_format() if body.text.format else None,
-        **thinking_fields(model, body.chat_template_kwargs, adjustments, efforts=efforts),
+        add_generation_prompt=body.add_generation_prompt is not False
+        and not body.continue_final_message,
+        continue_final_message=body.continue_final_message,
+        **_tool_fields(body, has_hosted=tools.has_hosted),
+        **body.thinking_fields(model, adjustments),
     )
-    return Task(conversation, **body.task_fields(max_tokens=body.max_output_tokens))
+    stops = filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)
+    fields = body.task_fields(max_tokens=body.max_output_tokens)
+    return Task(conversation, rules=TextRules(tuple(stops)), **fields)
 
 
-def _parts(content: Content) -> tuple[str | Image, ...]:
-    if isinstance(content, str):
-        return (content,)
-    return tuple(Image(p.image_url) if isinstance(p, ImagePart) else p.text for p in content)
+def _report_unserved(body: ResponsesBody, adjustments: Adjustments) -> None:
+    reasoning = body.reasoning_options
+    no_logprobs = "Logprobs are served by /v1/chat/completions only."
+    unserved = (
+        ("background", body.background, "A response is made while its request waits."),
+        ("context_management", body.context_management, "This server compacts no history."),
+        ("moderation", body.moderation, "This server moderates nothing."),
+        ("include", "message.output_text.logprobs" in body.include, no_logprobs),
+        ("logprobs", body.logprobs, no_logprobs),
+        ("top_logprobs", body.top_logprobs, no_logprobs),
+        (
+            "add_generation_prompt",
+            body.add_generation_prompt and body.continue_final_message,
+            "`continue_final_message` and `add_generation_prompt` cannot both be true.",
+        ),
+        ("n", body.n > 1, "A response has one choice."),
+        ("text.verbosity", body.text.verbosity in ("low", "high"), "No template has a verbosity."),
+        ("reasoning.summary", body.summary == "concise", "The summary is the whole reasoning."),
+        ("reasoning.mode", reasoning.mode not in (None, "standard"), "There is only one mode."),
+        (
+            "reasoning.context",
+            reasoning.context not in (None, "auto"),
+            "The template decides which past reasoning the model sees.",
+        ),
+    )
+    for field, is_asked, cause in unserved:
+        if is_asked:
+            adjustments.add(field, cause)
+    for field in body.overruled:
+        adjustments.add(field, f"`{field}` differs from this protocol's own field for it.")
 
 
-def _messages(items: list[Item]) -> Iterator[Message]:
-    """An assistant's reasoning, text and calls arrive as separate items, but are one turn."""
-    turn: Message | None = None
-    previous: Item | None = None
-    for item in items:
-        is_assistants = (
-            not isinstance(item, ResultItem) and getattr(item, "role", "assistant") == "assistant"
-        )
-        is_second_text = isinstance(item, MessageItem) and isinstance(previous, MessageItem)
-        if turn and (is_second_text or not is_assistants):
-            yield turn
-            turn = None
-        if isinstance(item, ResultItem):
-            yield Message("tool", _parts(item.output), call_id=item.call_id)
-        elif isinstance(item, MessageItem) and not is_assistants:
-            yield Message(item.role, _parts(item.content))
-        else:
-            turn = _with_item(turn or Message("assistant"), item)
-        previous = item
-    if turn:
-        yield turn
+def _update(body: ResponsesBody, item: UpdateItem) -> None:
+    """The response then shows the options that it was made with."""
+    if item.reasoning and (effort := item.reasoning.effort):
+        body.reasoning = body.reasoning_options.model_copy(update={"effort": effort})
+    if item.text and item.text.format:
+        body.text = body.text.model_copy(update={"format": item.text.format})
 
 
-def _with_item(turn: Message, item: MessageItem | ReasoningItem | CallItem) -> Message:
-    if isinstance(item, MessageItem):
-        return turn.with_more(_parts(item.content))
-    if isinstance(item, ReasoningItem):
-        content, summary = (
-            "".join(p.text for p in ps or ()) for ps in (item.content, item.summary)
-        )
-        text = content or unpack(item.encrypted_content) or summary
-        return replace(turn, reasoning=(turn.reasoning or "") + text or None)
-    name = flat_name(item.name, item.namespace)
-    if item.type == "custom_tool_call":
-        call = ToolCall.of(item.call_id, name, {INPUT: item.input})
+def _tool_fields(body: ResponsesBody, *, has_hosted: bool) -> dict[str, Any]:
+    tools = [declared.as_function() for declared in body.declared.values()]
+    choice, forced = body.tool_choice, None
+    if isinstance(choice, str):
+        mode, offered = choice, tools
+    elif choice.type == "allowed_tools":
+        names = {tool.flat_name for tool in choice.tools}
+        mode, has_hosted = choice.mode, "" in names
+        offered = tools = [tool for tool in tools if tool.name in names]
     else:
-        call = ToolCall.parse(item.call_id, name, item.arguments)
-    return replace(turn, calls=(*turn.calls, call))
+        mode, forced = "required", choice.flat_name
+        offered, has_hosted = (tools, has_hosted) if forced else ([], True)
+    refuse_only_hosted(offered, has_hosted=has_hosted, may_call=mode != "none")
+    return {"tools": tuple(tools), "tool_choice": mode, "forced_tool": forced}

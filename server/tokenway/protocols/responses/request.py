@@ -1,195 +1,147 @@
 """The request."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, field_validator
-
-from tokenway.protocols.fields import (
-    Body,
-    ConversationBody,
-    Effort,
-    Entries,
-    Items,
-    Name,
-    PositiveCount,
+from pydantic import (
+    AliasChoices,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    model_validator,
 )
-from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
+
+from tokenway.core.conversation import Json
+from tokenway.protocols.fields import MOST_LOGPROBS, Body, Items, PositiveCount
+from tokenway.protocols.responses.items import Item, Reference, TextOptions
+from tokenway.protocols.responses.spellings import own_name, translate
+from tokenway.protocols.responses.tools import AnyTool, Declared, ToolName
+from tokenway.protocols.thinking import ReasoningOptions, ThinkingBody
+
+Mode = Literal["none", "auto", "required"]
 
 
-class TextPart(BaseModel):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
+class ToolChoice(ToolName):
+    """One tool, or with the type `allowed_tools` several."""
+
+    mode: Mode = "auto"
+    tools: Items[ToolName] = []
 
 
-class RefusalPart(BaseModel):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
+class ResponsesReasoning(ReasoningOptions):
+    summary: Literal["auto", "concise", "detailed", "none"] | None = Field(
+        default=None, validation_alias=AliasChoices("summary", "generate_summary")
+    )
+    mode: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
-class ImagePart(BaseModel):
-    type: Literal["input_image"]
-    image_url: str
+class Recalled(NamedTuple):
+    """What a request names but does not hold, as the store has it."""
+
+    earlier: list[Item] = []
+    """The items up to the end of the previous response."""
+    is_cut: bool = False
+    """Whether there were yet earlier ones."""
+    referenced: dict[str, Item] = {}
 
 
-Content = str | Items[Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]]
-
-
-class MessageItem(BaseModel):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-
-class ReasoningItem(BaseModel):
-    type: Literal["reasoning"]
-    content: Items[TextPart] | None = None
-    summary: Items[TextPart] | None = None
-    encrypted_content: str | None = None
-
-
-class CallItem(BaseModel):
-    type: Literal["function_call", "custom_tool_call"]
-    call_id: str
-    name: Name
-    namespace: str | None = None
-    arguments: str = ""
-    input: str = ""
-
-
-class ResultItem(BaseModel):
-    type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
-    output: Content
-
-
-def _message_by_default(item: Any) -> Any:
-    return {"type": "message", **item} if isinstance(item, dict) else item
-
-
-Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | ResultItem,
-    Field(discriminator="type"),
-    BeforeValidator(_message_by_default),
-]
-
-
-class FunctionTool(BaseModel):
-    type: Literal["function"]
-    name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class CustomFormat(BaseModel):
-    type: Literal["text", "grammar"]
-    syntax: str = ""
-    definition: str = ""
-
-
-class CustomTool(BaseModel):
-    type: Literal["custom"]
-    name: Name
-    description: str | None = None
-    format: CustomFormat | None = None
-
-
-class Namespace(BaseModel):
-    type: Literal["namespace"]
-    name: Name
-    description: str | None = None
-    tools: Items[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
-
-
-class HostedTool(BaseModel):
-    """Web search and the like. Nothing here can run it, so the model is not told of it."""
-
-    type: str
-
-
-def _tool_kind(tool: Any) -> str:
-    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
-    return f"{kind} tool" if kind in ("function", "custom", "namespace") else "hosted tool"
-
-
-AnyTool = Annotated[
-    Annotated[FunctionTool, Tag("function tool")]
-    | Annotated[CustomTool, Tag("custom tool")]
-    | Annotated[Namespace, Tag("namespace tool")]
-    | Annotated[HostedTool, Tag("hosted tool")],
-    Discriminator(_tool_kind),
-]
-
-
-class NamedChoice(BaseModel):
-    type: Literal["function", "custom"]
-    name: str
-    namespace: str | None = None
-
-
-class SchemaFormat(NamedSchema):
-    type: Literal["json_schema"]
-
-
-class TextOptions(BaseModel):
-    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
-    verbosity: Literal["medium"] | None = None
-
-
-class ReasoningOptions(BaseModel):
-    effort: Effort | None = None
-    mode: Literal["standard"] | None = None
-    context: Literal["auto"] | None = None
-    """The template decides which past reasoning the model sees."""
-
-
-_MOST_REPEATED = 8_000_000
-_OTHER_SPELLINGS = {
-    "messages": "input",
-    "system": "instructions",
-    "max_tokens": "max_output_tokens",
-    "max_completion_tokens": "max_output_tokens",
-    "response_format": "text.format",
-    "reasoning_effort": "reasoning.effort",
-    "thinking": "reasoning.effort",
-}
-
-
-class ResponsesBody(ConversationBody):
-    unsupported = {
-        **Body.unsupported,
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation"), ()),
-        **dict.fromkeys(_OTHER_SPELLINGS, ()),
-        **dict.fromkeys(("context_management", "stop", "stop_sequences"), ([],)),
-        **dict.fromkeys(("logprobs", "continue_final_message"), (False,)),
-        "add_generation_prompt": (True,),
-        "background": (False,),
-        "top_logprobs": (0,),
-        "n": (1,),
+class ResponsesBody(ThinkingBody):
+    unsupported = {**Body.unsupported, "conversation": (), "prompt": ()}
+    advice = {
+        **Body.advice,
+        "conversation": "Use `previous_response_id`, or send the whole history as `input`.",
+        "prompt": "This server has no stored prompts. Use `instructions` and `input`.",
     }
-    advice = {**Body.advice, **{name: f"Use `{ours}`." for name, ours in _OTHER_SPELLINGS.items()}}
 
-    input: str | Items[Item]
+    input: str | Items[Item] = []
     instructions: str | None = None
+    previous_response_id: str | None = Field(default=None, max_length=4096)
+    store: bool | None = None
+    """True by default, unless the server stores nothing."""
     max_output_tokens: PositiveCount | None = None
+    stop: str | Items[str] = []
     tools: Items[AnyTool] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tool_choice: Mode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    max_tool_calls: PositiveCount | None = None
+    """It counts the calls of hosted tools, and there never is one."""
     text: TextOptions = TextOptions()
-    reasoning: ReasoningOptions = ReasoningOptions()
+    reasoning: ResponsesReasoning | bool | None = None
     include: Items[str] = []
-    metadata: Entries[str, str] = {}
+    metadata: dict[str, Any] = {}
+    safety_identifier: str | None = None
+    add_generation_prompt: bool | None = None
+    """True by default, unless the final message is continued."""
+    continue_final_message: bool = False
 
-    @field_validator("tools")
+    background: bool = False
+    """This field and those after it are only reported as adjusted."""
+    context_management: Items[Any] = []
+    moderation: dict[str, Any] = {}
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
+    n: PositiveCount = 1
+
+    _sent_input: list[Json] = PrivateAttr()
+    _overruled: list[str] = PrivateAttr()
+    _recalled: Recalled | None = PrivateAttr(default=None)
+    _declared: dict[str, Declared] = PrivateAttr()
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _bound_repeated_descriptions(cls, tools: list[Any]) -> list[Any]:
-        spaces = [tool for tool in tools if isinstance(tool, Namespace)]
-        if (
-            sum(len(space.description or "") * len(space.tools) for space in spaces)
-            > _MOST_REPEATED
-        ):
-            raise ValueError(
-                "a namespace's description is written once for each of its tools, and together "
-                f"they are over {_MOST_REPEATED} characters"
-            )
-        return tools
+    def _translate(cls, raw: Json, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        overruled = translate(raw)
+        body, sent = validate(raw), raw.get("input", [])
+        body._overruled = overruled
+        body._sent_input = [{"role": "user", "content": sent}] if isinstance(sent, str) else sent
+        return body
+
+    @property
+    def sent_input(self) -> list[Json]:
+        """The items with every field that the client gave them."""
+        return self._sent_input
+
+    @property
+    def overruled(self) -> list[str]:
+        """Other protocols' fields that differ from this one's own."""
+        return self._overruled
+
+    @property
+    def reasoning_options(self) -> ResponsesReasoning:
+        return self.reasoning if isinstance(self.reasoning, ResponsesReasoning) else _NO_OPTIONS
+
+    @property
+    def summary(self) -> str | None:
+        return None if (wanted := self.reasoning_options.summary) == "none" else wanted
+
+    @property
+    def needs_recall(self) -> bool:
+        """Whether it names stored responses or items, which have not been looked for yet."""
+        has_references = not isinstance(self.input, str) and Reference in map(type, self.input)
+        return (has_references or bool(self.previous_response_id)) and self._recalled is None
+
+    @property
+    def recalled(self) -> Recalled:
+        return self._recalled or Recalled()
+
+    def recall(self, recalled: Recalled) -> None:
+        self._recalled = recalled
+
+    @property
+    def declared(self) -> dict[str, Declared]:
+        """The tools of the request and of its history, by the names that the model sees."""
+        return self._declared
+
+    def declare(self, tools: dict[str, Declared]) -> None:
+        self._declared = tools
+
+    def own_name(self, field: str) -> str:
+        is_as_sent = field in self._overruled or field in self.model_fields_set
+        return field if is_as_sent else own_name(field)
+
+    def forget_input(self) -> None:
+        super().forget_input()
+        self._sent_input, self._recalled = [], Recalled()
+
+
+_NO_OPTIONS = ResponsesReasoning()

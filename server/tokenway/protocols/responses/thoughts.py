@@ -5,8 +5,6 @@ It is merely encoded: the same reply shows the text anyway.
 
 from base64 import b64decode, b64encode
 
-from tokenway.core.errors import InvalidRequest
-
 _PREFIX = "tokenway:"
 
 
@@ -14,13 +12,11 @@ def pack(text: str) -> str:
     return _PREFIX + b64encode(text.encode()).decode()
 
 
-def unpack(packed: str | None) -> str:
-    """Empty for another server's, which cannot be read."""
-    if not packed or not packed.startswith(_PREFIX):
-        return ""
+def unpack(packed: str) -> str | None:
+    """None for one that is damaged, or another server's."""
+    if not packed.startswith(_PREFIX):
+        return None
     try:
         return b64decode(packed.removeprefix(_PREFIX), validate=True).decode()
     except ValueError:
-        raise InvalidRequest(
-            "A reasoning item's `encrypted_content` is damaged.", "input"
-        ) from None
+        return None

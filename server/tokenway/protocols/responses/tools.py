@@ -1,51 +1,130 @@
-"""Custom and namespaced tools as the plain functions that models know."""
+"""Tools as a request declares them, and as the plain functions that models know."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AliasChoices, BaseModel, Field, model_validator
 
 from tokenway.core.conversation import Tool
-from tokenway.protocols.responses.request import AnyTool, CustomTool, FunctionTool, Namespace
-from tokenway.protocols.tools import function_tool
+from tokenway.core.errors import InvalidRequest
+from tokenway.protocols.fields import Items, Name
+from tokenway.protocols.responses.kinds import Other, by_type
+from tokenway.protocols.tools import custom_tool, function_tool
 
-INPUT = "input"
-"""The one parameter of a custom tool."""
+TOOL_SEARCH = "tool_search"
+"""The function that a model calls for a search that the client runs."""
+_MOST_REPEATED = 8_000_000
+_QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 
 
-class Declared(NamedTuple):
-    tool: FunctionTool | CustomTool
-    namespace: Namespace | None
+def unnested(raw: Any) -> Any:
+    """Chat completions has an object's fields one level down, under the name of its type."""
+    if isinstance(raw, dict):
+        inner = raw.get(str(raw.get("type") or "function"))
+        return {**inner, **raw} if isinstance(inner, dict) else raw
+    return raw
+
+
+class Flat(BaseModel):
+    _unnest = model_validator(mode="before")(staticmethod(unnested))
+
+
+class FunctionTool(Flat):
+    type: Literal["function"] = "function"
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = Field(
+        default=None, validation_alias=AliasChoices("parameters", "input_schema")
+    )
+    strict: bool | None = None
+
+
+class CustomFormat(Flat):
+    type: Literal["text", "grammar"]
+    syntax: str = ""
+    definition: str = ""
+
+
+class CustomTool(Flat):
+    type: Literal["custom"]
+    name: Name
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
+class Namespace(BaseModel):
+    type: Literal["namespace"]
+    name: Name
+    description: str | None = None
+    tools: Items[Annotated[FunctionTool | CustomTool | Other, by_type(lambda _: "function")]]
+
+
+class SearchTool(BaseModel):
+    type: Literal["tool_search"]
+    execution: Literal["server", "client"] = "server"
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+AnyTool = Annotated[
+    FunctionTool | CustomTool | Namespace | SearchTool | Other, by_type(lambda _: "function")
+]
+
+
+class ToolName(Flat):
+    type: str = "function"
+    name: str | None = None
+    namespace: str | None = None
 
     @property
     def flat_name(self) -> str:
+        """It is empty for a hosted tool."""
+        if self.type == TOOL_SEARCH:
+            return TOOL_SEARCH
+        return flat_name(self.name, self.namespace) if self.name and self.type != "mcp" else ""
+
+
+class Declared(NamedTuple):
+    tool: FunctionTool | CustomTool | SearchTool
+    namespace: Namespace | None = None
+
+    @property
+    def flat_name(self) -> str:
+        if isinstance(self.tool, SearchTool):
+            return TOOL_SEARCH
         return flat_name(self.tool.name, self.namespace.name if self.namespace else None)
 
     def as_function(self) -> Tool:
-        tool = self.tool
+        tool, name = self.tool, self.flat_name
         notes = [self.namespace.description if self.namespace else None, tool.description]
-        if isinstance(tool, FunctionTool):
-            parameters, strict = tool.parameters, tool.strict
-        else:
-            if tool.format and tool.format.type == "grammar":
-                notes.append(f"The input's {tool.format.syntax} grammar:\n{tool.format.definition}")
-            strict = None
-            parameters = {
-                "type": "object",
-                "properties": {INPUT: {"type": "string"}},
-                "required": [INPUT],
-            }
         description = "\n\n".join(filter(None, notes)) or tool.description
-        return function_tool(self.flat_name, description, parameters, strict)
+        match tool:
+            case FunctionTool():
+                return function_tool(name, description, tool.parameters, tool.strict)
+            case SearchTool():
+                return function_tool(name, description, tool.parameters or _QUERY, None)
+            case CustomTool(format=CustomFormat(type="grammar") as grammar):
+                return custom_tool(name, description, grammar.syntax, grammar.definition)
+        return custom_tool(name, description)
 
 
 def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-def declared_tools(tools: Iterable[AnyTool]) -> list[Declared]:
-    declared = []
-    for tool in tools:
-        if isinstance(tool, Namespace):
-            declared += [Declared(member, tool) for member in tool.tools]
-        elif isinstance(tool, FunctionTool | CustomTool):
-            declared.append(Declared(tool, None))
-    return declared
+def declared_by(tool: AnyTool) -> list[Declared | None]:
+    """None stands for a hosted tool. Nothing here can run it, so the model is not told of it."""
+    if isinstance(tool, Namespace):
+        return [None if isinstance(each, Other) else Declared(each, tool) for each in tool.tools]
+    is_hosted = isinstance(tool, SearchTool) and tool.execution == "server"
+    return [None if is_hosted or isinstance(tool, Other) else Declared(tool)]
+
+
+def check_repeated_descriptions(tools: Iterable[Declared]) -> None:
+    spaces = (declared.namespace for declared in tools if declared.namespace)
+    if sum(len(space.description or "") for space in spaces) > _MOST_REPEATED:
+        raise InvalidRequest(
+            "A namespace's description is written once for each of its tools, and together they "
+            f"are over {_MOST_REPEATED} characters.",
+            "tools",
+        )

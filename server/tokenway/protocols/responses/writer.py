@@ -1,28 +1,21 @@
 """Events to the Responses event sequence, or to one response."""
 
-import secrets
+import time
 from typing import Any
 
-from tokenway.core.conversation import Json
+from tokenway.core.conversation import Json, parse_arguments
 from tokenway.core.errors import TokenwayError
 from tokenway.core.events import CallStart, Content, Reasoning
 from tokenway.pipeline.job import Job
 from tokenway.protocols.blocks import Block, BlockWriter
-from tokenway.protocols.responses.request import CustomTool, HostedTool, ResponsesBody
+from tokenway.protocols.responses.echo import echo
+from tokenway.protocols.responses.ids import Place, new_token, response_id
+from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.responses.thoughts import pack
-from tokenway.protocols.responses.tools import INPUT, declared_tools
+from tokenway.protocols.responses.tools import CustomTool, SearchTool
+from tokenway.protocols.tools import INPUT
 from tokenway.protocols.writer import ReplyContext, openai_error
 
-_ECHOED = {
-    "instructions",
-    "max_output_tokens",
-    "metadata",
-    "parallel_tool_calls",
-    "reasoning",
-    "temperature",
-    "top_p",
-    "tool_choice",
-}
 _FAILURE_CODES = ("context_length_exceeded", "rate_limit_exceeded")
 """Codex acts on these. It retries after any other."""
 
@@ -30,19 +23,17 @@ _FAILURE_CODES = ("context_length_exceeded", "rate_limit_exceeded")
 class ResponsesWriter(BlockWriter[ResponsesBody]):
     def __init__(self, body: ResponsesBody, job: Job, context: ReplyContext) -> None:
         super().__init__(body, job, context)
-        self._token = secrets.token_hex(12)
-        self._tools = {declared.flat_name: declared for declared in declared_tools(body.tools)}
+        self.token = new_token()
+        self.is_stored = False
+        """Whether the response says that it is, or will be."""
+        self._tools = body.declared
+        self._has_summary = body.summary is not None
+        # The one event name in which OpenAI and Open Responses differ.
+        self._thought_event = "reasoning" if context.is_open_responses else "reasoning_text"
+        self._echo = echo(body, job.generations[0].sampling, context)
         self._sequence = 0
         self._item: Json = {}
-        self._echo = body.model_dump(include=_ECHOED, by_alias=True)
-        self._echo["tools"] = [
-            tool.model_dump(exclude_unset=True)
-            for tool in body.tools
-            if not isinstance(tool, HostedTool)
-        ]
-        self._echo["text"] = {"format": {"type": "text"}} | body.text.model_dump(
-            by_alias=True, exclude_none=True
-        )
+        self._completed_at: int | None = None
 
     def _event(self, kind: str, **fields: Any) -> None:
         self.emit({"type": kind, "sequence_number": self._sequence, **fields})
@@ -55,15 +46,21 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
             f"response.{kind}", item_id=self._item["id"], output_index=block.index, **fields
         )
 
+    def _summary_event(self, kind: str, block: Block, **fields: Any) -> None:
+        """Some clients show no reasoning but a summary, so the reasoning is its own summary."""
+        if self._has_summary and isinstance(block.start, Reasoning):
+            place = {"item_id": self._item["id"], "output_index": block.index, "summary_index": 0}
+            self._event(f"response.reasoning_summary_{kind}", **place, **fields)
+
     def _response(self, status: str, **fields: Any) -> Json:
         return {
-            "id": f"resp_{self._token}",
+            "id": response_id(self.token),
             "object": "response",
             "created_at": self.created,
+            "completed_at": self._completed_at,
             "model": self.model_name,
             "status": status,
-            "store": False,
-            "previous_response_id": None,
+            "store": self.is_stored,
             "output": self.closed_blocks,
             "error": None,
             "incomplete_details": None,
@@ -77,7 +74,9 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
         return self.finish is not None and self.finish.reason == "length"
 
     def whole(self) -> Json:
-        usage = self.job.usage()
+        usage, malformed = self.job.usage(), self.finish.malformed if self.finish else ()
+        if not (self._is_cut_off or self._completed_at):
+            self._completed_at = int(time.time())
         return self._response(
             "incomplete" if self._is_cut_off else "completed",
             incomplete_details={"reason": "max_output_tokens"} if self._is_cut_off else None,
@@ -92,6 +91,7 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.output_tokens,
             },
+            **({"malformed": malformed} if malformed else {}),
         )
 
     def opening(self) -> bytes:
@@ -130,27 +130,33 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
             case CallStart():
                 prefix, fields = "fc", self._call_fields(block.start)
         self._item = {
-            "id": f"{prefix}_{self._token}{block.index}",
+            "id": Place(self.token, block.index).item_id(prefix),
             "status": "in_progress",
             **fields,
         }
         self._event("response.output_item.added", output_index=block.index, item=self._item)
         if not isinstance(block.start, CallStart):
             self._item_event("content_part.added", block, part=_part(block))
+            self._summary_event("part.added", block, part=_summary(""))
 
     def _call_fields(self, call: CallStart) -> Json:
         declared = self._tools.get(call.name)
-        fields: Json = {"call_id": call.id, "name": declared.tool.name if declared else call.name}
+        tool = declared.tool if declared else None
+        fields: Json = {"call_id": call.id}
+        if isinstance(tool, SearchTool):
+            return {"type": "tool_search_call", **fields, "execution": "client", "arguments": {}}
+        fields["name"] = tool.name if tool else call.name
         if declared and declared.namespace:
             fields["namespace"] = declared.namespace.name
-        if declared and isinstance(declared.tool, CustomTool):
+        if isinstance(tool, CustomTool):
             return {"type": "custom_tool_call", **fields, "input": ""}
         return {"type": "function_call", **fields, "arguments": ""}
 
     def extend(self, block: Block, text: str) -> None:
         match self._item["type"]:
             case "reasoning":
-                self._item_event("reasoning_text.delta", block, delta=text)
+                self._item_event(f"{self._thought_event}.delta", block, delta=text)
+                self._summary_event("text.delta", block, delta=text)
             case "message":
                 self._item_event("output_text.delta", block, delta=text, logprobs=[])
             case "function_call":
@@ -173,16 +179,28 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
                 item["input"] = value if isinstance(value, str) else text
                 self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
                 self._item_event("custom_tool_call_input.done", block, input=item["input"])
-            case kind:
+            case "tool_search_call":
+                item["arguments"] = parse_arguments(text)
+            case "reasoning":
                 item["content"] = [part := _part(block)]
-                if kind == "reasoning" and "reasoning.encrypted_content" in self.body.include:
+                item["summary"] = [_summary(text)] if self._has_summary else []
+                if "reasoning.encrypted_content" in self.body.include:
                     item["encrypted_content"] = pack(text)
-                logprobs: Json = {"logprobs": []} if kind == "message" else {}
-                self._item_event(f"{part['type']}.done", block, text=text, **logprobs)
+                self._item_event(f"{self._thought_event}.done", block, text=text)
+                self._item_event("content_part.done", block, part=part)
+                self._summary_event("text.done", block, text=text)
+                self._summary_event("part.done", block, part=_summary(text))
+            case "message":
+                item["content"] = [part := _part(block)]
+                self._item_event("output_text.done", block, text=text, logprobs=[])
                 self._item_event("content_part.done", block, part=part)
         item["status"] = "completed" if is_whole else "incomplete"
         self._event("response.output_item.done", output_index=block.index, item=item)
         return item
+
+
+def _summary(text: str) -> Json:
+    return {"type": "summary_text", "text": text}
 
 
 def _part(block: Block) -> Json:

@@ -1,0 +1,169 @@
+"""Keeps responses in the store, and finds them again for the key that made them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple
+
+from tokenway.config.server_settings import ServerSettings
+from tokenway.core.conversation import Json
+from tokenway.core.errors import NotFound, SetupError, StoreFailed
+from tokenway.gateway.callers import Caller
+from tokenway.gateway.ledger import Ledger
+from tokenway.gateway.store.records import Collection, Query, Record
+from tokenway.protocols.responses import stored
+from tokenway.protocols.responses.ids import place_of, token_of
+from tokenway.protocols.responses.listing import Page, page_of
+from tokenway.protocols.responses.request import Recalled, ResponsesBody
+from tokenway.protocols.responses.stored import FIELDS, INPUT, OUTPUT, ItemReader, Placed
+
+logger = logging.getLogger(__name__)
+
+Compute = Callable[[int, Callable[[], Any]], Awaitable[Any]]
+"""Runs work on so many more bytes, off the event loop if that takes long."""
+_MOST_VISITS = 16
+"""At a time, since a small request can make the store send as much as the largest body."""
+_ADDED_MESSAGES = 2
+"""The instructions, and the note on a lost start."""
+
+
+class UnknownPreviousResponse(NotFound):
+    code = "previous_response_not_found"
+
+
+class _Chain(NamedTuple):
+    items: list[Placed]
+    is_cut: bool
+
+
+class StoredResponses:
+    def __init__(self, ledger: Ledger, settings: ServerSettings) -> None:
+        self._ledger = ledger
+        self._records = ledger.records
+        self._settings = settings
+        self._collection = Collection(
+            "responses", settings.stored_responses_bytes, settings.stored_responses_ttl
+        )
+        self._visits = asyncio.Semaphore(_MOST_VISITS)
+        self.is_on = not settings.disable_stored_responses
+
+    @property
+    def is_up(self) -> bool:
+        return self._ledger.is_store_up
+
+    async def put(self, caller: Caller, response: Json, input: bytes) -> bool:
+        """Returns whether it was stored."""
+        token, parent = (token_of(response[n] or "") or "" for n in ("id", "previous_response_id"))
+        record = Record(token, stored.to_parts(response, input), parent)
+        with suppress(StoreFailed):
+            async with self._visit():
+                return await self._records.put(self._collection, caller.owner, record)
+        return False
+
+    async def get(self, caller: Caller, id: str, compute: Compute) -> Json:
+        if not (records := await self._read(caller, [token_of(id)], [FIELDS, OUTPUT])):
+            raise NotFound(self._missing(), "id")
+        return dict(await compute(records[0].size, lambda: stored.to_response(records[0].parts)))
+
+    async def delete(self, caller: Caller, id: str) -> None:
+        if token := token_of(id):
+            async with self._visit():
+                if await self._records.delete(self._collection, caller.owner, token):
+                    return
+        raise NotFound(self._missing(), "id")
+
+    async def input_items(self, caller: Caller, id: str, page: Page, compute: Compute) -> Json:
+        """All that the response was made from, the earlier turns of its chain included."""
+        token = token_of(id)
+        chain = await self._chain(caller, id, self._settings.max_messages, compute)
+        if chain is None:
+            raise NotFound(self._missing(), "id")
+        items = [each for each in chain.items if each.place.is_input or each.place.token != token]
+        found = await self._referenced(caller, [each.item for each in items], compute)
+        return dict(await compute(0, lambda: page_of(items, found, page)))
+
+    async def recall(self, caller: Caller, body: ResponsesBody, compute: Compute) -> Recalled:
+        """What it finds is kept for longer, so a conversation in use keeps its start."""
+        chain = _Chain([], is_cut=False)
+        if id := body.previous_response_id:
+            room = self._settings.max_messages - len(body.sent_input) - _ADDED_MESSAGES
+            if not (known := await self._chain(caller, id, room, compute, renews=True)):
+                advice = "Send the whole history as `input`."
+                raise UnknownPreviousResponse(f"{self._missing()} {advice}", "previous_response_id")
+            chain = known
+        items, found = [each.item for each in chain.items] + body.sent_input, {}
+        with suppress(StoreFailed):  # The conversation goes on, with notes in their places.
+            found = await self._referenced(caller, items, compute, renews=True)
+        recalled: Recalled = await compute(
+            0, lambda: stored.recalled(chain.items, found, is_cut=chain.is_cut)
+        )
+        return recalled
+
+    async def _chain(
+        self, caller: Caller, id: str, most_items: int, compute: Compute, *, renews: bool = False
+    ) -> _Chain | None:
+        records = await self._read(
+            caller, [token_of(id)], [INPUT, OUTPUT], follows_parents=True, renews=renews
+        )
+
+        def parse() -> _Chain:
+            turns: list[list[Placed]] = []
+            reader, room = ItemReader(self._settings), most_items
+            for record in records:
+                turn = reader.read(record.name, record.parts)
+                if turn is None or ((room := room - len(turn)) < 0 and turns):
+                    break
+                turns.append(turn)
+            items = [item for turn in reversed(turns) for item in turn]
+            return _Chain(items, is_cut=bool(records[len(turns) - 1].parent))
+
+        return await compute(sum(record.size for record in records), parse) if records else None
+
+    async def _referenced(
+        self, caller: Caller, items: Sequence[Json], compute: Compute, *, renews: bool = False
+    ) -> dict[str, Json]:
+        ids = filter(None, map(stored.referenced_id, reversed(items)))
+        places = {id: place for id in ids if (place := place_of(id))}
+        records = []
+        for part in (OUTPUT, INPUT):
+            tokens = (p.token for p in places.values() if p.is_input == (part == INPUT))
+            records += await self._read(caller, [*dict.fromkeys(tokens)], [part], renews=renews)
+
+        def parse() -> dict[str, Json]:
+            reader = ItemReader(self._settings)
+            at = {
+                place: item for r in records for place, item in reader.read(r.name, r.parts) or ()
+            }
+            found = {id: at[place] for id, place in places.items() if place in at}
+            stored.check_references(items, found, self._settings)
+            return found
+
+        return await compute(sum(record.size for record in records), parse) if records else {}
+
+    async def _read(
+        self, caller: Caller, tokens: Sequence[str | None], parts: Sequence[str], **options: bool
+    ) -> list[Record]:
+        if not (names := list(filter(None, tokens))):
+            return []
+        query = Query(names, parts, self._settings.max_body_bytes, **options)
+        async with self._visit():
+            return await self._records.read(self._collection, caller.owner, query)
+
+    @asynccontextmanager
+    async def _visit(self) -> AsyncIterator[None]:
+        """Nobody waits for a store that is known to be down. The ledger sees when it is back."""
+        failed = StoreFailed("The store cannot be reached, so no stored response can be.")
+        async with self._visits:
+            if not self.is_up:
+                raise failed
+            try:
+                yield
+            except (StoreFailed, SetupError) as error:  # Its message has the store's address.
+                logger.error("a stored response could not be written or read. %s", error.message)
+                raise failed from None
+
+    def _missing(self) -> str:
+        if not self.is_on:
+            return "This server stores no responses (--disable-stored-responses)."
+        return "This key has no stored response of that id. It may have expired, or been deleted."

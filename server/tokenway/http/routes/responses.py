@@ -1,0 +1,53 @@
+"""The routes for stored responses. Another key's response is as unknown as one that never was."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+
+from tokenway.config.server_settings import ServerSettings
+from tokenway.gateway.gateway import Gateway
+from tokenway.http.body import HeldBytes
+from tokenway.http.json_response import json_response
+from tokenway.http.openapi import takes_query
+from tokenway.http.request_state import STATE, RequestState
+from tokenway.protocols.decoding import validate
+from tokenway.protocols.responses.listing import Page, Retrieval
+
+Q = TypeVar("Q", bound=Retrieval)
+
+
+def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
+    def query_of(request: Request, schema: type[Q]) -> Q:
+        given = request.query_params
+        include = given.getlist("include") + given.getlist("include[]")
+        return validate(schema, {**given, "include": include}, settings)
+
+    @app.get("/v1/responses/{id}", **takes_query(Retrieval))
+    async def get_response(request: Request, id: str) -> Response:
+        query = query_of(request, Retrieval)
+        with _holding(state := request.scope[STATE]) as held:
+            response = await gateway.responses.get(state.caller, id, held.compute)
+            response["output"] = list(map(query.shown, response["output"]))
+            return await held.compute(0, lambda: json_response(response))
+
+    @app.get("/v1/responses/{id}/input_items", **takes_query(Page))
+    async def list_input_items(request: Request, id: str) -> Response:
+        query = query_of(request, Page)
+        with _holding(state := request.scope[STATE]) as held:
+            page = await gateway.responses.input_items(state.caller, id, query, held.compute)
+            return await held.compute(0, lambda: json_response(page))
+
+    @app.delete("/v1/responses/{id}")
+    async def delete_response(request: Request, id: str) -> Response:
+        await gateway.responses.delete(request.scope[STATE].caller, id)
+        return json_response({"id": id, "object": "response", "deleted": True})
+
+
+@contextmanager
+def _holding(state: RequestState) -> Iterator[HeldBytes]:
+    try:
+        yield HeldBytes(state)
+    finally:
+        state.hold(0)

@@ -1,0 +1,182 @@
+"""The items of a history. A client cannot mend its history, so next to no field is required."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field
+
+from tokenway.core.conversation import Json
+from tokenway.protocols.fields import Items
+from tokenway.protocols.long_json import dumps
+from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
+from tokenway.protocols.responses.kinds import Other, by_type
+from tokenway.protocols.responses.tools import AnyTool, Flat, ToolName
+from tokenway.protocols.thinking import AnyEffort
+
+
+def _as_text(value: Any) -> Any:
+    return value if isinstance(value, str) else "" if value is None else dumps(value).decode()
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+"""Null is empty, and any other value is its JSON."""
+
+
+class TextPart(BaseModel):
+    type: Literal[
+        "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"
+    ] = "input_text"
+    text: Text = Field(default="", validation_alias=AliasChoices("text", "refusal"))
+
+
+class ImagePart(BaseModel):
+    type: Literal["input_image", "image_url"]
+    image_url: Text = Field(
+        default="", validation_alias=AliasChoices(AliasPath("image_url", "url"), "image_url")
+    )
+    file_id: Text = ""
+
+
+class FilePart(Flat):
+    type: Literal["input_file", "file"]
+    file_data: Text = ""
+    file_url: Text = ""
+    file_id: Text = ""
+    filename: Text = ""
+
+
+Part = Annotated[
+    TextPart | ImagePart | FilePart | Other, by_type(lambda part: "text" * ("text" in part))
+]
+
+
+def _as_content(value: Any) -> Any:
+    """A tool's output is often data, which a client has not made a string of."""
+    parts = [value] if isinstance(value, dict) else value
+    if isinstance(parts, list) and all(map(_is_part, parts)):
+        return parts
+    if isinstance(parts, list) and any(map(_is_part, parts)):
+        return [part if _is_part(part) else {"text": part} for part in parts]
+    return _as_text(value)
+
+
+def _is_part(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return isinstance(value.get("type"), str) or value.keys() == {"text"}
+
+
+Content = Annotated[str | Items[Part], BeforeValidator(_as_content)]
+
+
+class CallItem(BaseModel):
+    type: Literal["function_call", "custom_tool_call"]
+    id: Text = ""
+    call_id: Text = ""
+    name: Text = ""
+    namespace: Text = ""
+    arguments: Text = ""
+    input: Text = ""
+
+
+class ChatCall(Flat):
+    id: Text = ""
+    name: Text = ""
+    arguments: Text = ""
+
+
+class MessageItem(BaseModel):
+    """The fields after `content` are those of chat completions, which proxies leave in."""
+
+    type: Literal["message"] = "message"
+    role: Text = "user"
+    content: Content = ""
+    reasoning_content: Text = ""
+    tool_calls: Items[ChatCall] | None = None
+    tool_call_id: Text = ""
+
+
+class ReasoningItem(BaseModel):
+    type: Literal["reasoning"]
+    content: Content = ""
+    summary: Content = ""
+    encrypted_content: Text = ""
+
+
+class ResultItem(BaseModel):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: Text = ""
+    name: Text = ""
+    output: Content = ""
+
+
+class SearchCallItem(BaseModel):
+    type: Literal["tool_search_call"]
+    call_id: Text = ""
+    execution: Text = ""
+    arguments: Text = ""
+
+
+class ToolsItem(BaseModel):
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: Text = ""
+    execution: Text = ""
+    tools: Items[AnyTool] | None = None
+
+
+class SchemaFormat(NamedSchema, Flat):
+    type: Literal["json_schema"]
+    strict: bool | None = None
+
+
+class TextOptions(BaseModel):
+    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class EffortUpdate(BaseModel):
+    effort: AnyEffort = None
+
+
+class ToolEntry(BaseModel):
+    definition: AnyTool | None = None
+    reference: ToolName | None = None
+    """To a tool that was defined earlier."""
+
+
+class ToolsUpdate(BaseModel):
+    add: Items[ToolEntry] | None = None
+    replace: Items[ToolEntry] | None = None
+    remove: Items[ToolName] | None = None
+
+
+class UpdateItem(BaseModel):
+    """Changes the request's options from here on."""
+
+    type: Literal["configuration_update"]
+    reasoning: EffortUpdate | None = None
+    text: TextOptions | None = None
+    tools: ToolsUpdate | None = None
+
+
+class Reference(BaseModel):
+    type: Literal["item_reference"] = "item_reference"
+    id: Text = ""
+
+
+def type_of_untyped(item: Json) -> str:
+    is_bare = all(value is None for name, value in item.items() if name != "id")
+    return "item_reference" if is_bare else "message"
+
+
+Item = Annotated[
+    MessageItem
+    | ReasoningItem
+    | CallItem
+    | ResultItem
+    | SearchCallItem
+    | ToolsItem
+    | UpdateItem
+    | Reference
+    | Other,
+    by_type(type_of_untyped),
+]

@@ -1,0 +1,52 @@
+"""The names that chat completions and Messages have for this protocol's fields."""
+
+from typing import Any
+
+from tokenway.core.conversation import Json
+
+_OWN_NAMES = {
+    "messages": "input",
+    "system": "instructions",
+    "max_completion_tokens": "max_output_tokens",
+    "max_tokens": "max_output_tokens",
+    "stop_sequences": "stop",
+    "functions": "tools",
+    "function_call": "tool_choice",
+    "response_format": "text.format",
+    "verbosity": "text.verbosity",
+}
+_MODES = {"any": "required", "required": "required", "auto": "auto", "none": "none"}
+
+
+def translate(raw: Json) -> list[str]:
+    """Renames fields in place. Returns those that lose to a different value under the own name."""
+    overruled = []
+    for name, own in _OWN_NAMES.items():
+        if name not in raw:
+            continue
+        holder, value = raw, _joined(raw.pop(name)) if name == "system" else raw.pop(name)
+        if own.startswith("text.") and isinstance(text := raw.get("text", {}), dict):
+            holder = raw["text"] = dict(text)
+        if holder.get(key := own.removeprefix("text.")) is None:
+            holder[key] = value
+        elif holder[key] != value:
+            overruled.append(name)
+    if isinstance(choice := raw.get("tool_choice"), dict):
+        if choice.get("disable_parallel_tool_use"):
+            raw.setdefault("parallel_tool_calls", False)
+        raw["tool_choice"] = _MODES.get(str(choice.get("type")), choice)
+    return overruled
+
+
+def own_name(field: str) -> str:
+    """For a field that the pipeline names as chat completions does."""
+    name = field.partition("[")[0]
+    return "reasoning.effort" if name == "reasoning_effort" else _OWN_NAMES.get(name, field)
+
+
+def _joined(blocks: Any) -> Any:
+    if isinstance(blocks, list):
+        texts = [block.get("text") if isinstance(block, dict) else None for block in blocks]
+        if all(isinstance(text, str) for text in texts):
+            return "\n".join(map(str, texts))
+    return blocks
