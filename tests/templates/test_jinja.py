@@ -9,8 +9,8 @@ from tests.support import models
 from tests.support.requests import WEATHER, assistant, call, result, system, tool, user
 
 
-def render(family, *messages, **fields):
-    return models.chat_format(family).render({"messages": list(messages), **fields})
+def render(family, *messages, strict=False, **fields):
+    return models.chat_format(family, strict).render({"messages": list(messages), **fields})
 
 
 def with_template(tmp_path, family, source):
@@ -62,6 +62,18 @@ def test_a_late_system_message_stays_in_place_before_the_opener(family, history)
         render(family, *messages, **thinking).prompt[-7:] for messages in (history, [user("a")])
     )
     assert after.endswith(tuple(endings))
+
+
+def test_a_system_message_between_users_stays_one_where_only_that_place_is_allowed(tmp_path):
+    chat = with_template(
+        tmp_path,
+        "qwen",
+        "{% for m in messages %}"
+        "{% if m.role == 'system' and not loop.first and loop.previtem.role == 'assistant' %}"
+        "{{ raise_exception('no') }}{% endif %}{{ m.role[0] }}:{{ m.content }} {% endfor %}",
+    )
+    messages = [user("a"), system("b"), user("c"), assistant("d"), system("e"), user("f")]
+    assert chat.render({"messages": messages}).prompt == "u:a s:b u:c a:d u:e\n\nf "
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)
@@ -180,6 +192,7 @@ def test_a_refusal_names_the_message():
             two_calls,
             result("1", "a"),
             result("2", "b"),
+            strict=True,
         )
     assert refusal.value.param == "messages[3]"
 

@@ -8,6 +8,7 @@ import tokenway
 from tests.support import models
 from tests.support.byte_models import byte_model, render
 from tests.support.requests import assistant, call, result, user
+from tokenway.formats.report import findings
 
 
 @cache
@@ -80,6 +81,7 @@ REFUSES = (
 )
 FALLS_BACK = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"
 FALLS_BACK_UNNAMED = "{{ 'brief' if reasoning_effort == 'low' else 'long' }}"
+FALLS_BACK_TO_OFF = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'no_think' }}"
 PRINTS = "{{ reasoning_strength or 'high' }}"
 FLAGGED = "{{ 'brief' if low_effort else 'long' }}"
 
@@ -94,6 +96,8 @@ FLAGGED = "{{ 'brief' if low_effort else 'long' }}"
         (FALLS_BACK, "medium", "high", True),
         (FALLS_BACK_UNNAMED, "high", "long", False),
         (FALLS_BACK_UNNAMED, "minimal", "brief", True),
+        (FALLS_BACK_TO_OFF, "medium", "high", True),
+        (FALLS_BACK_TO_OFF, "none", "no_think", False),
         (PRINTS, "xhigh", "xhigh", False),
         (FLAGGED, "low", "brief", False),
         (FLAGGED, "max", "long", True),
@@ -111,10 +115,12 @@ def test_a_strict_model_refuses_an_effort_that_it_lacks_and_names_its_own():
         written(REFUSES, strict=True, reasoning_effort="high")
 
 
-def test_two_different_efforts_in_one_request_are_refused():
+def test_of_two_efforts_in_one_request_the_templates_own_wins():
     assert written(REFUSES, **kwargs(thinking_effort="low")) == "low"
-    with pytest.raises(tokenway.InvalidRequest, match="effort low"):
-        written(REFUSES, reasoning_effort="medium", **kwargs(thinking_effort="low"))
+    both = {"reasoning_effort": "medium", **kwargs(thinking_effort="low")}
+    assert written(REFUSES, **both) == "low"
+    with pytest.raises(tokenway.InvalidRequest, match="two efforts"):
+        written(REFUSES, strict=True, **both)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +137,9 @@ def test_two_different_efforts_in_one_request_are_refused():
 def test_every_protocol_reports_an_adjusted_effort(gateway, path, body):
     client = gateway("harmony", "<|channel|>final<|message|>Hello.")
     response = client.post(path, **body)
-    assert "Reasoning: high\n" in client.engine.model.vocabulary.decode(client.engine.requests[-1].prompt)
+    assert "Reasoning: high\n" in client.engine.model.vocabulary.decode(
+        client.engine.requests[-1].prompt
+    )
     assert response.headers["x-tokenway-adjusted"] == "reasoning_effort"
 
 
@@ -151,7 +159,7 @@ def test_what_was_found_is_reported():
         "past reasoning": "not written",
         "past arguments": "not written",
     }
-    assert models.model("r1").template.value.findings()["past arguments"] == "a JSON string"
+    assert findings(models.model("r1"))["past arguments"] == "a JSON string"
 
 
 CHUNKS = """

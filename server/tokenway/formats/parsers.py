@@ -8,20 +8,25 @@ from tokenway.core.errors import SetupError
 from tokenway.formats.detect import Choice
 from tokenway.formats.fitting import calls_up_to_stop, reasoning_up_to_stop
 from tokenway.formats.format_file import Declared, read_format_file
+from tokenway.formats.inference.response_template import THOUGHT_FIELDS
 from tokenway.formats.parser_choice import INFERRED, CallChooser, ReasoningChooser
+from tokenway.formats.probes import Probes
 from tokenway.formats.read_back import (
     Calls,
-    Reasoning,
     finds_calls,
     reads_calls,
     reads_reasoning,
     reads_thought,
 )
 from tokenway.formats.registries import REASONING_PARSERS
+from tokenway.formats.repairs.tools import PLAIN_CALLS
 from tokenway.formats.turns import Turns
+from tokenway.parsers.declared_calls import call_parser
+from tokenway.schemas.lookup import as_object
 from tokenway.templates.base import Template
 
 _FROM_FILE = "--format-file declares it"
+_PLAIN_PARSER = call_parser(PLAIN_CALLS)
 
 
 class Parsers:
@@ -50,6 +55,10 @@ class Parsers:
         )
         calls = calls_up_to_stop(chosen_calls.value, stops)
         self.calls = chosen_calls._replace(value=calls)
+        has_no_format = not (calls or settings.tool_call_parser or turns.call)
+        is_told_how = has_no_format and not Probes(template).shows_tools()
+        self.call_parser = _PLAIN_PARSER if is_told_how else calls
+        """Also for a template that knows nothing of tools, whose model is told how to call one."""
         needed = calls.reasoning_parser if calls else None
         if needed and not issubclass(reasoning, REASONING_PARSERS[needed]):
             raise SetupError(
@@ -64,6 +73,11 @@ class Parsers:
             settings.tool_call_parser != "none"
             and turns.call is not None
             and not (calls and reads_calls(turns, reasoning, calls))
+        )
+        fields = as_object(as_object(template.files.response_template).get("fields"))
+        self.ignores_response_template = bool(
+            ("tool_calls" in fields and not (calls or settings.tool_call_parser))
+            or (fields.keys() & THOUGHT_FIELDS and not (reasoning.reasons or is_raw))
         )
         self.misses_call_after_text = bool(
             calls

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AliasChoices,
     BaseModel,
     Field,
     GetPydanticSchema,
@@ -10,61 +11,19 @@ from pydantic import (
     WrapValidator,
 )
 
-from tokenway.core.conversation import ResponseFormat, Tool
+from tokenway.core.adjustments import Adjustments
+from tokenway.core.conversation import Tool
+from tokenway.protocols.chat.history import ChatMessage
 from tokenway.protocols.fields import (
     MOST_LOGPROBS,
     Body,
     Items,
     Name,
-    PositiveCount,
+    ReplyLimit,
 )
-from tokenway.protocols.openai_fields import ChoiceFields, NamedSchema, PlainFormat
+from tokenway.protocols.openai_fields import ChoiceFields, PlainFormat, SchemaFormat
 from tokenway.protocols.thinking import ThinkingBody
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class RefusalPart(BaseModel):
-    type: Literal["refusal"]
-    refusal: str
-
-
-class ImageUrl(BaseModel):
-    url: str
-
-
-class ImagePart(BaseModel):
-    type: Literal["image_url"]
-    image_url: ImageUrl
-
-
-Part = Annotated[TextPart | RefusalPart | ImagePart, Field(discriminator="type")]
-
-
-class CalledFunction(BaseModel):
-    name: Name
-    arguments: str | dict[str, Any] | None = None
-
-
-class PastCall(BaseModel):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class ChatMessage(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Items[Part] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    refusal: str | None = None
-    tool_calls: Items[PastCall] | None = None
-    function_call: CalledFunction | None = None
-    tool_call_id: str | None = None
+from tokenway.protocols.unions import Foreign, by_type
 
 
 class Function(BaseModel):
@@ -80,45 +39,75 @@ def _as_sent(raw: Any, validate: ValidatorFunctionWrapHandler) -> Tool:
     return Tool({k: v for k, v in raw.items() if v is not None and k != "strict"}, strict)
 
 
+SentFunction = Annotated[
+    Tool, GetPydanticSchema(lambda _, schema_of: schema_of(Function)), WrapValidator(_as_sent)
+]
+
+
 class ChatTool(BaseModel):
     type: Literal["function"] = "function"
-    function: Annotated[
-        Tool, GetPydanticSchema(lambda _, schema_of: schema_of(Function)), WrapValidator(_as_sent)
-    ]
+    function: SentFunction
 
 
-class FunctionName(BaseModel):
+class InputGrammar(BaseModel):
+    syntax: str = ""
+    definition: str = ""
+
+
+class InputFormat(BaseModel):
+    grammar: InputGrammar = InputGrammar()
+
+
+class Custom(BaseModel):
+    name: Name
+    description: str | None = None
+    format: InputFormat = InputFormat()
+
+
+class CustomTool(BaseModel):
+    type: Literal["custom"]
+    custom: Custom
+
+
+class Named(BaseModel):
     name: str
 
 
 class NamedChoice(BaseModel):
-    type: Literal["function"] = "function"
-    function: FunctionName
+    type: Literal["function", "custom"] = "function"
+    function: Named = Field(validation_alias=AliasChoices("function", "custom"))
 
 
-class SchemaFormat(BaseModel):
-    type: Literal["json_schema"]
-    json_schema: NamedSchema
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedChoice]
 
-    def response_format(self) -> ResponseFormat:
-        return self.json_schema.response_format()
+
+class AllowedChoice(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+_LEGACY = {"functions", "function_call"}
 
 
 class ChatBody(ChoiceFields, ThinkingBody):
     unsupported = {
-        **Body.unsupported,
-        "echo": (False,),
-        "add_special_tokens": (False,),
+        **{name: Body.unsupported[name] for name in Body.unsupported.keys() - _LEGACY},
     }
+    left_out = {**ThinkingBody.left_out, "add_special_tokens": (False,)}
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
-    max_tokens: PositiveCount | None = None
-    max_completion_tokens: PositiveCount | None = None
+    max_tokens: ReplyLimit | None = None
+    max_completion_tokens: ReplyLimit | None = None
     """Wins over `max_tokens`."""
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
-    tools: Items[ChatTool] = []
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tools: Items[Annotated[ChatTool | CustomTool | Foreign, by_type()]] = []
+    tool_choice: Literal["none", "auto", "required", "any"] | NamedChoice | AllowedChoice = "auto"
+    functions: Items[SentFunction] = []
+    """The older form of `tools`. Without those, the reply has a `function_call`."""
+    function_call: Literal["none", "auto"] | Named = "auto"
     parallel_tool_calls: bool = True
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = (
         None
@@ -126,3 +115,23 @@ class ChatBody(ChoiceFields, ThinkingBody):
     add_generation_prompt: bool | None = None
     """True by default, unless the final message is continued."""
     continue_final_message: bool = False
+
+    @property
+    def wants_function_call(self) -> bool:
+        return bool(self.functions) and not self.tools
+
+    @property
+    def wants_logprobs(self) -> bool:
+        """`top_logprobs` alone asks for them too."""
+        return self.logprobs if "logprobs" in self.model_fields_set else self.top_logprobs > 0
+
+    def sampling_fields(self, adjustments: Adjustments) -> dict[str, Any]:
+        """The arguments for `Task` that say how to sample."""
+        if self.top_logprobs and not self.wants_logprobs:
+            adjustments.add("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
+        limit = self.max_completion_tokens or self.max_tokens or None
+        if limit is None and 0 in (self.max_completion_tokens, self.max_tokens):
+            adjustments.add("max_tokens", "A reply has at least one token.")
+        logprobs = self.top_logprobs if self.wants_logprobs else None
+        fields = self.task_fields(max_tokens=limit, logprobs=logprobs)
+        return self.with_vllm_fields(fields, adjustments)

@@ -1,14 +1,16 @@
 """Events to chunks, or to one reply."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import orjson
 
 from tokenway.core.conversation import Json
 from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, fold
 from tokenway.core.sampling import Logprob
+from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job
+from tokenway.protocols.chat.calls import CallForms
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
@@ -16,10 +18,13 @@ from tokenway.protocols.writer import ReplyContext
 from tokenway.tokens.vocabulary import Vocabulary
 
 
-def logprob_entries(vocabulary: Vocabulary, logprobs: Sequence[Logprob]) -> Iterable[Json]:
+def logprob_entries(
+    vocabulary: Vocabulary, logprobs: Sequence[Logprob], label: Callable[[int], str] | None = None
+) -> Iterable[Json]:
     def entry(token_id: int, logprob: float) -> Json:
         data = list(vocabulary.bytes_of(token_id))
-        return {"token": token_label(vocabulary, token_id), "logprob": logprob, "bytes": data}
+        token = label(token_id) if label else token_label(vocabulary, token_id)
+        return {"token": token, "logprob": logprob, "bytes": data}
 
     return as_array(
         logprobs,
@@ -27,19 +32,10 @@ def logprob_entries(vocabulary: Vocabulary, logprobs: Sequence[Logprob]) -> Iter
     )
 
 
-def _change(event: Event, text: str | None = None) -> Json:
-    match event:
-        case Reasoning():
-            return {"reasoning_content": text or event.text, "reasoning": text or event.text}
-        case Content():
-            return {"content": text or event.text}
-        case CallStart(index, id, name):
-            function = {"name": name, "arguments": ""}
-            return {
-                "tool_calls": [{"index": index, "id": id, "type": "function", "function": function}]
-            }
-        case CallArguments(index):
-            return {"tool_calls": [{"index": index, "function": {"arguments": text or event.text}}]}
+def _said(event: Reasoning | Content, text: str) -> Json:
+    if isinstance(event, Content):
+        return {"content": text}
+    return {"reasoning_content": text, "reasoning": text}
 
 
 def _choice(index: int, change: Json) -> Json:
@@ -51,36 +47,61 @@ class ChatWriter(ChoicesWriter[ChatBody]):
 
     def __init__(self, body: ChatBody, job: Job, context: ReplyContext) -> None:
         super().__init__(body, job, context)
-        self._per_token = body.logprobs or body.return_token_ids
+        self._per_token = body.wants_logprobs or body.return_token_ids
+        self.has_large_deltas = body.prompt_logprobs is not None
+        check_limit(len(job.echo) * job.n, context.limits, "max_reply_bytes", "echo")
+        self._calls = CallForms(body)
         self._pieces: dict[tuple[int, type], list[bytes]] = {}
 
     def opening(self) -> bytes:
         # The OpenAI SDK needs the choices opened in order, and the role only once.
-        first, *others = (_choice(index, {"role": "assistant"}) for index in range(self.job.n))
+        start = {"role": "assistant"} | ({"content": self.job.echo} if self.job.echo else {})
+        first, *others = (_choice(index, start) for index in range(self.job.n))
         return self.chunk(first, **self._prompt_ids()) + b"".join(map(self.chunk, others))
 
     def write(self, delta: Delta) -> bytes:
-        if self._per_token:
-            choices = [_choice(delta.index, _change(event)) for event in delta.events]
-            choices = choices or [_choice(delta.index, {})]
-            choices[-1] |= self._token_fields(delta)
+        if self._per_token or not self._calls.is_usual:
+            changes = [c for event in delta.events for c in self._changes(delta.index, event)]
+            if delta.finish:
+                changes += self._calls.release(delta.index)
+            choices = [_choice(delta.index, change) for change in changes]
+            if self._per_token:
+                choices = choices or [_choice(delta.index, {})]
+                choices[-1] |= self._token_fields(delta)
             frames = b"".join(map(self.chunk, choices))
         else:
             frames = b""
             for event in delta.events:
                 frames += self._frame(delta.index, event)
+        if delta.prompt_logprobs and not delta.index:
+            frames = self.long_chunk(_choice(0, {}), **self.prompt_scores(delta)) + frames
         if delta.finish:
-            frames += self.chunk(_choice(delta.index, {}) | finish_fields(delta.finish))
+            frames += self.chunk(_choice(delta.index, {}) | self._finish_fields(delta))
         return frames
+
+    def _changes(self, index: int, event: Event) -> Iterable[Json]:
+        if isinstance(event, Reasoning | Content):
+            return [_said(event, event.text)]
+        return self._calls.changes(index, event)
 
     def _frame(self, index: int, event: Event) -> bytes:
         if isinstance(event, CallStart):
             self._pieces.pop((index, CallArguments), None)
-            return self.chunk(_choice(index, _change(event)))
+            (change,) = self._calls.changes(index, event)
+            return self.chunk(_choice(index, change))
         key = (index, type(event))
         if (pieces := self._pieces.get(key)) is None:
-            pieces = self._pieces[key] = self.frame_pieces(_choice(index, _change(event, SLOT)))
+            change = (
+                self._calls.arguments(event.index, SLOT)
+                if isinstance(event, CallArguments)
+                else _said(event, SLOT)
+            )
+            pieces = self._pieces[key] = self.frame_pieces(_choice(index, change))
         return orjson.dumps(event.text).join(pieces)
+
+    def _finish_fields(self, delta: Delta) -> Json:
+        fields = finish_fields(delta.finish)
+        return fields | {"finish_reason": self._calls.finish_reason(fields["finish_reason"])}
 
     def size_of(self, delta: Delta) -> int:
         ids = self.job.prompts[0].ids if self.body.return_token_ids and not delta.index else ()
@@ -96,39 +117,34 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             "choices": LargeItems(map(self._whole_choice, choices)),
             "usage": self.usage(),
             **self._prompt_ids(),
+            **self.prompt_scores(choices[0]),
         }
 
     def _whole_choice(self, choice: Delta) -> Json:
-        answer = fold(choice.events)
+        answer, echo = fold(choice.events), self.job.echo
         message: Json = {
             "role": "assistant",
-            "content": answer.content,
+            "content": echo + (answer.content or "") if echo else answer.content,
             "reasoning_content": answer.reasoning,
             "reasoning": answer.reasoning,
         }
         if answer.tool_calls:
-            message["tool_calls"] = [
-                {
-                    "id": c.id,
-                    "type": "function",
-                    "function": {"name": c.name, "arguments": c.arguments},
-                }
-                for c in answer.tool_calls
-            ]
+            message |= self._calls.whole(answer.tool_calls)
         return {
             "index": choice.index,
             "message": message,
             "logprobs": None,
             **self._token_fields(choice),
-            **finish_fields(choice.finish),
+            **self._finish_fields(choice),
         }
 
     def _token_fields(self, delta: Delta) -> Json:
         fields: Json = (
             {"token_ids": as_array(delta.token_ids)} if self.body.return_token_ids else {}
         )
-        if self.body.logprobs:
-            fields["logprobs"] = {"content": logprob_entries(self.vocabulary, delta.logprobs)}
+        if self.body.wants_logprobs:
+            entries = logprob_entries(self.vocabulary, delta.logprobs, self.label)
+            fields["logprobs"] = {"content": entries}
         return fields
 
     def _prompt_ids(self) -> Json:

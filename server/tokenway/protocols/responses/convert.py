@@ -50,7 +50,6 @@ def _report_unserved(body: ResponsesBody, adjustments: Adjustments) -> None:
     unserved = (
         ("background", body.background, "A response is made while its request waits."),
         ("context_management", body.context_management, "This server compacts no history."),
-        ("moderation", body.moderation, "This server moderates nothing."),
         ("include", "message.output_text.logprobs" in body.include, no_logprobs),
         ("logprobs", body.logprobs, no_logprobs),
         ("top_logprobs", body.top_logprobs, no_logprobs),

@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from tokenway.core.conversation import Json
-from tokenway.protocols.fields import MOST_LOGPROBS, Body, Items, PositiveCount
+from tokenway.protocols.fields import MOST_LOGPROBS, Body, Items, PositiveCount, ReplyLimit
 from tokenway.protocols.responses.items import Item, Reference, TextOptions
 from tokenway.protocols.responses.spellings import own_name, translate
 from tokenway.protocols.responses.tools import AnyTool, Declared, ToolName
@@ -58,7 +58,7 @@ class ResponsesBody(ThinkingBody):
     previous_response_id: str | None = Field(default=None, max_length=4096)
     store: bool | None = None
     """True by default, unless the server stores nothing."""
-    max_output_tokens: PositiveCount | None = None
+    max_output_tokens: ReplyLimit | None = None
     stop: str | Items[str] = []
     tools: Items[AnyTool] = []
     tool_choice: Mode | ToolChoice = "auto"
@@ -77,7 +77,6 @@ class ResponsesBody(ThinkingBody):
     background: bool = False
     """This field and those after it are only reported as adjusted."""
     context_management: Items[Any] = []
-    moderation: dict[str, Any] = {}
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
     n: PositiveCount = 1

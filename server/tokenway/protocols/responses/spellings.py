@@ -13,7 +13,6 @@ _OWN_NAMES = {
     "functions": "tools",
     "function_call": "tool_choice",
     "response_format": "text.format",
-    "verbosity": "text.verbosity",
 }
 _MODES = {"any": "required", "required": "required", "auto": "auto", "none": "none"}
 
