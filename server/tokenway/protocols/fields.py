@@ -81,7 +81,6 @@ class Body(BaseModel):
         "documents": "Put them into a message, or into `chat_template_kwargs`.",
         "structural_tag": "Use `tools` with `strict`, or a grammar in `structured_outputs`.",
         "lora_path": "Name a served adapter as the `model`.",
-        "previous_response_id": "This server stores nothing: send the whole history as `input`.",
     }
 
     model: str | None = Field(default=None, max_length=4096)
@@ -102,6 +101,10 @@ class Body(BaseModel):
             is_set = raw[name] is not None and raw[name] not in self.left_out[name]
             if is_set and name not in self.model_fields_set:
                 adjustments.add(name, f"`{name}` is not supported.")
+
+    def own_name(self, field: str) -> str:
+        """This request's name for a field that the pipeline names as chat completions does."""
+        return field
 
     def forget_input(self) -> None:
         """Once the prompt is ids, a request that runs for long need not hold its history."""
