@@ -182,19 +182,18 @@ def test_every_thinking_switch_moves_prompt_and_parser_together(gateway, switch,
         ("qwen", {"messages": [user("a"), {"role": "robot", "content": "b"}]}, "messages[1].role"),
         ("qwen", {"messages": [{"role": "user"}]}, "messages[0].content"),
         ("qwen", {"messages": [user([{"type": "text"}])]}, "messages[0].content[0].text"),
-        ("qwen", {"messages": [user([{"type": "input_audio"}])]}, "messages[0].content[0]"),
-        ("qwen", {"messages": [user("a"), user("b\ud800")]}, "messages[1].content"),
+        ("qwen", {"messages": [user([{"type": "input_audio"}])]}, "messages[0].content"),
+        ("qwen", {"messages": [user("a"), user("b\ud800")]}, "messages"),
         (
             "qwen",
             {"messages": [assistant("a", reasoning="b", reasoning_content="c")]},
-            "messages[0].reasoning",
+            "messages[0].reasoning_content",
         ),
         ("qwen", {"temperature": -1}, "temperature"),
-        ("qwen", {"max_tokens": 0}, "max_tokens"),
-        ("qwen", {"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
+        ("qwen", {"max_tokens": -2}, "max_tokens"),
         ("qwen", {"logit_bias": {"999999": 1}}, "logit_bias"),
         ("qwen", {"stop_token_ids": [2**40]}, "stop_token_ids"),
-        ("qwen", {"top_logprobs": 2}, "top_logprobs"),
+        ("qwen", {"top_logprobs": 21}, "top_logprobs"),
         ("qwen", {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
         ("qwen", {"tools": [WEATHER, WEATHER]}, "tools"),
         ("qwen", {"tool_choice": "required"}, "tool_choice"),
@@ -206,8 +205,7 @@ def test_every_thinking_switch_moves_prompt_and_parser_together(gateway, switch,
         ("qwen", {"continue_final_message": True}, "continue_final_message"),
         ("qwen", {"chat_template": "{{ 1 }}"}, "chat_template"),
         ("qwen", {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
-        ("qwen", {"guided_regex": "a+"}, "guided_regex"),
-        ("qwen", {"replay": "append_only"}, "replay"),
+        ("qwen", {"guided_regex": "a("}, "guided_regex"),
         ("qwen", {**THINK, "reasoning_effort": "none"}, "reasoning_effort"),
         ("r1", {"chat_template_kwargs": {"thinking": False}}, "chat_template_kwargs.thinking"),
         ("llama", {"reasoning_effort": "high"}, "reasoning_effort"),
@@ -217,7 +215,7 @@ def test_every_thinking_switch_moves_prompt_and_parser_together(gateway, switch,
 )
 @pytest.mark.parametrize("stream", [False, True])
 def test_bad_input_is_a_400_that_names_the_field(gateway, family, body, param, stream):
-    client = gateway(family)
+    client = gateway(family, strict=True)
     content = json.dumps({"messages": [user("Hi")], "stream": stream, **body})
     response = client.http.post("/v1/chat/completions", content=content)
     error = response.json()["error"]
@@ -243,7 +241,7 @@ def test_fields_that_change_nothing_are_accepted(gateway):
 
 
 def test_an_overflow_gives_both_numbers(gateway):
-    client = gateway("qwen", max_model_len=50)
+    client = gateway("qwen", max_model_len=50, strict=True)
     size = len(client.render()["token_ids"])
     assert client.try_chat(max_tokens=50 - size).status_code == 200
     error = client.try_chat(max_tokens=51 - size).json()["error"]

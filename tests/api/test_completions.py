@@ -308,18 +308,15 @@ def test_the_servers_truncation_spares_a_prompt_that_is_being_scored(gateway):
                 *([-1], [1.5], [True], [10**6], [[7], [2**70]], [7] * 40_000),
             )
         ),
-        ({"max_tokens": -1}, "max_tokens"),
-        ({"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"n": 0}, "n"),
         ({"n": 129}, "n"),
         ({"prompt": ["a"] * 100, "n": 100}, "prompt"),
         ({"logprobs": -1}, "logprobs"),
         ({"logprobs": 21}, "logprobs"),
         ({"stop": [7]}, "stop"),
-        ({"suffix": "end"}, "suffix"),
-        ({"best_of": 3}, "best_of"),
-        ({"prompt_logprobs": 0}, "prompt_logprobs"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"prompt_logprobs": -2}, "prompt_logprobs"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -329,3 +326,12 @@ def test_bad_input_is_refused_by_name(gateway, body, param, stream):
     assert response.status_code == 400
     assert response.json()["error"]["param"].partition("[")[0] == param
     assert not client.engine.requests
+
+
+@pytest.mark.parametrize("prompt", ["Hi", [5, 6, 7], ["One", "Two"]])
+def test_the_render_route_gives_the_ids_that_the_engine_gets(gateway, prompt):
+    client = gateway("llama")
+    client.ok("/v1/completions", prompt=prompt)
+    reply = client.ok("/v1/completions/render", prompt=prompt)
+    ids = [each["token_ids"] for each in reply.get("data", [reply])]
+    assert ids == [list(request.prompt) for request in client.engine.requests]

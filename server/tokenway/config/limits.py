@@ -23,7 +23,7 @@ class Limits(Options):
     max_schema_size: Count = 100_000
     """The parts of all schemas that a request's grammar holds to, with references expanded."""
     max_pattern_length: Count = 4096
-    """The characters in a `pattern` of such a schema."""
+    """The characters in a `pattern` of such a schema, or in a regex that binds an answer."""
     max_n: Count = 128
     """The choices for one prompt."""
     max_choices: Count = 2048
@@ -35,11 +35,19 @@ class Limits(Options):
     max_stop_length: Count = 1024
     """The characters in a stop string."""
     max_listed_ids: Count = 65_536
-    """The entries of `logit_bias`, and those of `stop_token_ids`."""
+    """The entries of each of `logit_bias`, `stop_token_ids` and `allowed_token_ids`."""
+    max_bad_words: Count = 128
+    """The entries of `bad_words`."""
     max_request_bytes: Count = 256 * MIB
     """What all choices of a request send to the engine: each has its ids, images and grammar."""
     max_reply_bytes: Count = 256 * MIB
     """The size of a reply that is not streamed, and of a prompt's logprobs in any reply."""
+    max_pdf_characters: Count = 400_000
+    """The text that is taken from a PDF."""
+    max_pdf_seconds: Count = 10
+    """The processor time for reading a PDF. The pages that were read by then are used."""
+    max_new_pdfs: Count = 8
+    """The PDFs that are read for one request. Those whose text is remembered do not count."""
     max_images: Count = 64
     """The images in a request."""
     max_image_bytes: Count = 20 * MIB

@@ -103,6 +103,8 @@ class Engine(ABC):
     takes_adapters = False
     """Whether it loads those of `--lora-modules`."""
     takes_pairs_as_text = False
+    uses_llguidance = False
+    """That grammar library holds to a little less of a schema than xgrammar does."""
 
     def __init__(self, settings: PipelineSettings, model: ModelFormat) -> None:
         self.settings = settings
@@ -142,7 +144,7 @@ class Engine(ABC):
 
 
 class NoEngine(Engine):
-    takes_adapters = True
+    takes_adapters = takes_images = True
 
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         raise Unavailable("This server only renders and tokenises: it runs with --engine none.")

@@ -10,6 +10,7 @@ from tokenway.formats.fitting import calls_up_to_stop, reasoning_up_to_stop
 from tokenway.formats.format_file import Declared, read_format_file
 from tokenway.formats.inference.response_template import THOUGHT_FIELDS
 from tokenway.formats.parser_choice import INFERRED, CallChooser, ReasoningChooser
+from tokenway.formats.probes import Probes
 from tokenway.formats.read_back import (
     Calls,
     Reasoning,
@@ -19,11 +20,14 @@ from tokenway.formats.read_back import (
     reads_thought,
 )
 from tokenway.formats.registries import REASONING_PARSERS
+from tokenway.formats.repairs.tools import PLAIN_CALLS
 from tokenway.formats.turns import Turns
+from tokenway.parsers.declared_calls import call_parser
 from tokenway.schemas.lookup import as_object
 from tokenway.templates.base import Template
 
 _FROM_FILE = "--format-file declares it"
+_PLAIN_PARSER = call_parser(PLAIN_CALLS)
 
 
 def _declared(settings: FormatSettings) -> Declared:
@@ -70,6 +74,10 @@ class Parsers:
         turns = Turns(template, stops)
         self.reasoning, self.calls = _choose(settings, turns)
         reasoning, calls = self.reasoning.value, self.calls.value
+        has_no_format = not (calls or settings.tool_call_parser or turns.call)
+        is_told_how = has_no_format and not Probes(template).shows_tools()
+        self.call_parser = _PLAIN_PARSER if is_told_how else calls
+        """Also for a template that knows nothing of tools, whose model is told how to call one."""
         # Whoever asks for no parser wants the text as it is.
         is_raw = settings.reasoning_parser == "none"
         self.misses_thought = not is_raw and not reads_thought(turns, reasoning)

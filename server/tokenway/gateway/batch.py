@@ -26,8 +26,8 @@ from tokenway.core.errors import (
 )
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.gateway import Gateway
-from tokenway.gateway.run import Run, fetch_images
-from tokenway.protocols.decoding import decode_json
+from tokenway.gateway.run import Run, load_attachments
+from tokenway.protocols.decoding import decode_json, member
 from tokenway.protocols.endpoints import ENDPOINTS, error_body
 from tokenway.protocols.long_json import dumps
 
@@ -200,10 +200,12 @@ async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes:
         raise line
     if url not in ENDPOINTS or line.get("method", "POST") != "POST":
         raise InvalidRequest(f"It must be a POST to one of {', '.join(ENDPOINTS)}.", "url")
-    request = gateway.prepare(ENDPOINTS[url], line.get("body"), Caller(), notes)
+    request = gateway.prepare(ENDPOINTS[url], member(line, "body"), Caller(), notes)
     if getattr(request.body, "stream", False):
         raise InvalidRequest("A batch cannot stream.", "stream")
-    await fetch_images(request)
+    if request.needs_recall:
+        await gateway.recall(request, lambda _, work: asyncio.to_thread(work))
+    await load_attachments(request)
     may_start_over = True
     while True:
         run = await asyncio.to_thread(Run, request, gateway.ledger, time.monotonic(), notes)
