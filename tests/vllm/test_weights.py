@@ -85,9 +85,10 @@ def test_they_give_the_same_prompt_logprobs_and_ranks(clients):
     assert max(entry["rank"] for row in expected[1:] for entry in row.values()) > 20
     for rows in others:
         for row, wanted in zip(rows[1:], expected[1:], strict=True):
-            assert row == {
-                id: pytest.approx(entry, abs=1e-3, rel=0.01) for id, entry in wanted.items()
-            }
+            assert row.keys() == wanted.keys()
+            for id, entry in wanted.items():
+                assert row[id]["logprob"] == pytest.approx(entry["logprob"], abs=1e-3)
+                assert row[id]["rank"] == pytest.approx(entry["rank"], rel=0.01)
 
 
 @pytest.mark.parametrize(
