@@ -29,6 +29,7 @@ REQUESTS = [
     {"tools": [TOOL], "tool_choice": {"type": "allowed_tools", "tools": [NAMED]}},
     {"max_output_tokens": 2, "truncation": "middle", "text": {"format": {"type": "json_object"}}},
     {"top_logprobs": 2, "background": True, "service_tier": "flex", "max_tool_calls": 3},
+    {"include": ["message.output_text.logprobs"], "return_token_ids": True},
 ]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tokenway.core.conversation import Conversation
 from tokenway.core.events import Finish
+from tokenway.formats.content_tokens import ContentTokens
 from tokenway.formats.model_format import ModelFormat, prefill_of
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import NoReasoning, ReasoningParser, Start
@@ -67,6 +68,12 @@ class Reader:
         """Those inside a thought, without its tags."""
         self.has_thought = self.parser.thinking
         self.stop_id: int | None = None
+        self._content_tokens: ContentTokens | None = None
+
+    def follow_content(self) -> ContentTokens:
+        """Call it before the first token."""
+        self._content_tokens = ContentTokens(self.out, self.token_ids)
+        return self._content_tokens
 
     def feed(self, token_id: int) -> bool:
         """Returns whether the turn is over."""
@@ -81,6 +88,8 @@ class Reader:
         was_thinking = parser.thinking
         if text := self.decoder.step(token_id):
             parser.feed(text)
+            if self._content_tokens:
+                self._content_tokens.update()
         if parser.thinking:
             self.has_thought = True
             self.reasoning_tokens += was_thinking
@@ -92,6 +101,8 @@ class Reader:
             self.parser.feed(self.decoder.step(stop_id))
         self.parser.feed(self.decoder.flush())
         self.parser.finish(cut_off=cut_off)
+        if self._content_tokens:
+            self._content_tokens.update()
         matched: str | int | None = self._stops.matched if self._stops else None
         if matched is None and stop_id is not None and stop_id not in self._model.stop_ids:
             spelled = self._model.vocabulary.decode([stop_id])

@@ -35,6 +35,7 @@ class JobResponse(Response):
             (f"x-tokenway-{name.replace('_', '-')}".encode(), b"%d" % count)
             for name, count in notes.items()
         ]
+        state.replicas = run.writer.job.group.replicas
         self._run = run
         self._writer: Any = run.writer
         self._state = state
@@ -79,7 +80,7 @@ class JobResponse(Response):
         write = dumps if size <= SMALL else dumps_long
         body = await run_by_size(size, lambda: write(writer.reply(choices)))
         if self._run.storing and not await self._run.storing.finish():
-            body = await run_by_size(size, lambda: write(writer.whole()))
+            body = await run_by_size(size, lambda: write(writer.whole_with_tokens()))
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await self._send(
             {"type": "http.response.start", "status": 200, "headers": headers + self.raw_headers}
@@ -94,9 +95,11 @@ class JobResponse(Response):
                 async for delta in deltas:
                     frames = b"" if self._is_open else await self._open()
                     if writer.has_large_deltas:
+                        self._is_sending = True  # A heartbeat would use the writer meanwhile.
                         frames += await run_by_size(
                             writer.size_of(delta), partial(writer.write, delta)
                         )
+                        self._is_sending = False
                     else:
                         frames += writer.write(delta)
                     if frames:
@@ -110,7 +113,8 @@ class JobResponse(Response):
         await self._complete()
         if self._run.storing:
             await self._run.storing.finish()
-        await send({"type": "http.response.body", "body": writer.closing()})
+        closing = await run_by_size(writer.closing_size(), writer.closing)
+        await send({"type": "http.response.body", "body": closing})
 
     async def _complete(self) -> None:
         if counted := self._run.complete():

@@ -4,7 +4,7 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from starlette.types import Message, Scope, Send
@@ -33,6 +33,8 @@ class RequestState:
         self.status: int | None = None
         self.notes: dict[str, Any] = {}
         """For the log line."""
+        self.replicas: Sequence[str] = ()
+        """Those that it has been sent to so far, in order."""
         self.direct_send = send
         """For a stream's frames, which need none of the layers in between."""
         self.stream_failure: Callable[[TokenwayError], bytes] | None = None

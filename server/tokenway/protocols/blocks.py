@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from pydantic_core import from_json
 
@@ -9,7 +10,12 @@ from tokenway.core.conversation import Json
 from tokenway.core.events import CallArguments, CallStart, Content, Finish, Reasoning
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job
-from tokenway.protocols.writer import B, ReplyContext, Writer, event_frame
+from tokenway.protocols.messages.request import MessagesBody
+from tokenway.protocols.responses.request import ResponsesBody
+from tokenway.protocols.token_fields import ReplyTokens
+from tokenway.protocols.writer import ReplyContext, Writer, event_frame
+
+B = TypeVar("B", bound=MessagesBody | ResponsesBody)
 
 
 @dataclass(slots=True)
@@ -38,6 +44,8 @@ class BlockWriter(Writer[B]):
         super().__init__(body, job, context)
         self.finish: Finish | None = None
         self.closed_blocks: list[Json] = []
+        self.tokens = ReplyTokens(body, job.generations[0], self.vocabulary, context.limits)
+        self.has_large_deltas = self.tokens.is_wanted
         self._block: Block | None = None
         self._frames: list[bytes] = []
 
@@ -52,7 +60,20 @@ class BlockWriter(Writer[B]):
         """Returns the block as the whole reply shows it."""
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def whole(self) -> Json:
+        """The reply without ids and logprobs."""
+
+    def whole_with_tokens(self) -> Json:
+        return self.whole() | self.tokens.of_prompt() | self.tokens.of_output()
+
+    def size_of(self, delta: Delta) -> int:
+        """The events that end a text repeat its logprobs."""
+        is_in_text = self._block is not None and isinstance(self._block.start, Content)
+        ends_text = is_in_text and any(not isinstance(e, Content) for e in delta.events)
+        return super().size_of(delta) + self.tokens.size * bool(delta.finish or ends_text)
+
+    def closing_size(self) -> int:
+        return self.tokens.size
 
     def emit(self, payload: Json) -> None:
         if self.body.stream:
@@ -63,6 +84,7 @@ class BlockWriter(Writer[B]):
         return b"".join(frames)
 
     def write(self, delta: Delta) -> bytes:
+        self.tokens.add(delta)
         block = self._block
         for event in delta.events:
             is_new = (
@@ -86,4 +108,4 @@ class BlockWriter(Writer[B]):
 
     def reply(self, choices: list[Delta]) -> Json:
         self.write(choices[0])
-        return self.whole()
+        return self.whole_with_tokens()

@@ -83,6 +83,10 @@ class Writer(ABC, Generic[B]):
         """About the bytes that writing it makes."""
         return reply_bytes(delta)
 
+    def closing_size(self) -> int:
+        """About the bytes of `closing`, where they can be many."""
+        return 0
+
     def prompt_notes(self) -> dict[str, int]:
         """What the gateway did to the prompt, for the usage and for headers."""
         prompts = self.job.prompts

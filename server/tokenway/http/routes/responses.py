@@ -29,6 +29,8 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
         query = query_of(request, Retrieval)
         with _holding(state := request.scope[STATE]) as held:
             response = await gateway.responses.get(state.caller, id, held.compute)
+            if "message.output_text.logprobs" in query.include:  # They are not stored.
+                state.notes["adjusted"] = ["include"]
             response["output"] = list(map(query.shown, response["output"]))
             return await held.compute(0, lambda: json_response(response))
 

@@ -30,7 +30,7 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 
 
 def to_task(body: CountBody, model: ModelFormat, adjustments: Adjustments) -> Task:
-    fields = body.task_fields(max_tokens=body.max_tokens)
+    fields = body.task_fields(max_tokens=body.max_tokens, **body.logprob_sampling(adjustments))
     rules = TextRules(tuple(filter(None, body.stop_sequences)))
     # The protocol demands max_tokens, so clients send a large one whatever the context is.
     return Task(

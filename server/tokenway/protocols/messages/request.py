@@ -8,6 +8,7 @@ from tokenway.protocols.fields import Body, Effort, Items, ReplyLimit
 from tokenway.protocols.messages.blocks import AnyBlock, TextBlock, ToolDefinition
 from tokenway.protocols.openai_fields import NamedSchema
 from tokenway.protocols.thinking import ThinkingBody
+from tokenway.protocols.token_fields import TokenFields
 
 
 class TurnConfig(BaseModel):
@@ -54,11 +55,10 @@ _OTHER_SPELLINGS = {
 }
 
 
-class CountBody(ThinkingBody):
+class CountBody(TokenFields, ThinkingBody):
     unsupported = {
         **Body.unsupported,
         **dict.fromkeys(("compaction", "thread", *_OTHER_SPELLINGS), ()),
-        "logprobs": (False,),
         "n": (1,),
     }
     advice = {**Body.advice, **{name: f"Use `{ours}`." for name, ours in _OTHER_SPELLINGS.items()}}

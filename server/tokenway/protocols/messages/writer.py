@@ -78,7 +78,8 @@ class MessagesWriter(BlockWriter[MessagesBody]):
         }
 
     def opening(self) -> bytes:
-        return event_frame({"type": "message_start", "message": self.whole()}) + self.heartbeat()
+        message = self.whole() | self.tokens.of_prompt()
+        return event_frame({"type": "message_start", "message": message}) + self.heartbeat()
 
     def heartbeat(self) -> bytes:
         if self._held_call:  # The SDKs hide pings from their callers.
@@ -86,7 +87,8 @@ class MessagesWriter(BlockWriter[MessagesBody]):
         return self.take_frames() + event_frame({"type": "ping"})
 
     def closing(self) -> bytes:
-        self.emit({"type": "message_delta", "delta": self._stop(), "usage": self._usage()})
+        changes = self._stop() | self.tokens.of_output()
+        self.emit({"type": "message_delta", "delta": changes, "usage": self._usage()})
         self.emit({"type": "message_stop"})
         return self.take_frames()
 

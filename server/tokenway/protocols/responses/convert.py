@@ -40,19 +40,17 @@ def to_task(body: ResponsesBody, model: ModelFormat, adjustments: Adjustments) -
         **body.thinking_fields(model, adjustments),
     )
     stops = filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)
-    fields = body.task_fields(max_tokens=body.max_output_tokens)
+    fields = body.task_fields(
+        max_tokens=body.max_output_tokens, **body.logprob_sampling(adjustments)
+    )
     return Task(conversation, rules=TextRules(tuple(stops)), **fields)
 
 
 def _report_unserved(body: ResponsesBody, adjustments: Adjustments) -> None:
     reasoning = body.reasoning_options
-    no_logprobs = "Logprobs are served by /v1/chat/completions only."
     unserved = (
         ("background", body.background, "A response is made while its request waits."),
         ("context_management", body.context_management, "This server compacts no history."),
-        ("include", "message.output_text.logprobs" in body.include, no_logprobs),
-        ("logprobs", body.logprobs, no_logprobs),
-        ("top_logprobs", body.top_logprobs, no_logprobs),
         (
             "add_generation_prompt",
             body.add_generation_prompt and body.continue_final_message,

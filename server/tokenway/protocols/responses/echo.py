@@ -25,7 +25,7 @@ def echo(body: ResponsesBody, sampling: Sampling, context: ReplyContext) -> Json
         },
         "background": False,
         "service_tier": "default",
-        "top_logprobs": 0,
+        "top_logprobs": body.top_logprobs if body.wants_logprobs else 0,
         "truncation": "disabled"
         if (body.truncation or context.truncation) == "disabled"
         else "auto",

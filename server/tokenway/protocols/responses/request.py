@@ -11,11 +11,12 @@ from pydantic import (
 )
 
 from tokenway.core.conversation import Json
-from tokenway.protocols.fields import MOST_LOGPROBS, Body, Items, PositiveCount, ReplyLimit
+from tokenway.protocols.fields import Body, Items, PositiveCount, ReplyLimit
 from tokenway.protocols.responses.items import Item, Reference, TextOptions
 from tokenway.protocols.responses.spellings import own_name, translate
 from tokenway.protocols.responses.tools import AnyTool, Declared, ToolName
 from tokenway.protocols.thinking import ReasoningOptions, ThinkingBody
+from tokenway.protocols.token_fields import TokenFields
 
 Mode = Literal["none", "auto", "required"]
 
@@ -45,7 +46,7 @@ class Recalled(NamedTuple):
     referenced: dict[str, Item] = {}
 
 
-class ResponsesBody(ThinkingBody):
+class ResponsesBody(TokenFields, ThinkingBody):
     unsupported = {**Body.unsupported, "conversation": (), "prompt": ()}
     advice = {
         **Body.advice,
@@ -77,8 +78,6 @@ class ResponsesBody(ThinkingBody):
     background: bool = False
     """This field and those after it are only reported as adjusted."""
     context_management: Items[Any] = []
-    logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
     n: PositiveCount = 1
 
     _sent_input: list[Json] = PrivateAttr()
@@ -104,6 +103,10 @@ class ResponsesBody(ThinkingBody):
     def overruled(self) -> list[str]:
         """Other protocols' fields that differ from this one's own."""
         return self._overruled
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return "message.output_text.logprobs" in self.include or super().wants_logprobs
 
     @property
     def reasoning_options(self) -> ResponsesReasoning:

@@ -1,6 +1,7 @@
 """Events to the Responses event sequence, or to one response."""
 
 import time
+from functools import partial
 from typing import Any
 
 from tokenway.core.conversation import Json, parse_arguments
@@ -10,6 +11,7 @@ from tokenway.pipeline.job import Job
 from tokenway.protocols.blocks import Block, BlockWriter
 from tokenway.protocols.responses.echo import echo
 from tokenway.protocols.responses.ids import Place, new_token, response_id
+from tokenway.protocols.responses.logprobs import TextLogprobs
 from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.responses.thoughts import pack
 from tokenway.protocols.responses.tools import CustomTool, SearchTool
@@ -31,6 +33,7 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
         # The one event name in which OpenAI and Open Responses differ.
         self._thought_event = "reasoning" if context.is_open_responses else "reasoning_text"
         self._echo = echo(body, job.generations[0].sampling, context)
+        self._logprobs = TextLogprobs(self.tokens, job.generations[0].reader)
         self._sequence = 0
         self._item: Json = {}
         self._completed_at: int | None = None
@@ -94,6 +97,10 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
             **({"malformed": malformed} if malformed else {}),
         )
 
+    def whole_with_tokens(self) -> Json:
+        output = [self._logprobs.in_item(at, item) for at, item in enumerate(self.closed_blocks)]
+        return super().whole_with_tokens() | {"output": output}
+
     def opening(self) -> bytes:
         self._event("response.created", response=self._response("in_progress"))
         return self.heartbeat()
@@ -103,7 +110,7 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
         return self.take_frames()
 
     def closing(self) -> bytes:
-        response = self.whole()
+        response = self.whole_with_tokens()
         self._event(f"response.{response['status']}", response=response)
         return self.take_frames()
 
@@ -158,7 +165,8 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
                 self._item_event(f"{self._thought_event}.delta", block, delta=text)
                 self._summary_event("text.delta", block, delta=text)
             case "message":
-                self._item_event("output_text.delta", block, delta=text, logprobs=[])
+                logprobs = self._logprobs.extend(block.index, text)
+                self._item_event("output_text.delta", block, delta=text, logprobs=logprobs)
             case "function_call":
                 self._item_event("function_call_arguments.delta", block, delta=text)
 
@@ -192,10 +200,15 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
                 self._summary_event("part.done", block, part=_summary(text))
             case "message":
                 item["content"] = [part := _part(block)]
-                self._item_event("output_text.done", block, text=text, logprobs=[])
-                self._item_event("content_part.done", block, part=part)
+                logprobs = partial(self._logprobs.of_item, block.index)
+                self._item_event("output_text.done", block, text=text, logprobs=logprobs())
+                self._item_event("content_part.done", block, part=part | {"logprobs": logprobs()})
         item["status"] = "completed" if is_whole else "incomplete"
-        self._event("response.output_item.done", output_index=block.index, item=item)
+        self._event(
+            "response.output_item.done",
+            output_index=block.index,
+            item=self._logprobs.in_item(block.index, item),
+        )
         return item
 
 
