@@ -15,16 +15,17 @@ class Adjustments:
 
     def __init__(self, *, strict: bool = False) -> None:
         self.is_strict = strict
-        self._fields: dict[str, None] = {}
+        self.causes: dict[str, str] = {}
+        """The first for each field."""
 
     def add(self, field: str, cause: str) -> None:
         """`cause` is a sentence on why the field cannot be served as it is."""
         if self.is_strict:
             raise InvalidRequest(cause + STRICT_NOTE, field)
-        if len(self._fields) >= _MOST_INDEXED and field not in self._fields:
+        if len(self.causes) >= _MOST_INDEXED and field not in self.causes:
             field = _INDEX.sub("", field)
-        self._fields[field] = None
+        self.causes.setdefault(field, cause)
 
     @property
     def fields(self) -> list[str]:
-        return list(self._fields)
+        return list(self.causes)

@@ -15,6 +15,7 @@ from prometheus_client import (
 )
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 SHARED_DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -127,6 +128,12 @@ class _Selection(Collector):
                 if self._is_shown(sample.labels) and not math.isnan(sample.value)
             ]
         return families.values()
+
+
+def samples(*names: str) -> list[Sample]:
+    """The series of these names, over all workers."""
+    families = _Selection(lambda labels: True).collect()
+    return [sample for family in families for sample in family.samples if sample.name in names]
 
 
 def exposition(is_shown: Callable[[Mapping[str, str]], bool]) -> bytes:

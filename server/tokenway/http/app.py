@@ -17,7 +17,7 @@ from tokenway.gateway.gateway import Gateway
 from tokenway.http.middleware import RequestMiddleware, error_response
 from tokenway.http.openapi import describe
 from tokenway.http.request_state import ActiveRequests
-from tokenway.http.routes import engine, responses, status, tokenizer, usage
+from tokenway.http.routes import engine, page, responses, status, tokenizer, usage
 from tokenway.http.tracing import Tracing
 
 
@@ -56,7 +56,8 @@ def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequest
     engine.add_routes(app, gateway, settings)
     tokenizer.add_routes(app, gateway, settings)
     responses.add_routes(app, gateway, settings)
-    status.add_routes(app, gateway, active)
+    status.add_routes(app, gateway, settings, active)
+    page.add_routes(app)
     usage.add_routes(app, gateway)
     app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
     app.add_exception_handler(HTTPException, _no_such_route)

@@ -16,6 +16,7 @@ from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.quotas import OverQuota
 from tokenway.http.rate_limits import rate_limit_headers
 from tokenway.http.request_state import STATE, ActiveRequests, PendingBodies, RequestState
+from tokenway.http.routes import page
 from tokenway.http.tracing import Tracing
 from tokenway.protocols.endpoints import error_body
 from tokenway.protocols.long_json import dumps
@@ -23,7 +24,9 @@ from tokenway.protocols.long_json import dumps
 logger = logging.getLogger("tokenway.access")
 
 PROBES = frozenset({"/health", "/live"})
-"""The only paths that need no key."""
+"""These and the page's files are the only paths that need no key."""
+_POLLED = frozenset({"/metrics", "/status", page.FILE_ROUTE})
+"""They are logged only when they fail."""
 _CLIENT_LEFT = 499
 
 
@@ -64,7 +67,7 @@ class RequestMiddleware:
             logs.request_id.reset(token)
 
     async def _serve(self, state: RequestState, scope: Scope, receive: Receive) -> None:
-        if scope["path"] not in PROBES:
+        if scope["path"] not in PROBES and not page.has_path(scope["path"]):
             state.caller = self._gateway.callers.identify(_offered_keys(scope))
             state.notes["key"] = state.caller.name
         if scope["method"] != "POST":
@@ -100,7 +103,7 @@ class RequestMiddleware:
     def _record(self, state: RequestState, scope: Scope) -> None:
         route, status, notes = _route_of(scope), state.status or _CLIENT_LEFT, state.notes
         metrics.REQUESTS.labels(route, status, notes.get("model", ""), notes.get("key", "")).inc()
-        if route in PROBES or (route == "/metrics" and status == 200):
+        if route in PROBES or (route in _POLLED and status < 400):
             return
         seconds = time.monotonic() - state.arrival
         facts = {"method": scope["method"], "route": route, "status": status, **notes}

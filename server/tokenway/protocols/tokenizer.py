@@ -13,6 +13,7 @@ from tokenway.pipeline.task import RawPrompts, Task
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.fields import Body, Items, TokenId
 from tokenway.protocols.long_json import LargeItems, as_array
+from tokenway.protocols.pieces import described
 from tokenway.tokens.encoder import Ids
 
 
@@ -30,6 +31,8 @@ class TokenizeChatBody(ChatBody):
 
 class DetokenizeBody(Body):
     tokens: Items[TokenId]
+    return_pieces: bool = False
+    """Adds what each distinct id stands for, and where ordinary tokens spell a control token."""
 
 
 def to_task(body: TokenizeBody, model: ModelFormat, adjustments: Adjustments) -> Task:
@@ -83,7 +86,8 @@ def tokenized(model: ModelFormat, ids: Ids, context_length: int | None, with_str
 def detokenized(model: ModelFormat, body: DetokenizeBody, limits: Limits) -> Json:
     check_ids(body.tokens, model, "tokens")
     check_limit(model.vocabulary.decoded_size(body.tokens), limits, "max_body_bytes", "tokens")
-    return {"prompt": model.vocabulary.decode_text(body.tokens)}
+    reply: Json = {"prompt": model.vocabulary.decode_text(body.tokens)}
+    return reply | described(model.vocabulary, body.tokens) if body.return_pieces else reply
 
 
 def tokenizer_info(model: ModelFormat, context_length: int | None) -> Json:

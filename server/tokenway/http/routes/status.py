@@ -1,10 +1,12 @@
 """The routes that tell of the server: its models, its health and its metrics."""
 
+import asyncio
 from collections.abc import Mapping
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from tokenway.config.server_settings import ServerSettings
 from tokenway.config.settings import is_pattern
 from tokenway.core import metrics
 from tokenway.core.conversation import Json
@@ -12,6 +14,7 @@ from tokenway.core.errors import Unavailable
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import ServedModel
 from tokenway.gateway.gateway import Gateway
+from tokenway.gateway.status import Running, status_of
 from tokenway.http.json_response import json_response
 from tokenway.http.request_state import STATE, ActiveRequests
 
@@ -28,7 +31,9 @@ def _card(model: ServedModel, name: str) -> Json:
     }
 
 
-def add_routes(app: FastAPI, gateway: Gateway, active: ActiveRequests) -> None:
+def add_routes(
+    app: FastAPI, gateway: Gateway, settings: ServerSettings, active: ActiveRequests
+) -> None:
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
         """Those that the key may use, under each of their names."""
@@ -40,6 +45,14 @@ def add_routes(app: FastAPI, gateway: Gateway, active: ActiveRequests) -> None:
     async def get_model(request: Request, id: str) -> Response:
         model = gateway.catalogue.find(id, request.scope[STATE].caller)
         return json_response(_card(model, id or model.name))
+
+    @app.get("/status")
+    async def status(request: Request) -> Response:
+        """The key's models with what was detected about them, their replicas and their load."""
+        running = [Running(state.notes.get("model"), [*state.replicas]) for state in active.states]
+        caller = request.scope[STATE].caller
+        reply = await asyncio.to_thread(status_of, gateway, settings, caller, running)
+        return json_response({"version": app.version, "draining": active.draining, **reply})
 
     @app.get("/health")
     async def health() -> Response:

@@ -1,12 +1,14 @@
 """The routes that render and tokenise. They need no engine, and count against no quota."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Query, Request, Response
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.conversation import Json
+from tokenway.core.errors import InvalidRequest, Unavailable
 from tokenway.gateway.catalogue import ServedModel
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.prepare import Prepared
@@ -24,6 +26,26 @@ from tokenway.protocols.messages.request import CountBody
 
 _COUNT = MESSAGES._replace(schema=CountBody)
 """It needs no `max_tokens`."""
+Explain = Annotated[str, Query(description="With `true`, each adjustment comes with its cause.")]
+
+
+class _NoTimings:
+    def first_token(self, at: float) -> None: ...
+
+    def between_tokens(self, gaps: Sequence[float]) -> None: ...
+
+
+def _explanation(prepared: Prepared) -> Json:
+    """Some adjustments, such as a grammar's, are found only as the job is made. It is not run."""
+    with suppress(Unavailable):
+        prepared.writer(_NoTimings())
+    causes = prepared.adjustments.causes.items()
+    return {
+        "model": prepared.served.name,
+        "adjustments": [
+            {"field": prepared.body.own_name(f), "cause": cause} for f, cause in causes
+        ],
+    }
 
 
 def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
@@ -55,10 +77,17 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
             model = prepared.served.pipeline.model
             return tokenizer.all_rendered(model, prepared.prompts(), settings)
 
+        def explained(prepared: Prepared) -> Json:
+            return answer(prepared) | _explanation(prepared)
+
         @app.post(f"{path}/render", **takes(protocol.schema))
-        async def render(request: Request) -> Response:
+        async def render(request: Request, explain: Explain = "false") -> Response:
             """The ids that the engine would get for the request, and their text."""
-            return await respond(request, lambda _: protocol, answer)
+            if explain not in ("true", "false"):
+                raise InvalidRequest("`explain` is `true` or `false`.", "explain")
+            return await respond(
+                request, lambda _: protocol, explained if explain == "true" else answer
+            )
 
     for path, protocol in ENDPOINTS.items():
         if "generate" in protocol.purposes:
