@@ -205,4 +205,4 @@ def test_a_stop_token_that_opens_the_next_turn_follows_that_turns_role(role, app
     second = replay.build(history, "", append_only=append_only)
     expected = f"<|user|>Hi<|assistant|>Hello<|{role}|>More<|assistant|>"
     assert model.vocabulary.decode(second.ids) == expected
-    assert bool(second.origin.replayed_tokens) == (role != "system")
+    assert bool(second.origin.replayed_spans) == (role != "system")

@@ -15,6 +15,7 @@ from tokenway.core.errors import GenerationFailed, Interrupted, Overloaded
 from tokenway.core.events import Event, Finish
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import Logprob, PackedLogprobs
+from tokenway.core.spans import Span, spans_of
 from tokenway.engines.base import Engine, EngineRequest, Step
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import Constraint
@@ -83,6 +84,11 @@ class Generation:
         self.cached_tokens = 0
         self.on_delta: Callable[[Delta], None] | None = None
         """Sees every delta, hidden reasoning included."""
+
+    @property
+    def forced_spans(self) -> list[Span]:
+        """Where the output so far holds ids that the gateway wrote, and the model did not."""
+        return spans_of(self._forced)
 
     async def run(self) -> AsyncGenerator[Delta, None]:
         if self._is_over_budget():

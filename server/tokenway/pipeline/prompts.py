@@ -9,6 +9,7 @@ from typing import Self
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Image
 from tokenway.core.errors import ContextOverflow, InvalidRequest
+from tokenway.core.spans import Span
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline import truncation
 from tokenway.pipeline.checks import check_ids
@@ -34,8 +35,13 @@ class Prompt:
     diverged_at: int | None = None
 
     @property
+    def replayed_spans(self) -> Sequence[Span]:
+        """Where `ids` holds the output of earlier turns, one span for each."""
+        return self.origin.replayed_spans if self.origin else ()
+
+    @property
     def replayed_tokens(self) -> int:
-        return self.origin.replayed_tokens if self.origin else 0
+        return sum(end - start for start, end in self.replayed_spans)
 
     @property
     def images(self) -> list[Image]:

@@ -18,6 +18,7 @@ from cachetools import TTLCache
 from tokenway.core.conversation import Conversation, Image, Message, ToolCall
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.events import Answer
+from tokenway.core.spans import Span
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.written_ids import restore_ids
 from tokenway.templates.history import lift_inline_thought
@@ -64,7 +65,7 @@ class Origin:
     opener: str
     """The prompt's text is its head and this."""
     turns: tuple[_Turn, ...] = ()
-    replayed_tokens: int = 0
+    replayed_spans: tuple[Span, ...] = ()
     follows_template: bool = True
 
 
@@ -212,10 +213,11 @@ class Replay:
         ids = record.ids + to_ids([record.stop_id or 0 if keeps_stop else written_end])
         # With its end token in front, the rest is encoded just as it is in a whole prompt.
         ids += model.encoder.encode(text[end.start() :].replace(MESSAGE, ""), at_start=False)[1:]
+        span = (len(record.ids) - record.sampled, len(record.ids) + keeps_stop)
         new = replace(
             _origin(history, len(guarded.messages), text.replace(MESSAGE, "")),
             turns=record.turns,
-            replayed_tokens=origin.replayed_tokens + record.sampled + keeps_stop,
+            replayed_spans=(*origin.replayed_spans, span),
             follows_template=is_kept,
         )
         return Built(ids, new, None)
