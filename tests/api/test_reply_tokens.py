@@ -32,6 +32,7 @@ def spelled(logprobs):
         ([THOUGHT + "Hello."], {"include_reasoning": False}),
         ([THOUGHT, "Hello."], {"thinking_token_budget": 2}),
         (["many words " * 300], {}),
+        ([THOUGHT + "Hello."], {"return_tokens_as_token_ids": True}),
     ],
 )
 def test_every_token_is_returned_as_on_chat_buffered_and_streamed(gateway, path, scripts, body):

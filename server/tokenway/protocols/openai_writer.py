@@ -30,6 +30,10 @@ def token_label(vocabulary: Vocabulary, token_id: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
+def id_label(token_id: int) -> str:
+    return f"token_id:{token_id}"
+
+
 def finish_fields(finish: Finish | None) -> Json:
     if finish is None:
         return {"finish_reason": None}
@@ -56,7 +60,7 @@ class ChoicesWriter(Writer[B]):
 
     def label(self, token_id: int) -> str:
         if self.body.return_tokens_as_token_ids:
-            return f"token_id:{token_id}"
+            return id_label(token_id)
         return token_label(self.vocabulary, token_id)
 
     def prompt_scores(self, delta: Delta) -> Json:

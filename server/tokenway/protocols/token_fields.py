@@ -15,11 +15,13 @@ from tokenway.pipeline.job import reply_bytes
 from tokenway.protocols.chat.writer import logprob_entries
 from tokenway.protocols.fields import MOST_LOGPROBS
 from tokenway.protocols.long_json import as_array
+from tokenway.protocols.openai_writer import id_label
 from tokenway.tokens.vocabulary import Vocabulary
 
 
 class TokenFields(BaseModel):
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
 
@@ -42,6 +44,7 @@ class ReplyTokens:
     ) -> None:
         self._wants_ids, self.wants_logprobs = asked.return_token_ids, asked.wants_logprobs
         self.is_wanted = self._wants_ids or self.wants_logprobs
+        self._label = id_label if asked.return_tokens_as_token_ids else None
         self._generation = generation
         self._vocabulary = vocabulary
         self._limits = limits
@@ -58,7 +61,7 @@ class ReplyTokens:
     def logprobs_at(self, positions: Sequence[int]) -> Iterable[Json]:
         """A long array can be written only once."""
         entries = PackedLogprobs(map(self._logprobs.__getitem__, positions))
-        return logprob_entries(self._vocabulary, entries)
+        return logprob_entries(self._vocabulary, entries, self._label)
 
     def of_prompt(self) -> Json:
         ids = self._generation.prompt_ids
@@ -69,7 +72,8 @@ class ReplyTokens:
         if self._wants_ids:
             fields["token_ids"] = as_array(generation.reader.token_ids)
         if self.wants_logprobs:
-            fields["logprobs"] = {"content": logprob_entries(self._vocabulary, self._logprobs)}
+            entries = logprob_entries(self._vocabulary, self._logprobs, self._label)
+            fields["logprobs"] = {"content": entries}
         if self.is_wanted and generation.finish and generation.finish.forced:
             fields["forced_token_indices"] = generation.finish.forced
         return fields

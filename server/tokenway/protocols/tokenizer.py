@@ -60,6 +60,7 @@ def rendered(model: ModelFormat, prompt: Prompt) -> Json:
     if prompt.origin:
         reply |= {
             "replayed_tokens": prompt.replayed_tokens,
+            "replayed_spans": prompt.replayed_spans,
             "replay_diverged_at": prompt.diverged_at,
         }
     return reply

@@ -1,0 +1,84 @@
+// A sequence as running text. Only blocks near the viewport get an element for each token. The
+// others are one text node, which takes the same room and which the browser can still search.
+
+import { fill, h } from "../lib/dom.js";
+
+const BLOCK_TOKENS = 400;
+
+export function tokenElement(sequence, position) {
+  const element = h("span.token", sequence.label(position));
+  element.classList.add(...sequence.kindsAt(position).map((kind) => kind.name));
+  element.dataset.position = position;
+  const score = sequence.scores.get(position);
+  if (score) element.style.setProperty("--surprise", 1 - Math.exp(score.logprob));
+  return element;
+}
+
+export const range = (start, end) => Array.from({ length: end - start }, (_, at) => start + at);
+
+/** A block ends with a line where it can, and always with the prompt. */
+function* blockRanges({ texts, promptLength }) {
+  let start = 0;
+  for (let end = 1; end <= texts.length; end++) {
+    const isFull = end - start >= BLOCK_TOKENS * (texts[end - 1].endsWith("\n") ? 1 : 3);
+    if (isFull || end === promptLength || end === texts.length) {
+      yield [start, end];
+      start = end;
+    }
+  }
+}
+
+export class TokenText {
+  #sequence;
+  #blocks = new Map();
+  #selected = -1;
+
+  constructor(sequence) {
+    this.#sequence = sequence;
+    this.element = h("div.token-text", { tabIndex: 0, role: "group", ariaLabel: "Tokens" });
+    const nearness = new IntersectionObserver(
+      (changes) => {
+        for (const { target, isIntersecting } of changes) this.#draw(target, isIntersecting);
+      },
+      { root: this.element, rootMargin: "100% 0px" },
+    );
+    for (const [start, end] of blockRanges(sequence)) {
+      const block = h("div.block");
+      if (start === sequence.promptLength) this.element.append(h("div.divider", "Reply"));
+      this.element.append(block);
+      this.#blocks.set(block, { start, end });
+      this.#draw(block, false);
+      nearness.observe(block);
+    }
+  }
+
+  #draw(block, isNear) {
+    const state = this.#blocks.get(block);
+    if (state.isNear === isNear) return;
+    state.isNear = isNear;
+    const positions = range(state.start, state.end);
+    if (isNear) {
+      fill(
+        block,
+        positions.map((position) => tokenElement(this.#sequence, position)),
+      );
+      block.children[this.#selected - state.start]?.classList.add("selected");
+    } else {
+      block.textContent = positions.map(this.#sequence.label).join("");
+    }
+  }
+
+  /** Marks a token and scrolls to it. The page around the text stays where it is. */
+  select(position) {
+    this.element.querySelector(".selected")?.classList.remove("selected");
+    this.#selected = position;
+    const [block, { start }] = [...this.#blocks].find(([, { end }]) => position < end);
+    this.#draw(block, true);
+    const token = block.children[position - start];
+    token.classList.add("selected");
+    const [own, frame] = [token, this.element].map((element) => element.getBoundingClientRect());
+    if (own.top < frame.top || own.bottom > frame.bottom) {
+      this.element.scrollTop += own.top - frame.top - frame.height / 3;
+    }
+  }
+}

@@ -1,0 +1,99 @@
+// A sequence with its legend, its search and its inspector, and the keys that move through it.
+
+import { fill, h } from "../lib/dom.js";
+import { count, number } from "../lib/format.js";
+import { button, copyButton } from "../lib/widgets.js";
+import { inspect } from "./inspector.js";
+import { KINDS } from "./sequence.js";
+import { TokenText } from "./text.js";
+
+/** The start of the next line, or with a step of -1 that of this line or the one before. */
+function lineStart({ texts }, from, step) {
+  let position = from + step;
+  while (position > 0 && position < texts.length && !texts[position - 1].includes("\n")) {
+    position += step;
+  }
+  return position;
+}
+
+const MOVES = {
+  ArrowLeft: (sequence, from) => from - 1,
+  ArrowRight: (sequence, from) => from + 1,
+  ArrowUp: (sequence, from) => lineStart(sequence, from, -1),
+  ArrowDown: (sequence, from) => lineStart(sequence, from, 1),
+  Home: () => 0,
+  End: () => Infinity,
+};
+
+function searchForm(find) {
+  const hint = "Find text, or #position";
+  const input = h("input", { type: "search", placeholder: hint, ariaLabel: hint, required: true });
+  input.oninput = () => input.setCustomValidity("");
+  function onsubmit(event) {
+    event.preventDefault();
+    input.setCustomValidity(find(input.value) ? "" : "It is not in these tokens.");
+    input.reportValidity();
+  }
+  return h("form", { role: "search", onsubmit }, input);
+}
+
+/** It opens at `first`, which is the reply's start if there is a reply. */
+export function tokenViewer(sequence, first = sequence.promptLength % sequence.ids.length) {
+  const text = new TokenText(sequence);
+  const inspector = h("aside.inspector", { ariaLabel: "Token", ariaLive: "polite" });
+  const total = sequence.ids.length;
+  let selected;
+
+  function select(position) {
+    selected = Math.max(0, Math.min(position, total - 1));
+    text.select(selected);
+    fill(inspector, inspect(sequence, selected));
+  }
+
+  function find(wanted) {
+    const digits = wanted.match(/^#(\d[\d,]*)$/)?.[1].replaceAll(",", "");
+    const position = digits ? Number(digits) : sequence.find(wanted, selected);
+    if (position < total) select(position);
+    return position < total;
+  }
+
+  function legendEntry(kind) {
+    const own = sequence.countOf(kind);
+    const label = [h(`span.token.${kind.name}`, kind.name), number(own)];
+    const entry = button(label, () => select(sequence.nextRun(kind, selected)), "quiet");
+    return own > 0 && Object.assign(entry, { title: `${kind.meaning}. Go to the next.` });
+  }
+
+  const positionOf = (event) => Number(event.target.dataset.position ?? selected);
+  Object.assign(text.element, {
+    onclick: (event) => event.target.dataset.position && select(positionOf(event)),
+    onpointerover: (event) => fill(inspector, inspect(sequence, positionOf(event))),
+    onpointerleave: () => fill(inspector, inspect(sequence, selected)),
+    onkeydown(event) {
+      if (!MOVES[event.key] || event.altKey || event.metaKey) return;
+      event.preventDefault();
+      select(MOVES[event.key](sequence, selected));
+    },
+  });
+
+  // It can scroll only once it is on the screen.
+  const shown = new ResizeObserver(() => {
+    select(selected);
+    shown.disconnect();
+  });
+  shown.observe(text.element);
+  select(first);
+
+  return h(
+    "section.viewer.card",
+    h(
+      "header.row",
+      h("strong", count(total, "token")),
+      h("div.row.legend", KINDS.map(legendEntry)),
+      searchForm(find),
+      copyButton("Copy ids", () => JSON.stringify(sequence.ids)),
+    ),
+    text.element,
+    inspector,
+  );
+}
