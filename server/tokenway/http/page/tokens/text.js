@@ -54,8 +54,8 @@ export class TokenText {
 
   #draw(block, isNear) {
     const state = this.#blocks.get(block);
-    if (state.isNear === isNear) return;
-    state.isNear = isNear;
+    if (block.hasChildNodes() && block.classList.contains("near") === isNear) return;
+    block.classList.toggle("near", isNear);
     const positions = range(state.start, state.end);
     if (isNear) {
       fill(
@@ -72,8 +72,11 @@ export class TokenText {
   select(position) {
     this.element.querySelector(".selected")?.classList.remove("selected");
     this.#selected = position;
-    const [block, { start }] = [...this.#blocks].find(([, { end }]) => position < end);
-    this.#draw(block, true);
+    const blocks = [...this.#blocks];
+    const place = blocks.findIndex(([, { end }]) => position < end);
+    // A block that was never near has a guessed height, and its real one would push the token away.
+    for (const [near] of blocks.slice(Math.max(0, place - 2), place + 1)) this.#draw(near, true);
+    const [block, { start }] = blocks[place];
     const token = block.children[position - start];
     token.classList.add("selected");
     const [own, frame] = [token, this.element].map((element) => element.getBoundingClientRect());

@@ -1,0 +1,171 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import models
+from tests.support.gateway import NAME, wait_for
+from tests.support.page import MARKUP
+from tests.support.requests import WEATHER, assistant, call, hermes, result, system, user
+from tokenway.core.errors import Unavailable
+
+pytestmark = pytest.mark.browser
+THOUGHT = "<think>\nI should look it up.\n</think>\n\n"
+
+
+def prompts(client):
+    return [request.prompt.tolist() for request in client.engine.requests]
+
+
+def test_a_tool_loop_shows_its_parts_apart_and_sends_the_typed_results(gateway, visit):
+    calls = hermes("get_weather", city="Paris") + "\n" + hermes("get_weather", city="Rome")
+    client = gateway("qwen", f"{THOUGHT}One moment.\n{calls}", "Both are sunny.")
+    tab = visit(client)
+    tab.sees("Try a model")
+    tab.role("textbox", "System prompt").fill("Be brief.")
+    tab.set_json("Tools", [WEATHER])
+    reply = tab.chat("Weather?")
+    expect(reply.locator(".thinking .said")).to_have_text("I should look it up.")
+    expect(reply.locator(".answer")).to_have_text("One moment.")
+    expect(reply.locator(".call .said")).to_have_text(['{"city": "Paris"}', '{"city": "Rome"}'])
+
+    tab.role("textbox", "Result of get_weather").first.fill("21 C")
+    tab.role("textbox", "Result of get_weather").last.fill("25 C")
+    tab.click("Send the results")
+    tab.sees("Both are sunny.")
+    made = [call("get_weather", {"city": city}, city) for city in ("Paris", "Rome")]
+    history = [
+        system("Be brief."),
+        user("Weather?"),
+        assistant("One moment.", *made, reasoning_content="I should look it up."),
+        result("21 C", "Paris"),
+        result("25 C", "Rome"),
+    ]
+    assert prompts(client)[1] == client.render(messages=history, tools=[WEATHER])["token_ids"]
+
+
+def test_settings_reach_the_engine_exactly_and_outlast_a_reload(gateway, visit):
+    client = gateway("qwen", '{"a": 1}')
+    tab = visit(client)
+    numbers = {"Temperature": ".5", "Top p": "0.9", "Max tokens": "3", "Seed": str(2**63 - 1)}
+    for label, text in numbers.items():
+        tab.role("textbox", label).fill(text)
+    tab.role("combobox", "Thinking").select_option("Off")
+    tab.set_json("Schema", {"type": "object"})
+    tab.set_json("Other fields", {"min_p": 0.25, "use_beam_search": True})
+    tab.page.reload()
+    reply = tab.chat("Hi")
+    expect(reply).to_contain_text("Cut off at the token limit")
+    expect(reply).to_contain_text("Adjusted: use_beam_search")
+    (request,) = client.engine.requests
+    wanted = {"temperature": 0.5, "top_p": 0.9, "max_tokens": 3, "seed": 2**63 - 1, "min_p": 0.25}
+    assert {name: getattr(request.sampling, name) for name in wanted} == wanted
+    assert request.grammar is not None
+    assert prompts(client) == [client.render(enable_thinking=False)["token_ids"]]
+
+
+@pytest.mark.parametrize("how", ["button", "key"])
+def test_a_reply_streams_and_can_be_stopped(gateway, visit, how):
+    client = gateway("qwen", ["So far", 60.0, " and the rest"], "Next.")
+    tab = visit(client)
+    tab.say("Hi")
+    tab.sees("So far")
+    tab.click("Stop") if how == "button" else tab.page.keyboard.press("Escape")
+    tab.sees("Stopped")
+    wait_for(lambda: client.engine.aborted == 1)
+    tab.chat("Go on")
+    history = [user("Hi"), assistant("So far"), user("Go on")]
+    assert prompts(client)[1] == client.render(messages=history)["token_ids"]
+
+
+def test_a_turn_can_be_regenerated_edited_and_cleared(gateway, visit):
+    client = gateway("qwen", "One.", "Two.", "Three.", "Four.")
+    tab = visit(client)
+    tab.chat("First")
+    tab.chat("Second")
+    tab.click("Regenerate")
+    expect(tab.shown(".answer")).to_have_text(["One.", "Three."])
+    assert prompts(client)[2] == prompts(client)[1]
+    tab.click("Edit")
+    expect(tab.role("textbox", "Message")).to_have_value("Second")
+    expect(tab.shown(".answer")).to_have_text(["One."])
+    tab.click("New chat")
+    tab.chat("Hi")
+    assert prompts(client)[3] == client.render()["token_ids"]
+
+
+def test_failures_name_their_cause_and_lose_nothing(gateway, visit):
+    client = gateway("qwen", ["Half", Unavailable("The engine fell over.")], "Whole.")
+    tab = visit(client)
+    tab.set_json("Tools", "[{")
+    tab.say("Hi")
+    expect(tab.role("alert")).to_contain_text("The list of tools is not valid JSON.")
+    expect(tab.role("textbox", "Message")).to_have_value("Hi")
+
+    tab.set_json("Tools", "")
+    tab.role("textbox", "Temperature").fill("9")
+    tab.click("Send")
+    expect(tab.role("alert")).to_contain_text("temperature")
+
+    tab.role("textbox", "Temperature").fill("")
+    tab.click("Retry")
+    expect(tab.role("alert")).to_contain_text("The engine fell over.")
+    tab.sees("Half")
+    tab.click("Retry")
+    expect(tab.shown(".answer")).to_have_text(["Whole."])
+    assert prompts(client) == [client.render()["token_ids"]] * 2
+
+
+def test_markup_from_the_user_and_the_model_stays_text(gateway, visit):
+    script = f"<think>\n{MARKUP}\n</think>\n\n{MARKUP}\n{hermes('<b>', city=MARKUP)}"
+    tab = visit(gateway("qwen", script))
+    tab.set_json("Tools", [WEATHER])
+    tab.chat(MARKUP)
+    expect(tab.shown(".said")).to_have_text([MARKUP] * 3 + [json.dumps({"city": MARKUP})])
+    assert tab.copied("Copy") == MARKUP
+    tab.click("Get the code")
+    assert tab.has_no_markup()
+
+
+def test_the_copied_curl_and_python_send_the_same_request(gateway, visit, tmp_path):
+    client = gateway("qwen", api_key=("sk-secret",))
+    tab = visit(client)
+    tab.give_key("sk-secret")
+    # JSON.parse would write 1.0 as 1 and put "2" first, and the prompt would differ.
+    parameters = '{"properties": {"b": {"default": 1.0}, "2": {"enum": [true, null, "true"]}}}'
+    tools = f'[{{"type": "function", "function": {{"name": "f", "parameters": {parameters}}}}}]'
+    text = "it's $HOME `id` \\ \"🦉\"\nJSON\n"
+    tab.set_json("Tools", tools)
+    tab.role("textbox", "Top k").fill("7")
+    tab.chat(text)
+    tab.click("Get the code")
+    environment = {"PATH": os.environ["PATH"], "TOKENWAY_KEY": "sk-secret"}
+    for language, command in (("curl", ["sh"]), ("Python", [sys.executable])):
+        code = tab.copied(f"Copy as {language}")
+        assert "sk-secret" not in code
+        (script := tmp_path / "script").write_text(code, encoding="utf-8")
+        assert b"Hello." in subprocess.check_output([*command, script], env=environment)
+    expected = client.render(messages=[user(text)], tools=json.loads(tools))["token_ids"]
+    assert prompts(client) == [expected] * 3
+    assert [request.sampling.top_k for request in client.engine.requests] == [7] * 3
+
+
+def test_a_reply_opens_as_the_tokens_that_were_sampled_replayed_and_forced(gateway, visit):
+    client = gateway("qwen", ["sun", "set"], THOUGHT, "Done.", replay=True)
+    tab = visit(client)
+    tab.set_json("Other fields", {"replay": "append_only", "top_logprobs": 1})
+    tab.chat("Hi")
+    tab.role("textbox", "Thinking budget").fill("2")
+    tab.chat("More")
+    tab.click("Show tokens")
+    tab.sees(NAME)
+    assert tab.tokens("replayed") == ["sun", "set", "<|im_end|>"]
+    assert "</think>" in tab.tokens("forced")
+    assert "</think>" not in tab.tokens("sampled")
+    ids = prompts(client)[2] + models.encode("qwen", "Done.<|im_end|>")
+    assert json.loads(tab.copied("Copy ids")) == ids
+    tab.go("Playground")
+    expect(tab.shown(".answer")).to_have_text(["sunset", "Done."])
