@@ -8,9 +8,11 @@ from tests.support import models
 from tests.support.byte_models import byte_model
 from tests.support.gateway import Client
 from tests.support.requests import THINK, WEATHER, assistant, dsml, hermes, result, user
+from tests.support.sessions import sunset
 from tokenway.core.conversation import Conversation, Message
 from tokenway.core.events import Content, fold
 from tokenway.pipeline.replay import Replay
+from tokenway.pipeline.samples import Memory
 
 CALLS = {
     "v32": ("Why</think>" + dsml("get_weather", city="Paris"), THINK),
@@ -68,12 +70,6 @@ class Dialogue:
         fresh = models.chat_format(family).render({"messages": self.messages, **self.fields})
         rendered = self.render()
         return rendered["token_ids"] == fresh.token_ids and rendered["replayed_tokens"] == 0
-
-
-def sunset(family):
-    pieces = models.encode(family, "sun") + models.encode(family, "s") + models.encode(family, "et")
-    assert pieces != models.encode(family, "sunset")
-    return pieces
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -193,16 +189,27 @@ ROLE_TOKENS = """
 {{- '<|assistant|>' if add_generation_prompt }}"""
 
 
+class OneTurn(Memory):
+    sample = sequence = None
+
+    def samples(self, key):
+        return [self.sample] if self.sample and self.sample.key == key else []
+
+    def ids(self, sample):
+        return self.sequence[:-1]
+
+
 @pytest.mark.parametrize("append_only", [False, True])
 @pytest.mark.parametrize("role", ["user", "tool", "system"])
 def test_a_stop_token_that_opens_the_next_turn_follows_that_turns_role(role, append_only):
     model = byte_model("<|assistant|> <|system|>", ROLE_TOKENS, stops=["<|user|>", "<|tool|>"])
-    replay, question = Replay(model, 1 << 20, 60), Message("user", ("Hi",))
-    first = replay.build(Conversation((question,)), "", append_only=False)
+    replay, memory, question = Replay(model), OneTurn(), Message("user", ("Hi",))
+    first = replay.build(Conversation((question,)), "", memory, append_only=False)
     sampled = model.encoder.encode("Hello<|user|>")
-    replay.remember(first.origin, first.ids, sampled, fold([Content("Hello")]), has_thought=False)
+    memory.sample = replay.sample(first.origin, first.ids, sampled, fold([Content("Hello")]), False)
+    memory.sequence = first.ids + sampled
     history = Conversation((question, Message("assistant", ("Hello",)), Message(role, ("More",))))
-    second = replay.build(history, "", append_only=append_only)
+    second = replay.build(history, "", memory, append_only=append_only)
     expected = f"<|user|>Hi<|assistant|>Hello<|{role}|>More<|assistant|>"
     assert model.vocabulary.decode(second.ids) == expected
-    assert bool(second.origin.replayed_spans) == (role != "system")
+    assert bool(second.replayed_spans) == (role != "system")

@@ -32,7 +32,6 @@ from tokenway.gateway.catalogue import Catalogue, ServedModel
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.store.choose import create_store
-from tokenway.gateway.stored_responses import StoredResponses
 from tokenway.http.server import Server, bind
 from tokenway.pipeline.pipeline import Pipeline
 
@@ -119,7 +118,7 @@ def gateway_around(engine, config=None):
     callers = Callers(config.keys, share_prefix_cache=config.server.share_prefix_cache)
     url = config.server.store
     ledger = Ledger(create_store(url and url.get_secret_value()))
-    return Gateway(Catalogue([served]), callers, ledger, StoredResponses(ledger, config.server))
+    return Gateway(Catalogue([served]), callers, ledger, config.server)
 
 
 def run_batch(engine, source, target):
@@ -156,6 +155,7 @@ def in_thread(family, **options):
             runner.run(gateway.ledger.open())
             runner.run(engine.start())
             runner.run(server.serve([listener]))
+            runner.run(gateway.recording.close())
             runner.run(engine.close())
             runner.run(gateway.ledger.close())
 

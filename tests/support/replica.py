@@ -26,13 +26,21 @@ class FakeReplica:
         self.pause = None
         """As vLLM's modes, "keep" and "abort"; or "loading", when the engine answers nothing."""
         self._open = set()
-        self.script = [*models.encode(family, script), models.files(family).special_id("eos_token")]
+        self.script = self._ids(script)
+        self.next_scripts = []
+        """Each request takes one of these texts for the script, while there are any."""
         self.fault, self.fault_after, self.delay = None, 0, 0.0
         self.requests = []
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.port = self._run(self._start(host, port))
         self.url = f"http://{host}:{self.port}"
+
+    def _ids(self, text):
+        return [
+            *models.encode(self.family, text),
+            models.files(self.family).special_id("eos_token"),
+        ]
 
     def _run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(10)
@@ -99,6 +107,8 @@ class FakeReplica:
         body = await request.json()
         if not body["request_id"].startswith("probe"):
             self.requests.append(body)
+            if self.next_scripts:
+                self.script = self._ids(self.next_scripts.pop(0))
         if self.fault == "no route" or body.get("model", "theirs") not in (
             "theirs",
             *self.adapters,
@@ -137,7 +147,11 @@ class FakeReplica:
             if self.fault and place >= self.fault_after:
                 return await self._fail(request, response, send)
             finish = None if place < len(ids) - 1 else "stop" if id == self.script[-1] else "length"
-            await send({"choices": [{"index": 0, "token_ids": [id], "finish_reason": finish}]})
+            choice = {"index": 0, "token_ids": [id], "finish_reason": finish}
+            if body["sampling_params"].get("logprobs") is not None:
+                entry = {"token_id": id, "logprob": -id / 1000, "top_logprobs": []}
+                choice["logprobs"] = {"content": [entry]}
+            await send({"choices": [choice]})
         await send(
             {
                 "choices": [],

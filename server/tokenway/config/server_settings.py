@@ -39,8 +39,8 @@ class ProcessSettings(Options):
     store_password: Secret | None = None
     """Valkey's password, for a --store that has none. It needs no escaping."""
     store: Secret | None = None
-    """Where quotas, usage and responses are kept: sqlite:///PATH or valkey://HOST:PORT/DB. By
-    default, in a store that lasts as long as the server."""
+    """Where quotas, usage, responses, replayed turns and sessions are kept: sqlite:///PATH or
+    valkey://HOST:PORT/DB. By default, in a store that lasts as long as the server."""
     cors_origin: Listed[str] = []
     """An origin that browsers may call from."""
     disable_fastapi_docs: bool = False
@@ -87,6 +87,19 @@ class StoredResponseSettings(Options):
     """Seconds for which a response is kept after the last request that used it."""
 
 
+class RecordingSettings(Options):
+    """Recorded sessions"""
+
+    record: Literal["off", "sessions", "all"] = "off"
+    """sessions records the requests under /sessions/ID/v1, and all the others too."""
+    record_bytes: Count = 1024 * MIB
+    """The size of all sessions. The key that holds most loses its least recently used."""
+    record_ttl: float = Field(default=7 * 86_400, gt=0, le=1e9)
+    """Seconds for which a session is kept after its last call or change."""
+    max_session_bytes: Count = 64 * MIB
+    """The size at which a session takes no more requests."""
+
+
 class ConnectionLimits(Options):
     """Limits on connections"""
 
@@ -104,10 +117,22 @@ class ConnectionLimits(Options):
     """Seconds for which a client may leave a request unsent or a reply unread."""
 
 
-SERVER_GROUPS = (ProcessSettings, AccessSettings, StoredResponseSettings, ConnectionLimits, Limits)
+SERVER_GROUPS = (
+    ProcessSettings,
+    AccessSettings,
+    StoredResponseSettings,
+    RecordingSettings,
+    ConnectionLimits,
+    Limits,
+)
 
 
 class ServerSettings(
-    ProcessSettings, AccessSettings, StoredResponseSettings, ConnectionLimits, Limits
+    ProcessSettings,
+    AccessSettings,
+    StoredResponseSettings,
+    RecordingSettings,
+    ConnectionLimits,
+    Limits,
 ):
     pass

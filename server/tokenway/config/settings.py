@@ -98,8 +98,8 @@ class ReplaySettings(Options):
     replay: bool = False
     """Reuse the sampled ids of turns that clients send back."""
     replay_bytes: Count = 256 * MIB
-    """Memory for remembered turns."""
-    replay_ttl: PositiveFloat = 3600
+    """The size of a model's remembered turns in the store."""
+    replay_ttl: float = Field(default=3600, gt=0, le=1e9)
     """Seconds for which an unused turn is remembered."""
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any, Literal, Self
 
 from pydantic_core import from_json
@@ -123,6 +124,8 @@ class Conversation:
     effort: str | None = None
     options: Json = field(default_factory=dict)
     """Further template arguments."""
+    date: datetime | None = None
+    """What the template takes for the present. None is the clock's."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     repairs: Literal["none", "known", "all"] = "none"

@@ -195,6 +195,10 @@ def _is_the_lines_own(error: Unavailable, gateway: Gateway) -> bool:
     return isinstance(error, ReplicaLost) and not (error.should_retry and gateway.problem())
 
 
+async def _on_a_thread(size: int, work: Callable[[], Any]) -> Any:
+    return await asyncio.to_thread(work)
+
+
 async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes: Json) -> Json:
     if isinstance(line, InvalidRequest):
         raise line
@@ -204,14 +208,17 @@ async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes:
     if getattr(request.body, "stream", False):
         raise InvalidRequest("A batch cannot stream.", "stream")
     if request.needs_recall:
-        await gateway.recall(request, lambda _, work: asyncio.to_thread(work))
+        await gateway.recall(request, _on_a_thread)
     await load_attachments(request)
+    await gateway.give_keeper(request, _on_a_thread)
     may_start_over = True
     while True:
         run = await asyncio.to_thread(Run, request, gateway.ledger, time.monotonic(), notes)
         writer: Any = run.writer
         try:
-            reply: Json = writer.reply(await writer.job.collect(gateway.catalogue.limits))
+            choices = await writer.job.collect(gateway.catalogue.limits)
+            await run.keep(choices, _on_a_thread)
+            reply: Json = writer.reply(choices)
             return reply
         except ReplicaLost as error:  # An answer under a grammar can only be done again.
             if not (may_start_over and error.should_retry):

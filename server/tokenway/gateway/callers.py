@@ -21,6 +21,8 @@ class Caller:
     shares_prefix_cache: bool = True
     owner: str = "anonymous"
     """Whose records in the store it may use. On a server without keys, all callers are one."""
+    session: str | None = None
+    """The one that its base URL names."""
 
     @property
     def name(self) -> str:

@@ -59,13 +59,13 @@ class ServedModel:
         for name, path in self.pipeline.engine.adapters.items():
             yield replace(self, names=[name], root=path, adapter=name)
 
-    def reply_context(self) -> ReplyContext:
+    def reply_context(self, *, replays: bool = False) -> ReplyContext:
         settings, vocabulary = self.pipeline.settings, self.pipeline.model.vocabulary
         return ReplyContext(
             self.name,
             vocabulary,
             settings,
-            settings.replay,
+            replays,
             settings.enable_force_include_usage,
             settings.truncation,
             settings.open_responses,

@@ -3,34 +3,65 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
+from tokenway.config.server_settings import ServerSettings
 from tokenway.config.sources import Config
 from tokenway.core.conversation import Json
+from tokenway.core.errors import StoreFailed
 from tokenway.engines.base import Engine
 from tokenway.gateway.callers import Caller, Callers, matches
 from tokenway.gateway.catalogue import Catalogue
+from tokenway.gateway.keeping import Compute
 from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.loading import Loader
 from tokenway.gateway.prepare import Prepared, convert, prepare
+from tokenway.gateway.sessions.recording import Recording
 from tokenway.gateway.store.choose import create_store
-from tokenway.gateway.stored_responses import Compute, StoredResponses
+from tokenway.gateway.stored_responses import StoredResponses
+from tokenway.gateway.stored_turns import StoredTurns
 from tokenway.protocols.endpoints import Protocol
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
 class Gateway:
-    catalogue: Catalogue
-    callers: Callers
-    ledger: Ledger
-    responses: StoredResponses
-    loader: Loader = field(default_factory=Loader)
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        callers: Callers,
+        ledger: Ledger,
+        settings: ServerSettings,
+        loader: Loader | None = None,
+    ) -> None:
+        self.catalogue = catalogue
+        self.callers = callers
+        self.ledger = ledger
+        self.loader = loader or Loader()
+        self.responses = StoredResponses(ledger, settings)
+        self.recording = Recording(ledger, settings)
+        self._turns = StoredTurns(ledger)
 
     def prepare(self, protocol: Protocol, body: Any, caller: Caller, notes: Json) -> Prepared:
-        return prepare(self.catalogue, protocol, body, caller, notes)
+        request = prepare(self.catalogue, protocol, body, caller, notes)
+        if self.recording.covers(request):
+            request.sent = body
+        return request
+
+    def needs_keeper(self, request: Prepared) -> bool:
+        replays = request.served.pipeline.settings.replay and request.conversation is not None
+        return replays or self.recording.covers(request)
+
+    async def give_keeper(self, request: Prepared, compute: Compute, *, runs: bool = True) -> None:
+        """Call it once the attachments are loaded. `runs` is false if it is only rendered."""
+        if self.recording.covers(request):
+            try:
+                request.keeper = await self.recording.recorder(request, compute)
+            except StoreFailed:
+                if runs or request.caller.session is not None:
+                    raise
+        elif self.needs_keeper(request):
+            request.keeper = await self._turns.keeper(request, compute)
 
     async def recall(self, request: Prepared, compute: Compute) -> None:
         """Completes a request that `needs_recall`."""
@@ -72,5 +103,6 @@ async def open_gateway(config: Config) -> AsyncIterator[Gateway]:
         stack.push_async_callback(ledger.close)
         await ledger.open()  # First, since models can take minutes.
         catalogue = await loader.load(config.models)
-        responses = StoredResponses(ledger, config.server)
-        yield Gateway(catalogue, _callers(config, catalogue), ledger, responses, loader)
+        gateway = Gateway(catalogue, _callers(config, catalogue), ledger, config.server, loader)
+        stack.push_async_callback(gateway.recording.close)
+        yield gateway

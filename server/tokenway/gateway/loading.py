@@ -12,7 +12,6 @@ from tokenway.config.settings import (
     EngineSettings,
     FormatSettings,
     PipelineSettings,
-    ReplaySettings,
     ReplicaSettings,
 )
 from tokenway.core import metrics
@@ -64,9 +63,7 @@ class Loader:
         for settings, running in plan:
             with _naming(settings, is_needed=is_one_of_many):
                 if running:
-                    keeps = running.settings.part(ReplaySettings) == settings.part(ReplaySettings)
-                    replay = running.replay if keeps else None
-                    pipeline = Pipeline(settings, running.model, running.engine, replay)
+                    pipeline = Pipeline(settings, running.model, running.engine)
                 else:
                     model = formats[settings.name]
                     engines.append(engine := create_engine(settings, model))

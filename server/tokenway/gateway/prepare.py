@@ -7,9 +7,11 @@ from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Document, Image, Json
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue, ServedModel
+from tokenway.gateway.keeping import Keeper
 from tokenway.pipeline.fitting import fit
 from tokenway.pipeline.generation import Timings
 from tokenway.pipeline.prompts import Prompt
+from tokenway.pipeline.samples import SentTurn
 from tokenway.pipeline.task import PoolingTask, Scope, Task
 from tokenway.protocols.decoding import note_mended, validate
 from tokenway.protocols.endpoints import AnyWriter, Protocol
@@ -27,6 +29,15 @@ class Prepared:
     served: ServedModel
     adjustments: Adjustments
     task: Task | PoolingTask = field(init=False)
+    sent: Any = None
+    """The body's JSON, while it may have to be recorded."""
+    keeper: Keeper | None = None
+    """If it is replayed or recorded."""
+
+    @property
+    def conversation(self) -> Conversation | None:
+        source = self.task.source if isinstance(self.task, Task) else None
+        return source if isinstance(source, Conversation) else None
 
     @property
     def needs_recall(self) -> bool:
@@ -35,13 +46,18 @@ class Prepared:
 
     @property
     def images(self) -> list[Image]:
-        source = self.task.source if isinstance(self.task, Task) else None
-        return source.images if isinstance(source, Conversation) else []
+        return self.conversation.images if self.conversation else []
 
     @property
     def documents(self) -> list[Document]:
-        source = self.task.source if isinstance(self.task, Task) else None
-        return source.documents if isinstance(source, Conversation) else []
+        return self.conversation.documents if self.conversation else []
+
+    def sent_turns(self) -> list[SentTurn]:
+        """Those that could be replayed. Their keys hold once the attachments are loaded."""
+        if self.conversation is None:
+            return []
+        task, builder = cast(Task, self.task), self.served.pipeline.builder
+        return builder.history(task, self.conversation, self._scope()).turns
 
     def read_documents(self) -> None:
         """This can take seconds. A server calls it on a thread that nothing else waits for."""
@@ -68,10 +84,21 @@ class Prepared:
             else pipeline.pooling_job(task, self._scope(), self.adjustments)
         )
         self.body.forget_input()
-        return self.protocol.writer(self.body, job, self.served.reply_context())
+        context = self.served.reply_context(replays=bool(self.keeper and self.keeper.memory))
+        return self.protocol.writer(self.body, job, context)
 
     def _scope(self) -> Scope:
-        return Scope(self.caller.key.digest, self.caller.shares_prefix_cache, self.served.adapter)
+        caller, keeper = self.caller, self.keeper
+        is_recorded = bool(keeper and keeper.is_recording)
+        return Scope(
+            caller.key.digest,
+            caller.shares_prefix_cache,
+            self.served.adapter,
+            keeper.memory if keeper else None,
+            # A session has one key and any models, and the turns of --replay have one model.
+            self.served.name if is_recorded else caller.key.digest,
+            is_recorded,
+        )
 
 
 def prepare(

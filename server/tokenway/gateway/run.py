@@ -3,20 +3,22 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 from tokenway.core import metrics
 from tokenway.core.conversation import Json
 from tokenway.gateway import quotas
+from tokenway.gateway.keeping import Compute
 from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.prepare import Prepared
 from tokenway.gateway.store.base import Totals
 from tokenway.gateway.stored_responses import StoredResponses
 from tokenway.gateway.storing import plan_storing
+from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.images import load_images
-from tokenway.pipeline.job import Usage
+from tokenway.pipeline.job import Job, Usage
 from tokenway.pipeline.task import Task
 from tokenway.protocols.responses.writer import ResponsesWriter
 
@@ -73,6 +75,9 @@ class Run:
         self.storing = plan_storing(request, responses, notes)
         self.writer = request.writer(_Timings(self._model, arrival))
         note_adjustments(request, notes)
+        self.keeper = request.keeper
+        if self.keeper:
+            self.keeper.start(request, arrival, notes)
         if self.storing:
             self.storing.start(cast(ResponsesWriter, self.writer))
 
@@ -84,6 +89,17 @@ class Run:
         counted = await self._ledger.count(quotas.charge(self._key, tokens))
         self._admission = quotas.Admission(tokens, quotas.allowances(self._key, counted), now)
         return self._admission.allowances
+
+    async def keep(self, finished: Iterable[Delta], compute: Compute) -> None:
+        """Await it before the client learns that these choices are over."""
+        if self.keeper:
+            transcripts = cast(Job, self.writer.job).transcripts
+            await self.keeper.keep([transcripts[delta.index] for delta in finished], compute)
+
+    def keep_aborted(self, compute: Compute, *, client_left: bool) -> None:
+        """A request that the engine refused leaves no trace, however often it is sent again."""
+        if self.keeper and (client_left or self.writer.job.has_started):
+            self.keeper.keep_aborted(cast(Job, self.writer.job).transcripts, compute)
 
     def complete(
         self, *, client_left: bool = False, is_lost: bool = False

@@ -1,29 +1,23 @@
 """Keeps responses in the store, and finds them again for the key that made them."""
 
-import asyncio
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.conversation import Json
-from tokenway.core.errors import NotFound, SetupError, StoreFailed
+from tokenway.core.errors import NotFound, StoreFailed
 from tokenway.gateway.callers import Caller
+from tokenway.gateway.keeping import Compute
 from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.store.records import Collection, Query, Record
+from tokenway.gateway.store_access import StoreAccess
 from tokenway.protocols.responses import stored
 from tokenway.protocols.responses.ids import place_of, token_of
 from tokenway.protocols.responses.listing import Page, page_of
 from tokenway.protocols.responses.request import Recalled, ResponsesBody
 from tokenway.protocols.responses.stored import FIELDS, INPUT, OUTPUT, ItemReader, Placed
 
-logger = logging.getLogger(__name__)
-
-Compute = Callable[[int, Callable[[], Any]], Awaitable[Any]]
-"""Runs work on so many more bytes, off the event loop if that takes long."""
-_MOST_VISITS = 16
-"""At a time, since a small request can make the store send as much as the largest body."""
 _ADDED_MESSAGES = 2
 """The instructions, and the note on a lost start."""
 
@@ -40,12 +34,11 @@ class _Chain(NamedTuple):
 class StoredResponses:
     def __init__(self, ledger: Ledger, settings: ServerSettings) -> None:
         self._ledger = ledger
-        self._records = ledger.records
         self._settings = settings
         self._collection = Collection(
             "responses", settings.stored_responses_bytes, settings.stored_responses_ttl
         )
-        self._visits = asyncio.Semaphore(_MOST_VISITS)
+        self._records = StoreAccess(ledger, "stored response").records
         self.is_on = not settings.disable_stored_responses
 
     @property
@@ -57,8 +50,8 @@ class StoredResponses:
         token, parent = (token_of(response[n] or "") or "" for n in ("id", "previous_response_id"))
         record = Record(token, stored.to_parts(response, input), parent)
         with suppress(StoreFailed):
-            async with self._visit():
-                return await self._records.put(self._collection, caller.owner, record)
+            async with self._records() as records:
+                return await records.put(self._collection, caller.owner, record)
         return False
 
     async def get(self, caller: Caller, id: str, compute: Compute) -> Json:
@@ -68,8 +61,8 @@ class StoredResponses:
 
     async def delete(self, caller: Caller, id: str) -> None:
         if token := token_of(id):
-            async with self._visit():
-                if await self._records.delete(self._collection, caller.owner, token):
+            async with self._records() as records:
+                if await records.delete(self._collection, caller.owner, token):
                     return
         raise NotFound(self._missing(), "id")
 
@@ -147,21 +140,8 @@ class StoredResponses:
         if not (names := list(filter(None, tokens))):
             return []
         query = Query(names, parts, self._settings.max_body_bytes, **options)
-        async with self._visit():
-            return await self._records.read(self._collection, caller.owner, query)
-
-    @asynccontextmanager
-    async def _visit(self) -> AsyncIterator[None]:
-        """Nobody waits for a store that is known to be down. The ledger sees when it is back."""
-        failed = StoreFailed("The store cannot be reached, so no stored response can be.")
-        async with self._visits:
-            if not self.is_up:
-                raise failed
-            try:
-                yield
-            except (StoreFailed, SetupError) as error:  # Its message has the store's address.
-                logger.error("a stored response could not be written or read. %s", error.message)
-                raise failed from None
+        async with self._records() as records:
+            return await records.read(self._collection, caller.owner, query)
 
     def _missing(self) -> str:
         if not self.is_on:

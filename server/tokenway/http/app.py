@@ -17,7 +17,7 @@ from tokenway.gateway.gateway import Gateway
 from tokenway.http.middleware import RequestMiddleware, error_response
 from tokenway.http.openapi import describe
 from tokenway.http.request_state import ActiveRequests
-from tokenway.http.routes import engine, page, responses, status, tokenizer, usage
+from tokenway.http.routes import engine, page, responses, sessions, status, tokenizer, usage
 from tokenway.http.tracing import Tracing
 
 
@@ -56,6 +56,7 @@ def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequest
     engine.add_routes(app, gateway, settings)
     tokenizer.add_routes(app, gateway, settings)
     responses.add_routes(app, gateway, settings)
+    sessions.add_routes(app, gateway, settings)
     status.add_routes(app, gateway, settings, active)
     page.add_routes(app)
     usage.add_routes(app, gateway)
@@ -66,7 +67,7 @@ def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequest
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.cors_origin,
-            allow_methods=["GET", "POST", "DELETE"],
+            allow_methods=["GET", "POST", "PATCH", "DELETE"],
             allow_headers=["*"],
             expose_headers=["*"],
         )

@@ -2,7 +2,8 @@
 
 import asyncio
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -62,6 +63,15 @@ class HeldBytes:
         return await run_by_size(self.size, work)
 
 
+@contextmanager
+def holding(state: RequestState) -> Iterator[HeldBytes]:
+    """For a request that is not a POST, whose bytes nothing else lets go of."""
+    try:
+        yield HeldBytes(state)
+    finally:
+        state.hold(0)
+
+
 class ReceivedBody(HeldBytes):
     def __init__(self, data: bytes, limits: Limits, state: RequestState) -> None:
         super().__init__(state, len(data))
@@ -75,15 +85,25 @@ class ReceivedBody(HeldBytes):
         return decode_json(data, self._limits)
 
     async def process(
-        self, gateway: Gateway, prepare: Callable[[Any], Prepared], finish: Callable[[Prepared], T]
+        self,
+        gateway: Gateway,
+        prepare: Callable[[Any], Prepared],
+        finish: Callable[[Prepared], T],
+        *,
+        runs: bool = False,
     ) -> T:
-        """Both steps take one turn on a thread if they can, so waiting bodies stay unparsed."""
+        """Both steps take one turn on a thread if they can, so waiting bodies stay unparsed.
+
+        `runs` says that the request goes on to an engine.
+        """
+
+        def is_heavy(request: Prepared) -> bool:
+            return bool(request.images or request.documents) or (
+                self.size <= SMALL and not request.task.is_light
+            )
 
         def go_on(request: Prepared) -> list[T] | Prepared:
-            if request.needs_recall:
-                return request
-            has_attachments = request.images or request.documents
-            if has_attachments or (self.size <= SMALL and not request.task.is_light):
+            if request.needs_recall or gateway.needs_keeper(request) or is_heavy(request):
                 return request
             return [finish(request)]
 
@@ -93,6 +113,8 @@ class ReceivedBody(HeldBytes):
             begun = await run_by_size(self.size, partial(go_on, begun))
         if isinstance(begun, list):
             return begun[0]
+        least = SMALL + 1 if is_heavy(begun) else 0
         await load_attachments(begun)
+        await gateway.give_keeper(begun, self.compute, runs=runs)
         self.image_bytes = sum(len(image.url) for image in begun.images)
-        return await run_by_size(max(self.size, SMALL + 1), partial(finish, begun))
+        return await run_by_size(max(self.size, least), partial(finish, begun))

@@ -64,8 +64,10 @@ class JobResponse(Response):
 
     def _cut_short(self, cause: Exception | None) -> Awaitable[object] | None:
         """It does nothing to a run that is complete."""
+        client_left = isinstance(cause, ClientDisconnect)
+        self._run.keep_aborted(run_by_size, client_left=client_left)
         return self._run.complete(
-            client_left=isinstance(cause, ClientDisconnect),
+            client_left=client_left,
             is_lost=not self._is_open and not isinstance(cause, InvalidRequest),
         )
 
@@ -75,6 +77,7 @@ class JobResponse(Response):
     async def _reply(self) -> None:
         writer = self._writer
         choices = await writer.job.collect(self._settings)
+        await self._run.keep(choices, run_by_size)
         await self._complete()
         size = sum(map(writer.size_of, choices))
         write = dumps if size <= SMALL else dumps_long
@@ -93,6 +96,8 @@ class JobResponse(Response):
         try:
             async with aclosing(writer.job.deltas()) as deltas:
                 async for delta in deltas:
+                    if delta.finish:
+                        await self._run.keep([delta], run_by_size)
                     frames = b"" if self._is_open else await self._open()
                     if writer.has_large_deltas:
                         self._is_sending = True  # A heartbeat would use the writer meanwhile.

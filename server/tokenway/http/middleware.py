@@ -1,8 +1,10 @@
 """What happens to every request, on any route: its id, its key, its slot, its errors, its log."""
 
 import logging
+import re
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -14,6 +16,7 @@ from tokenway.core import logs, metrics
 from tokenway.core.errors import Overloaded, TokenwayError, Unavailable
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.quotas import OverQuota
+from tokenway.gateway.sessions.recording import check_id
 from tokenway.http.rate_limits import rate_limit_headers
 from tokenway.http.request_state import STATE, ActiveRequests, PendingBodies, RequestState
 from tokenway.http.routes import page
@@ -27,6 +30,7 @@ PROBES = frozenset({"/health", "/live"})
 """These and the page's files are the only paths that need no key."""
 _POLLED = frozenset({"/metrics", "/status", page.FILE_ROUTE})
 """They are logged only when they fail."""
+_IN_SESSION = re.compile(r"/sessions/(?P<id>[^/]*)(?P<route>/v1/.*)", re.DOTALL)
 _CLIENT_LEFT = 499
 
 
@@ -67,9 +71,15 @@ class RequestMiddleware:
             logs.request_id.reset(token)
 
     async def _serve(self, state: RequestState, scope: Scope, receive: Receive) -> None:
+        if in_session := _IN_SESSION.fullmatch(scope["path"]):
+            scope["path"] = in_session["route"]  # First, so that errors have the route's shape.
         if scope["path"] not in PROBES and not page.has_path(scope["path"]):
             state.caller = self._gateway.callers.identify(_offered_keys(scope))
             state.notes["key"] = state.caller.name
+        if in_session:
+            self._gateway.recording.check_is_on()
+            check_id(in_session["id"])
+            state.caller = replace(state.caller, session=in_session["id"])
         if scope["method"] != "POST":
             return await self._app(scope, receive, state.send)
         states = self._active.states

@@ -59,6 +59,8 @@ class RequestState:
             if adjusted := self.notes.get("adjusted"):
                 # Proxies refuse long headers, and the log and the metric have the rest.
                 own["x-tokenway-adjusted"] = ",".join(adjusted[:32])
+            if session := self.notes.get("session"):
+                own["x-tokenway-session"] = session
             message["headers"] = [
                 *message["headers"],
                 *((n.encode(), v.encode()) for n, v in own.items()),

@@ -30,8 +30,6 @@ def serve(sources: Sources, config: Config) -> int:
         if settings.workers == 1:
             run(sources, config, listener)
             return 0
-    if any(model.replay for model in config.models):
-        logger.warning("each worker has its own --replay store, so turns that change worker miss")
     return _supervise(sources, config, port)
 
 

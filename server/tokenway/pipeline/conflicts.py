@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-from tokenway.config.settings import PipelineSettings
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.sampling import Sampling
 from tokenway.engines.bad_words import banned_sequences
 from tokenway.formats.model_format import ModelFormat, prefill_of
-from tokenway.pipeline.task import Task
+from tokenway.pipeline.task import Scope, Task
 
 
-def without_conflicts(task: Task, settings: PipelineSettings, adjustments: Adjustments) -> Task:
+def without_conflicts(task: Task, scope: Scope, adjustments: Adjustments) -> Task:
     conversation = task.source if isinstance(task.source, Conversation) else None
     if "allowed_token_ids" in task.sampling and (
         task.answer_format or (conversation and conversation.needs_grammar)
@@ -21,7 +20,7 @@ def without_conflicts(task: Task, settings: PipelineSettings, adjustments: Adjus
         task = _without(task, "allowed_token_ids")
     if conversation is None:
         return task
-    if task.append_only and not settings.replay:
+    if task.append_only and not scope.memory:
         adjustments.add("replay", "This server does not run with --replay.")
         task = replace(task, append_only=False)
     if task.answer_format and conversation.response_format:

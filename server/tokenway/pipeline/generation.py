@@ -61,6 +61,7 @@ class Generation:
         constraint: Constraint | None,
         timings: Timings,
     ) -> None:
+        self.index = index
         self._engine = engine
         self._first_request = request
         self.sampling = request.sampling
@@ -241,7 +242,7 @@ class Generation:
         self._delta.finish = self.finish = self.reader.finish(cut_off=cut_off, forced=self._forced)
 
     def _take(self) -> Delta:
-        delta, self._delta = self._delta, Delta(self._delta.index, [], [], [])
+        delta, self._delta = self._delta, Delta(self.index, [], [], [])
         delta.events = self.reader.out.take()
         if self.on_delta:
             self.on_delta(delta)

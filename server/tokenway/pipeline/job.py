@@ -15,6 +15,7 @@ from tokenway.engines.base import RequestGroup
 from tokenway.pipeline.generation import Delta, Generation
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.sizes import LOGPROB_BYTES, TOKEN_BYTES
+from tokenway.pipeline.transcript import Transcript
 from tokenway.tokens.encoder import to_ids
 
 _DELTAS_PER_TURN = 16
@@ -44,6 +45,8 @@ class Job:
         self.echo = echo
         """What the content of each choice of a conversation is to begin with."""
         self.n = len(generations) // len(prompts)
+        self.transcripts: Sequence[Transcript] = ()
+        """One for each choice, if the request is replayed or recorded."""
 
     @property
     def has_started(self) -> bool:

@@ -10,7 +10,6 @@ from tokenway.config.settings import PipelineSettings
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation
 from tokenway.core.errors import Unavailable
-from tokenway.core.events import Event, fold
 from tokenway.core.sampling import Sampling
 from tokenway.engines.base import Engine, EngineRequest, RequestGroup
 from tokenway.formats.model_format import ModelFormat
@@ -20,15 +19,15 @@ from tokenway.pipeline.checks import check_generation, check_limit, check_readab
 from tokenway.pipeline.conflicts import check_allowed_ids, without_conflicts, without_late_grammar
 from tokenway.pipeline.defaults import sampling_defaults
 from tokenway.pipeline.documents import DocumentReader
-from tokenway.pipeline.generation import Delta, Generation, Timings
+from tokenway.pipeline.generation import Generation, Timings
 from tokenway.pipeline.job import Job
 from tokenway.pipeline.pooling import PoolingJob
 from tokenway.pipeline.pooling_inputs import InputBuilder
 from tokenway.pipeline.prompts import Prompt, PromptBuilder
-from tokenway.pipeline.replay import Origin, Replay
 from tokenway.pipeline.salt import cache_salt
 from tokenway.pipeline.sizes import check_sizes
 from tokenway.pipeline.task import PoolingTask, Scope, Task
+from tokenway.pipeline.transcript import Transcript
 from tokenway.pipeline.window import Window
 from tokenway.tokens.encoder import Ids
 
@@ -36,23 +35,13 @@ from tokenway.tokens.encoder import Ids
 class Pipeline:
     """Its methods only compute, so they may run on any thread."""
 
-    def __init__(
-        self,
-        settings: PipelineSettings,
-        model: ModelFormat,
-        engine: Engine,
-        replay: Replay | None = None,
-    ) -> None:
-        """`replay` is that of a pipeline which this one replaces."""
+    def __init__(self, settings: PipelineSettings, model: ModelFormat, engine: Engine) -> None:
         self.settings = settings
         self.model = model
         self.engine = engine
         self._defaults = sampling_defaults(model.files, settings)
-        if settings.replay and not replay:
-            replay = Replay(model, settings.replay_bytes, settings.replay_ttl)
-        self.replay = replay
         self.documents = DocumentReader(settings)
-        self._builder = PromptBuilder(model, replay)
+        self.builder = PromptBuilder(model)
 
     @property
     def context_length(self) -> int | None:
@@ -69,7 +58,7 @@ class Pipeline:
         check_task(task, self.model, self.settings)
         if isinstance(task.source, Conversation):
             check_readable(task.source, self.model, adjustments)
-        task = without_conflicts(task, self.settings, adjustments)
+        task = without_conflicts(task, scope, adjustments)
         window = Window(
             self.context_length if must_fit else None,
             self._capped(task.sampling.get("max_tokens"), adjustments),
@@ -78,7 +67,7 @@ class Pipeline:
         )
         if task.max_tokens_is_ceiling:
             window = window.with_flexible_reply()
-        return self._builder.build(task, window, scope, adjustments)
+        return self.builder.build(task, window, scope, adjustments)
 
     def readers(self, task: Task, adjustments: Adjustments) -> Callable[[Prompt], Reader]:
         """What makes a reader for each output that is sampled for the task."""
@@ -90,7 +79,7 @@ class Pipeline:
         )
 
     def job(self, task: Task, scope: Scope, adjustments: Adjustments, timings: Timings) -> Job:
-        task = without_conflicts(task, self.settings, adjustments)
+        task = without_conflicts(task, scope, adjustments)
         reader_for = self.readers(task, adjustments)
         constraint = self._constraint(task, adjustments)
         prompts = self.prompts(task, scope, adjustments)
@@ -99,6 +88,8 @@ class Pipeline:
         job_id = secrets.token_hex(12)
         salt = cache_salt(scope, task.cache_salt)
         shared = self._shared_sampling(task, adjustments)
+        if scope.is_recorded and shared.logprobs is None:
+            shared = replace(shared, logprobs=0)
         group = _group(task, prompts, (self.settings.name, salt, constraint and constraint.size))
         generations: list[Generation] = []
         for prompt in prompts:
@@ -125,15 +116,20 @@ class Pipeline:
                 generation = Generation(
                     index, self.engine, request, task, reader, constraint, timings
                 )
-                if self.replay and prompt.origin and not reader.parser.start.prefill:
-                    _remember_when_done(self.replay, prompt.origin, prompt.ids, generation)
                 generations.append(generation)
         if constraint:  # Here, off the event loop, and before anything has been sent.
             generations[0].grammar(constraint)
             for field, cause in constraint.unenforced.items():
                 adjustments.add(field, cause)
         shown = [prompt.without_history() for prompt in prompts]
-        return Job(shown, generations, group, task.echoed_text)
+        job = Job(shown, generations, group, task.echoed_text)
+        if scope.memory or scope.is_recorded:
+            replay, is_asked = self.builder.replay, task.sampling.get("logprobs") is not None
+            job.transcripts = [
+                Transcript(generation, shown[index // task.n], replay, shows_logprobs=is_asked)
+                for index, generation in enumerate(generations)
+            ]
+        return job
 
     def pooling_job(self, task: PoolingTask, scope: Scope, adjustments: Adjustments) -> PoolingJob:
         check_limit(len(task.inputs), self.settings, "max_inputs", task.field)
@@ -218,22 +214,3 @@ def _for_choice(sampling: Sampling, choice: int) -> Sampling:
     if sampling.seed is None or not choice:
         return sampling
     return replace(sampling, seed=(sampling.seed + choice + 2**63) % 2**64 - 2**63)
-
-
-def _remember_when_done(
-    replay: Replay, origin: Origin, prompt: Ids, generation: Generation
-) -> None:
-    events: list[Event] = []
-    reader = generation.reader
-
-    def watch(delta: Delta) -> None:
-        events.extend(delta.events)
-        if not (finish := delta.finish):
-            return
-        answer = fold(events)
-        # In these cases the ids hold more than the client got, or stop in the middle of markup.
-        is_ragged = finish.reason == "length" and (answer.tool_calls or not answer.content)
-        if not (reader.out.closed or finish.matched is not None or is_ragged):
-            replay.remember(origin, prompt, reader.token_ids, answer, reader.has_thought)
-
-    generation.on_delta = watch

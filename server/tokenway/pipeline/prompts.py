@@ -14,7 +14,8 @@ from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline import truncation
 from tokenway.pipeline.checks import check_ids
 from tokenway.pipeline.fitting import plainer_forms, with_repairs
-from tokenway.pipeline.replay import Origin, Replay
+from tokenway.pipeline.replay import Replay
+from tokenway.pipeline.samples import History, Origin
 from tokenway.pipeline.task import RawPrompts, Scope, Task
 from tokenway.pipeline.window import Window
 from tokenway.tokens.encoder import Ids, to_ids
@@ -32,12 +33,9 @@ class Prompt:
     """With the guard's marks; None where the ids are not simply this text's."""
     truncated_tokens: int = 0
     origin: Origin | None = None
+    replayed_spans: Sequence[Span] = ()
+    """Where `ids` holds the output of earlier turns, one span for each."""
     diverged_at: int | None = None
-
-    @property
-    def replayed_spans(self) -> Sequence[Span]:
-        """Where `ids` holds the output of earlier turns, one span for each."""
-        return self.origin.replayed_spans if self.origin else ()
 
     @property
     def replayed_tokens(self) -> int:
@@ -69,10 +67,21 @@ def _is_the_templates(error: InvalidRequest) -> bool:
     return (error.param or "").startswith("messages") and not isinstance(error, ContextOverflow)
 
 
+def _owner(task: Task, scope: Scope) -> str:
+    return repr((scope.replay_owner, scope.adapter, task.cache_salt))
+
+
 class PromptBuilder:
-    def __init__(self, model: ModelFormat, replay: Replay | None = None) -> None:
+    def __init__(self, model: ModelFormat) -> None:
         self._model = model
-        self._replay = replay
+
+    @cached_property
+    def replay(self) -> Replay:
+        return Replay(self._model)
+
+    def history(self, task: Task, conversation: Conversation, scope: Scope) -> History:
+        """The turns for which `build` will ask the scope's memory."""
+        return self.replay.history(conversation, _owner(task, scope))
 
     def build(
         self, task: Task, window: Window, scope: Scope, adjustments: Adjustments
@@ -109,13 +118,14 @@ class PromptBuilder:
             raise
 
     def _chat(self, task: Task, conversation: Conversation, window: Window, scope: Scope) -> Prompt:
-        if self._replay:
+        if scope.memory:
             self._refuse_hopeless(task, sum(len(m.text()) for m in conversation.messages), window)
-            owner = repr((scope.owner, scope.adapter, task.cache_salt))
-            ids, origin, diverged_at = self._replay.build(
-                conversation, owner, append_only=task.append_only
+            ids, origin, spans, diverged_at = self.replay.build(
+                conversation, _owner(task, scope), scope.memory, append_only=task.append_only
             )
-            return Prompt(ids, conversation, origin=origin, diverged_at=diverged_at)
+            return Prompt(
+                ids, conversation, origin=origin, replayed_spans=spans, diverged_at=diverged_at
+            )
         text = self._model.write(conversation)
         self._refuse_hopeless(task, len(text), window)
         return Prompt(self._model.encode(text), conversation, text)

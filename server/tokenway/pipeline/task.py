@@ -9,6 +9,7 @@ from tokenway.core.conversation import Conversation
 from tokenway.core.events import Event, Reasoning
 from tokenway.formats.reader import TextRules
 from tokenway.parsers.constraint import AnswerFormat
+from tokenway.pipeline.samples import Memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,11 @@ class Scope:
     owner: str = ""
     shares_prefix_cache: bool = True
     adapter: str | None = None
+    memory: Memory | None = None
+    """None where turns are not replayed."""
+    replay_owner: str = ""
+    """Turns are replayed only where this is as it was when they were sampled."""
+    is_recorded: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from tokenway.config.limits import Limits
@@ -15,7 +15,7 @@ from tokenway.core.errors import InvalidRequest
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.fields import Body
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=BaseModel)
 _SLICE = 1 << 20
 _CONTAINERS = (dict, list)
 _LIST_LIMITS = {
@@ -167,7 +167,7 @@ def validate(schema: type[B], raw: Any, limits: Limits) -> B:
     fields = 0
     for field, value in raw.items():
         if isinstance(value, _CONTAINERS):
-            may_be_ids = field in schema.token_id_fields
+            may_be_ids = issubclass(schema, Body) and field in schema.token_id_fields
             if field in _LIST_LIMITS and not may_be_ids:
                 check_limit(len(value), limits, _LIST_LIMITS[field], field)
             depth, size, arguments = _measure(value)

@@ -6,7 +6,7 @@ So no owner is pushed below an equal share, however much another one writes.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 OVERHEAD = 512
 """The bytes that a record counts for its names and its places in the indexes."""
@@ -35,12 +35,41 @@ class Record(NamedTuple):
 
 class Query(NamedTuple):
     names: Sequence[str]
-    parts: Sequence[str]
+    parts: Sequence[str] | None
+    """None asks for all."""
     max_bytes: int
     """It ends before the record that would go over this, unless that is the first."""
     follows_parents: bool = False
     renews: bool = False
     """Among records that are renewed together, those that were found last are removed first."""
+
+
+class Amendment(NamedTuple):
+    """Parts for a record, which keeps its others. It is made if it does not exist."""
+
+    record: Record
+    expected: Mapping[str, bytes] = {}
+    """Nothing changes unless these parts are so. One that is absent counts as empty."""
+    max_bytes: int | None = None
+    """The size that the record may reach."""
+
+
+Outcome = Literal["done", "conflict", "full"]
+
+
+class Scan(NamedTuple):
+    owner: str | None
+    """None is every owner."""
+    parts: Sequence[str]
+    most: int
+    before: int = 2**53
+
+
+class Listed(NamedTuple):
+    place: int
+    """A record that was made later has a higher one."""
+    record: Record | None
+    """None if it has expired."""
 
 
 class Records(ABC):
@@ -57,3 +86,15 @@ class Records(ABC):
     @abstractmethod
     async def delete(self, collection: Collection, owner: str, name: str) -> bool:
         """Returns whether it existed."""
+
+    @abstractmethod
+    async def amend(self, collection: Collection, owner: str, amendment: Amendment) -> Outcome:
+        """Renews the record too. If there is no room, the record stays as it was."""
+
+    @abstractmethod
+    async def scan(self, collection: Collection, scan: Scan) -> list[Listed]:
+        """The last ones made come first. It is for collections that only `amend` writes to."""
+
+    @abstractmethod
+    async def owners(self, collection: Collection, name: str) -> list[str]:
+        """Those who have a record of that name."""

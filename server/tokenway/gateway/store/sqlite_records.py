@@ -3,12 +3,23 @@
 import asyncio
 import sqlite3
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from tokenway.core.errors import StoreFailed
-from tokenway.gateway.store.records import SWEPT_PER_WRITE, Collection, Query, Record, Records
+from tokenway.gateway.store.records import (
+    OVERHEAD,
+    SWEPT_PER_WRITE,
+    Amendment,
+    Collection,
+    Listed,
+    Outcome,
+    Query,
+    Record,
+    Records,
+    Scan,
+)
 
 # The parts have a table of their own, so that renewing a record does not rewrite them.
 _SCHEMA = {
@@ -16,6 +27,8 @@ _SCHEMA = {
     "UNIQUE INDEX records_by_name": "ON records (collection, owner, name)",
     "INDEX records_by_owner": "ON records (collection, owner, end)",
     "INDEX records_by_end": "ON records (end)",
+    "INDEX records_in_order": "ON records (collection, id)",
+    "INDEX records_of_owner_in_order": "ON records (collection, owner, id)",
     "TABLE record_parts": "(record INTEGER, name, data, PRIMARY KEY (record, name))",
     "TABLE owners": "(collection, owner, size, PRIMARY KEY (collection, owner)) WITHOUT ROWID",
     "INDEX owners_by_size": "ON owners (collection, size)",
@@ -25,6 +38,11 @@ _SCHEMA = {
             ON CONFLICT (collection, owner) DO UPDATE SET size = size + new.size;
         INSERT INTO collections VALUES (new.collection, new.size)
             ON CONFLICT (name) DO UPDATE SET size = size + new.size;
+    END""",
+    "TRIGGER record_resized": """AFTER UPDATE OF size ON records BEGIN
+        UPDATE owners SET size = size + new.size - old.size
+            WHERE collection = old.collection AND owner = old.owner;
+        UPDATE collections SET size = size + new.size - old.size WHERE name = old.collection;
     END""",
     "TRIGGER record_removed": """AFTER DELETE ON records BEGIN
         DELETE FROM record_parts WHERE record = old.id;
@@ -55,22 +73,61 @@ def _remove_expired(database: sqlite3.Connection, most: int) -> int:
     return database.execute(query, (time.time(), most)).rowcount
 
 
+def _make_room(database: sqlite3.Connection, collection: Collection, own: int | None) -> bool:
+    """Returns false if the record `own` would be the next to go."""
+    run, total = database.execute, "SELECT size FROM collections WHERE name = ?"
+    while run(total, [collection.name]).fetchone()[0] > collection.max_bytes:
+        if not _remove_expired(database, 1):
+            (victim,) = run(_NEXT_TO_GO, {"name": collection.name}).fetchone()
+            if victim == own:
+                return False
+            run("DELETE FROM records WHERE id = ?", [victim])
+    return True
+
+
+def _parts(database: sqlite3.Connection, id: int, names: Sequence[str] | None) -> dict[str, bytes]:
+    query = "SELECT name, data FROM record_parts WHERE record = ?"
+    if names is not None:
+        query += f" AND name IN ({', '.join('?' * len(names))})"
+    return dict(database.execute(query, (id, *(names or ()))))
+
+
 def _put(database: sqlite3.Connection, collection: Collection, owner: str, record: Record) -> bool:
     run, named = database.execute, (collection.name, owner, record.name)
     run(f"DELETE FROM records WHERE {_NAMED}", named)
     _remove_expired(database, SWEPT_PER_WRITE)
     row = (*named, record.parent, record.size, time.time() + collection.seconds)
     own = run("INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?)", row).lastrowid
-    total = "SELECT size FROM collections WHERE name = ?"
-    while run(total, [collection.name]).fetchone()[0] > collection.max_bytes:
-        if not _remove_expired(database, 1):
-            (victim,) = run(_NEXT_TO_GO, {"name": collection.name}).fetchone()
-            run("DELETE FROM records WHERE id = ?", [victim])
-            if victim == own:
-                return False
+    if not _make_room(database, collection, own):
+        run("DELETE FROM records WHERE id = ?", [own])
+        return False
     for part in record.parts.items():
         run("INSERT INTO record_parts VALUES (?, ?, ?)", (own, *part))
     return True
+
+
+def _amend(
+    database: sqlite3.Connection, collection: Collection, owner: str, amendment: Amendment
+) -> Outcome:
+    run, now, (record, expected, max_bytes) = database.execute, time.time(), amendment
+    find = f"SELECT id, size FROM records WHERE {_NAMED} AND end > ?"
+    own, before = run(find, (collection.name, owner, record.name, now)).fetchone() or (None, 0)
+    old = _parts(database, own, [*expected, *record.parts]) if own else {}
+    if any(old.get(name, b"") != data for name, data in expected.items()):
+        return "conflict"
+    size = before or OVERHEAD
+    size += sum(len(data) - len(old.get(name, b"")) for name, data in record.parts.items())
+    if size > min(collection.max_bytes, max_bytes or size):
+        return "full"
+    if not own:
+        return "done" if _put(database, collection, owner, record) else "full"
+    run("UPDATE records SET size = ?, end = ? WHERE id = ?", (size, now + collection.seconds, own))
+    if not _make_room(database, collection, own):
+        run("UPDATE records SET size = ? WHERE id = ?", (before, own))
+        return "full"
+    for part in record.parts.items():
+        run("REPLACE INTO record_parts VALUES (?, ?, ?)", (own, *part))
+    return "done"
 
 
 def _read(
@@ -78,13 +135,11 @@ def _read(
 ) -> list[Record]:
     run, now = database.execute, time.time()
     find = f"SELECT id, parent FROM records WHERE {_NAMED} AND end > ?"
-    marks = ", ".join("?" * len(query.parts))
-    find_parts = f"SELECT name, data FROM record_parts WHERE record = ? AND name IN ({marks})"
     found: list[Record] = []
     names, room = list(query.names), query.max_bytes
     for name in names:
         for id, parent in run(find, (collection.name, owner, name, now)).fetchall():
-            record = Record(name, dict(run(find_parts, (id, *query.parts))), parent)
+            record = Record(name, _parts(database, id, query.parts), parent)
             if (room := room - record.size) < 0 and found:
                 return found
             if query.renews:
@@ -99,6 +154,23 @@ def _read(
 def _delete(database: sqlite3.Connection, collection: Collection, owner: str, name: str) -> bool:
     query = f"DELETE FROM records WHERE {_NAMED} AND end > ?"
     return database.execute(query, (collection.name, owner, name, time.time())).rowcount > 0
+
+
+def _scan(database: sqlite3.Connection, collection: Collection, scan: Scan) -> list[Listed]:
+    owned = "" if scan.owner is None else "AND owner = :owner"
+    query = f"""SELECT id, name, end FROM records WHERE collection = :name {owned}
+        AND id < :before ORDER BY id DESC LIMIT :most"""
+    rows, now = database.execute(query, {"name": collection.name, **scan._asdict()}), time.time()
+    return [
+        Listed(id, Record(name, _parts(database, id, scan.parts)) if end > now else None)
+        for id, name, end in rows.fetchall()
+    ]
+
+
+def _owners(database: sqlite3.Connection, collection: Collection, name: str) -> list[str]:
+    query = """SELECT owner FROM owners CROSS JOIN records USING (collection, owner)
+        WHERE collection = ? AND name = ? AND end > ?"""
+    return [owner for (owner,) in database.execute(query, (collection.name, name, time.time()))]
 
 
 class SqliteRecords(Records):
@@ -131,3 +203,12 @@ class SqliteRecords(Records):
 
     async def delete(self, collection: Collection, owner: str, name: str) -> bool:
         return bool(await self._transaction(_delete, collection, owner, name))
+
+    async def amend(self, collection: Collection, owner: str, amendment: Amendment) -> Outcome:
+        return cast(Outcome, await self._transaction(_amend, collection, owner, amendment))
+
+    async def scan(self, collection: Collection, scan: Scan) -> list[Listed]:
+        return list(await self._transaction(_scan, collection, scan))
+
+    async def owners(self, collection: Collection, name: str) -> list[str]:
+        return list(await self._transaction(_owners, collection, name))

@@ -1,5 +1,5 @@
--- One call is one transaction. ARGV: the format's version, an operation, its JSON, and for `put`
--- the bytes of each part. The same rules are in sqlite_records.py.
+-- One call is one transaction. ARGV: the format's version, an operation, its JSON, and the bytes
+-- of each part that it names. The same rules are in sqlite_records.py.
 
 local version = redis.call('SET', 'tokenway:version', ARGV[1], 'NX', 'GET') or ARGV[1]
 if version ~= ARGV[1] then
@@ -17,6 +17,7 @@ local SIZES = prefix .. 'sizes' -- A hash, by id.
 local ENDS = prefix .. 'ends' -- Ids by their ends in microseconds. Each owner has such a set too.
 local OWNERS = prefix .. 'owners' -- By the bytes that they hold.
 local TOTAL = prefix .. 'total'
+local ORDER = prefix .. 'order' -- The ids that `amend` made, by their places. Also for each owner.
 
 local function digits(number)
   return string.format('%.0f', number)
@@ -52,6 +53,9 @@ local function remove(id)
   end
   redis.call('ZREM', ENDS, id)
   redis.call('ZREM', ENDS .. ':' .. owner, id)
+  if redis.call('ZREM', ORDER, id) > 0 then
+    redis.call('ZREM', ORDER .. ':' .. owner, id)
+  end
   return redis.call('UNLINK', key_of(id))
 end
 
@@ -64,58 +68,151 @@ local function next_to_go()
   return expired(1)[1] or (largest and redis.call('ZRANGE', ENDS .. ':' .. largest, 0, 0)[1])
 end
 
+local function resize(id, before, size)
+  redis.call('HSET', SIZES, id, digits(size))
+  count(call.owner, size - before)
+end
+
+-- Returns false if the record `id` would be the next to go.
+local function make_room(id)
+  for _, old in ipairs(expired(call.swept)) do
+    if old ~= id then
+      remove(old)
+    end
+  end
+  while tonumber(redis.call('GET', TOTAL)) > max_bytes do
+    -- There is none only if something else has removed an index.
+    local victim = next_to_go() or id
+    if victim == id then
+      return false
+    end
+    remove(victim)
+  end
+  return true
+end
+
+local function write_parts(id)
+  redis.call('HSET', key_of(id), 'parent', call.parent)
+  for i, part in ipairs(call.parts) do
+    redis.call('HSET', key_of(id), 'part:' .. part, ARGV[3 + i])
+  end
+end
+
+-- Returns fields and their values in turn, their size, and the parent. Null asks for all parts.
+local function read_parts(id, parts)
+  local found, size = {}, call.overhead
+  if parts == cjson.null then
+    found = redis.call('HGETALL', key_of(id))
+  else
+    local fields = {'parent'}
+    for _, part in ipairs(parts) do
+      table.insert(fields, 'part:' .. part)
+    end
+    for i, value in ipairs(redis.call('HMGET', key_of(id), unpack(fields))) do
+      if value then
+        table.insert(found, fields[i])
+        table.insert(found, value)
+      end
+    end
+  end
+  local parent
+  for i = 1, #found, 2 do
+    if found[i] == 'parent' then
+      parent = found[i + 1]
+    else
+      size = size + #found[i + 1]
+    end
+  end
+  return found, size, parent
+end
+
 local operations = {}
 
 function operations.put()
   local id = id_of(call.name)
   remove(id)
-  for _, old in ipairs(expired(call.swept)) do
-    remove(old)
-  end
-  local fields = {'parent', call.parent}
-  for i, part in ipairs(call.parts) do
-    table.insert(fields, 'part:' .. part)
-    table.insert(fields, ARGV[3 + i])
-  end
-  redis.call('HSET', key_of(id), unpack(fields))
-  redis.call('HSET', SIZES, id, digits(call.size))
-  count(call.owner, call.size)
+  write_parts(id)
+  resize(id, 0, call.size)
   renew(id, 0)
-  while tonumber(redis.call('GET', TOTAL)) > max_bytes do
-    -- There is none only if something else has removed an index.
-    local victim = next_to_go() or id
-    remove(victim)
-    if victim == id then
-      return 0
-    end
+  if not make_room(id) then
+    remove(id)
+    return 0
   end
   return 1
 end
 
+function operations.amend()
+  local id = id_of(call.name)
+  for i, part in ipairs(call.expected) do
+    if (redis.call('HGET', key_of(id), 'part:' .. part) or '') ~= ARGV[3 + #call.parts + i] then
+      return 'conflict'
+    end
+  end
+  if redis.call('EXISTS', key_of(id)) == 0 then
+    if call.size > call.max_bytes or operations.put() == 0 then
+      return 'full'
+    end
+    local place = redis.call('INCR', prefix .. 'places')
+    redis.call('ZADD', ORDER, place, id)
+    redis.call('ZADD', ORDER .. ':' .. call.owner, place, id)
+    return 'done'
+  end
+  local before = tonumber(redis.call('HGET', SIZES, id) or call.overhead)
+  local size = before
+  for i, part in ipairs(call.parts) do
+    size = size + #ARGV[3 + i] - redis.call('HSTRLEN', key_of(id), 'part:' .. part)
+  end
+  if size > call.max_bytes then
+    return 'full'
+  end
+  resize(id, before, size)
+  renew(id, 0)
+  if not make_room(id) then
+    resize(id, size, before)
+    return 'full'
+  end
+  write_parts(id)
+  return 'done'
+end
+
 function operations.read()
   local names, parts, room, follows_parents, renews = unpack(call.query)
-  local fields, found = {'parent'}, {}
-  for _, part in ipairs(parts) do
-    table.insert(fields, 'part:' .. part)
-  end
+  local found = {}
   for _, name in ipairs(names) do
-    local id = id_of(name)
-    local values = redis.call('HMGET', key_of(id), unpack(fields))
-    if values[1] then
-      room = room - call.overhead
-      for i = 2, #fields do
-        room = room - #(values[i] or '')
-      end
+    local fields, size, parent = read_parts(id_of(name), parts)
+    if parent then
+      room = room - size
       if room < 0 and #found > 0 then
         break
       end
       if renews then
-        renew(id, #found)
+        renew(id_of(name), #found)
       end
-      table.insert(found, {name, values})
-      if follows_parents and values[1] ~= '' then
-        table.insert(names, values[1])
+      table.insert(found, {name, fields})
+      if follows_parents and parent ~= '' then
+        table.insert(names, parent)
       end
+    end
+  end
+  return found
+end
+
+function operations.scan()
+  local owner, parts, most, before = unpack(call.scan)
+  local order = owner == cjson.null and ORDER or ORDER .. ':' .. owner
+  local from, found = '(' .. digits(before), {}
+  for _, id in ipairs(redis.call('ZRANGE', order, from, 0, 'BYSCORE', 'REV', 'LIMIT', 0, most)) do
+    local place = tonumber(redis.call('ZSCORE', order, id))
+    table.insert(found, {place, string.match(id, ' (.*)'), (read_parts(id, parts))})
+  end
+  return found
+end
+
+function operations.owners()
+  local found = {}
+  for _, owner in ipairs(redis.call('ZRANGE', OWNERS, 0, -1)) do
+    if redis.call('EXISTS', key_of(owner .. ' ' .. call.name)) == 1 then
+      table.insert(found, owner)
     end
   end
   return found

@@ -31,9 +31,11 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
                     notes=state.notes,
                     responses=gateway.responses,
                 ),
+                runs=True,
             )
             # Images are kept for a failover, documents for the reply, and an input for the store.
             kept = body.image_bytes + (len(run.storing.input) if run.storing else 0)
+            kept += run.keeper.held_bytes if run.keeper else 0
             state.hold(body.size if "rank" in protocol.purposes else kept)
             state.headers |= rate_limit_headers(await run.admit())
             return JobResponse(run, state, settings)

@@ -1,17 +1,15 @@
 """The routes for stored responses. Another key's response is as unknown as one that never was."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.gateway.gateway import Gateway
-from tokenway.http.body import HeldBytes
+from tokenway.http.body import holding
 from tokenway.http.json_response import json_response
 from tokenway.http.openapi import takes_query
-from tokenway.http.request_state import STATE, RequestState
+from tokenway.http.request_state import STATE
 from tokenway.protocols.decoding import validate
 from tokenway.protocols.responses.listing import Page, Retrieval
 
@@ -27,7 +25,7 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     @app.get("/v1/responses/{id}", **takes_query(Retrieval))
     async def get_response(request: Request, id: str) -> Response:
         query = query_of(request, Retrieval)
-        with _holding(state := request.scope[STATE]) as held:
+        with holding(state := request.scope[STATE]) as held:
             response = await gateway.responses.get(state.caller, id, held.compute)
             if "message.output_text.logprobs" in query.include:  # They are not stored.
                 state.notes["adjusted"] = ["include"]
@@ -37,7 +35,7 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     @app.get("/v1/responses/{id}/input_items", **takes_query(Page))
     async def list_input_items(request: Request, id: str) -> Response:
         query = query_of(request, Page)
-        with _holding(state := request.scope[STATE]) as held:
+        with holding(state := request.scope[STATE]) as held:
             page = await gateway.responses.input_items(state.caller, id, query, held.compute)
             return await held.compute(0, lambda: json_response(page))
 
@@ -45,11 +43,3 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     async def delete_response(request: Request, id: str) -> Response:
         await gateway.responses.delete(request.scope[STATE].caller, id)
         return json_response({"id": id, "object": "response", "deleted": True})
-
-
-@contextmanager
-def _holding(state: RequestState) -> Iterator[HeldBytes]:
-    try:
-        yield HeldBytes(state)
-    finally:
-        state.hold(0)

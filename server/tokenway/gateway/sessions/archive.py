@@ -1,0 +1,160 @@
+"""The sessions that one caller may see. Another key's is as unknown as one that never was."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tokenway.config.limits import Limits
+from tokenway.core.conversation import Json
+from tokenway.core.errors import InvalidRequest, NotFound
+from tokenway.gateway.callers import Caller
+from tokenway.gateway.keeping import Compute
+from tokenway.gateway.sessions.notes import changed_notes
+from tokenway.gateway.sessions.storage import NOTES, Name, Storage
+from tokenway.gateway.sessions.views import SessionView, stored_overview
+from tokenway.gateway.store.records import Listed
+from tokenway.pipeline.checks import check_limit
+from tokenway.protocols.long_json import LargeItems, dumps, dumps_long
+
+_MOST_SEARCHED = 5000
+_SESSIONS_PER_READ = 200
+_MOST_KEYS_NAMED = 20
+_SEARCHED = ("id", "key", "models", "preview", "metadata")
+
+
+class Holder(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    key: str | None = Field(default=None, min_length=1, max_length=128)
+    """For an admin, the name of the key that holds the session."""
+
+
+class Paging(Holder):
+    limit: int | None = Field(default=None, ge=1, le=1000)
+    cursor: int | None = Field(default=None, ge=1, lt=2**53)
+    """The `next_cursor` of the page before."""
+
+
+class Search(Paging):
+    limit: int = Field(default=50, ge=1, le=1000)
+    search: str = Field(default="", max_length=1024)
+    """Text in the id, the key, a model, the preview or the metadata, in any case."""
+
+
+def _page(data: Iterable[Json], cursor: int | None) -> bytes:
+    more = {"has_more": cursor is not None, "next_cursor": cursor and str(cursor)}
+    return dumps_long({"object": "list", **more, "data": LargeItems(data)})
+
+
+def _matching(listed: Sequence[Listed], search: str) -> list[tuple[int, Json]]:
+    def has_it(overview: Json) -> bool:
+        values = (overview[name] for name in _SEARCHED)
+        texts = (value if isinstance(value, str) else dumps(value).decode() for value in values)
+        return any(search.casefold() in text.casefold() for text in texts)
+
+    overviews = ((place, stored_overview(record.parts)) for place, record in listed if record)
+    return [(place, overview) for place, overview in overviews if has_it(overview)]
+
+
+def _missing() -> NotFound:
+    return NotFound(
+        "This key has no session of that id. It may have expired, or been deleted.", "id"
+    )
+
+
+class Archive:
+    """Each method returns JSON."""
+
+    def __init__(self, storage: Storage, caller: Caller, limits: Limits, compute: Compute) -> None:
+        self._storage = storage
+        self._caller = caller
+        self._limits = limits
+        self._compute = compute
+
+    async def sessions(self, query: Search) -> bytes:
+        key, cursor = query.key, query.cursor
+        if not self._caller.key.is_admin and (key := key or self._caller.name) != self._caller.name:
+            return _page([], None)
+        count = _SESSIONS_PER_READ if query.search else min(_SESSIONS_PER_READ, query.limit + 1)
+        found: list[tuple[int, Json]] = []
+        for _ in range(0, _MOST_SEARCHED, count):
+            listed = await self._storage.scan(key, count, cursor)
+            size = sum(record.size for _, record in listed if record)
+            found += await self._compute(size, partial(_matching, listed, query.search))
+            if len(found) > query.limit:
+                del found[query.limit :]
+                cursor = found[-1][0]
+                break
+            if (cursor := listed[-1].place if len(listed) == count else None) is None:
+                break
+        return bytes(await self._compute(0, lambda: _page((each for _, each in found), cursor)))
+
+    async def session(self, id: str, query: Holder) -> bytes:
+        view = await self._view(id, query)
+        size = await self._compute(view.size, view.whole_size)
+        check_limit(size, self._limits, "max_reply_bytes", "calls")
+        return bytes(await self._compute(size, lambda: dumps_long(view.whole())))
+
+    async def call(self, id: str, index: str, query: Holder) -> bytes:
+        view = await self._view(id, query)
+        if not (index.isdecimal() and len(index) < 10 and int(index) < len(view.calls)):
+            raise NotFound(f"This session has the calls 0 to {len(view.calls) - 1}.", "index")
+        return bytes(
+            await self._compute(view.size, lambda: dumps_long(view.call_with_tokens(int(index))))
+        )
+
+    async def trajectories(self, id: str, query: Paging) -> bytes:
+        view, start = await self._view(id, query), query.cursor or 0
+
+        def page_end() -> tuple[int, int]:
+            size = 0
+            for number in range(start, len(view.chains)):
+                more = view.trajectory_size(number)
+                is_full = number > start and size + more > self._limits.max_reply_bytes
+                if is_full or number - start == query.limit:
+                    return number, size
+                size += more
+            return len(view.chains), size
+
+        end, size = await self._compute(view.size, page_end)
+        page = map(view.trajectory, range(start, end))
+        cursor = end if end < len(view.chains) else None
+        return bytes(await self._compute(size, lambda: _page(page, cursor)))
+
+    async def annotate(self, id: str, query: Holder, change: Json) -> bytes:
+        name = await self._name(id, query)
+        if not (
+            parts := await self._storage.change_notes(name, partial(changed_notes, change=change))
+        ):
+            raise _missing()
+        return dumps(stored_overview(parts))
+
+    async def delete(self, id: str, query: Holder) -> bytes:
+        if not await self._storage.delete(await self._name(id, query)):
+            raise _missing()
+        return dumps({"id": id, "object": "session", "deleted": True})
+
+    async def _view(self, id: str, query: Holder) -> SessionView:
+        name = await self._name(id, query)
+        notes = (await self._storage.read(name, [NOTES])).get(NOTES, b"")
+        session = await self._storage.load(name, self._compute)
+        if session.summary is None:
+            raise _missing()
+        return SessionView(session, session.summary, notes)
+
+    async def _name(self, id: str, query: Holder) -> Name:
+        own = self._caller.name
+        if not self._caller.key.is_admin:
+            if query.key not in (None, own):
+                raise _missing()
+            return Name(own, id)
+        keys = [query.key] if query.key else await self._storage.keys_with(id)
+        if own in keys or not keys:
+            return Name(own, id)
+        if len(keys) > 1:
+            listed = ", ".join(keys[:_MOST_KEYS_NAMED]) + ", ..." * (len(keys) > _MOST_KEYS_NAMED)
+            raise InvalidRequest(
+                f"Several keys have a session of that id. Name one with `key`: {listed}.", "key"
+            )
+        return Name(keys[0], id)

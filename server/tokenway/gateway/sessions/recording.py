@@ -1,0 +1,98 @@
+"""Decides whether a request is recorded, in which session, and what that does to its prompt."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any, cast
+
+from tokenway.config.server_settings import ServerSettings
+from tokenway.core.conversation import Conversation
+from tokenway.core.errors import InvalidRequest, NotFound
+from tokenway.gateway.keeping import Compute
+from tokenway.gateway.ledger import Ledger
+from tokenway.gateway.prepare import Prepared
+from tokenway.gateway.sessions.conversations import Conversations, conversation_history
+from tokenway.gateway.sessions.recorder import Grouping, Recorder
+from tokenway.gateway.sessions.session import Session
+from tokenway.gateway.sessions.storage import Name, Storage
+from tokenway.gateway.store_access import StoreAccess
+from tokenway.pipeline.task import Task
+
+_ID = re.compile(r"[\w.:@=+~,-]{1,128}", re.ASCII)
+
+
+class RecordingOff(NotFound):
+    code = "recording_off"
+
+
+class SessionFull(InvalidRequest):
+    code = "session_full"
+
+
+def check_id(id: str) -> None:
+    if not _ID.fullmatch(id):
+        raise InvalidRequest(
+            "A session's id has 1 to 128 ASCII letters, digits and characters of _.:@=+~,-.", "id"
+        )
+
+
+class Recording:
+    def __init__(self, ledger: Ledger, settings: ServerSettings) -> None:
+        access = StoreAccess(ledger, "session")
+        self.storage = Storage(access, settings)
+        self._conversations = Conversations(access, settings)
+        self._settings = settings
+        self._writes: set[asyncio.Task[None]] = set()
+
+    def check_is_on(self) -> None:
+        if self._settings.record == "off":
+            raise RecordingOff("This server records no sessions. Start it with --record sessions.")
+
+    def covers(self, request: Prepared) -> bool:
+        is_asked = request.caller.session is not None or self._settings.record == "all"
+        return is_asked and "generate" in request.protocol.purposes
+
+    async def recorder(self, request: Prepared, compute: Compute) -> Recorder:
+        if request.caller.session is None:
+            return await self._for_conversation(request, compute)
+        name = Name(request.caller.name, request.caller.session)
+        session = await self.storage.load(name, compute, renews=True)
+        if session.size >= (limit := self._settings.max_session_bytes):
+            raise SessionFull(
+                f"This session has reached {limit} bytes (--max-session-bytes). Use another id."
+            )
+        recorder = Recorder(self.storage, name, session, self._spawn)
+        recorder.memory = session
+        if conversation := request.conversation:
+            task = cast(Task, request.task)
+            request.task = replace(
+                task,
+                source=replace(conversation, date=recorder.date),
+                append_only=task.append_only or "replay" not in request.body.model_fields_set,
+            )
+        return recorder
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._writes, return_exceptions=True)
+
+    async def _for_conversation(self, request: Prepared, compute: Compute) -> Recorder:
+        """Its client did not ask for a session, so the prompt stays the maker's."""
+        key, conversation = request.caller.name, request.conversation
+        history = await compute(0, lambda: conversation_history(conversation or Conversation(())))
+        name = await self._conversations.find(key, history)
+        session = await self.storage.load(name, compute, renews=True) if name else Session()
+        if name is None or session.size >= self._settings.max_session_bytes:
+            name, session = Name(key, f"conv_{secrets.token_hex(12)}"), Session()
+        grouping = Grouping(self._conversations, history.key) if conversation else None
+        recorder = Recorder(self.storage, name, session, self._spawn, grouping)
+        settings = request.served.pipeline.settings
+        if settings.replay or not settings.strict:
+            recorder.memory = session
+        return recorder
+
+    def _spawn(self, write: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._writes.add(task := asyncio.create_task(write))
+        task.add_done_callback(self._writes.discard)
+        return task

@@ -1,0 +1,133 @@
+"""A session in memory: its calls, as a tree of ids that only grows."""
+
+import time
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenway.core.spans import Span
+from tokenway.gateway.sessions.calls import Call, Place
+from tokenway.gateway.sessions.requests import Requests
+from tokenway.pipeline.samples import Memory, Sample
+from tokenway.tokens.encoder import Ids, to_ids
+
+
+class Summary(NamedTuple):
+    id: str
+    key: str
+    created_at: float
+    date: datetime
+    """The present for its templates, in the time zone of the gateway that began it."""
+    preview: str
+    starts_midway: bool
+    updated_at: float = 0
+    models: tuple[str, ...] = ()
+    call_count: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    bytes: int = 0
+    last_call: str = ""
+
+    def with_calls(self, calls: Sequence[Call], size: int) -> "Summary":
+        facts = [call.head.facts for call in calls]
+        return self._replace(
+            updated_at=round(time.time(), 3),
+            models=tuple(dict.fromkeys([*self.models, *(each["model"] for each in facts)])),
+            call_count=self.call_count + len(calls),
+            input_tokens=self.input_tokens + sum(each["input_tokens"] for each in facts),
+            output_tokens=self.output_tokens + sum(each["output_tokens"] for each in facts),
+            bytes=self.bytes + size,
+            last_call=calls[-1].head.id,
+        )
+
+
+def _common_length(prompt: Ids, start: int, ids: Ids) -> int:
+    if start >= len(prompt) or not ids or prompt[start] != ids[0]:
+        return 0
+    rest = prompt[start : start + len(ids)]
+    if rest == ids:
+        return len(ids)
+    differs = np.frombuffer(rest, np.uint32) != np.frombuffer(ids, np.uint32, len(rest))
+    return int(differs.argmax()) if differs.any() else len(rest)
+
+
+class Session(Memory):
+    """Threads may read it while the event loop adds to it."""
+
+    keeps_stop_tokens = True
+
+    def __init__(self) -> None:
+        self.summary: Summary | None = None
+        self.calls: list[Call] = []
+        self.requests = Requests()
+        self.answers: set[str] = set()
+        self._samples: dict[str, tuple[Sample, ...]] = {}
+        self._sampled_by: dict[str, int] = {}
+
+    @property
+    def size(self) -> int:
+        return self.summary.bytes if self.summary else 0
+
+    @property
+    def last_call(self) -> str:
+        return self.calls[-1].head.id if self.calls else ""
+
+    def add(self, call: Call) -> None:
+        self.requests.add(call.growth)
+        self.calls.append(call)
+        self.answers.add(call.head.answer)
+        if sample := call.head.sample:
+            self._sampled_by[sample.name] = len(self.calls) - 1
+            self._samples[sample.key] = (*self._samples.get(sample.key, ()), sample)
+
+    def samples(self, key: str) -> Iterable[Sample]:
+        return self._samples.get(key, ())
+
+    def ids(self, sample: Sample) -> Ids:
+        call = self.calls[self._sampled_by[sample.name]]
+        return self.sequence(call)[: call.head.prompt_length + sample.length]
+
+    def sequence(self, call: Call) -> Ids:
+        """Its whole prompt and its output."""
+        pieces, (parent, end, _) = [call.ids], call.head.place
+        while end and parent is not None:
+            call = self.calls[parent]
+            parent, start, _ = call.head.place
+            if start < end:
+                pieces.append(call.ids[: end - start])
+                end = start
+        return to_ids(b"".join(reversed(pieces)))
+
+    def replayed_spans(self, call: Call) -> list[Span]:
+        spans, link = [], call.head.link
+        while link:
+            spans.append(link.span)
+            # The sample is missing if the session was removed while this call ran.
+            earlier = self._sampled_by.get(link.name)
+            link = None if earlier is None else self.calls[earlier].head.link
+        return spans[::-1]
+
+    def place(self, prompt: Ids, model: str, images: Collection[str]) -> Place:
+        """`images` has a digest for each start of the prompt's images.
+
+        Among calls that are as near, it takes the last: a client that asks again goes on from
+        the answer which it got last.
+        """
+        lengths: list[int] = []
+        nearest = followed = (-1, False, -1)
+        for index, call in enumerate(self.calls):
+            parent, shared, _ = call.head.place
+            length = 0 if parent is None else min(lengths[parent], shared)
+            if length == shared:
+                length += _common_length(prompt, shared, call.ids)
+            lengths.append(length)
+            if call.head.facts["model"] == model:
+                is_whole = length == call.length and call.can_be_followed
+                if is_followed := is_whole and call.head.images in images:
+                    followed = max(followed, (length, True, index))
+                nearest = max(nearest, (length, is_followed, index))
+        if nearest[2] < 0:
+            return Place()
+        return Place(nearest[2], nearest[0], followed[2] if followed[1] else None)

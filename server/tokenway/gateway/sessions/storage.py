@@ -1,0 +1,198 @@
+"""Sessions in the store. Each is one record, so it expires or makes way only as a whole.
+
+Its calls are parts that never change. A writer adds the next ones only if the summary is still the
+one that it read, so calls that end side by side on two gateways are both kept, in one order.
+"""
+
+import asyncio
+import random
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from cachetools import TTLCache
+from pydantic import TypeAdapter
+
+from tokenway.config.server_settings import RecordingSettings
+from tokenway.core.errors import StoreFailed
+from tokenway.gateway.keeping import Compute
+from tokenway.gateway.sessions.calls import Call
+from tokenway.gateway.sessions.session import Session, Summary
+from tokenway.gateway.store.records import Amendment, Collection, Listed, Query, Record, Scan
+from tokenway.gateway.store_access import StoreAccess
+
+SUMMARY, NOTES = "summary", "notes"
+_SUMMARY = TypeAdapter(Summary)
+read_summary = _SUMMARY.validate_json
+
+_CALLS_PER_READ = 256
+_CACHE_BYTES, _CACHE_SECONDS = 128 << 20, 600
+_CALL_OVERHEAD = 4096
+"""About what a call's objects take in memory, beyond its bytes in the store."""
+_MOST_TRIES = 100
+_CONTENDED = "Too many gateways write to this session at once."
+
+
+class Name(NamedTuple):
+    key: str
+    """The name of the key that it belongs to, which outlasts a change of the secret."""
+    id: str
+
+    @property
+    def owner(self) -> str:
+        return quote(self.key)
+
+
+class Addition(NamedTuple):
+    summary: Summary
+    calls: Sequence[Call]
+    data: Sequence[bytes]
+    """The calls as the store gets them."""
+
+
+@dataclass
+class _Copy:
+    """What this process has read of a session, so that a further call reads only what is new."""
+
+    session: Session = field(default_factory=Session)
+    stamp: bytes = b""
+    """The summary as the store had it."""
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def size(self) -> int:
+        return _CALL_OVERHEAD * (1 + len(self.session.calls)) + self.session.size
+
+
+class Storage:
+    def __init__(self, access: StoreAccess, settings: RecordingSettings) -> None:
+        self._records = access.records
+        self._collection = Collection("sessions", settings.record_bytes, settings.record_ttl)
+        self._copies: TTLCache[Name, _Copy] = TTLCache(
+            _CACHE_BYTES, _CACHE_SECONDS, getsizeof=_Copy.size
+        )
+
+    async def load(self, name: Name, compute: Compute, *, renews: bool = False) -> Session:
+        """One that does not exist has no summary."""
+        copy = self._copies.setdefault(name, _Copy())
+        async with copy.lock:
+            await self._refresh(name, copy, compute, renews=renews)
+            return copy.session
+
+    async def append(
+        self, name: Name, plan: Callable[[Session], Addition], size: int, compute: Compute
+    ) -> None:
+        """`plan` works on about `size` bytes, and is called again if the session has changed."""
+        copy = self._copies.setdefault(name, _Copy())
+        async with copy.lock:
+            for number in range(_MOST_TRIES):
+                session = copy.session
+                added: Addition = await compute(
+                    size + 64 * len(session.calls), partial(plan, session)
+                )
+                stamp = _SUMMARY.dump_json(added.summary)
+                parts = {f"call {n}": data for n, data in enumerate(added.data, len(session.calls))}
+                if await self._amend(name, parts | {SUMMARY: stamp}, {SUMMARY: copy.stamp}):
+                    for call in added.calls:
+                        session.add(call)
+                    self._settle(name, copy, added.summary, stamp)
+                    return
+                await _back_off(number)
+                await self._refresh(name, copy, compute)
+        raise StoreFailed(_CONTENDED)
+
+    async def change_notes(
+        self, name: Name, change: Callable[[bytes], bytes]
+    ) -> Mapping[str, bytes]:
+        """Returns the summary and the new notes, or nothing if there is no such session."""
+        for number in range(_MOST_TRIES):
+            if not (parts := await self.read(name, [SUMMARY, NOTES])):
+                return {}
+            old = {NOTES: b"", **parts}
+            new = {NOTES: change(old[NOTES])}
+            if await self._amend(name, new, old):
+                return old | new
+            await _back_off(number)
+        raise StoreFailed(_CONTENDED)
+
+    async def read(
+        self, name: Name, parts: Sequence[str], *, renews: bool = False
+    ) -> Mapping[str, bytes]:
+        async with self._records() as records:
+            query = Query([name.id], parts, 0, renews=renews)
+            found = await records.read(self._collection, name.owner, query)
+        return found[0].parts if found else {}
+
+    async def delete(self, name: Name) -> bool:
+        self._copies.pop(name, None)
+        async with self._records() as records:
+            return await records.delete(self._collection, name.owner, name.id)
+
+    async def scan(self, key: str | None, count: int, before: int | None) -> list[Listed]:
+        scan = Scan(None if key is None else Name(key, "").owner, [SUMMARY, NOTES], count)
+        async with self._records() as records:
+            return await records.scan(self._collection, scan._replace(before=before or scan.before))
+
+    async def keys_with(self, id: str) -> list[str]:
+        async with self._records() as records:
+            return sorted(map(unquote, await records.owners(self._collection, id)))
+
+    async def _amend(
+        self, name: Name, parts: Mapping[str, bytes], expected: Mapping[str, bytes]
+    ) -> bool:
+        """Returns false if the session is not as expected."""
+        amendment = Amendment(Record(name.id, parts), expected)
+        async with self._records() as records:
+            outcome = await records.amend(self._collection, name.owner, amendment)
+        if outcome == "full":
+            error = StoreFailed("The store has no more room for this session (--record-bytes).")
+            error.should_retry = False
+            raise error
+        return outcome == "done"
+
+    async def _refresh(
+        self, name: Name, copy: _Copy, compute: Compute, *, renews: bool = False
+    ) -> None:
+        for _ in range(_MOST_TRIES):
+            stamp = (await self.read(name, [SUMMARY], renews=renews)).get(SUMMARY, b"")
+            summary = read_summary(stamp) if stamp else None
+            if await self._catch_up(name, copy.session, summary, compute):
+                return self._settle(name, copy, summary, stamp)
+            copy.session, copy.stamp = Session(), b""
+        raise StoreFailed(_CONTENDED)
+
+    async def _catch_up(
+        self, name: Name, session: Session, summary: Summary | None, compute: Compute
+    ) -> bool:
+        """Returns false if the store's calls do not go on from those that were read.
+
+        The session was then removed and begun again, or the store has lost its last writes.
+        """
+        missing = range(len(session.calls), summary.call_count if summary else 0)
+        for start in range(0, len(missing), _CALLS_PER_READ):
+            wanted = [f"call {number}" for number in missing[start : start + _CALLS_PER_READ]]
+            if len(parts := await self.read(name, wanted)) < len(wanted):
+                return False
+            data = [parts[part] for part in wanted]
+            for call in await compute(sum(map(len, data)), partial(_decode, data)):
+                if call.head.previous != session.last_call:
+                    return False
+                session.add(call)
+        return session.last_call == (summary.last_call if summary else "")
+
+    def _settle(self, name: Name, copy: _Copy, summary: Summary | None, stamp: bytes) -> None:
+        copy.session.summary, copy.stamp = summary, stamp
+        self._copies.pop(name, None)
+        with suppress(ValueError):  # It is larger than the whole cache.
+            self._copies[name] = copy
+
+
+def _decode(calls: Sequence[bytes]) -> list[Call]:
+    return list(map(Call.from_bytes, calls))
+
+
+async def _back_off(conflicts: int) -> None:
+    """Chance keeps one writer from losing every time."""
+    await asyncio.sleep(random.random() * conflicts / 1000)

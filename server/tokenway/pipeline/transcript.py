@@ -1,0 +1,66 @@
+"""What one choice has generated so far, for replay and for recording."""
+
+import time
+from array import array
+
+import orjson
+
+from tokenway.core.errors import GenerationFailed
+from tokenway.core.events import Answer, Event, fold
+from tokenway.core.sampling import LOWEST_LOGPROB
+from tokenway.pipeline.generation import Delta, Generation
+from tokenway.pipeline.prompts import Prompt
+from tokenway.pipeline.replay import Replay
+from tokenway.pipeline.samples import Sample
+from tokenway.tokens.encoder import to_ids
+
+
+class Transcript:
+    def __init__(
+        self, generation: Generation, prompt: Prompt, replay: Replay, *, shows_logprobs: bool
+    ) -> None:
+        """`shows_logprobs` is whether the client asked for them."""
+        self.generation = generation
+        self.index = generation.index
+        self.prompt = prompt
+        self.ids = to_ids()
+        self.logprobs = array("d")
+        self.alternatives = bytearray()
+        """A line of JSON for each token. It is empty if none were asked for."""
+        self.first_token_at: float | None = None
+        self.answer = Answer()
+        self.sample: Sample | None = None
+        """Once the choice has finished, if it can be replayed."""
+        self._replay = replay
+        self._shows_logprobs = shows_logprobs
+        self._events: list[Event] = []
+        generation.on_delta = self._add
+
+    def _add(self, delta: Delta) -> None:
+        if self.first_token_at is None:
+            self.first_token_at = time.monotonic()
+        if (count := self.generation.sampling.logprobs) is not None:
+            if len(delta.logprobs) != len(delta.token_ids):
+                raise GenerationFailed("The engine did not give a logprob for every token.")
+            for entry in delta.logprobs:
+                self.logprobs.append(max(LOWEST_LOGPROB, entry.logprob))
+                if count:
+                    self.alternatives += orjson.dumps(entry.top) + b"\n"
+            if not self._shows_logprobs:
+                delta.logprobs = []
+        self.ids.extend(delta.token_ids)
+        self._events += delta.events
+        if delta.finish:
+            self._finish(is_cut_off=delta.finish.reason == "length", matched=delta.finish.matched)
+
+    def _finish(self, *, is_cut_off: bool, matched: str | int | None) -> None:
+        self.answer = answer = fold(self._events)
+        self._events.clear()
+        reader, origin = self.generation.reader, self.prompt.origin
+        # In these cases the ids hold more than the client got, or stop in the middle of markup.
+        is_ragged = is_cut_off and (answer.tool_calls or not answer.content)
+        is_exact = not (reader.out.closed or matched is not None or is_ragged)
+        if origin and is_exact and not reader.parser.start.prefill:
+            self.sample = self._replay.sample(
+                origin, self.prompt.ids, self.ids, answer, reader.has_thought
+            )

@@ -1,0 +1,150 @@
+"""Who sees a session, and how it is listed, annotated and deleted."""
+
+from uuid import uuid4
+
+import pytest
+
+from tests.support.gateway import NAME, Client, wait_for
+from tests.support.requests import user
+from tests.support.sessions import Episode
+
+
+@pytest.fixture
+def client(gateway):
+    return gateway("qwen", record="sessions")
+
+
+def listed(client, **query):
+    return client.http.get("/sessions", params=query).raise_for_status().json()
+
+
+def ids_of(page):
+    return [session["id"] for session in page["data"]]
+
+
+def test_nothing_is_recorded_by_default(gateway):
+    client = gateway("qwen")
+    for response in Episode(client).post(), client.http.get("/sessions"):
+        assert (response.status_code, response.json()["error"]["code"]) == (404, "recording_off")
+    assert not client.engine.requests
+
+
+def test_only_what_generates_under_a_session_is_recorded(client):
+    before, episode = listed(client), Episode(client)
+    assert "x-tokenway-session" not in client.try_chat().headers
+    assert client.engine.requests[0].sampling.logprobs is None
+    assert client.http.get(f"{episode.prefix}/v1/models").json()["data"][0]["id"] == NAME
+    assert episode.post("/v1/messages/count_tokens").json()["input_tokens"] > 0
+    assert episode.post(temperature=9).status_code == 400
+    assert listed(client) == before
+    assert episode.post().headers["x-tokenway-session"] == episode.id
+    assert ids_of(listed(client))[0] == episode.id
+    assert "/sessions/run" not in client.http.get("/metrics").text
+
+
+@pytest.mark.parametrize("id", ["", "a%20b", "a%0D%0Ab", "%C3%A9", "a" * 129])
+def test_a_bad_id_is_refused_in_the_protocols_shape(client, id):
+    response = client.post(f"/sessions/{id}/v1/messages", messages=[user("Hi")], max_tokens=5)
+    assert (response.status_code, response.json()["type"]) == (400, "error")
+    assert "session's id" in response.text
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "param"),
+    [
+        ("/sessions?limit=0", 400, "limit"),
+        ("/sessions?limit=1&limit=2", 400, "limit"),
+        ("/sessions?cursor=x", 400, "cursor"),
+        ("/sessions?serach=x", 400, "serach"),
+        ("/sessions/none", 404, "id"),
+        ("/sessions/%00%FF/trajectories", 404, "id"),
+        *((f"/sessions/ID/calls/{index}", 404, "index") for index in ("1", "-1", "x", "9" * 5000)),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_query_names_its_cause(client, path, status, param):
+    response = client.http.get(path.replace("ID", Episode(client).ask("One").id))
+    assert (response.status_code, response.json()["error"]["param"]) == (status, param)
+
+
+def test_a_reward_and_metadata_are_merged_and_reach_every_trajectory(client):
+    episode = Episode(client).ask("One", n=2)
+
+    def patch(**body):
+        reply = client.http.patch(episode.prefix, json=body).raise_for_status().json()
+        return reply["reward"], reply["metadata"]
+
+    assert patch(reward=1, metadata={"task": 7, "seed": 1}) == (1.0, {"task": 7, "seed": 1})
+    assert patch(metadata={"seed": None, "tags": ["a"]}) == (1.0, {"task": 7, "tags": ["a"]})
+    notes = [(each["reward"], each["metadata"]) for each in episode.ask("Two").trajectories()]
+    assert notes == [(1.0, {"task": 7, "tags": ["a"]})] * 2
+    assert patch(reward=None, metadata=None) == (None, {})
+    assert client.http.patch("/sessions/none", json={"reward": 1}).status_code == 404
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(f'{{"reward": {value}}}' for value in ('"1"', "true", "NaN", "1e999", "9" * 400)),
+        '{"rewards": 1}',
+        '{"metadata": []}',
+        '{"metadata": {"a": "' + "x" * 70_000 + '"}}',
+        "[]",
+    ],
+    ids=lambda body: body[:24],
+)
+def test_bad_notes_change_nothing(client, body):
+    episode = Episode(client).ask("One")
+    before = episode.get()
+    assert client.http.patch(episode.prefix, content=body).status_code == 400
+    assert episode.get() == before
+
+
+def test_sessions_are_searched_and_paged_from_the_newest(client):
+    word = f"Wörd-{uuid4()}"
+    episodes = [Episode(client) for _ in range(4)]
+    episodes[0].messages = [user(f"A {word}")]
+    episodes[1] = Episode(client, f"{word[2:]}-1")
+    for episode in episodes:
+        episode.ask("One")
+    client.http.patch(episodes[3].prefix, json={"metadata": {"note": word}})
+    assert ids_of(listed(client, search=word.upper())) == [episodes[3].id, episodes[0].id]
+    first = listed(client, search=word[2:], limit=2)
+    rest = listed(client, search=word[2:], limit=2, cursor=first["next_cursor"])
+    assert ids_of(first) + ids_of(rest) == [episodes[index].id for index in (3, 1, 0)]
+    assert (first["has_more"], rest["has_more"], rest["next_cursor"]) == (True, False, None)
+
+
+def test_trajectories_are_paged_by_count_and_by_size(gateway):
+    episode = Episode(gateway("qwen", record="sessions", max_reply_bytes=4000)).ask("One", n=5)
+    for query, size in ({"limit": 1}, 1), ({}, 2):
+        pages = [episode.get("/trajectories", **query)]
+        while pages[-1]["has_more"] and len(pages) < 9:
+            pages.append(episode.get("/trajectories", **query, cursor=pages[-1]["next_cursor"]))
+        assert [each["index"] for page in pages for each in page["data"]] == [*range(5)]
+        assert len(pages[0]["data"]) == size
+
+
+def test_sessions_are_bounded_in_time_and_in_size(gateway):
+    brief = Episode(gateway("qwen", record="sessions", record_ttl=0.2)).ask("One")
+    wait_for(lambda: brief.client.status(brief.prefix) == 404)
+    assert listed(brief.client)["data"] == []
+
+    client = gateway("qwen", record="sessions", record_bytes=12_000, max_session_bytes=4000)
+    episodes = [Episode(client).ask("One") for _ in range(8)]
+    kept = listed(client)
+    assert ids_of(kept) == [episode.id for episode in reversed(episodes)][: len(kept["data"])]
+    assert 6000 < sum(session["bytes"] for session in kept["data"]) < 12_000
+    while episodes[-1].get()["bytes"] < 4000:
+        episodes[-1].ask("More")
+    refusal = episodes[-1].post()
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "session_full")
+    too_large = Episode(client).post(messages=[user("word " * 1900)])
+    assert (too_large.status_code, too_large.headers["x-should-retry"]) == (503, "false")
+
+
+def test_a_key_without_a_name_is_no_admin(gateway):
+    one = gateway("qwen", record="sessions", api_key=["one", "two"])
+    episode = Episode(one).ask("One")
+    assert Client(one.port, "two").status(episode.prefix) == 404
+    assert Episode(Client(one.port, "wrong")).post().status_code == 401

@@ -1,0 +1,86 @@
+"""A client in a recorded session, and what must hold of any trajectories."""
+
+import json
+from uuid import uuid4
+
+from tests.support import models
+from tests.support.gateway import NAME, events_of
+from tests.support.requests import assistant, hermes, result, user
+
+CALL = "<think>\nWhy\n</think>\n\n" + hermes("get_weather", city="Paris").replace(": ", ":")
+"""The template would write it with other spacing."""
+
+
+def sunset(family):
+    pieces = models.encode(family, "sun") + models.encode(family, "s") + models.encode(family, "et")
+    assert pieces != models.encode(family, "sunset")
+    return pieces
+
+
+def trained(trajectory):
+    pairs = zip(trajectory["token_ids"], trajectory["loss_mask"], strict=True)
+    return [id for id, mask in pairs if mask]
+
+
+class Episode:
+    """It drops reasoning and respaces arguments, and keeps the ids that each reply told it of."""
+
+    def __init__(self, client, id=None, *, is_named=True, **fields):
+        self.client, self.fields, self.id = client, fields, id or f"run-{uuid4()}"
+        self.prefix = f"/sessions/{self.id}" if is_named else ""
+        self.messages = [user(f"Question {uuid4()}")]
+        self.sent, self.prompts, self.outputs = [], [], []
+
+    def post(self, route="/v1/chat/completions", **fields):
+        body = {"model": NAME, "messages": self.messages, **self.fields, **fields}
+        self.sent.append(json.loads(json.dumps(body)))
+        response = self.client.http.post(self.prefix + route, json=body)
+        self.id = response.headers.get("x-tokenway-session", self.id)
+        return response
+
+    def ask(self, *script, **fields):
+        if script:
+            self.client.engine.play(list(script))
+        response = self.post(return_token_ids=True, **fields)
+        assert response.status_code == 200, response.text
+        self.reply = reply = response.json()
+        self.prompts += [reply["prompt_token_ids"]] * len(reply["choices"])
+        self.outputs += [choice["token_ids"] for choice in reply["choices"]]
+        message = reply["choices"][0]["message"]
+        calls = message.get("tool_calls", [])
+        for function in (call["function"] for call in calls):
+            function["arguments"] = json.dumps(json.loads(function["arguments"]), indent=1)
+        results = [result("Sunny", call["id"]) for call in calls] or [user("More")]
+        self.messages = [*self.messages, assistant(message["content"], *calls), *results]
+        return self
+
+    def stream(self, **fields):
+        return events_of(self.post(stream=True, **fields))
+
+    def get(self, path="", **query):
+        response = self.client.http.get(f"/sessions/{self.id}{path}", params=query)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def trajectories(self):
+        """They hold each call once, with the ids that its client was told of and no others."""
+        trajectories, calls = self.get("/trajectories")["data"], {}
+        for trajectory in trajectories:
+            ids, mask, logprobs = (trajectory[n] for n in ("token_ids", "loss_mask", "logprobs"))
+            assert len(ids) == len(mask) == len(logprobs) == trajectory["calls"][-1]["end"]
+            assert all(value == 0 for value, bit in zip(logprobs, mask, strict=True) if not bit)
+            outside = list(mask)
+            for call in trajectory["calls"]:
+                start, end = call["start"], call["end"]
+                assert call["index"] not in calls
+                calls[call["index"]] = None if call["aborted"] else (ids[:start], ids[start:end])
+                outside[start:end] = [0] * (end - start)
+            assert not any(outside)
+        assert sorted(calls) == list(range(self.get()["call_count"]))
+        if self.outputs:
+            finished = [calls[index] for index in sorted(calls) if calls[index]]
+            assert finished == list(zip(self.prompts, self.outputs, strict=True))
+        return trajectories
+
+    def chains(self):
+        return [[call["index"] for call in each["calls"]] for each in self.trajectories()]
