@@ -54,6 +54,7 @@ def status_of(
         "key": {"name": key.name, "admin": key.is_admin, **key.quota._asdict()},
         "needs_key": bool(gateway.callers),
         "store_up": gateway.ledger.is_store_up,
+        "record": settings.record,
         "workers": settings.workers,
         "requests_in_flight": int(totals[_IN_FLIGHT, ""]),
         "max_concurrent_requests": settings.max_concurrent_requests * settings.workers,

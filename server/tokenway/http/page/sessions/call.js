@@ -3,6 +3,7 @@
 import { h } from "../lib/dom.js";
 import { duration, number } from "../lib/format.js";
 import { parseExactly, pretty } from "../lib/json.js";
+import { Slot } from "../lib/states.js";
 import { badge, codeBlock, disclosure, facts } from "../lib/widgets.js";
 import { loadSequence, promptAndReply } from "../tokens/sequence.js";
 import { range, tokenElement } from "../tokens/text.js";
@@ -27,6 +28,15 @@ function sequenceOf(call, divergedAt, signal) {
   return loadSequence(tokens, signal);
 }
 
+function headline({ parent, diverged_at: place }, own, parents) {
+  if (place === parents.ids.length) {
+    return `This prompt has every token of call ${parent}, which was aborted or had other images`;
+  }
+  return place < own.promptLength
+    ? `This prompt stops matching call ${parent} at token ${number(place)}`
+    : `This prompt ends at token ${number(place)}, where call ${parent} went on`;
+}
+
 /** The two calls' tokens around the place, side by side. */
 function comparison(call, own, parents) {
   const place = call.diverged_at;
@@ -38,29 +48,30 @@ function comparison(call, own, parents) {
     return h("figure", h("figcaption", title), h("div.excerpt", text));
   }
 
-  const title =
-    place < own.promptLength
-      ? `This prompt stops matching call ${call.parent} at token ${number(place)}`
-      : `This prompt ends at token ${number(place)}, where call ${call.parent} went on`;
   return h(
     "section.card.divergence",
     { ariaLabel: "Divergence" },
-    h("h3", title),
+    h("h3", headline(call, own, parents)),
     excerpt(`Call ${call.parent}`, parents),
     excerpt(`Call ${call.index}`, own),
   );
+}
+
+async function tokensOf(name, call, signal) {
+  const place = call.diverged_at;
+  const own = await sequenceOf(call, place, signal);
+  if (place === null) return tokenViewer(own);
+  const parent = await read(name, `/calls/${call.parent}`, { signal });
+  return [comparison(call, own, await sequenceOf(parent, place, signal)), tokenViewer(own, place)];
 }
 
 export async function callPanel(name, index, signal) {
   const text = await (await ask(name, `/calls/${index}`, { signal })).text();
   const call = JSON.parse(text);
   const { diverged_at: place, timings } = call;
-  const ofParent = async () =>
-    sequenceOf(await read(name, `/calls/${call.parent}`, { signal }), place, signal);
-  const [own, parents] = await Promise.all([
-    sequenceOf(call, place, signal),
-    place !== null && ofParent(),
-  ]);
+  // Apart from the rest, since a model that is no longer served cannot spell its tokens.
+  const tokens = new Slot(h("div.stack"));
+  tokens.load((own) => tokensOf(name, call, AbortSignal.any([signal, own])));
   const asJson = (field) => () => codeBlock(pretty(parseExactly(text, "The call").get(field)));
   return [
     h(
@@ -80,8 +91,7 @@ export async function callPanel(name, index, signal) {
       "Truncated tokens": call.truncated_tokens > 0 && number(call.truncated_tokens),
       "Request id": call.request_id,
     }),
-    parents && comparison(call, own, parents),
-    tokenViewer(own, place ?? undefined),
+    tokens.element,
     disclosure("Request", asJson("request")),
     disclosure("Sampling", asJson("sampling")),
   ];

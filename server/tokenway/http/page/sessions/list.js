@@ -67,7 +67,7 @@ export function sessionList() {
     type: "search",
     placeholder: "Search",
     ariaLabel: "Search sessions",
-    maxLength: 200,
+    maxLength: 1024,
   });
   const results = new Slot(h("div.stack"));
   const problem = h("div");
