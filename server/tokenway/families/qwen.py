@@ -18,5 +18,5 @@ _CALL = CallFormat(
     hint="<tool_call>\n<function=",
 )
 # Qwen3-Coder often leaves out the first tag.
-_UNOPENED = _CALL.but(call=_CALL.call.removeprefix("<tool_call>\n"), use="accept")
+_UNOPENED = _CALL.but(call=_CALL.call.removeprefix("<tool_call>\n"), use="report")
 CALLS = call_parser(_CALL, _UNOPENED)

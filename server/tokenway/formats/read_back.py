@@ -20,7 +20,8 @@ Calls = type[ToolParser]
 def _read(
     turns: Turns, turn: Turn, reasoning: Reasoning, calls: Calls | None
 ) -> tuple[Answer, list[str]]:
-    symbols, out = turns.vocabulary.to_symbols, Output(turns.vocabulary, keep_special=True)
+    symbols = turns.vocabulary.to_symbols
+    out = Output(turns.vocabulary, keep_special=True, may_drift=False)
     before, form = turn.before, reasoning_format(reasoning)
     # Where no tag opens a thought, every turn starts in one, which this turn has lost.
     if form and form.thought.startswith("{reasoning}") and not turn.message.reasoning:

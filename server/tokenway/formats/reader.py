@@ -47,6 +47,7 @@ class Reader:
             stops=self._stops,
             keep_special=rules.keep_special,
             one_call=one_call,
+            may_drift=conversation is not None and not conversation.needs_grammar,
         )
         self.parser: ReasoningParser
         if conversation is None:

@@ -1,15 +1,12 @@
 """The call parser that declarations drive."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Callable
 
-from tokenway.core.conversation import Tool
 from tokenway.core.grammar import Grammar, Pattern, Until, Without, one_of, series
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.declarations import CallFormat
-from tokenway.parsers.json_calls import JsonToolParser
-from tokenway.parsers.output import Output
+from tokenway.parsers.drift.search import CallSearch
 from tokenway.parsers.scanner import Ended, Malformed, Reading
 from tokenway.parsers.shapes.base import Shape
 from tokenway.parsers.shapes.json_arguments import JsonObject, NameThenJson
@@ -30,38 +27,20 @@ _GAP = Pattern(r"[ \n]{0,4}")
 """Room for what ends a thought and what leads to calls."""
 
 
-class DeclaredCalls(JsonToolParser):
+class DeclaredCalls(CallSearch):
     """Reads any of its formats. A grammar demands the first, or another with the same opener."""
-
-    shapes: ClassVar[tuple[Shape, ...]]
-
-    def __init__(self, out: Output, tools: Sequence[Tool]) -> None:
-        super().__init__(out, tools)
-        self._calls_started = 0
-        self._by_opener: dict[str, list[Shape]] = {}
-        for shape in self.shapes:
-            for opener in [shape.opener] if shape.opener else shape.named_openers(self.tools):
-                self._by_opener.setdefault(opener, []).append(shape)
-
-    def start_call(self, name: str) -> None:
-        super().start_call(name)
-        self._calls_started += 1
 
     def parse(self) -> Reading[None]:
         if bare := [shape for shape in self.shapes if not shape.opener]:
             yield from self.attempt(self._first_that_fits(bare, is_opened=False))
-        markers = [lead + opener for opener in self._by_opener for lead in ("", *self.lead_ins)]
-        while True:
-            self.unclaimed.clear()
-            marker = yield from self.until(*markers, into=self.out.content)
-            yield from self.attempt(self.block(marker.lstrip()))
+        yield from self.search()
 
-    def block(self, opener: str) -> Reading[None]:
-        yield from self._first_that_fits(self._by_opener[opener], is_opened=True)
+    def own_block(self, opener: str) -> Reading[None]:
+        return self._first_that_fits(self.by_opener[opener], is_opened=True)
 
     def _first_that_fits(self, shapes: list[Shape], *, is_opened: bool) -> Reading[None]:
         """Until a call has started, nothing has been passed on, so another format can be tried."""
-        before = self._calls_started
+        before = self.calls_started
         for shape in shapes:
             opener = self.unclaimed[:1] if is_opened else []
             self.rewind()
@@ -69,12 +48,13 @@ class DeclaredCalls(JsonToolParser):
                 yield from shape.read_block(self)
                 return
             except (Malformed, Ended):
-                if self._calls_started > before or (shape is shapes[-1] and shape.is_marked):
+                is_last = shape is shapes[-1] and (shape.is_marked or self.is_trial)
+                if self.calls_started > before or is_last:
                     raise
                 self.rewind()
                 if opener:
                     yield from self.accept(self.out.vocabulary.from_symbols(opener[0]))
-        self.out.content(self.give_back())
+        self.content(self.give_back())
 
     def finish(self, *, cut_off: bool) -> None:
         if self.in_call:
@@ -111,6 +91,8 @@ def call_parser(*forms: CallFormat) -> type[DeclaredCalls]:
     class Parser(DeclaredCalls):
         shapes = tuple(_SHAPES[form.shape](form) for form in forms)
         openers = tuple(dict.fromkeys(shape.opener for shape in shapes if shape.opener))
+        all_starts = tuple(dict.fromkeys(tag for shape in shapes for tag in shape.starts))
+        all_closers = tuple(dict.fromkeys(tag for shape in shapes for tag in shape.closers))
         lead_ins = tuple({form.lead[at:] for form in forms for at in range(len(form.lead))})
         hint = forms[0].hint
 

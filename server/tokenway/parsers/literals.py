@@ -5,6 +5,7 @@
 """
 
 import math
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from json.encoder import encode_basestring
 from string import hexdigits
@@ -22,7 +23,6 @@ _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _AFTER_VALUE = ",)]}"
 _ESCAPES = dict(zip("\\'\"/abfnrtv0", "\\'\"/\a\b\f\n\r\t\v\0", strict=True)) | {"\n": ""}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
-_CHUNK = 256
 
 
 def is_json(text: str) -> bool:
@@ -33,16 +33,37 @@ def is_json(text: str) -> bool:
     return True
 
 
+def _unquoted(string: str) -> str:
+    """Half of a surrogate pair stays an escape."""
+    return str(from_json(string)) if is_json(string) else string[1:-1]
+
+
+def word_as_json(text: str) -> str | None:
+    """A number or a constant."""
+    if is_json(word := PYTHON_WORDS.get(text, text)):
+        return word
+    with suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return repr(number)
+    return None
+
+
 class LiteralReader:
-    def __init__(self, scanner: Scanner, string: str = "") -> None:
-        """`string` is the pattern of a string that is written raw between two markers."""
-        self._scanner = scanner
+    """What it has read and not yet written stays unclaimed, so that it can be read again."""
+
+    comma = ", "
+
+    def __init__(self, scanner: Scanner, string: str = "", closers: Collection[str] = ()) -> None:
+        """`string` is the pattern of a string that is written raw between two markers.
+
+        `closers` end a call, and show that the bracket around its arguments is missing.
+        """
+        self._scanner, self._closers = scanner, closers
         self._raw_opening, _, self._raw_closing = string.partition("{value}")
         self.quotes = (*_QUOTES, self._raw_opening) if string else _QUOTES
 
     def value(self, write: Sink, depth: int = 0) -> Reading[None]:
-        scanner = self._scanner
-        opening = yield from scanner.skip(*self.quotes, *_BRACKETS)
+        opening = yield from self._scanner.skip(*self.quotes, *_BRACKETS)
         if opening is None:
             yield from self._word(write)
         elif opening in self.quotes:
@@ -50,92 +71,167 @@ class LiteralReader:
         elif depth == DEEPEST:
             raise Malformed
         else:
-            yield from self._members(opening, write, depth + 1)
+            yield from self._container(opening, write, depth + 1)
 
-    def _members(self, opening: str, write: Sink, depth: int) -> Reading[None]:
-        scanner, closing, is_object = self._scanner, _BRACKETS[opening], opening == "{"
-        write("{" if is_object else "[")
-        separator = ""
-        while not (yield from scanner.skip(closing)):
-            yield from scanner.peek()
-            write(separator)
-            separator = ", "
-            if is_object:
-                yield from self._key(write)
+    def skip_value(self) -> Reading[None]:
+        return self.value(lambda _: None)
+
+    def text(self) -> Reading[str]:
+        """The value of the string that comes next."""
+        pieces: list[str] = []
+        yield from self.value(pieces.append)
+        return _unquoted("".join(pieces))
+
+    def _container(self, opening: str, write: Sink, depth: int) -> Reading[None]:
+        def read_item(lead: str) -> Reading[None]:
+            write(lead)
+            if opening == "{":
+                write((yield from self.key())[1])
             yield from self.value(write, depth)
-            if (yield from scanner.expect(",", closing)) == closing:
-                break
-        write("}" if is_object else "]")
 
-    def _key(self, write: Sink) -> Reading[None]:
-        if quote := (yield from self._scanner.skip(*self.quotes)):
-            yield from self.string(quote, write)
-            yield from self._scanner.expect(":")
-        else:
-            key, _ = yield from self._scanner.read_name(":")
-            write(f'"{self._escaped(key.strip())}"')
-        write(": ")
+        if opening == "(":
+            self._not_json()
+        write("{" if opening == "{" else "[")
+        space = yield from self.items(_BRACKETS[opening], read_item)
+        yield from self._scanner.accept(_BRACKETS[opening])
+        write(space + ("}" if opening == "{" else "]"))
+
+    def items(
+        self, closing: str, read_item: Callable[[str], Reading[None]], *, is_outermost: bool = False
+    ) -> Reading[str]:
+        """Reads up to the closing bracket, and returns the JSON that goes before it.
+
+        `read_item` is given the JSON that goes before the item. Only the outermost bracket may be
+        missing, since an inner one could have stood in several places.
+        """
+        scanner, lead, is_after_item = self._scanner, "", False
+        while True:
+            if is_outermost and not lead and (yield from self._is_call_over(closing)):
+                scanner.slip("tool_call")
+                return ""
+            space = yield from self._space()
+            if (yield from scanner.look(closing)):
+                if lead:
+                    self._not_json()
+                return space
+            if not is_after_item:
+                yield from read_item(lead + space)
+                lead, is_after_item = "", True
+                continue
+            if not (yield from scanner.accept(",")):
+                if not (space and (yield from scanner.look('"'))):
+                    raise Malformed
+                self._not_json()
+            lead, is_after_item = space + self.comma, False
+
+    def _is_call_over(self, closing: str) -> Reading[bool]:
+        scanner, start = self._scanner, len(self._scanner.unclaimed)
+        if (yield from scanner.look(closing)):
+            return False
+        yield from scanner.skip("]")  # That of a list of calls.
+        is_over = bool((yield from scanner.look(*self._closers))) or (
+            (yield from scanner.is_at_end()) and not scanner.cut_off
+        )
+        scanner.rewind(start)
+        return is_over
+
+    def _space(self) -> Reading[str]:
+        """Skips whitespace, and returns what JSON gets for it."""
+        yield from self._scanner.peek()
+        return ""
+
+    def _not_json(self) -> None:
+        """Called for a spelling that JSON lacks."""
+
+    def key(self, assignment: str = ":") -> Reading[tuple[str, str]]:
+        """A key, and the JSON for all from there to its value."""
+        scanner = self._scanner
+        if quote := (yield from scanner.skip(*self.quotes)):
+            pieces: list[str] = []
+            yield from self.string(quote, pieces.append, assignment)
+            written = "".join(pieces)
+            return _unquoted(written), written + (yield from self._colon(assignment))
+        key = scanner.out.vocabulary.from_symbols((yield from self._bare_key(assignment))).strip()
+        return key, encode_basestring(key) + (yield from self._colon(assignment))
+
+    def _bare_key(self, assignment: str) -> Reading[str]:
+        key, _ = yield from self._scanner.read_name(assignment)
+        self._scanner.rewind(-1)
+        return key
+
+    def _colon(self, assignment: str) -> Reading[str]:
+        yield from self._scanner.expect(assignment)
+        return ": "
+
+    def _read_word(self, *ends: str) -> Reading[str]:
+        scanner, start = self._scanner, len(self._scanner.unclaimed)
+        try:
+            yield from scanner.until(*ends, *_AFTER_VALUE, *self._closers, consume=False)
+        except Ended:
+            if scanner.cut_off:
+                raise
+        word = scanner.out.vocabulary.from_symbols("".join(scanner.unclaimed[start:])).strip()
+        if not word:
+            raise Malformed
+        return word
 
     def _word(self, write: Sink) -> Reading[None]:
         """One that is neither a number nor a constant arrives as a string."""
-        scanner, start = self._scanner, len(self._scanner.unclaimed)
-        try:
-            yield from scanner.until(*_AFTER_VALUE, consume=False)
-        except Ended:
-            write("".join(scanner.unclaimed[start:]).lstrip())
-            raise
-        text = scanner.out.vocabulary.from_symbols("".join(scanner.unclaimed[start:])).strip()
-        if is_json(word := PYTHON_WORDS.get(text, text)):
-            write(word)
-            return
-        with suppress(ValueError):
-            if math.isfinite(number := float(text)):
-                write(repr(number))
-                return
-        scanner.out.flag("tool_arguments")
-        write(encode_basestring(text))
+        text = yield from self._read_word()
+        if (word := word_as_json(text)) is None:
+            self._scanner.slip("tool_arguments")
+        write(word or encode_basestring(text))
 
     def _escaped(self, text: str) -> str:
         return encode_basestring(self._scanner.out.vocabulary.from_symbols(text))[1:-1]
 
-    def string(self, quote: str, write: Sink) -> Reading[None]:
-        """What follows an opening quote."""
-        scanner = self._scanner
+    def string(self, quote: str, write: Sink, *ends: str) -> Reading[None]:
+        """What follows an opening quote. Besides what ends any value, `ends` may come next."""
+        scanner, inner_quotes = self._scanner, 0
 
         def write_text(text: str) -> None:
             write(self._escaped(text))
 
+        if quote != '"':
+            self._not_json()
         write('"')
         if quote == self._raw_opening:
-            yield from scanner.until(self._raw_closing, into=write_text)
+            yield from scanner.until(self._raw_closing, into=write_text, claim=False)
             write('"')
             return
         while True:
-            if (yield from scanner.until(quote, "\\", into=write_text)) == "\\":
-                write((yield from self._escape()))
-                continue
-            # Some templates leave quotes unescaped, and models follow them.
-            start = len(scanner.unclaimed)
-            if (yield from scanner.peek()) in f"{_AFTER_VALUE}:":
+            if (yield from scanner.until(quote, "\\", into=write_text, claim=False)) == "\\":
+                write((yield from self._escape(quote)))
+            elif (yield from self._ends_string(quote, inner_quotes, *ends)):
                 write('"')
                 return
-            write_text(quote + "".join(scanner.unclaimed[start:]))
+            else:  # Some templates leave quotes unescaped, and models follow them.
+                inner_quotes += 1
+                write_text(quote)
 
-    def _escape(self) -> Reading[str]:
+    def _ends_string(self, quote: str, inner_quotes: int, *ends: str) -> Reading[bool]:
+        scanner = self._scanner
+        if (yield from scanner.look(*ends, *_AFTER_VALUE, ":", *self._closers)):
+            return True
+        return (yield from scanner.is_at_end())
+
+    def _escape(self, quote: str) -> Reading[str]:
         """As JSON. One that Python does not know keeps its backslash."""
         letter = yield from self._scanner.accept(*_ESCAPES, *_HEX_DIGITS)
         if letter in _ESCAPES:
             return self._escaped(_ESCAPES[letter])
         if letter is None:
             return "" if self._scanner.cut_off else "\\\\"
-        digits = ""
-        while len(digits) < _HEX_DIGITS[letter]:
-            if (digit := (yield from self._scanner.accept(*hexdigits))) is None:
-                return f"\\\\{letter}{digits}"
-            digits += digit
-        if (code := int(digits, 16)) > 0x10FFFF:
+        digits = yield from self._hex_digits(_HEX_DIGITS[letter])
+        if len(digits) < _HEX_DIGITS[letter] or (code := int(digits, 16)) > 0x10FFFF:
             return f"\\\\{letter}{digits}"
         return f"\\u{code:04x}" if 0xD800 <= code < 0xE000 else self._escaped(chr(code))
+
+    def _hex_digits(self, most: int) -> Reading[str]:
+        digits = ""
+        while len(digits) < most and (digit := (yield from self._scanner.accept(*hexdigits))):
+            digits += digit
+        return digits
 
 
 class _WholeLiteral(Scanner):
@@ -144,9 +240,8 @@ class _WholeLiteral(Scanner):
     def parse(self) -> Reading[None]:
         pieces: list[str] = []
         yield from LiteralReader(self).value(pieces.append)
-        yield from self.expect(",")
-        self.unclaimed.clear()
-        self.json = "".join(pieces)
+        if (yield from self.is_at_end()):
+            self.json = "".join(pieces)
 
 
 def to_json(text: str, vocabulary: Vocabulary) -> str | None:
@@ -154,8 +249,6 @@ def to_json(text: str, vocabulary: Vocabulary) -> str | None:
     if is_json(text):
         return text.strip()
     scanner = _WholeLiteral(Output(vocabulary))
-    for start in range(0, len(text), _CHUNK):
-        scanner.feed(text[start : start + _CHUNK])
-    scanner.feed(",")  # It ends a word, as it would in a list.
+    scanner.feed(text)
     scanner.finish(cut_off=False)
-    return None if scanner.out.malformed or scanner.out.events else scanner.json
+    return None if scanner.out.malformed else scanner.json

@@ -9,7 +9,7 @@ from tokenway.parsers.scanner import Malformed, Reading, Scanner
 
 _BETWEEN_TAGS = re.compile(r"\s*\n\s*|(?<=[>})])\s*(?=<)|(?<=\])\s*(?=\[)")
 _NAME_PREFIX = re.compile(r"(?<=>)[\w.:]+(?=\{name\})")
-_NOT_IN_NAMES = ("{", "[", "<", '"')
+_NOT_IN_NAMES = ("{", "[", "(", "<", '"')
 _OPTIONAL = ("{id}", "{index}", "{type}")
 _FREE = {"{id}": Pattern("[A-Za-z0-9_-]{1,40}"), "{index}": Pattern("[0-9]{1,4}")}
 

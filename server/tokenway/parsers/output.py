@@ -37,9 +37,12 @@ class Output:
         stops: StopStrings | None = None,
         keep_special: bool = False,
         one_call: bool = False,
+        may_drift: bool = True,
     ) -> None:
         self.vocabulary = vocabulary
         self.stops = stops
+        self.may_drift = may_drift
+        """False where the format is sure to hold, so that what looks like a slip is text."""
         self.events: list[Event] = []
         self.calls = 0
         self.malformed: list[str] = []
@@ -61,6 +64,10 @@ class Output:
     @property
     def trims_newlines(self) -> bool:
         return self._answer_edges is not None
+
+    def blank(self) -> "Output":
+        """For a reading that may be thrown away."""
+        return Output(self.vocabulary, may_drift=self.may_drift)
 
     def take(self) -> list[Event]:
         events, self.events = self.events, []

@@ -19,6 +19,8 @@ Reading = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 LONGEST_NAME = 256
+_SPACE = re.compile(r"\s*")
+_PIECE = 256
 
 
 class Ended(Exception):
@@ -51,7 +53,7 @@ class Scanner(ABC):
         """What was consumed since text last went to a sink, should it need to be given back."""
         self.ended = False
         self.cut_off = False
-        self._buffer = ""
+        self._buffer, self._at, self._fed = "", 0, 0
         self._steps = self._run()
 
     @abstractmethod
@@ -59,8 +61,17 @@ class Scanner(ABC):
         """Reads the whole output. The reading methods raise `Ended` when it runs out."""
 
     def feed(self, text: str) -> None:
-        self._buffer += text
+        self._append(text)
         next(self._steps, None)
+
+    def _append(self, text: str) -> None:
+        self._buffer, self._at = self._buffer[self._at :] + text, 0
+        self._fed += len(text)
+
+    @property
+    def position(self) -> int:
+        """How many characters have been consumed."""
+        return self._fed - len(self._buffer) + self._at
 
     def finish(self, *, cut_off: bool) -> None:
         self.ended, self.cut_off = True, cut_off
@@ -82,22 +93,29 @@ class Scanner(ABC):
         self.unclaimed.clear()
         return text
 
-    def until(self, *markers: str, into: Sink | None = None, consume: bool = True) -> Reading[str]:
-        """Passes text to `into` as it arrives, and returns the marker that ends it."""
+    def slip(self, kind: str) -> None:
+        """Reports a repair, which may have misread where something ends."""
+        self.out.flag(kind)
+
+    def until(
+        self, *markers: str, into: Sink | None = None, consume: bool = True, claim: bool = True
+    ) -> Reading[str]:
+        """Passes text to `into` as it arrives, and returns the marker that ends it.
+
+        Without `claim`, the text also stays in `unclaimed`.
+        """
         patterns = _compile(self.out.vocabulary, markers)
         unclaimed = self.unclaimed
         while True:
-            text = self._buffer
-            found = (patterns.whole if self.ended else patterns.or_partial).search(text)
-            if found:
-                text, self._buffer = text[: found.start()], text[found.start() :]
-            else:
-                self._buffer = ""
-            if text:
-                if into is None:
-                    unclaimed.append(text)
-                else:
+            buffer, at = self._buffer, self._at
+            found = (patterns.whole if self.ended else patterns.or_partial).search(buffer, at)
+            self._at = found.start() if found else len(buffer)
+            if text := buffer[at : self._at]:
+                if into and claim:
                     unclaimed.clear()
+                else:
+                    unclaimed.append(text)
+                if into:
                     into(text)
             if found and not found.lastindex:
                 return self._take(found[0], patterns) if consume else patterns.spellings[found[0]]
@@ -110,16 +128,15 @@ class Scanner(ABC):
         patterns = _compile(self.out.vocabulary, markers)
         while True:
             yield from self.peek()
-            found = patterns.or_partial.match(self._buffer)
+            found = patterns.or_partial.match(self._buffer, self._at)
             if not found:
                 raise Malformed
             if not found.lastindex:
                 return self._take(found[0], patterns)
             if self.ended:
-                if whole := patterns.whole.match(self._buffer):
+                if whole := patterns.whole.match(self._buffer, self._at):
                     return self._take(whole[0], patterns)
-                self.unclaimed.append(self._buffer)
-                self._buffer = ""
+                self.consume(len(self._buffer) - self._at)
                 raise Ended
             yield
 
@@ -127,63 +144,107 @@ class Scanner(ABC):
         """Consumes a marker if it comes at once. Whitespace is not skipped."""
         patterns = _compile(self.out.vocabulary, markers)
         while True:
-            found = (patterns.whole if self.ended else patterns.or_partial).match(self._buffer)
+            pattern = patterns.whole if self.ended else patterns.or_partial
+            found = pattern.match(self._buffer, self._at)
             if found and not found.lastindex:
                 return self._take(found[0], patterns)
-            if self.ended or (self._buffer and not found):
+            if self.ended or (self._at < len(self._buffer) and not found):
                 return None
             yield
 
     def skip(self, *markers: str) -> Reading[str | None]:
         """Like `expect`, but where no marker comes, nothing is consumed."""
+        return self.optional(self.expect(*markers))
+
+    def look(self, *markers: str) -> Reading[str | None]:
+        """Like `skip`, but nothing is consumed."""
+        return self.ahead(self.expect(*markers))
+
+    def optional(self, reading: Reading[T]) -> Reading[T | None]:
+        """None, with nothing consumed, if the reading fails. It must pass no text on."""
         start = len(self.unclaimed)
         try:
-            return (yield from self.expect(*markers))
+            return (yield from reading)
         except (Malformed, Ended):
             self.rewind(start)
             return None
 
+    def ahead(self, reading: Reading[T]) -> Reading[T | None]:
+        """Like `optional`, but nothing is consumed."""
+        start = len(self.unclaimed)
+        found = yield from self.optional(reading)
+        self.rewind(start)
+        return found
+
+    def is_at_end(self) -> Reading[bool]:
+        """Whether only whitespace is left."""
+        return (yield from self.ahead(self.peek())) is None
+
     def rewind(self, start: int = 0) -> None:
         """Has `unclaimed[start:]` read again."""
-        self._buffer = "".join(self.unclaimed[start:]) + self._buffer
+        text = "".join(self.unclaimed[start:])
         del self.unclaimed[start:]
+        if self._buffer.endswith(text, 0, self._at):
+            self._at -= len(text)
+        else:
+            self._buffer, self._at = text + self._buffer[self._at :], 0
+
+    def consume(self, length: int) -> str:
+        """The next characters, as far as they have arrived."""
+        text = self._buffer[self._at : self._at + length]
+        self._at += len(text)
+        self.unclaimed.append(text)
+        return text
 
     def peek(self) -> Reading[str]:
         """Skips whitespace and returns the next character without consuming it."""
         while True:
-            rest = self._buffer.lstrip()
-            if skipped := self._buffer[: len(self._buffer) - len(rest)]:
-                self.unclaimed.append(skipped)
-            self._buffer = rest
-            if rest:
-                return rest[0]
+            if (space := _SPACE.match(self._buffer, self._at)) and space[0]:
+                self.consume(len(space[0]))
+            if self._at < len(self._buffer):
+                return self._buffer[self._at]
             if self.ended:
                 raise Ended
             yield
 
+    def read_character(self) -> Reading[str]:
+        while self._at == len(self._buffer):
+            if self.ended:
+                raise Ended
+            yield
+        return self.consume(1)
+
     def read_name(self, *markers: str) -> Reading[tuple[str, str]]:
         """A short text and the marker after it. Raises `Malformed` rather than wait for long."""
-        start = len(self.unclaimed)
-        steps = self.until(*markers)
-        while True:
-            try:
-                next(steps)
-            except StopIteration as done:
-                return "".join(self.unclaimed[start:-1]), done.value
-            if sum(map(len, self.unclaimed[start:])) > LONGEST_NAME:
+        start, limit = len(self.unclaimed), self.position + LONGEST_NAME
+
+        def check_length(_: str) -> None:
+            if self.position > limit:
                 raise Malformed
-            yield
+
+        marker = yield from self.until(*markers, into=check_length, claim=False)
+        return "".join(self.unclaimed[start:-1]), marker
+
+    def lend(self, other: "Scanner", reading: Reading[None]) -> Reading[None]:
+        """Runs a reading of another scanner on the text that comes next here."""
+        for _ in reading:
+            while self._at == len(self._buffer) and not self.ended:
+                yield
+            other._append(self.consume(_PIECE))
+            other.ended = self.ended and self._at == len(self._buffer)
+            other.cut_off = other.ended and self.cut_off
 
     def drop_cut_marker(self, *markers: str) -> None:
         """At the end of the output, forgets held text that is surely the start of a marker."""
-        if self._buffer in prefixes(map(self.out.vocabulary.to_symbols, markers)):
-            self._buffer = self._buffer if self._buffer.isascii() else ""
+        held = self._buffer[self._at :]
+        if not held.isascii() and held in prefixes(map(self.out.vocabulary.to_symbols, markers)):
+            self._buffer, self._at = "", 0
 
     def is_control(self, marker: str) -> bool:
         """Whether the marker holds a control token, so that no text can pass for it."""
         return bool(self.out.vocabulary.control_pattern.search(marker))
 
     def _take(self, text: str, patterns: _Markers) -> str:
-        self._buffer = self._buffer[len(text) :]
+        self._at += len(text)
         self.unclaimed.append(text)
         return patterns.spellings[text]

@@ -92,13 +92,16 @@ class ThinkParser(ReasoningParser):
 
         Returns whether the thought has closed.
         """
-        trial = calls(Output(self.out.vocabulary), self.start.tools)
+        trial = calls(self.out.blank(), self.start.tools)
         held: list[str] = []
+
+        def has_text() -> bool:
+            return any(isinstance(event, Content) for event in trial.out.take())
 
         def receive(text: str) -> None:
             held.append(text)
             trial.feed(text)
-            if any(isinstance(event, Content) for event in trial.out.take()):
+            if has_text():
                 raise Malformed
 
         try:
@@ -107,7 +110,8 @@ class ThinkParser(ReasoningParser):
         except Malformed:
             return False
         except Ended:
-            if not self.cut_off and trial.out.calls and not trial.in_call:
+            trial.finish(cut_off=self.cut_off)
+            if not self.cut_off and trial.out.calls and not (trial.broken_calls or has_text()):
                 self.out.flag("call_in_reasoning")
                 self.thinking = False
                 for text in held:

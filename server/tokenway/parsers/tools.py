@@ -7,9 +7,11 @@ from typing import ClassVar
 from tokenway.core.conversation import Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import Grammar, Until, Without, one_of, series
+from tokenway.parsers.arguments import Arguments
 from tokenway.parsers.constraint import GAP, Constraint
 from tokenway.parsers.output import Output
-from tokenway.parsers.scanner import Ended, Malformed, Reading, Scanner
+from tokenway.parsers.places import Place
+from tokenway.parsers.scanner import LONGEST_NAME, Ended, Malformed, Reading, Scanner
 
 
 class ToolParser(Scanner):
@@ -30,8 +32,11 @@ class ToolParser(Scanner):
         self.in_call = False
         self.recipient: str | None = None
         """Set where a message's header says that a call follows. Empty if it names no tool."""
-        self._stray: list[str] = []
-        """Text from inside a call. It follows the call, whose arguments must come in one run."""
+        self.call: Arguments
+        """Those of the call that started last."""
+        self.calls_started = self.broken_calls = 0
+        self.is_trial = False
+        """True if it only finds out whether a text is nothing but calls to known tools."""
 
     @abstractmethod
     def block(self, opener: str) -> Reading[None]:
@@ -68,37 +73,58 @@ class ToolParser(Scanner):
             yield from block
         except Malformed:
             self.out.flag("tool_call")
-            self.out.content(self.give_back())
+            self._leave_call()
+            self.content(self.give_back())
         except Ended:
             if not self.cut_off:
                 self.out.flag("tool_call")
-            if self.out.calls > calls_before:  # What is left is an unfinished tag, not text.
+            is_short = sum(map(len, self.unclaimed)) <= LONGEST_NAME
+            if self.out.calls > calls_before and is_short:  # It is an unfinished tag, not text.
                 self.unclaimed.clear()
             raise
         finally:
             self._leave_call()
 
-    def _leave_call(self) -> None:
-        self.in_call = False
-        if self._stray:
-            self.out.content("".join(self._stray))
-            self._stray.clear()
+    def _leave_call(self, *, is_whole: bool = False) -> None:
+        if self.in_call:
+            self.in_call = False
+            self.call.end(is_whole=is_whole)
+            self.broken_calls += self.call.is_broken
 
     def start_call(self, name: str) -> None:
-        if not name.strip():
+        if not (name := name.strip()) or (self.is_trial and name not in self.tools):
             raise Malformed
+        self._leave_call()
         self.unclaimed.clear()
         self.in_call = True
-        self.out.start_call(name.strip())
+        self.calls_started += 1
+        self.out.start_call(name)
+        self.call = Arguments(self.out, name, Place.of(self.tools.get(name)))
 
     def arguments(self, text: str) -> None:
         self.unclaimed.clear()
-        self.out.arguments(text)
+        self.call.write(text)
 
     def end_call(self) -> None:
         self.unclaimed.clear()
-        self.out.end_call()
-        self._leave_call()
+        self._leave_call(is_whole=True)
+
+    def slip(self, kind: str) -> None:
+        """Before a call has started, its text may yet turn out to be none."""
+        if self.in_call and not self.cut_off:
+            super().slip(kind)
+            self.call.is_repaired = True
+
+    def content(self, text: str) -> None:
+        self.out.content(text)
+
+    def stray(self, text: str) -> None:
+        """Text that belongs in no call is kept as content."""
+        if self.is_trial:
+            raise Malformed
+        self.unclaimed.clear()
+        self.out.flag("tool_call")
+        (self.call.add_stray if self.in_call else self.content)(text)
 
     def skip_to(self, *markers: str) -> Reading[str]:
         """Like `expect`, but stray text is kept as content and reading goes on."""
@@ -106,6 +132,4 @@ class ToolParser(Scanner):
         try:
             return (yield from self.expect(*markers))
         except Malformed:
-            self.out.flag("tool_call")
-            sink = self._stray.append if self.in_call else self.out.content
-            return (yield from self.until(*markers, into=sink))
+            return (yield from self.until(*markers, into=self.stray))

@@ -1,15 +1,13 @@
 """Gives a type to a value that is written bare, by the tool's schema."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from json.encoder import encode_basestring
-from typing import Any, Self
 
-from tokenway.core.conversation import Json
-from tokenway.parsers.literals import PYTHON_WORDS, to_json
-from tokenway.parsers.scanner import Ended, Reading
+from pydantic_core import from_json
+
+from tokenway.parsers.literals import PYTHON_WORDS, LiteralReader, is_json, to_json
+from tokenway.parsers.scanner import Ended, Reading, Sink, T
 from tokenway.parsers.tools import ToolParser
-from tokenway.schemas.lookup import alternatives, as_list, as_object, types_of
 
 _TYPES_BY_START = {
     "{": "object",
@@ -24,47 +22,16 @@ _WORDS = {*PYTHON_WORDS, *PYTHON_WORDS.values()}
 _LONGEST_WORD = max(map(len, _WORDS))
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
-    """A value's place in a tool's parameters, as the client wrote them."""
-
-    schema: Any
-    root: Json
-
-    @classmethod
-    def of(cls, parser: ToolParser, name: str) -> Self:
-        root = (parser.tools[name].parameters if name in parser.tools else None) or {}
-        return cls(root, root)
-
-    @property
-    def types(self) -> set[str]:
-        return types_of(self.schema, self.root)
-
-    def member(self, key: str) -> "Place":
-        objects = alternatives(self.schema, self.root, "properties")
-        declared = [as_object(schema.get("properties")).get(key) for schema in objects]
-        further = [schema.get("additionalProperties") for schema in objects]
-        return Place({"anyOf": declared if any(declared) else further}, self.root)
-
-    def element(self, index: int) -> "Place":
-        found = []
-        for schema in alternatives(self.schema, self.root, "items"):
-            first = as_list(schema.get("prefixItems")) or as_list(schema.get("items"))
-            found.append(first[index] if index < len(first) else schema.get("items"))
-        return Place({"anyOf": found}, self.root)
-
-
-def write_key(parser: ToolParser, key: str, *, is_first: bool) -> None:
-    key = encode_basestring(parser.out.vocabulary.from_symbols(key))
-    parser.arguments(f"{'{' if is_first else ', '}{key}: ")
-
-
-def write_typed(parser: ToolParser, text: str, types: Collection[str]) -> None:
+def _write_typed(
+    parser: ToolParser, text: str, types: Collection[str], *, is_python_usual: bool
+) -> None:
     """Text that should have been another type and is not arrives as a string."""
     may_be_text = not types or "string" in types
     if (value := to_json(text, parser.out.vocabulary)) is not None:
         kinds = {_TYPES_BY_START[value[0]], *["integer"] * value.lstrip("-").isdigit()}
         if not may_be_text or (value[0] != '"' and (not types or not kinds.isdisjoint(types))):
+            if not is_python_usual and value[0] in "[{" and not is_json(text):
+                parser.out.flag("tool_arguments")
             parser.arguments(value)
             return
     if not may_be_text:
@@ -83,8 +50,28 @@ def _is_surely_text(start: str, types: Collection[str]) -> bool:
     return bool(types) and kind not in types and not (kind == "number" and "integer" in types)
 
 
-def read_value(parser: ToolParser, ends: Collection[str], types: Collection[str]) -> Reading[None]:
-    """Reads up to one of the ends. A string streams; another value is checked once it is whole."""
+def read_quoted(parser: ToolParser, reader: LiteralReader, quote: str) -> Reading[bool]:
+    """A value in quotes that should have none. Returns whether it is whole without them."""
+    pieces: list[str] = []
+    try:
+        yield from reader.string(quote, pieces.append)
+    except Ended:
+        parser.arguments("".join(pieces))
+        raise
+    written = "".join(pieces)
+    value = to_json(from_json(written), parser.out.vocabulary) if is_json(written) else None
+    parser.arguments(value or written)
+    return value is not None
+
+
+def read_bare(
+    parser: ToolParser,
+    read_text: Callable[[Sink], Reading[T]],
+    types: Collection[str],
+    *,
+    is_python_usual: bool,
+) -> Reading[T]:
+    """A string streams; another value is checked once it is whole."""
     held: list[str] = []
     length, is_text = 0, set(types) == {"string"}
 
@@ -103,11 +90,12 @@ def read_value(parser: ToolParser, ends: Collection[str], types: Collection[str]
 
     parser.arguments('"' if is_text else "")
     try:
-        yield from parser.until(*ends, into=receive, consume=False)
+        result = yield from read_text(receive)
     except Ended:
         parser.arguments("" if is_text else "".join(held))
         raise
     if is_text:
         parser.arguments('"')
     else:
-        write_typed(parser, "".join(held), types)
+        _write_typed(parser, "".join(held), types, is_python_usual=is_python_usual)
+    return result

@@ -8,6 +8,7 @@ message follows them, and otherwise as reasoning, so that they spoil neither an 
 """
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 from tokenway.core.grammar import (
@@ -22,14 +23,16 @@ from tokenway.core.grammar import (
     series,
 )
 from tokenway.parsers.constraint import Constraint
+from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import ReasoningParser, Start
 from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
-from tokenway.parsers.tools import ToolParser
 from tokenway.tokens.vocabulary import Vocabulary
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _ENDS = (END, "<|call|>", "<|return|>")
+_BODY_ENDS = (*_ENDS, START, CHANNEL)
+"""A message that lacks its end token ends where the next header starts."""
 _RECIPIENT = re.compile(r"(?:(?<![^\s>])|(?<=commentary)|(?<=assistant))to=([^\s<]*)")
 _CHANNEL = re.compile(r"<\|channel\|>\s*(analysis|commentary|final|\w*)")
 _FRAMING = re.compile(r"^\s*assistant\b|<\|constrain\|>\s*\w*|\s(?:json|code)\s*$|<\|\w+\|>")
@@ -54,14 +57,30 @@ def _read_header(text: str) -> _Header:
     )
 
 
-class HarmonyCalls(ToolParser):
-    """Stands for the calls that `HarmonyParser` reads along with the other channels."""
+class HarmonyCalls(JsonToolParser):
+    """Reads the body of a message that has a recipient. `HarmonyParser` reads all else."""
 
     openers = ()
     reasoning_parser = "openai_gptoss"
 
+    def parse(self) -> Reading[None]:
+        if self.recipient:
+            yield from self.attempt(self.block(self.recipient))
+
     def block(self, opener: str) -> Reading[None]:
-        raise Malformed
+        self.start_call(opener)
+        if (yield from self.look("{")):
+            yield from self.json_arguments()
+            while (yield from self.skip("}")):
+                self.slip("tool_arguments")
+            if not (yield from self.is_at_end()):
+                yield from self.until(into=self.stray)
+        else:  # The maker's own tools take code.
+            with suppress(Ended):
+                yield from self.until(into=self.arguments)
+            if self.cut_off:
+                raise Ended
+        self.end_call()
 
 
 class HarmonyParser(ReasoningParser):
@@ -105,14 +124,24 @@ class HarmonyParser(ReasoningParser):
             out.flag("header")
             yield from self._body(out.reasoning, header.stray.strip(), closed=True)
         if header.recipient and self.tool_parser:
-            out.start_call(header.recipient)
-            sink = out.arguments
-        yield from self._body(sink)
+            yield from self._call(header.recipient)
+        else:
+            yield from self._body(sink)
+
+    def _call(self, recipient: str) -> Reading[None]:
+        calls = HarmonyCalls(self.out, self.start.tools)
+        calls.recipient = recipient
+        calls.feed("")
+        try:
+            yield from self.until(*_BODY_ENDS, into=calls.feed, consume=False)
+        except Ended:
+            calls.finish(cut_off=self.cut_off)
+            raise
+        calls.finish(cut_off=False)
 
     def _body(self, sink: Sink, text: str = "", *, closed: bool = False) -> Reading[None]:
         out = self.out
-        is_call = sink == out.arguments
-        needs_joiner = sink in self._spoken and not is_call
+        needs_joiner = sink in self._spoken
 
         def write(text: str) -> None:
             nonlocal needs_joiner
@@ -126,15 +155,11 @@ class HarmonyParser(ReasoningParser):
             return
         self.thinking = sink == out.reasoning
         try:
-            # A message that lacks its end token ends where the next header starts.
-            yield from self.until(*_ENDS, START, CHANNEL, into=write, consume=False)
+            yield from self.until(*_BODY_ENDS, into=write, consume=False)
         except Ended:
             if self.thinking and not self.cut_off:
                 out.flag("unclosed_reasoning")
             raise
-        finally:
-            if is_call and not self.cut_off:
-                out.end_call()
         self.thinking = False
 
     def closing(self) -> str:

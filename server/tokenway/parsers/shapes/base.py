@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from tokenway.core.grammar import Grammar, Many, Rule, maybe, one_of, series
 from tokenway.parsers.constraint import Constraint, Signature
 from tokenway.parsers.declarations import PLACEHOLDER, CallFormat
+from tokenway.parsers.drift.tags import read_closer, skip_closers
 from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.markup import Markup, fill, leading_space, tags
 from tokenway.parsers.scanner import Malformed, Reading
@@ -16,6 +17,7 @@ _TAG = re.compile(r"[<\[].*[^\w\s]")
 _ID = re.compile(r"\{id\}|[\w.:-]*\{name\}[.:_-]\{index\}")
 _PLAIN_ID = re.compile(r"[\w.:-]+")
 _SHORTEST_OPENER = 3
+_BRACKETS = (")", "]", "}")
 
 
 class Shape(ABC):
@@ -38,12 +40,13 @@ class Shape(ABC):
         self.is_marked = bool(self.opener and _TAG.search(first))
         """False if an answer could well start alike. Such a call must name one of the tools."""
         self.closers = tuple(tag for tag in (*self.tail.first_tags, *self._closing) if tag[1:])
+        self.starts = tuple(tag for tag in (*self._opening, *self.head.first_tags) if tag[1:])
         ends = (form.argument.partition("{value}")[2], form.string.partition("{value}")[2])
         self.value_closers = tuple(end.partition("{key}")[0] for end in ends if end)
 
     @abstractmethod
     def read_body(self, parser: JsonToolParser, name: str, *, is_sure: bool) -> Reading[None]:
-        """Reads from the head to the tail, and starts and ends the call."""
+        """Reads from the head to the tail, and starts the call."""
 
     @abstractmethod
     def arguments_grammar(self, tool: Signature) -> Grammar: ...
@@ -57,26 +60,55 @@ class Shape(ABC):
         return [before.lstrip() + name + after.rstrip() for name in names]
 
     def read_block(self, parser: JsonToolParser) -> Reading[None]:
-        parser.closers, is_sure = self.closers, self.is_marked or parser.recipient is not None
+        parser.closers, parser.starts = self.closers, self.starts
+        is_sure = self.is_marked or parser.recipient is not None
         for tag in self._opening:
             yield from parser.expect(tag)
         while True:
-            found = yield from self.head.read(parser, parser.tools)
-            name = found.get("{name}", parser.recipient or "")
-            if name and not is_sure and name not in parser.tools:
+            name = yield from self.read_head(parser)
+            if name and name not in parser.tools and (not is_sure or self.form.use == "report"):
                 raise Malformed
-            parser.out.written_id = self._written_id(found)
             yield from self.read_body(parser, name, is_sure=is_sure)
             if self.form.use == "report":
                 parser.out.flag("tool_call")
-            if self.tail.first_tags:
-                first = yield from parser.skip_to(*self.tail.first_tags)
-                yield from self.tail.read(parser, parser.tools, after=first)
-            parser.unclaimed.clear()
+            yield from self._read_tail(parser)
+            parser.end_call()
             # Once a list has held a call, the rest of it is no answer.
             is_sure = is_sure or bool(self._closing)
             if not (yield from self._is_another_call(parser)):
                 return
+
+    def read_head(self, parser: JsonToolParser) -> Reading[str]:
+        """Returns the name, if the head or the message's header has it."""
+        found = yield from self.head.read(parser, parser.tools)
+        parser.out.written_id = self._written_id(found)
+        return found.get("{name}", parser.recipient or "")
+
+    def _read_tail(self, parser: JsonToolParser) -> Reading[None]:
+        """Takes any of its tags, whether they are missing, misspelt or among surplus brackets."""
+        parser.unclaimed.clear()
+        if not self.tail.steps:
+            return
+        if (yield from parser.optional(self.tail.read(parser, parser.tools))) is not None:
+            return
+        own, is_closed = self.tail.first_tags, False
+        following = (*self._closing[:1], *self._separators, *self._starts, *self.starts)
+        while True:
+            parser.unclaimed.clear()
+            if parser.cut_off:  # What is left may be the start of a tag.
+                yield from parser.skip_to(*own, *following)
+                continue
+            parser.out.flag("tool_call")
+            if (yield from parser.look(*following)) or (yield from parser.is_at_end()):
+                return
+            if tag := (yield from parser.skip(*own, *_BRACKETS)):
+                is_closed = tag == own[-1]
+            elif (yield from parser.optional(read_closer(parser))):
+                is_closed = True
+            elif is_closed:
+                return
+            else:
+                yield from parser.until(*own, *parser.call_ends, into=parser.stray, consume=False)
 
     def _written_id(self, found: Mapping[str, str]) -> str | None:
         parts = [found.get(part, part).strip() for part in PLACEHOLDER.split(self._id)]
@@ -92,18 +124,26 @@ class Shape(ABC):
         ends = self._closing[:1]
         marker = yield from parser.skip(*self._starts, *ends)
         if marker in ends:
-            for tag in self._closing[1:]:
-                parser.unclaimed.clear()
-                yield from parser.expect(tag)
+            yield from self._read_closing(parser, self._closing[1:])
             return False
         parser.rewind()
         # A call may start with its name, after a separator that is only white space.
         if marker or (not self._starts and (is_separated or (ends and not self._separators))):
             yield from parser.peek()
             return True
-        if ends:
-            yield from parser.expect(*ends)
+        yield from self._read_closing(parser, self._closing)
         return False
+
+    def _read_closing(self, parser: JsonToolParser, closing: list[str]) -> Reading[None]:
+        for tag in closing:
+            parser.unclaimed.clear()
+            if (yield from parser.skip(tag)):
+                continue
+            if parser.cut_off:
+                yield from parser.expect(tag)
+            parser.out.flag("tool_call")
+            yield from skip_closers(parser, *_BRACKETS)
+            return
 
     def name_grammar(self, tool: Signature) -> Grammar:
         return Schemas(tool).name(tool.name, '">')

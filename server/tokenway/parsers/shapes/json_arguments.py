@@ -12,9 +12,10 @@ from contextlib import suppress
 
 from tokenway.core.conversation import Json
 from tokenway.core.grammar import Grammar, JsonValue, Literal
+from tokenway.parsers.call_objects import USUAL_KEYS, CallKeys
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.declarations import CallFormat
-from tokenway.parsers.json_calls import USUAL_KEYS, CallKeys, JsonToolParser
+from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.scanner import Malformed, Reading
 from tokenway.parsers.shapes.base import Shape
 
@@ -41,11 +42,11 @@ class NameThenJson(Shape):
         super().__init__(form, before, after, ("{",))
 
     def read_body(self, parser: JsonToolParser, name: str, *, is_sure: bool) -> Reading[None]:
-        if not is_sure and (yield from parser.peek()) != "{":
+        starts = ("{", '"', "[", "null", *parser.call_ends) if is_sure else ("{",)
+        if not ((yield from parser.look(*starts)) or (is_sure and (yield from parser.is_at_end()))):
             raise Malformed
         parser.start_call(name)
         yield from parser.json_arguments()
-        parser.end_call()
 
     def arguments_grammar(self, tool: Signature) -> Grammar:
         return JsonValue(tool.parameters)
@@ -60,8 +61,7 @@ class JsonObject(Shape):
         start, end, fields = found
         super().__init__(form, form.call[:start], form.call[end:], ("{",))
         keys = {str(value): key for key, value in fields.items()}
-        self._keys: CallKeys | None = None
-        """None if the name is itself the key."""
+        self._keys = CallKeys(name=None)
         if "{name}" in keys:
             arguments = (keys[str(_ARGUMENTS)], *USUAL_KEYS.arguments)
             others = (key for key in fields if key not in (keys["{name}"], *arguments))
@@ -69,18 +69,7 @@ class JsonObject(Shape):
 
     def read_body(self, parser: JsonToolParser, name: str, *, is_sure: bool) -> Reading[None]:
         yield from parser.expect("{")
-        if self._keys:
-            yield from parser.call_object(unmarked=not is_sure, keys=self._keys)
-            return
-        yield from parser.expect('"')
-        name, _ = yield from parser.read_name('"')
-        yield from parser.expect(":")
-        if not is_sure and name not in parser.tools:
-            raise Malformed
-        parser.start_call(name)
-        yield from parser.json_arguments()
-        parser.end_call()
-        yield from parser.expect("}")
+        yield from parser.call_members(unmarked=not is_sure, keys=self._keys)
 
     def named_openers(self, names: Iterable[str]) -> list[str]:
         """An answer may well quote such an object, so a bare one counts only at the start."""

@@ -4,21 +4,23 @@
 call:book{guests:4,dishes:[<|"|>soup<|"|>]}
 """
 
+import re
 from functools import partial
-
-from pydantic_core import from_json
 
 from tokenway.core.conversation import Json
 from tokenway.core.grammar import Grammar
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.declarations import CallFormat
+from tokenway.parsers.drift.nesting import UNNAMED
 from tokenway.parsers.json_calls import JsonToolParser
-from tokenway.parsers.literals import LiteralReader, is_json
+from tokenway.parsers.literals import LiteralReader
 from tokenway.parsers.markup import fill, tags
-from tokenway.parsers.scanner import Ended, Malformed, Reading
+from tokenway.parsers.scanner import Ended, Reading
 from tokenway.parsers.shapes.base import Shape
 from tokenway.parsers.value_grammars import FREE_KEY, LiteralValues, Schemas
-from tokenway.parsers.values import Place, write_key, write_typed
+from tokenway.parsers.values import read_quoted
+
+_BARE_KEY = re.compile(r"""[^\s,(){}\["'][^\n,(){}"']*""")
 
 
 class LiteralCalls(Shape):
@@ -26,7 +28,7 @@ class LiteralCalls(Shape):
         before, after = form.call.split("{arguments}")
         super().__init__(form, before, after, ())
         self._assignment = form.argument.removeprefix("{key}").removesuffix("{value}").strip()
-        self._end = self.tail.first_tags[0]
+        self.bracket, self._end = before.rstrip()[-1], self.tail.first_tags[0]
         if "{" in self._assignment or tags(form.argument_separator) != [","]:
             raise ValueError("a literal's `argument` is like {key}={value}, with commas between")
         if self._end[0] not in ")]}":
@@ -34,46 +36,43 @@ class LiteralCalls(Shape):
 
     def read_body(self, parser: JsonToolParser, name: str, *, is_sure: bool) -> Reading[None]:
         parser.start_call(name)
-        reader, place = LiteralReader(parser, self.form.string), Place.of(parser, name)
-        is_first = True
-        while not (yield from parser.skip(self._end)):
-            key, marker = yield from parser.read_name(self._assignment, self._end)
-            if marker == self._end:  # An argument without a name.
-                raise Malformed
-            write_key(parser, self._unquoted(parser, reader, key), is_first=is_first)
-            yield from self._value(parser, reader, place.member(key.strip()).types)
-            is_first = False
-            if (yield from parser.expect(",", self._end)) == self._end:
-                break
+        yield from parser.or_as_written(self._read_arguments(parser))
+
+    def _read_arguments(self, parser: JsonToolParser) -> Reading[None]:
+        reader = LiteralReader(parser, self.form.string, parser.call_ends)
+
+        def read_argument(_: str) -> Reading[None]:
+            key = yield from self._read_key(parser, reader)
+            parser.call.start(key, is_object=(yield from parser.peek()) == "{")
             parser.unclaimed.clear()
-        parser.rewind(-1)
-        parser.arguments("{}" if is_first else "}")
-        parser.end_call()
+            # Some templates quote every value, so the schema overrules quotes.
+            types = parser.call.place.member(key).types
+            if (
+                not types
+                or "string" in types
+                or not (quote := (yield from parser.skip(*reader.quotes)))
+            ):
+                yield from reader.value(parser.arguments)
+            elif not (yield from read_quoted(parser, reader, quote)):
+                parser.out.flag("tool_arguments")
 
-    def _unquoted(self, parser: JsonToolParser, reader: LiteralReader, key: str) -> str:
-        key = parser.out.vocabulary.from_symbols(key).strip()
-        for quote in reader.quotes:
-            key = key.removeprefix(quote).removesuffix(quote)
-        return key
+        yield from reader.items(self._end, read_argument, is_outermost=True)
+        parser.call.close()
 
-    def _value(
-        self, parser: JsonToolParser, reader: LiteralReader, types: set[str]
-    ) -> Reading[None]:
-        """Some templates quote every value, so the schema overrules quotes."""
-        quote = None if not types or "string" in types else (yield from parser.skip(*reader.quotes))
-        if quote is None:
-            yield from reader.value(parser.arguments)
-            return
-        pieces: list[str] = []
-        try:
-            yield from reader.string(quote, pieces.append)
-        except Ended:
-            parser.arguments("".join(pieces))
-            raise
-        if is_json(text := "".join(pieces)):
-            write_typed(parser, from_json(text), types)
-        else:
-            parser.arguments(text)
+    def _read_key(self, parser: JsonToolParser, reader: LiteralReader) -> Reading[str]:
+        start, is_quoted = len(parser.unclaimed), (yield from parser.look(*reader.quotes))
+        for assignment in dict.fromkeys((self._assignment, "=", ":")):
+            key, _ = (yield from parser.optional(reader.key(assignment))) or ("", "")
+            if key and (is_quoted or key in parser.call.declared or _BARE_KEY.fullmatch(key)):
+                if assignment != self._assignment:
+                    parser.slip("tool_call")
+                return key
+            parser.rewind(start)
+        if parser.cut_off:
+            raise Ended
+        parser.slip("tool_arguments")
+        yield from parser.skip("**")
+        return UNNAMED
 
     def name_grammar(self, tool: Signature) -> Grammar:
         return Schemas(tool).name(tool.name, "({")

@@ -3,58 +3,82 @@
 <call name="book"><guests>4</guests><dishes><item>soup</item></dishes></call>
 """
 
+from itertools import count
+from json.encoder import encode_basestring
+
 from tokenway.core.conversation import Json
 from tokenway.core.grammar import Grammar, one_of, series
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.literals import DEEPEST
 from tokenway.parsers.markup import fill
+from tokenway.parsers.places import Place
 from tokenway.parsers.scanner import Malformed, Reading
 from tokenway.parsers.shapes.tagged import Tagged
 from tokenway.parsers.value_grammars import Values, scalar
-from tokenway.parsers.values import Place, write_key
 
 _EMPTY = {"array": "[]", "object": "{}", "null": "null"}
 
 
 class NestedTags(Tagged):
     def read_value(
-        self, parser: JsonToolParser, key: str, label: str | None, place: Place, depth: int = 0
+        self,
+        parser: JsonToolParser,
+        key: str,
+        label: str | None,
+        place: Place,
+        parents: tuple[str, ...] = (),
     ) -> Reading[None]:
         types, end = place.types, self.end_markup.first_tags[0]
         parser.unclaimed.clear()
-        marker = None if types == {"string"} else (yield from parser.skip(self.start, end))
+        marker = None if types == {"string"} else (yield from parser.look(self.start, end))
         empty = None if "string" in types else next((t for t in _EMPTY if t in types), None)
         if marker == self.start:
-            yield from self._read_children(parser, place, depth + 1)
+            yield from self._read_children(parser, place, (*parents, key))
         elif marker and empty:
             parser.arguments(_EMPTY[empty])
         else:
-            parser.rewind()
-            yield from super().read_value(parser, key, label, place)
-            return
-        yield from self.end_markup.read(parser, after=end)
+            yield from self.read_bare_value(parser, key, label, place)
+        yield from self._read_closing_tag(parser, key, parents)
+
+    def _read_closing_tag(
+        self, parser: JsonToolParser, key: str, parents: tuple[str, ...]
+    ) -> Reading[None]:
+        """If it is missing, that of a parent or of the call must be left for them."""
+        parser.unclaimed.clear()
+        is_the_calls = yield from parser.look(*parser.closers)
+        found = yield from parser.optional(self.end_markup.read(parser))
+        closed = None if found is None else self.unescaped(parser, found.get("{key}", key))
+        if closed != key:
+            parser.slip("tool_call")
+            if is_the_calls or closed in parents:
+                parser.rewind()
         parser.unclaimed.clear()
 
-    def _read_children(self, parser: JsonToolParser, place: Place, depth: int) -> Reading[None]:
-        """From after the first one's first tag to after that of their parent's closing."""
-        if depth > DEEPEST:
+    def _read_children(
+        self, parser: JsonToolParser, place: Place, parents: tuple[str, ...]
+    ) -> Reading[None]:
+        if len(parents) > DEEPEST:
             raise Malformed
-        key, _ = yield from self.read_key(parser)
+        key = first = yield from self.read_next_key(parser)
         containers = place.types & {"array", "object"}
         is_list = containers == {"array"} if len(containers) == 1 else key == self.form.item
-        count = 0
-        while True:
-            if is_list:
-                parser.arguments(", " if count else "[")
-            else:
-                write_key(parser, key, is_first=not count)
-            child = place.element(count) if is_list else place.member(key)
-            yield from self.read_value(parser, key, None, child, depth)
-            count += 1
-            if (yield from parser.skip_to(self.start, self.end_markup.first_tags[0])) != self.start:
+        ends = (self.end_markup.first_tags[0], *parser.call_ends)
+        own = {first, self.form.item} if is_list else place.declared
+        for index in count():
+            opening = ", " if index else "[" if is_list else "{"
+            parser.arguments(opening if is_list else f"{opening}{encode_basestring(key)}: ")
+            child = place.element(index) if is_list else place.member(key)
+            yield from self.read_value(parser, key, None, child, parents)
+            if (yield from parser.skip_to(self.start, *ends)) != self.start:
+                parser.rewind(-1)
                 break
-            key, _ = yield from self.read_key(parser)
+            parser.rewind(-1)
+            parser.unclaimed.clear()
+            key = yield from self.read_next_key(parser)
+            if own and key not in own and parser.call.awaits(key) and parser.out.may_drift:
+                parser.rewind()
+                break
         parser.arguments("]" if is_list else "}")
 
     def arguments_grammar(self, tool: Signature) -> Grammar:

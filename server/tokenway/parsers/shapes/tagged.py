@@ -4,18 +4,22 @@
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from functools import partial
 
 from tokenway.core.conversation import Json
 from tokenway.core.grammar import Grammar, JsonValue, one_of, series
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.declarations import CallFormat, TypeName
+from tokenway.parsers.drift.tags import read_argument_tag, read_closer, read_tag
+from tokenway.parsers.drift.value_end import ValueMarkup, ValueText
 from tokenway.parsers.json_calls import JsonToolParser
-from tokenway.parsers.markup import Markup, fill, leading_space, tags, trailing_space
-from tokenway.parsers.scanner import Reading
+from tokenway.parsers.markup import Markup, fill, tags, trailing_space
+from tokenway.parsers.places import Place
+from tokenway.parsers.scanner import Malformed, Reading
 from tokenway.parsers.shapes.base import Shape
 from tokenway.parsers.value_grammars import FREE_KEY, LiteralValues, Schemas, scalar
-from tokenway.parsers.values import Place, read_value, write_key
+from tokenway.parsers.values import read_bare
 from tokenway.schemas.parts import Fault
 
 _NOT_TEXT = ("object",)
@@ -35,57 +39,136 @@ class Tagged(Shape):
         """Whether it takes the key to tell a closing tag from text."""
 
     def read_body(self, parser: JsonToolParser, name: str, *, is_sure: bool) -> Reading[None]:
+        own = (self.start, *self._between, *self.tail.first_tags)
+        first = yield from parser.look("{", *own, *parser.call_ends)
+        if not (first or (yield from parser.ahead(read_tag(parser))) or parser.ended):
+            raise Malformed
         parser.start_call(name)
-        place, is_first = Place.of(parser, name), True
-        markers = (self.start, *self._between, *self.tail.first_tags)
-        while (marker := (yield from parser.skip_to(*markers))) not in self.tail.first_tags:
-            if marker == self.start:
-                key, label = yield from self.read_key(parser)
-                write_key(parser, key, is_first=is_first)
-                yield from self.read_value(parser, key, label, place.member(key))
-                is_first = False
-        parser.rewind(-1)
-        parser.arguments("{}" if is_first else "}")
-        parser.end_call()
+        if first == "{":
+            parser.slip("tool_call")
+            yield from parser.json_arguments()
+            return
+        while (yield from self._read_argument(parser, (*own, *parser.call_ends))):
+            pass
+        parser.call.close()
+
+    def _read_argument(self, parser: JsonToolParser, markers: tuple[str, ...]) -> Reading[bool]:
+        """Returns False at the end of the arguments."""
+        parser.unclaimed.clear()
+        if not (yield from parser.look(*markers)) and not parser.cut_off:
+            if found := (yield from parser.optional(read_argument_tag(parser))):
+                yield from self._read_foreign_argument(parser, *found)
+                return True
+            if (yield from parser.ahead(read_closer(parser))) or (yield from parser.is_at_end()):
+                parser.slip("tool_call")
+                return False
+        marker = yield from parser.skip_to(*markers)
+        if marker == self.start:
+            key, label = yield from self.read_key(parser)
+            parser.call.start(key)
+            parser.unclaimed.clear()
+            yield from self.read_value(parser, key, label, parser.call.place.member(key))
+        elif marker not in self._between:
+            parser.rewind(-1)
+            if marker != self.tail.first_tags[0]:
+                parser.slip("tool_call")
+            return False
+        return True
+
+    def _read_foreign_argument(self, parser: JsonToolParser, key: str, end: str) -> Reading[None]:
+        parser.slip("tool_call")
+        parser.call.start(key)
+        is_laid_out = bool((yield from parser.accept("\n")))
+        markup = self._markup(parser, key, "\n" * is_laid_out + end, is_laid_out=False)
+        types = parser.call.place.member(key).types
+        if (yield from self._read_text(parser, markup, types)):
+            yield from parser.expect(end)
 
     def read_key(self, parser: JsonToolParser) -> Reading[tuple[str, str | None]]:
         """The key, and what stands for its type, from after the first tag."""
         found = yield from self.key_markup.read(parser, after=self.start)
-        if space := trailing_space(self.opening):
-            yield from parser.accept(space)
-        key = found["{key}"].strip()
+        return self.unescaped(parser, found["{key}"]), found.get("{type}")
+
+    def read_next_key(self, parser: JsonToolParser) -> Reading[str]:
+        yield from parser.skip(*self._between)
+        if (
+            yield from parser.expect(self.start, self.end.strip(), *parser.call_ends)
+        ) != self.start:
+            raise Malformed
+        return (yield from self.read_key(parser))[0]
+
+    def unescaped(self, parser: JsonToolParser, key: str) -> str:
+        key = parser.out.vocabulary.from_symbols(key).strip()
         for character, written in reversed(self.form.escapes.items()):
             key = key.replace(written, character)
-        return key, found.get("{type}")
+        return key
 
     def read_value(
         self, parser: JsonToolParser, key: str, label: str | None, place: Place
     ) -> Reading[None]:
+        if (yield from self.read_bare_value(parser, key, label, place)):
+            yield from self.end_markup.read(parser)
+
+    def read_bare_value(
+        self, parser: JsonToolParser, key: str, label: str | None, place: Place
+    ) -> Reading[bool]:
+        """Returns whether its closing tag comes next."""
         form, types = self.form, tuple(place.types)
         if form.values == "json":
             types = _NOT_TEXT
         elif label is not None:
             types = ("string",) if label == form.types["string"] else _NOT_TEXT
+        space = trailing_space(self.opening)
+        is_laid_out = not space or bool((yield from parser.accept(space)))
+        if not is_laid_out and not parser.cut_off:
+            parser.out.flag("tool_call")
         opening, _, closing = form.string.partition("{value}")
         if opening and (yield from parser.accept(opening)):
-            yield from read_value(parser, (closing + self.end,), types or ("string",))
+            yield from self._read_until(parser, types or ("string",), closing + self.end)
             yield from parser.expect(closing)
-        else:
-            yield from read_value(parser, self._value_ends(parser, key), types)
-        yield from self.end_markup.read(parser)
-        parser.unclaimed.clear()
-
-    def _value_ends(self, parser: JsonToolParser, key: str) -> list[str]:
-        """A tag of ordinary text may be part of a value, so it must stand as the format puts it."""
+            return True
         end = self.closing.replace("{key}", key).rstrip() if self.ends_by_key else self.end
-        space, tag = leading_space(end), end.lstrip()
-        if "{key}" in self.closing or parser.is_control(tag):
-            return [space + tag, tag]
-        parents = self.end_markup.first_tags[:1] if self.form.shape == "nested-tags" else []
-        following = (self.start, *self._between, *self.tail.first_tags, *parents)
-        gaps = ("", " ", self.form.argument_separator)
-        followed = [tag + gap + marker for gap in gaps for marker in following]
-        return [f"{tag}\n", *followed, *[space + tag] * bool(space)]
+        markup = self._markup(parser, key, end, is_laid_out=is_laid_out)
+        return (yield from self._read_text(parser, markup, types))
+
+    def _markup(
+        self, parser: JsonToolParser, key: str, end: str, *, is_laid_out: bool
+    ) -> ValueMarkup:
+        is_unmistakable = "{key}" in self.closing or parser.is_control(end)
+        next_key = partial(self.read_next_key, parser)
+        has_siblings = self.form.shape == "nested-tags" and parser.is_control(self.start)
+        return ValueMarkup(
+            key, end, is_unmistakable, is_laid_out, self.start, next_key, has_siblings
+        )
+
+    def _read_text(
+        self, parser: JsonToolParser, markup: ValueMarkup, types: Collection[str]
+    ) -> Reading[bool]:
+        if not parser.out.may_drift:
+            ends = (
+                markup.end,
+                *[markup.end.lstrip()] * (markup.is_unmistakable or not markup.is_laid_out),
+            )
+            yield from self._read_until(parser, types, *ends)
+            return True
+        return (
+            yield from read_bare(
+                parser,
+                lambda write: ValueText(parser, markup, write).read(),
+                types,
+                is_python_usual=self.form.values == "python",
+            )
+        )
+
+    def _read_until(
+        self, parser: JsonToolParser, types: Collection[str], *ends: str
+    ) -> Reading[str]:
+        return read_bare(
+            parser,
+            lambda write: parser.until(*ends, into=write, consume=False),
+            types,
+            is_python_usual=True,
+        )
 
     def arguments_grammar(self, tool: Signature) -> Grammar:
         values = LiteralValues(tool)

@@ -1,0 +1,1 @@
+"""Reads calls that stray from their format, and tells calls from examples."""
