@@ -16,7 +16,7 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOU
 def browser(tmp_path_factory):
     """For one module only: while Playwright runs, no other event loop can run in this thread."""
     if not (program := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
+        pytest.skip("chromium is not on PATH; scripts/install-browser installs it")
     environment = {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path_factory.mktemp("home"))}
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=program, args=FLAGS, env=environment)
