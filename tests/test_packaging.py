@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import models
 from tests.support.gateway import NAME, Process, free_port, serve
+from tests.support.page_files import assert_serves_the_page
 from tests.support.replica import FakeReplica
 from tests.support.requests import WEATHER, user
 
@@ -85,4 +86,5 @@ def test_it_serves_when_installed_outside_the_checkout_without_torch(tmp_path, p
         command += ["--store", f"valkey://127.0.0.1:{free_port()}"]
         with Process(command, port, cwd=tmp_path) as process:
             reply = process.wait().client.chat(tools=[WEATHER])
+            assert_serves_the_page(process.client)
     assert reply["choices"][0]["message"]["content"] == "Hello."

@@ -14,6 +14,7 @@ import yaml
 from tests.deploy.tools import CHART, stages
 from tests.support.gateway import Process, free_port
 from tests.support.models import ROOT, SMOL
+from tests.support.page_files import assert_serves_the_page
 
 pytestmark = pytest.mark.deploy
 
@@ -89,6 +90,7 @@ def test_the_slim_target_starts_and_its_health_check_follows_the_server(slim, tm
     with Process([*command, "--engine=none"], port, environment, cwd=tmp_path) as server:
         assert "Hi" in server.wait().client.render(model=SMOL)["prompt"]
         assert is_healthy()
+        assert_serves_the_page(server.client)
         server.popen.terminate()
         assert server.popen.wait(10) == 0
     # A gateway is no vLLM server, so with itself as upstream it is alive but not ready.
