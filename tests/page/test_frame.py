@@ -92,7 +92,7 @@ def test_every_view_fits_a_narrow_window(gateway, visit):
     assert tab.fits_its_window()
     tab.click("Settings")
     tab.click("Show tokens")
-    expect(tab.shown(".viewer")).to_be_visible()
+    expect(tab.shown(".token.selected")).to_be_in_viewport()
     assert tab.fits_its_window()
     tab.go("Status")
     tab.sees("Reasoning parser")
@@ -107,6 +107,7 @@ def test_status_says_when_a_model_or_the_server_is_down(visit):
         client.engine.failure = "The engine has died."
         expect(tab.role("article", NAME)).to_contain_text("The engine has died.")
     expect(tab.role("alert").first).to_have_text("The server cannot be reached.")
+    expect(tab.fact("Server")).to_have_text("Unknown")
 
 
 def test_a_team_sees_its_own_models_replicas_load_and_usage(visit, tmp_path):

@@ -47,6 +47,22 @@ def test_a_tool_loop_shows_its_parts_apart_and_sends_the_typed_results(gateway, 
     assert prompts(client)[1] == client.render(messages=history, tools=[WEATHER])["token_ids"]
 
 
+def test_a_tool_loop_needs_only_the_keyboard(gateway, visit):
+    client = gateway("qwen", hermes("get_weather", city="Paris"), "Sunny.", "Again.")
+    tab = visit(client)
+    tab.set_json("Tools", [WEATHER])
+    tab.chat("Weather?")
+    expect(tab.role("textbox", "Result of get_weather")).to_be_focused()
+    tab.page.keyboard.type("21 C")
+    tab.page.keyboard.press("Control+Enter")
+    tab.sees("Sunny.")
+    assert "tool\n21 C<|im_end|>" in client.ok("/detokenize", tokens=prompts(client)[1])["prompt"]
+    expect(tab.role("textbox", "Message")).to_be_focused()
+    tab.shown(".turn.assistant").last.get_by_role("button", name="Regenerate").press("Enter")
+    tab.sees("Again.")
+    expect(tab.role("textbox", "Message")).to_be_focused()
+
+
 def test_settings_reach_the_engine_exactly_and_outlast_a_reload(gateway, visit):
     client = gateway("qwen", '{"a": 1}')
     tab = visit(client)
@@ -137,7 +153,7 @@ def test_the_copied_curl_and_python_send_the_same_request(gateway, visit, tmp_pa
     # JSON.parse would write 1.0 as 1 and put "2" first, and the prompt would differ.
     parameters = '{"properties": {"b": {"default": 1.0}, "2": {"enum": [true, null, "true"]}}}'
     tools = f'[{{"type": "function", "function": {{"name": "f", "parameters": {parameters}}}}}]'
-    text = "it's $HOME `id` \\ \"🦉\"\nJSON\n"
+    text = 'it\'s $HOME `id` \\ "🦉"\nJSON\n'
     tab.set_json("Tools", tools)
     tab.role("textbox", "Top k").fill("7")
     tab.chat(text)

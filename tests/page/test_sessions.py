@@ -39,6 +39,8 @@ def exported(tab, button):
 def test_the_list_is_searched_paged_and_exported(client, visit):
     tab = visit(client, "sessions")
     tab.sees(f"{client.url}/sessions/ID/v1")
+    tab.click("Export these")
+    expect(tab.role("alert")).to_have_text("There is no trajectory to export.")
     episodes = [Episode(client, f"run-{number:02}").ask() for number in range(52)]
     client.http.patch("/sessions/run-07", json={"reward": 1.0, "metadata": {"task": "a&b=c"}})
     tab.click("Refresh")
@@ -83,6 +85,17 @@ def test_a_branch_shows_the_token_at_which_it_left(client, visit):
     assert list(map(json.loads, exported(tab, "Export"))) == episode.trajectories()
     tab.page.set_viewport_size({"width": 360, "height": 640})
     assert tab.fits_its_window()
+
+
+def test_a_long_session_opens_at_its_last_call(client, visit):
+    episode = Episode(client)
+    for _ in range(30):
+        episode.ask()
+    tab = visit(client, f"sessions?id={episode.id}", viewport={"width": 1280, "height": 900})
+    tab.sees("Extends call 28")
+    links = tab.role("navigation", "Calls").get_by_role("link")
+    expect(links.first).not_to_be_in_viewport()
+    expect(links.last).to_be_in_viewport()
 
 
 def test_a_second_choice_and_forced_tokens_are_shown_as_such(client, visit):

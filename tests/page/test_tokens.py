@@ -13,7 +13,10 @@ pytestmark = pytest.mark.browser
 REQUESTS = {
     "Chat completions": ("/v1/chat/completions", {"messages": [user("Hi")], "stream": True}),
     "Responses": ("/v1/responses", {"input": "Hi", "instructions": "Be brief."}),
-    "Messages": ("/v1/messages", {"system": "Be brief.", "messages": [user("Hi")], "max_tokens": 9}),
+    "Messages": (
+        "/v1/messages",
+        {"system": "Be brief.", "messages": [user("Hi")], "max_tokens": 9},
+    ),
     "Text completions": ("/v1/completions", {"prompt": "Once upon", "echo": True}),
 }
 
@@ -90,6 +93,14 @@ def test_adjustments_come_with_their_causes_and_errors_with_theirs(gateway, visi
         tab.paste(request)
         expect(tab.role("alert")).to_contain_text(cause)
     assert tab.has_no_markup()
+
+
+def test_a_request_for_a_model_that_is_not_served_can_be_tried_on_one_that_is(gateway, visit):
+    client = gateway("qwen")
+    tab = visit(client, "tokens")
+    tab.role("combobox", "Model").select_option(NAME)
+    tab.paste({"model": "elsewhere", "messages": [user("Hi")]})
+    assert json.loads(tab.copied("Copy ids")) == client.render()["token_ids"]
 
 
 def test_a_prompt_is_scored_if_the_request_asks(gateway, visit):

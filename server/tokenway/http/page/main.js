@@ -20,7 +20,7 @@ function createViews(status) {
     ["playground", playgroundView(status, tokens.open)],
     ["tokens", tokens],
     ["sessions", sessionsView(status)],
-    ["status", statusView()],
+    ["status", statusView(status)],
   ]);
   let visit;
 

@@ -18,3 +18,15 @@ export function fill(element, ...children) {
   element.replaceChildren(fragment);
   return element;
 }
+
+/** An element can be scrolled only once it is on the screen. */
+export function onceShown(element, act) {
+  const observer = new ResizeObserver(() => {
+    if (!element.checkVisibility()) return;
+    observer.disconnect();
+    act();
+  });
+  observer.observe(element);
+}
+
+export const isCtrlEnter = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey);

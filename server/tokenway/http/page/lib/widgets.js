@@ -36,7 +36,7 @@ export function disclosure(summary, make) {
   return details;
 }
 
-/** A column is `{ name, cell(row), numeric }`. The rows can be replaced, or added to. */
+/** A column is `{ name, cell(row), numeric }`. Call `show` first, and `add` for further rows. */
 export function table(label, columns, whenEmpty) {
   const tag = (name, column) => (column.numeric ? `${name}.numeric` : name);
   const line = (row) =>
@@ -51,15 +51,15 @@ export function table(label, columns, whenEmpty) {
       columns.map((column) => h(tag("th", column), column.name)),
     ),
   );
-  const body = h("tbody");
-  const none = h("tr", h("td.muted", { colSpan: columns.length }, whenEmpty));
+  const note = (text) => h("tr", h("td.muted", { colSpan: columns.length }, text));
+  const body = h("tbody", note("Loading…"));
   return {
     element: h(
       "div.table",
       { role: "region", ariaLabel: label, tabIndex: 0 },
       h("table", head, body),
     ),
-    show: (rows) => fill(body, rows.length ? rows.map(line) : none),
+    show: (rows) => fill(body, rows.length ? rows.map(line) : note(whenEmpty)),
     add: (rows) => body.append(...rows.map(line)),
   };
 }

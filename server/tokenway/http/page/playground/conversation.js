@@ -21,6 +21,7 @@ export class Conversation {
   /**
    * `request(messages)` returns a body, or undefined once it has told the user why it cannot.
    * `onChange(isBusy)` is called when a reply starts or ends, and `edit(text)` for a turn taken back.
+   * `offerFocus(control)` names the control that the user is likely to want next.
    */
   constructor(options) {
     this.#options = options;
@@ -96,6 +97,7 @@ export class Conversation {
         this.#continue(this.#turns.length, turns),
       );
       this.#list.append(this.#results);
+      this.#options.offerFocus(this.#results.elements[0]);
       this.#scrollToEnd();
     }
   }

@@ -1,6 +1,6 @@
 // The turns of a conversation. Each has an `element`, and its `message` for the next request.
 
-import { fill, h } from "../lib/dom.js";
+import { fill, h, isCtrlEnter } from "../lib/dom.js";
 import { count, duration, number } from "../lib/format.js";
 import { failure } from "../lib/states.js";
 import { badge, button, copyButton, field } from "../lib/widgets.js";
@@ -28,11 +28,14 @@ export function resultsForm(calls, send) {
     event.preventDefault();
     send(calls.map((call, at) => resultTurn(call, inputs[at].value)));
   }
+  const submit = h("button.primary", calls.length > 1 ? "Send the results" : "Send the result");
   return h(
     "form.results.card",
-    { onsubmit },
-    calls.map((call, at) => field(`Result of ${call.name}`, inputs[at])),
-    h("button.primary", calls.length > 1 ? "Send the results" : "Send the result"),
+    { onsubmit, onkeydown: (event) => isCtrlEnter(event) && submit.click() },
+    calls.map((call, at) =>
+      field(`Result of ${call.name}`, inputs[at], calls.length > 1 && h("code.clipped", call.text)),
+    ),
+    h("div.row", submit, h("small.when-wide", "Ctrl+Enter")),
   );
 }
 

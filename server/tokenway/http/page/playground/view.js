@@ -33,12 +33,18 @@ export function playgroundView(status, showTokens) {
     input.focus();
   }
 
-  const conversation = new Conversation({
-    request,
-    edit,
-    showTokens,
-    onChange: (isBusy) => (action.textContent = isBusy ? "Stop" : "Send"),
-  });
+  /** The focus is never taken from someone who is typing, or is busy elsewhere. */
+  function offerFocus(control) {
+    const focused = document.activeElement;
+    if (focused === document.body || (focused === input && !input.value)) control.focus();
+  }
+
+  function onChange(isBusy) {
+    action.textContent = isBusy ? "Stop" : "Send";
+    if (isBusy) offerFocus(input); // The control that asked for this reply may be gone.
+  }
+
+  const conversation = new Conversation({ request, edit, showTokens, offerFocus, onChange });
 
   function send() {
     if (input.value.trim() && !conversation.isBusy && conversation.say(input.value)) edit("");
@@ -95,7 +101,7 @@ export function playgroundView(status, showTokens) {
     composer,
     settings.element,
   );
-  const stopOnEscape = (event) => event.key === "Escape" && stop();
+  const stopOnEscape = ({ key, target }) => key === "Escape" && !target.closest("dialog") && stop();
   return {
     element,
     enter: (params, signal) => addEventListener("keydown", stopOnEscape, { signal }),

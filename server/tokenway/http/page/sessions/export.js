@@ -17,6 +17,7 @@ async function save(sessions, fileName) {
     for await (const trajectory of allItems(getPage))
       lines.push(new Blob([write(trajectory), "\n"]));
   }
+  if (!lines.length) throw new Error("There is no trajectory to export.");
   const href = URL.createObjectURL(new Blob(lines, { type: "application/jsonl" }));
   h("a", { href, download: fileName }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);

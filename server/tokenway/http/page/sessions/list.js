@@ -15,7 +15,7 @@ const COLUMNS = [
     name: "Session",
     cell: ({ id, key, preview }) => [
       h("a", { href: linkTo("sessions", { id, key }) }, id),
-      h("small.preview", preview),
+      h("small.preview.clipped", preview),
     ],
   },
   { name: "Key", cell: ({ key }) => key },
@@ -51,14 +51,17 @@ async function matches(search, signal) {
   const rows = table("Sessions", COLUMNS);
   const more = new Slot(h("div"));
 
-  function add({ data, has_more, next_cursor }) {
-    rows.add(data);
-    const showMore = () =>
-      more.load(async (own) => add(await nextMatches(search, next_cursor, own)));
-    return has_more && button("Show more", showMore);
+  function moreButton({ has_more, next_cursor }) {
+    async function addPage(own) {
+      const page = await nextMatches(search, next_cursor, own);
+      rows.add(page.data);
+      return moreButton(page);
+    }
+    return has_more && button("Show more", () => more.load(addPage));
   }
 
-  more.show(add(first));
+  rows.show(first.data);
+  more.show(moreButton(first));
   return [rows.element, more.element];
 }
 

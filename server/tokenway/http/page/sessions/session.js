@@ -1,6 +1,6 @@
 // One session: its facts, its calls grouped by trajectory, and the part that is selected.
 
-import { fill, h } from "../lib/dom.js";
+import { fill, h, onceShown } from "../lib/dom.js";
 import { count, NONE, number, time } from "../lib/format.js";
 import { linkTo } from "../lib/route.js";
 import { empty, failure, Slot } from "../lib/states.js";
@@ -96,6 +96,9 @@ export function sessionPage(name) {
       calls = session.calls;
       links = outline(name, calls);
       showSelection();
+      onceShown(links, () => {
+        links.scrollTop = links.querySelector("[aria-current]")?.offsetTop - links.clientHeight / 2;
+      });
       return [h("div.card.overview", overview(session)), h("div.session", links, panel.element)];
     });
   }

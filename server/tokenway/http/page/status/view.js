@@ -29,14 +29,17 @@ async function poll(work, seconds, problem, signal) {
   }
 }
 
-function overview(status) {
-  const { key, models } = status;
+function health({ isStale, draining, models }) {
+  if (isStale) return badge("Unknown", "bad");
+  if (draining) return badge("Shutting down", "warn");
   const down = models.filter(({ problem }) => problem).length;
-  const health = down
-    ? badge(`${down} of ${models.length} models down`, "bad")
-    : badge("Serving", "good");
+  return down ? badge(`${down} of ${models.length} models down`, "bad") : badge("Serving", "good");
+}
+
+function overview(status) {
+  const { key } = status;
   return facts({
-    Server: status.draining ? badge("Shutting down", "warn") : health,
+    Server: health(status),
     Store: status.store_up ? badge("Up", "good") : badge("Down", "bad"),
     "Requests in flight": `${number(status.requests_in_flight)} of ${number(status.max_concurrent_requests)}`,
     Workers: number(status.workers),
@@ -56,17 +59,21 @@ function onChange(show) {
   };
 }
 
-export function statusView() {
+/** `first` is the status that the page began with. */
+export function statusView(first) {
   const [load, replicas, usage] = [loadTable(), replicaTable(), usageTable()];
-  const tiles = h("div.tiles", h("div.state.loading", { role: "status" }, "Loading…"));
+  const tiles = h("div.tiles");
   const [cards, problem, usageProblem] = [h("div.stack"), h("div"), h("div")];
+  const ofOneWorker = h("small", { hidden: true }, "“Running” counts one worker's requests.");
   const period = select(PERIODS, { ariaLabel: "Period" });
   const showCards = onChange((models) => fill(cards, models.map(modelCard)));
 
   const showStatus = onChange((status) => {
     const { models } = status;
+    element.classList.toggle("stale", Boolean(status.isStale));
     fill(tiles, overview(status));
     load.show(models);
+    ofOneWorker.hidden = status.workers === 1;
     replicas.show(models.flatMap(({ id, replicas }) => replicas.map((own) => ({ id, ...own }))));
     showCards(
       models.map(
@@ -81,9 +88,18 @@ export function statusView() {
     usage.show((await getJson("v1/usage", { params: { since }, signal })).data);
   }
 
+  let latest = first;
+  async function refreshStatus(signal) {
+    try {
+      showStatus((latest = await getJson("status", { signal })));
+    } catch (error) {
+      if (!signal.aborted) showStatus({ ...latest, isStale: true });
+      throw error;
+    }
+  }
+
   function enter(params, signal) {
-    const refresh = async () => showStatus(await getJson("status", { signal }));
-    poll(refresh, STATUS_SECONDS, problem, signal);
+    poll(refreshStatus, STATUS_SECONDS, problem, signal);
     let ofPeriod;
     period.onchange = () => {
       ofPeriod?.abort();
@@ -100,10 +116,11 @@ export function statusView() {
     h("h1", "Status"),
     problem,
     tiles,
-    section("Load", load.element),
+    section("Load", load.element, ofOneWorker),
     section("Replicas", replicas.element),
     section("Usage by key", [usageProblem, usage.element], period),
     section("Models", cards),
   );
+  showStatus(first);
   return { element, enter };
 }

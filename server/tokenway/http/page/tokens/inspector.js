@@ -30,6 +30,8 @@ export function inspect(sequence, position) {
     }),
     kinds.map(({ name, meaning }) => h("p.kind", h(`span.token.${name}`, name), meaning)),
     kinds.length === 0 && h("p.muted", "Ordinary text"),
+    score?.alternatives.length === 0 &&
+      h("small", "A call shows alternatives if it asked for ", h("code", "top_logprobs"), "."),
     score?.alternatives.length > 0 && [
       h("h3", "Alternatives"),
       h(

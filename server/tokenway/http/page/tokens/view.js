@@ -1,7 +1,7 @@
 // The Tokens view: a request of any protocol, and what the model sees of it.
 
-import { h } from "../lib/dom.js";
-import { parseObject, pretty } from "../lib/json.js";
+import { h, isCtrlEnter } from "../lib/dom.js";
+import { parseObject, pretty, withFields } from "../lib/json.js";
 import { linkTo } from "../lib/route.js";
 import { empty, Slot } from "../lib/states.js";
 import { button, field, select } from "../lib/widgets.js";
@@ -18,8 +18,9 @@ const example = (model) => ({
 });
 
 export function tokensView(status) {
-  const model = status.models.find(({ purpose }) => purpose === "generate");
-  const editor = h("textarea.mono", { spellcheck: false, value: pretty(example(model?.id)) });
+  const models = status.models.filter(({ purpose }) => purpose === "generate");
+  const editor = h("textarea.mono", { spellcheck: false, value: pretty(example(models[0]?.id)) });
+  const model = select([["", "The request's"], ...models.map(({ id }) => [id])]);
   const names = Object.entries(PROTOCOLS).map(([id, { name }]) => [id, name]);
   const chosen = select([["", "Recognise it"], ...names]);
   const result = new Slot(h("div.result"));
@@ -33,23 +34,25 @@ export function tokensView(status) {
     );
 
   /** `getReply(protocol, body, signal)` is optional. */
-  function show(getReply, waiting) {
-    result.load(async (signal) => {
-      const body = parseObject(editor.value, "The request");
+  async function show(getReply, waiting) {
+    await result.load(async (signal) => {
+      const pasted = parseObject(editor.value, "The request");
+      const body = model.value ? withFields(pasted, { model: model.value }) : pasted;
       const protocol = PROTOCOLS[chosen.value] ?? recognise(body);
       const rendered = await render(protocol, body, signal);
       return resultOf(protocol, rendered, await getReply?.(protocol, body, signal), signal);
     }, waiting);
+    result.element.scrollIntoView({ block: "nearest" }); // In a narrow window it is far below.
   }
 
   editor.onkeydown = (event) => {
-    if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) show();
+    if (isCtrlEnter(event)) show();
   };
   showNothing();
   const generating = ["Generating…", button("Stop", showNothing)];
   const request = h(
     "div.side.request",
-    field("Protocol", chosen),
+    h("div.pairs", field("Protocol", chosen), field("Model", model)),
     field("Request", editor, "Ctrl+Enter shows the prompt."),
     h(
       "div.row",
@@ -63,7 +66,7 @@ export function tokensView(status) {
     /** Shows a chat request with the reply that it has already had. */
     open(body, reply) {
       editor.value = pretty(body);
-      chosen.value = "";
+      chosen.value = model.value = "";
       location.hash = linkTo("tokens");
       show(() => reply);
     },

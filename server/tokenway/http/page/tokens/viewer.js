@@ -1,6 +1,6 @@
 // A sequence with its legend, its search and its inspector, and the keys that move through it.
 
-import { fill, h } from "../lib/dom.js";
+import { fill, h, onceShown } from "../lib/dom.js";
 import { count, number } from "../lib/format.js";
 import { button, copyButton } from "../lib/widgets.js";
 import { inspect } from "./inspector.js";
@@ -76,12 +76,7 @@ export function tokenViewer(sequence, first = sequence.promptLength % sequence.i
     },
   });
 
-  // It can scroll only once it is on the screen.
-  const shown = new ResizeObserver(() => {
-    select(selected);
-    shown.disconnect();
-  });
-  shown.observe(text.element);
+  onceShown(text.element, () => select(selected));
   select(first);
 
   return h(
