@@ -11,8 +11,10 @@ from pathlib import Path
 
 from tokenway.cli import inspect
 from tokenway.cli.batch import run_batch
+from tokenway.cli.export import run_export
 from tokenway.cli.flags import add_flags, add_model
 from tokenway.cli.vllm_line import SortedLine, sort_words
+from tokenway.config.export_options import ExportOptions
 from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS
 from tokenway.config.limits import Limits
 from tokenway.config.server_settings import SERVER_GROUPS
@@ -100,6 +102,17 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument("input", metavar="IN.jsonl", type=Path)
     command.add_argument("output", metavar="OUT.jsonl", type=Path, help="Resumed if it exists.")
     command.set_defaults(run=run_batch)
+
+    command = commands.add_parser(
+        "export",
+        help="write recorded sessions as a training file",
+        usage="tokenway export OUT [--url URL | --store URL] [flags]",
+        epilog="--api-key, --store and --store-password have TOKENWAY_* variables.",
+        allow_abbrev=False,
+    )
+    command.add_argument("output", metavar="OUT", type=Path, help="A file, or - for stdout.")
+    add_flags(command, [ExportOptions])
+    command.set_defaults(run=run_export)
 
     command = commands.add_parser("render", help="show a request's prompt", allow_abbrev=False)
     _add_rendering_flags(command)

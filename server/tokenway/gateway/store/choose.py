@@ -11,7 +11,7 @@ from tokenway.gateway.store.sqlite import SqliteStore
 _SQLITE = "sqlite:///"
 
 
-def create_store(url: str | None, workers: int = 1) -> Store:
+def create_store(url: str | None, workers: int = 1, *, must_exist: bool = False) -> Store:
     if url is None or url == f"{_SQLITE}:memory:":
         # With one process the variable is the user's or vLLM's, and its folder may outlast us.
         shared = os.environ.get(metrics.SHARED_DIRECTORY) if workers > 1 else None
@@ -23,6 +23,8 @@ def create_store(url: str | None, workers: int = 1) -> Store:
                 f"--store: there is no folder {path.parent}. "
                 "An absolute path makes four slashes, as in sqlite:////var/lib/tokenway.db."
             )
+        if must_exist and not path.is_file():
+            raise SetupError(f"--store: there is no file {path}.")
         return SqliteStore(path)
     if url.partition("://")[0] in ("valkey", "valkeys", "redis", "rediss"):
         from tokenway.gateway.store.valkey import ValkeyStore

@@ -1,0 +1,104 @@
+"""`tokenway export`."""
+
+import argparse
+import asyncio
+import secrets
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from tokenway.cli.session_sources import Source, open_source
+from tokenway.config.export_options import ExportOptions
+from tokenway.config.layers import Layer, flag_of, given_layer, validated
+from tokenway.core.conversation import Json
+from tokenway.core.errors import NotFound, SetupError
+from tokenway.gateway.sessions.recording import check_id
+from tokenway.gateway.sessions.training_files import JsonLines, Parquet, TrainingFile
+
+_PAGE = 64
+_VARIABLES = ("api_key", "store", "store_password")
+"""Those of the server, so that the command works as it is in the server's container."""
+
+
+async def _items(source: Source, id: str | None, **query: str | None) -> AsyncIterator[Json]:
+    while True:
+        page = await source(id, {"limit": _PAGE} | {n: v for n, v in query.items() if v})
+        for item in page["data"]:
+            yield item
+        if not page["has_more"]:
+            return
+        query["cursor"] = page["next_cursor"]
+
+
+async def _sessions(
+    source: Source, options: ExportOptions
+) -> AsyncIterator[tuple[str, str | None]]:
+    """The id and the key of each one."""
+    for id in dict.fromkeys(options.session):
+        check_id(id)
+        yield id, options.key
+    if options.search or not options.session:
+        async for session in _items(source, None, search=options.search, key=options.key):
+            is_wanted = session["reward"] is not None or not options.rewarded
+            if is_wanted and session["id"] not in options.session:
+                yield session["id"], session["key"]
+
+
+async def _export(options: ExportOptions, file: TrainingFile) -> Counter[str]:
+    counts = Counter({"trajectories": 0, "sessions": 0, "tokens to train on": 0})
+    async with open_source(options) as source:
+        async for id, key in _sessions(source, options):
+            try:
+                async for trajectory in _items(source, id, key=key):
+                    if options.rewarded and trajectory["reward"] is None:
+                        break
+                    file.add(trajectory)
+                    counts["trajectories"] += 1
+                    counts["sessions"] += trajectory["index"] == 0
+                    counts["tokens to train on"] += sum(trajectory["loss_mask"])
+            except NotFound as error:
+                if id in options.session:
+                    raise SetupError(f"{id}: {error.message}") from None
+                counts["sessions removed meanwhile"] += 1
+    return counts
+
+
+@contextmanager
+def _output(path: Path) -> Iterator[IO[bytes]]:
+    """A file is replaced only by a whole export, so that a trainer never reads half of one."""
+    if path == Path("-"):
+        yield sys.stdout.buffer
+    elif path.exists() and not path.is_file():
+        with path.open("wb") as pipe:
+            yield pipe
+    else:
+        draft = path.resolve().with_name(f".tokenway-export-{secrets.token_hex(4)}")
+        try:
+            with draft.open("xb") as file:
+                yield file
+            draft.replace(path.resolve())
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def run_export(arguments: argparse.Namespace) -> int:
+    if "url" in arguments and "store" in arguments:
+        raise SetupError("Give --url or --store, but not both.")
+    from_flags = Layer(vars(arguments), flag_of).only(ExportOptions.model_fields)
+    options = validated(ExportOptions, [given_layer({}, _VARIABLES), from_flags])
+    path: Path = arguments.output
+    format = path.suffix.lower().lstrip(".") if options.format == "auto" else options.format
+    try:
+        with _output(path) as output:
+            file = Parquet(output) if format == "parquet" else JsonLines(output)
+            try:
+                counts = asyncio.run(_export(options, file))
+            finally:
+                file.finish()
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+    print(", ".join(f"{name}: {count}" for name, count in counts.items()), file=sys.stderr)
+    return 0

@@ -1,0 +1,79 @@
+"""Where `tokenway export` reads sessions: from a running server, or straight from a store."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+import aiohttp
+from pydantic_core import from_json
+from yarl import URL
+
+from tokenway.config.export_options import ExportOptions
+from tokenway.config.server_settings import ServerSettings
+from tokenway.core.conversation import Json
+from tokenway.core.errors import NotFound, SetupError
+from tokenway.gateway.callers import Caller
+from tokenway.gateway.ledger import Ledger
+from tokenway.gateway.sessions.archive import Archive, Paging, Search
+from tokenway.gateway.sessions.recording import Recording
+from tokenway.gateway.store.choose import create_store
+
+Source = Callable[[str | None, Json], Awaitable[Json]]
+"""Gives a page of a session's trajectories, or without an id a page of sessions."""
+
+_DEFAULT_URL = "http://127.0.0.1:8000"
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
+
+
+def open_source(options: ExportOptions) -> AbstractAsyncContextManager[Source]:
+    if options.store and not options.url:
+        return _store(ServerSettings(store=options.store, store_password=options.store_password))
+    key = options.api_key.get_secret_value() if options.api_key else None
+    return _server(URL(str(options.url or _DEFAULT_URL).rstrip("/").removesuffix("/v1")), key)
+
+
+@asynccontextmanager
+async def _server(url: URL, key: str | None) -> AsyncIterator[Source]:
+    shown = url.with_user(None)
+    headers = {"x-api-key": key} if key else {}
+
+    async def page(id: str | None, query: Json) -> Json:
+        target = url.joinpath("sessions", *([id, "trajectories"] if id else []))
+        try:
+            async with http.get(target, params=query, allow_redirects=False) as response:
+                reply = from_json(await response.read())
+                if response.status == 200 and isinstance(reply["data"], list):
+                    return dict(reply)
+                message, param = reply["error"]["message"], reply["error"]["param"]
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise SetupError(
+                f"Cannot read from {shown} ({type(error).__name__}). "
+                "Give a running server as --url, or its store as --store."
+            ) from None
+        except (ValueError, KeyError, TypeError):
+            raise SetupError(f"{shown} does not answer as a tokenway server does.") from None
+        raise (NotFound if param == "id" else SetupError)(message)
+
+    async with aiohttp.ClientSession(headers=headers, timeout=_TIMEOUT) as http:
+        yield page
+
+
+@asynccontextmanager
+async def _store(settings: ServerSettings) -> AsyncIterator[Source]:
+    async def compute(size: int, work: Callable[[], Any]) -> Any:
+        return work()
+
+    async def page(id: str | None, query: Json) -> Json:
+        reply = (
+            archive.trajectories(id, Paging(**query)) if id else archive.sessions(Search(**query))
+        )
+        return dict(from_json(await reply))
+
+    url = settings.store.get_secret_value() if settings.store else None
+    ledger = Ledger(create_store(url, must_exist=True))
+    archive = Archive(Recording(ledger, settings).storage, Caller(), settings, compute)
+    try:
+        await ledger.open()
+        yield page
+    finally:
+        await ledger.close()

@@ -1,0 +1,30 @@
+"""The options of `tokenway export`."""
+
+from typing import Literal
+
+from pydantic import Field, HttpUrl
+
+from tokenway.config.values import Options, Secret
+
+
+class ExportOptions(Options):
+    """What to export, and from where"""
+
+    url: HttpUrl | None = None
+    """The server. Without it and --store, http://127.0.0.1:8000."""
+    api_key: Secret | None = None
+    """The key to send. An admin's key sees every key's sessions."""
+    store: Secret | None = None
+    """Read all keys' sessions from this store, with no server."""
+    store_password: Secret | None = None
+    """Valkey's password, for a --store that has none."""
+    session: list[str] = []
+    """The id of a session to export. Without it and --search, all are."""
+    search: str | None = Field(default=None, max_length=1024)
+    """Export the sessions with this text in their id, key, models, preview or metadata."""
+    key: str | None = Field(default=None, max_length=128)
+    """Only the sessions of the key of this name."""
+    rewarded: bool = False
+    """Only the sessions that have a reward."""
+    format: Literal["auto", "jsonl", "parquet"] = "auto"
+    """auto is Parquet for a name that ends in .parquet, which needs the parquet extra."""

@@ -1,0 +1,108 @@
+"""Writes trajectories as JSON lines or as Parquet, one row for each."""
+
+import shutil
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import IO, Any
+
+from tokenway.core.conversation import Json
+from tokenway.core.errors import SetupError
+from tokenway.protocols.long_json import dumps
+
+_IN_ORDER_BYTES = 1 << 20
+_GROUP_TOKENS = 1 << 20
+_FIXED_COLUMNS = ("token_ids", "loss_mask", "logprobs")
+
+
+class TrainingFile(ABC):
+    @abstractmethod
+    def add(self, trajectory: Json) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+
+def _types_of(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((name, _types_of(item)) for name, item in value.items())
+    return ("list", frozenset(map(_types_of, value))) if isinstance(value, list) else type(value)
+
+
+class JsonLines(TrainingFile):
+    """Readers such as `datasets` take the columns' types from the start of a file.
+
+    A first reward after megabytes of nulls would stop them, so rows with new types are moved up.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._rest = tempfile.TemporaryFile()  # noqa: SIM115
+        self._types: set[tuple[str, Hashable]] = set()
+        self._size = 0
+
+    def add(self, trajectory: Json) -> None:
+        types = {(n, _types_of(v)) for n, v in trajectory.items() if n not in _FIXED_COLUMNS}
+        is_early = self._size < _IN_ORDER_BYTES or not types <= self._types
+        self._types |= types
+        self._size += (self._file if is_early else self._rest).write(dumps(trajectory) + b"\n")
+
+    def finish(self) -> None:
+        with self._rest:
+            self._rest.seek(0)
+            shutil.copyfileobj(self._rest, self._file)
+
+
+class Parquet(TrainingFile):
+    def __init__(self, file: IO[bytes]) -> None:
+        try:
+            import pyarrow
+            import pyarrow.parquet
+        except ImportError:
+            raise SetupError("A Parquet file needs tokenway's `parquet` extra.") from None
+        self._schema = _schema(pyarrow)
+        self._to_table = pyarrow.Table.from_pylist
+        self._writer = pyarrow.parquet.ParquetWriter(file, self._schema, compression="zstd")
+        self._rows: list[Json] = []
+        self._tokens = 0
+
+    def add(self, trajectory: Json) -> None:
+        self._rows.append(trajectory | {"metadata": dumps(trajectory["metadata"]).decode()})
+        self._tokens += len(trajectory["token_ids"])
+        if self._tokens >= _GROUP_TOKENS:
+            self._write_group()
+
+    def finish(self) -> None:
+        if self._rows:
+            self._write_group()
+        self._writer.close()
+
+    def _write_group(self) -> None:
+        self._writer.write_table(self._to_table(self._rows, self._schema))
+        self._rows, self._tokens = [], 0
+
+
+def _schema(arrow: Any) -> Any:
+    text, number, flag = arrow.string(), arrow.int32(), arrow.bool_()
+    call = {"index": number, "start": number, "end": number, "finish_reason": text, "aborted": flag}
+    return arrow.schema(
+        {
+            "session": text,
+            "key": text,
+            "index": number,
+            "model": text,
+            "adapter": text,
+            "token_ids": arrow.list_(number),
+            "loss_mask": arrow.list_(arrow.int8()),
+            "logprobs": arrow.list_(arrow.float64()),
+            "calls": arrow.list_(arrow.struct(call)),
+            "parent_trajectory": number,
+            "parent_call": number,
+            "diverged_at": number,
+            "images": number,
+            "aborted": flag,
+            "starts_midway": flag,
+            "reward": arrow.float64(),
+            "metadata": arrow.json_(),
+        }
+    )

@@ -1,0 +1,127 @@
+"""`tokenway export`, and that `datasets` loads what it writes."""
+
+import json
+import sys
+
+import datasets
+import pytest
+
+from tests.support.gateway import Client, free_port, in_thread
+from tests.support.requests import WEATHER
+from tests.support.sessions import CALL, Episode
+from tokenway.cli.main import main
+from tokenway.gateway.sessions.training_files import JsonLines
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Its sessions differ in which fields are null, and in their metadata's names and types."""
+    store = f"sqlite:///{tmp_path_factory.mktemp('export')}/store.db"
+    with in_thread("qwen", record="sessions", store=store, api_key=["one", "two"]) as client:
+        episodes = [
+            Episode(client, "loop", tools=[WEATHER]).ask(CALL).ask("Warm"),
+            Episode(client, "choices").ask("One", n=70),
+            Episode(client, "bare").ask("One"),
+        ]
+        client.http.patch("/sessions/loop", json={"reward": 1, "metadata": {"task": 7}})
+        client.http.patch("/sessions/choices", json={"metadata": {"task": "é", "tags": ["a"]}})
+        Episode(Client(client.port, "two"), "loop").post()
+        client.store = store
+        client.rows = [row for episode in reversed(episodes) for row in episode.trajectories()]
+        yield client
+
+
+@pytest.fixture
+def export(server, monkeypatch):
+    """Returns the exit status, or the error."""
+
+    def export(*words):
+        source = [] if {"--store", "--url"} & {*words} else ["--url", f"{server.url}/v1"]
+        monkeypatch.setattr(sys, "argv", ["tokenway", "export", *map(str, [*words, *source])])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code
+
+    monkeypatch.setenv("TOKENWAY_API_KEY", "one")
+    return export
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+    def load(kind, path):
+        options = {"split": "train", "cache_dir": str(tmp_path / "cache")}
+        return list(datasets.load_dataset(kind, data_files=str(path), **options))
+
+    return load
+
+
+def rows_of(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.mark.parametrize(("kind", "name"), [("json", "out.jsonl"), ("parquet", "out.parquet")])
+def test_datasets_loads_the_keys_trajectories(server, export, load, tmp_path, kind, name):
+    assert export(tmp_path / name) == 0
+    for row, expected in zip(load(kind, tmp_path / name), server.rows, strict=True):
+        assert row == expected | {"logprobs": pytest.approx(expected["logprobs"], abs=1e-9)}
+
+
+def test_datasets_loads_a_long_file_whose_first_rows_have_nulls(server, load, tmp_path):
+    long = server.rows[0] | {name: server.rows[0][name] * 500 for name in ("token_ids", "logprobs")}
+    with (tmp_path / "long.jsonl").open("wb") as output:
+        file = JsonLines(output)
+        for row in [long] * (11_000_000 // len(json.dumps(long, separators=",:"))) + server.rows:
+            file.add(row)
+        file.finish()
+    rows = [row for row in load("json", tmp_path / "long.jsonl") if row["session"] != "bare"]
+    assert len(rows) == len(server.rows) - 1
+    assert [(row["reward"], row["metadata"]) for row in rows if row["reward"]] == [(1, {"task": 7})]
+
+
+@pytest.mark.parametrize(
+    ("flags", "sessions"),
+    [
+        (["--rewarded"], {"loop"}),
+        (["--search", "TAGS"], {"choices"}),
+        (["--session", "bare", "--session", "loop"], {"bare", "loop"}),
+        (["--key", "another"], set()),
+    ],
+)
+def test_sessions_are_chosen_by_flags(server, export, capsys, flags, sessions):
+    assert export("-", *flags) == 0
+    written = capsys.readouterr()
+    expected = [row for row in server.rows if row["session"] in sessions]
+    assert rows_of(written.out) == expected
+    assert f"trajectories: {len(expected)}, sessions: {len(sessions)}" in written.err
+
+
+def test_a_store_gives_every_keys_sessions_without_a_server(server, export, capsys):
+    assert export("-", "--store", server.store) == 0
+    others, *own = rows_of(capsys.readouterr().out)
+    assert own == server.rows
+    assert others["key"] != own[0]["key"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--session", "loop", "--session", "none"], "none: This key has no session"),
+        (["--session", "../usage"], "A session's id has"),
+        (["--api-key", "wrong"], "Send a valid API key"),
+        (["--url", "CLOSED"], "Cannot read from"),
+        (["--store", "sqlite:///none.db"], "there is no file"),
+        (["--store", "sqlite:///none.db", "--url", "CLOSED"], "not both"),
+        (["--format", "parquet"], "`parquet` extra"),
+    ],
+)
+def test_a_failure_names_its_cause_and_leaves_the_old_file(
+    export, tmp_path, monkeypatch, flags, cause
+):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / "out.jsonl").write_text("old")
+    closed = f"http://127.0.0.1:{free_port()}"
+    assert cause in export(path, *(flag.replace("CLOSED", closed) for flag in flags))
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
