@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import models
 from tests.support.gateway import NAME, serve, wait_for
 from tests.support.requests import tool, user
+from tests.support.sessions import check_recorded_logprobs
 from tokenway.core.sampling import Sampling
 from tokenway.engines.transformers.sampler import Sampler
 
@@ -20,7 +21,7 @@ QUESTION = [user("What is the capital of France?")]
 @pytest.fixture(scope="module")
 def server():
     flags = ["--tool-call-parser", "hermes", "--", "--device", "cpu", "--max-num-seqs", "2"]
-    with serve(models.SMOL, "--engine", "transformers", *flags) as process:
+    with serve(models.SMOL, "--engine", "transformers", "--record", "sessions", *flags) as process:
         yield process.wait()
 
 
@@ -149,3 +150,7 @@ def test_each_filter_leaves_the_tokens_that_it_should(options, possible):
 def test_penalties_count_output_tokens_and_repetition_the_prompt_too(options, expected):
     sampler = Sampler(Sampling(temperature=0, **options), [1], 2, None)
     assert [sampler.pick(torch.tensor([2.0, 1.5])) for _ in expected] == expected
+
+
+def test_a_recorded_conversation_exports_the_logprobs_of_a_forward_pass(server, network, tmp_path):
+    check_recorded_logprobs(server.client, network, tmp_path)

@@ -10,7 +10,7 @@ import pytest
 from tests.support.gateway import wait_for
 from tokenway.core.errors import SetupError
 from tokenway.gateway.store import sqlite_records
-from tokenway.gateway.store.records import OVERHEAD, Collection, Query, Record
+from tokenway.gateway.store.records import OVERHEAD, Amendment, Collection, Query, Record, Scan
 
 UNIT = 1000
 TEN = Collection("notes", 10 * UNIT, 600)
@@ -131,3 +131,33 @@ def test_records_in_another_format_are_left_alone(valkey, run, connect):
     with pytest.raises(SetupError, match="has the format 99"):
         run(records.put(TEN, "ann", record("a")))
     assert valkey.client.keys() == ["tokenway:version"]
+
+
+def test_an_amendment_keeps_other_parts_and_holds_only_if_they_are_as_expected(run, records):
+    def amend(parts, **expected):
+        return run(records.amend(TEN, "ann", Amendment(Record("a", parts), expected, 2 * UNIT)))
+
+    assert amend({"one": b"1"}, one=b"0") == "conflict"
+    assert amend({"one": b"1"}, one=b"") == amend({"two": b"\xff"}, one=b"1") == "done"
+    assert amend({"one": b"2"}, two=b"") == "conflict"
+    assert amend({"one": bytes(2 * UNIT)}) == "full"
+    found = run(records.read(TEN, "ann", Query(["a"], None, 1)))
+    assert found == [Record("a", {"one": b"1", "two": b"\xff"})]
+
+
+def test_a_record_that_grows_makes_room_and_is_listed_in_its_first_place(run, records):
+    def grow(owner, name, units):
+        return run(records.amend(TEN, owner, Amendment(record(name, units))))
+
+    def listed(owner=None, **options):
+        return run(records.scan(TEN, Scan(owner, [], 9, **options)))
+
+    for owner, name in ("ann", "a"), ("ann", "b"), ("bob", "a"), ("ann", "c"):
+        grow(owner, name, 2)
+    assert grow("ann", "a", 5) == "done"
+    assert grow("bob", "a", 9) == "full"
+    assert [each.record.name for each in listed()] == ["c", "a", "a"]
+    assert [each.record.name for each in listed("ann", before=listed()[0].place)] == ["a"]
+    assert sorted(run(records.owners(TEN, "a"))) == ["ann", "bob"]
+    assert grow("bob", "a", 3) == "done"
+    assert len(listed()) == 3

@@ -8,6 +8,7 @@ import pytest
 import tokenway
 from tests.support import families
 from tests.support.markers import PLACES
+from tests.support.replay import OneTurn
 from tests.support.requests import assistant, call, result, user
 from tokenway.core.adjustments import Adjustments
 from tokenway.offline import ChatFormat
@@ -51,9 +52,11 @@ def test_a_turn_that_comes_back_without_its_reasoning_is_replayed(family):
     assert finished
     for case in finished:
         request, sampled = case["request"], model.encoder.encode(case["output"]).tolist()
-        reply, replay = chat.parse(request, sampled), Replay(model, 1 << 24, 60)
-        first = replay.build(conversation(request), "", append_only=False)
-        replay.remember(first.origin, first.ids, to_ids(sampled), reply, bool(reply.reasoning))
+        reply, replay, memory = chat.parse(request, sampled), Replay(model), OneTurn()
+        first = replay.build(conversation(request), "", memory, append_only=False)
+        output, has_thought = to_ids(sampled), bool(reply.reasoning)
+        memory.sample = replay.sample(first.origin, first.ids, output, reply, has_thought)
+        memory.sequence = first.ids + output
         sequence = [*first.ids, *sampled]
 
         calls = [call(c.name, c.arguments, c.written_id or c.id) for c in reply.tool_calls]
@@ -66,10 +69,10 @@ def test_a_turn_that_comes_back_without_its_reasoning_is_replayed(family):
             )
         )
         fresh = chat.render(whole).token_ids
-        forced = replay.build(conversation(bare), "", append_only=True).ids.tolist()
+        forced = replay.build(conversation(bare), "", memory, append_only=True).ids.tolist()
         assert forced[: len(sequence)] == sequence, case["id"]
         rest = forced[len(sequence) :]
         assert rest == fresh[-len(rest) :], case["id"]
         if fresh[: len(sequence)] == sequence:  # The template does not rewrite the turn.
-            replayed = replay.build(conversation(bare), "", append_only=False)
+            replayed = replay.build(conversation(bare), "", memory, append_only=False)
             assert replayed.ids.tolist() == fresh, case["id"]

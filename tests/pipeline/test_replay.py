@@ -7,12 +7,12 @@ import pytest
 from tests.support import models
 from tests.support.byte_models import byte_model
 from tests.support.gateway import Client
+from tests.support.replay import OneTurn
 from tests.support.requests import THINK, WEATHER, assistant, dsml, hermes, result, user
 from tests.support.sessions import sunset
 from tokenway.core.conversation import Conversation, Message
 from tokenway.core.events import Content, fold
 from tokenway.pipeline.replay import Replay
-from tokenway.pipeline.samples import Memory
 
 CALLS = {
     "v32": ("Why</think>" + dsml("get_weather", city="Paris"), THINK),
@@ -187,16 +187,6 @@ def test_typed_markers_stay_text_after_a_replayed_turn(gateway):
 ROLE_TOKENS = """
 {%- for message in messages %}{{ '<|' + message.role + '|>' + message.content }}{% endfor %}
 {{- '<|assistant|>' if add_generation_prompt }}"""
-
-
-class OneTurn(Memory):
-    sample = sequence = None
-
-    def samples(self, key):
-        return [self.sample] if self.sample and self.sample.key == key else []
-
-    def ids(self, sample):
-        return self.sequence[:-1]
 
 
 @pytest.mark.parametrize("append_only", [False, True])

@@ -1,10 +1,11 @@
 """A client in a recorded session, and what must hold of any trajectories."""
 
 import json
+import subprocess
 from uuid import uuid4
 
 from tests.support import models
-from tests.support.gateway import NAME, events_of
+from tests.support.gateway import NAME, TOKENWAY, events_of
 from tests.support.requests import assistant, hermes, result, user
 
 CALL = "<think>\nWhy\n</think>\n\n" + hermes("get_weather", city="Paris").replace(": ", ":")
@@ -84,3 +85,23 @@ class Episode:
 
     def chains(self):
         return [[call["index"] for call in each["calls"]] for each in self.trajectories()]
+
+
+def check_recorded_logprobs(client, network, folder):
+    """Three sampled turns export as one trajectory, which `network` scores as the engine did."""
+    import torch
+
+    episode = Episode(client, temperature=1.2, max_tokens=12)
+    for seed in range(3):
+        episode.ask(seed=seed)
+    command = [*TOKENWAY, "export", folder / "out.jsonl", "--url", client.url]
+    subprocess.run([*command, "--session", episode.id], check=True)
+    (row,) = map(json.loads, (folder / "out.jsonl").read_text().splitlines())
+    assert trained(row) == [id for output in episode.outputs for id in output]
+    ids, mask = torch.tensor(row["token_ids"]), torch.tensor(row["loss_mask"][1:]).bool()
+    with torch.no_grad():
+        scores = network(ids[None]).logits[0, :-1].log_softmax(-1)
+    expected = scores.gather(1, ids[1:, None])[mask, 0]
+    assert expected.min() < -1
+    difference = (torch.tensor(row["logprobs"][1:])[mask] - expected).abs().max()
+    assert difference < 1e-3

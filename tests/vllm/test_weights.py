@@ -4,25 +4,32 @@ import json
 from contextlib import ExitStack
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from tests.support import models
 from tests.support.gateway import serve
 from tests.support.replies import joined
 from tests.support.requests import schema_format, user
+from tests.support.sessions import check_recorded_logprobs
 from tests.support.vllm import Weights, gateway_with_vllm, vllm_server
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
 GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 3, "return_token_ids": True}
+RECORD = ["--record", "sessions"]
 CAPITAL = {"messages": [user("What is the capital of France?")], "max_tokens": 16}
 
 
 @pytest.fixture(scope="module")
 def clients():
     with ExitStack() as running:
-        in_process = running.enter_context(gateway_with_vllm(models.SMOL, Weights("float32")))
+        in_process = running.enter_context(
+            gateway_with_vllm(models.SMOL, Weights("float32"), *RECORD)
+        )
         replica = running.enter_context(vllm_server(models.SMOL, Weights("float32"), rust=True))
-        remote = running.enter_context(serve(models.SMOL, "--upstream", replica.client.url))
+        remote = running.enter_context(
+            serve(models.SMOL, "--upstream", replica.client.url, *RECORD)
+        )
         local = running.enter_context(serve(models.SMOL, "--engine", "transformers"))
         replica.wait()
         yield [gateway.wait().client for gateway in (local, in_process, remote)]
@@ -121,3 +128,9 @@ def test_a_seed_repeats_a_sample_on_either_vllm_engine(clients):
         for client, seed in ((clients[1], 1), (clients[2], 1), (clients[1], 2))
     )
     assert first == again != other
+
+
+def test_a_recorded_conversation_exports_the_logprobs_of_a_forward_pass(clients, tmp_path):
+    network = AutoModelForCausalLM.from_pretrained(models.SMOL, dtype="float32")
+    for client in clients[1:]:
+        check_recorded_logprobs(client, network, tmp_path)
