@@ -5,6 +5,7 @@
 # With the models and keys of /srv/tokenway/config.yaml, and Valkey for quotas and usage:
 #   export CONFIG_DIR=/srv/tokenway TOKENWAY_STORE=valkey://valkey:6379/0
 #   docker compose -f deploy/compose.yaml up gateway valkey
+# To record sessions in that store, export TOKENWAY_RECORD=sessions as well.
 name: tokenway
 
 x-needs: ${TOKENWAY_MODEL:-${CONFIG_DIR:?set it, or set TOKENWAY_MODEL to a Hugging Face model name}}
@@ -35,6 +36,9 @@ x-environment: &environment
   TOKENWAY_API_KEY:
   TOKENWAY_STORE:
   TOKENWAY_STORE_PASSWORD:
+  TOKENWAY_RECORD:
+  TOKENWAY_RECORD_BYTES:
+  TOKENWAY_RECORD_TTL:
   HF_TOKEN:
 
 services:

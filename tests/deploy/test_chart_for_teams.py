@@ -96,6 +96,17 @@ def test_one_gpu_pod_takes_keys_of_both_kinds_and_a_valkey_of_ones_own(config_in
     assert list(of_kind(objects, "Deployment")) == ["tokenway-gpu"]
 
 
+@pytest.mark.parametrize(
+    ("values", "component"), [(TEAM, "gateway"), ({"valkey": {"url": "valkey://db"}}, "gpu")]
+)
+def test_recording_is_turned_on_where_requests_arrive(config_in, values, component):
+    objects = render(**values, record={"mode": "all", "bytes": 5 << 30})
+    server = config_in(objects, component).server
+    assert (server.record, server.record_bytes, server.record_ttl) == ("all", 5 << 30, 604800)
+    assert json.dumps(list(objects.values())).count("--record=") == 1
+    assert "--record" not in json.dumps(list(render(**values, record={"mode": False}).values()))
+
+
 def test_an_existing_secret_can_hold_named_keys_alone():
     objects = render(**VARIANTS["gpu-with-keys"])
     assert not of_kind(objects, "Secret")
@@ -164,6 +175,9 @@ WEB = {"keys": [{"name": "web"}], "secret": {"keys": {"web": "sk"}}}
         ({"secret": {"existing": "mine", "existingHasApiKeys": False}}, "anyone would be served"),
         ({"valkey": {"url": "valkey://:pw@db"}}, "must not hold the password"),
         ({"valkey": {"url": "valkey://db", "enabled": True}}, "not both"),
+        ({"record": {"mode": "sessions"}}, "Recording needs valkey.enabled"),
+        ({"record": {"mode": True}}, "off, sessions or all"),
+        ({"record": "sessions"}, "Set record.mode"),
     ],
 )
 def test_wrong_values_are_refused_with_advice(values, advice):

@@ -62,6 +62,15 @@ def test_a_folder_gives_models_and_keys_and_valkey_gets_the_stores_password(tmp_
     assert valkey["image"] == yaml.safe_load((CHART / "values.yaml").read_text())["valkey"]["image"]
 
 
+@pytest.mark.parametrize("name", ["gpu", "gateway"])
+def test_recording_is_off_unless_a_variable_turns_it_on(name, monkeypatch):
+    given = {"TOKENWAY_MODEL": SMOL, "TOKENWAY_UPSTREAM": "http://vllm"}
+    assert config_of(services(**given)[name], monkeypatch).server.record == "off"
+    given |= {"TOKENWAY_RECORD": "all", "TOKENWAY_RECORD_BYTES": "2G", "TOKENWAY_RECORD_TTL": "60"}
+    server = config_of(services(**given)[name], monkeypatch).server
+    assert (server.record, server.record_bytes, server.record_ttl) == ("all", 2 << 30, 60)
+
+
 def test_it_asks_for_a_model_or_a_folder():
     result = attempt("docker-compose", *COMPOSE, environment={"TOKENWAY_MODEL": ""})
     assert result.returncode

@@ -84,6 +84,16 @@ gateway:
   affinity: {}
   tolerations: []
 
+# Records agents' tokens for training. It needs valkey.enabled or valkey.url.
+record:
+  # off, sessions (the requests under /sessions/ID/v1) or all.
+  mode: "off"
+  # The size of all sessions. Valkey holds them in memory, so size valkey.resources and
+  # valkey.storage to match.
+  bytes: 268435456
+  # Seconds for which a session is kept after its last call or change.
+  ttl: 604800
+
 # Where all pods keep quotas and usage. Without it, each pod counts alone, until it ends.
 valkey:
   # true runs one in this release.

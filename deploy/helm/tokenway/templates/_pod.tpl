@@ -18,6 +18,29 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end }}
 
+{{- define "tokenway.recordArgs" -}}
+{{- $record := .Values.record | default dict }}
+{{- if not (kindIs "map" $record) }}
+{{- fail "Set record.mode, as in --set record.mode=sessions." }}
+{{- end }}
+{{- /* YAML reads a bare off as false. */}}
+{{- $mode := $record.mode | default "off" | toString }}
+{{- if not (has $mode (list "off" "sessions" "all")) }}
+{{- fail "record.mode is off, sessions or all." }}
+{{- end }}
+{{- if ne $mode "off" }}
+{{- if not (include "tokenway.store" .) }}
+{{- fail "Recording needs valkey.enabled or valkey.url. Otherwise each pod has a part of a session, until it ends." }}
+{{- end }}
+- --record={{ $mode }}
+{{- range $name := list "bytes" "ttl" }}
+{{- with get $record $name }}
+- {{ printf "--record-%s=%s" $name (include "tokenway.text" .) | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* The next two take (list $ role component). */}}
 
 {{- define "tokenway.args" -}}
@@ -49,6 +72,7 @@ imagePullSecrets: {{ toJson . }}
 - --shutdown-timeout={{ int $values.timing.drain }}
 {{- else }}
 - --drain-timeout={{ int $values.timing.drain }}
+{{- include "tokenway.recordArgs" (first .) }}
 {{- include "tokenway.words" $values.args }}
 {{- end }}
 {{- if eq $role "gpu" }}
