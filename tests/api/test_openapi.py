@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
 from tests.support.gateway import NAME
+from tests.support.requests import user
+from tests.support.sessions import Episode
 
 POOLING = ["/v1/embeddings", "/v1/rerank"]
 POSTS = [
@@ -65,3 +67,42 @@ def test_schemathesis_finds_no_server_error(gateway, client, method, path, mode)
         assert response.status_code < 500, response.text
 
     check()
+
+
+def test_the_routes_that_generate_are_described_under_a_session_too(gateway):
+    client = gateway("qwen", record="sessions")
+    paths = client.http.get("/openapi.json").json()["paths"]
+    servers = {path: each.get("post", {}).get("servers") for path, each in paths.items()}
+    recorded = {path: each[1]["url"] for path, each in servers.items() if each}
+    assert len(recorded) == 4
+    for path, url in recorded.items():
+        said = {"/v1/completions": {"prompt": "Hi"}}.get(path, {"messages": [user("Hi")]})
+        client.ok(url.format(id="described") + path, **said, max_tokens=5)
+    assert client.http.get("/sessions/described").json()["call_count"] == 4
+
+
+@pytest.mark.parametrize("mode", GenerationMode)
+@pytest.mark.parametrize(
+    ("method", "path"),
+    [
+        ("GET", "/sessions"),
+        ("GET", "/sessions/{id}/trajectories"),
+        ("GET", "/sessions/{id}/calls/{index}"),
+        ("PATCH", "/sessions/{id}"),
+    ],
+)
+def test_schemathesis_finds_no_server_error_in_a_session(gateway, method, path, mode):
+    client = gateway("qwen", record="sessions")
+    episode = Episode(client).ask("One")
+    operation = schemathesis.openapi.from_url(f"{client.url}/openapi.json")[path][method]
+
+    @settings(max_examples=15)
+    @given(operation.as_strategy(generation_mode=mode))
+    def check(case):
+        if "{id}" in path:
+            case.path_parameters["id"] = episode.id
+        response = case.call(base_url=client.url)
+        assert response.status_code < 500, response.text
+
+    check()
+    assert episode.chains() == [[0]]

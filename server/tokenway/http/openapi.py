@@ -9,14 +9,23 @@ from pydantic.json_schema import models_json_schema
 
 _BODIES = "x-bodies"
 _SCHEMAS: dict[str, type[BaseModel]] = {}
+_SERVERS = [
+    {"url": "/"},
+    {
+        "url": "/sessions/{id}",
+        "description": "With --record, it is recorded in this session. The first use creates it.",
+        "variables": {"id": {"default": "run-1"}},
+    },
+]
 
 
-def takes(*schemas: type[BaseModel], streams: bool = False) -> dict[str, Any]:
+def takes(*schemas: type[BaseModel], generates: bool = False) -> dict[str, Any]:
     """A route's arguments, for a body that is one of the schemas."""
-    content: dict[str, Any] = {"text/event-stream": {}} if streams else {}
+    content: dict[str, Any] = {"text/event-stream": {}} if generates else {}
+    servers = {"servers": _SERVERS} if generates else {}
     _SCHEMAS.update({schema.__name__: schema for schema in schemas})
     return {
-        "openapi_extra": {_BODIES: [schema.__name__ for schema in schemas]},
+        "openapi_extra": {_BODIES: [schema.__name__ for schema in schemas], **servers},
         "responses": {
             200: {"content": content},
             "default": {"description": "An error, in the protocol's own shape."},

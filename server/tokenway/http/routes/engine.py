@@ -43,5 +43,5 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
         return generate
 
     for path, protocol in ENDPOINTS.items():
-        described = takes(protocol.schema, streams="generate" in protocol.purposes)
+        described = takes(protocol.schema, generates="generate" in protocol.purposes)
         app.post(path, summary=protocol.summary, **described)(handler(protocol))
