@@ -20,7 +20,8 @@ from tokenway.gateway.sessions.storage import Name, Storage
 from tokenway.gateway.store_access import StoreAccess
 from tokenway.pipeline.task import Task
 
-_ID = re.compile(r"[\w.:@=+~,-]{1,128}", re.ASCII)
+_ID = re.compile(r"(?!\.\.?\Z)[\w.:@=+~,-]{1,128}", re.ASCII)
+"""HTTP clients resolve a . or a .. in a path, so they could not ask for such a session."""
 
 
 class RecordingOff(NotFound):
@@ -34,7 +35,9 @@ class SessionFull(InvalidRequest):
 def check_id(id: str) -> None:
     if not _ID.fullmatch(id):
         raise InvalidRequest(
-            "A session's id has 1 to 128 ASCII letters, digits and characters of _.:@=+~,-.", "id"
+            "A session's id has 1 to 128 ASCII letters, digits and characters of _.:@=+~,- "
+            "and is neither . nor ..",
+            "id",
         )
 
 
