@@ -7,7 +7,6 @@ Prints Markdown, and fails if quotas with room left add 10% on a busy gateway.
 
 import argparse
 import asyncio
-import math
 import random
 import statistics
 import sys
@@ -20,7 +19,7 @@ import psutil
 
 from benchmarks.frontend_cost import SEED, TOOL, prose
 from benchmarks.process_stats import cpu_seconds
-from benchmarks.report import table
+from benchmarks.report import mean_ratio, table
 from tests.support import models
 from tests.support.gateway import Process, serve_config
 from tests.support.requests import THINK, user
@@ -88,13 +87,6 @@ def measure(plain: Process, stores: dict[str, Process], load: Load, rounds: int)
     return costs
 
 
-def ratio(costs: list[float], baseline: list[float]) -> list[float]:
-    """The geometric mean of the rounds' ratios, and the ends of its 95% confidence interval."""
-    logs = [math.log(a / b) for a, b in zip(costs, baseline, strict=True)]
-    mean, margin = statistics.mean(logs), 2 * statistics.stdev(logs) / math.sqrt(len(logs))
-    return [math.exp(value) for value in (mean, mean - margin, mean + margin)]
-
-
 def start(running: ExitStack, rounds: int) -> tuple[Process, dict[str, Process]]:
     """A gateway without keys, and one with keys on each store."""
     script, folder = Script(logged=False), models.scratch()
@@ -122,7 +114,7 @@ def main() -> None:
             costs = measure(plain, stores, load, rounds if load is BUSY else max(2, rounds // 3))
             for store in stores:
                 limited = costs[store, "limited"]
-                ratios = [ratio(limited, costs[base]) for base in ((store, "free"), "plain")]
+                ratios = [mean_ratio(limited, costs[base]) for base in ((store, "free"), "plain")]
                 cells = [f"{mean:.2f} ({low:.2f} to {high:.2f})" for mean, low, high in ratios]
                 rows.append([load.name, store, f"{statistics.median(limited) * 1e3:.2f}", *cells])
                 is_met &= load is not BUSY or ratios[0][0] < MOST_RATIO

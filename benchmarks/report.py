@@ -1,5 +1,7 @@
 """The measured costs as tables and a chart."""
 
+import math
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -18,6 +20,13 @@ ROWS = {
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [head, ["---"] * len(head), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def mean_ratio(costs: list[float], baseline: list[float]) -> list[float]:
+    """The geometric mean of the rounds' ratios, and the ends of its 95% confidence interval."""
+    logs = [math.log(a / b) for a, b in zip(costs, baseline, strict=True)]
+    mean, margin = statistics.mean(logs), 2 * statistics.stdev(logs) / math.sqrt(len(logs))
+    return [math.exp(value) for value in (mean, mean - margin, mean + margin)]
 
 
 def ratio(costs: dict, name: str, row: str) -> float:
