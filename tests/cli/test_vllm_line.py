@@ -258,7 +258,7 @@ def test_transformers_takes_what_it_has_and_logs_what_tunes_vllm(caplog):
         options = transformers_options(
             f"--device cpu {' '.join(unneeded)} --dtype=half --max_num_seq 3"
         )
-    assert options == ("cpu", "float16", 3)
+    assert options == ("cpu", "float16", 3, {})
     assert [line.split()[0] for line in caplog.messages] == [f.split()[0] for f in unneeded]
 
 
