@@ -335,7 +335,7 @@ def test_constraints_reach_the_engine_as_they_do_from_chat(gateway, ours, chats)
     client.chat(**{"tools": [WEATHER], **chats})
     *_, request, expected = client.engine.requests
     assert expected.grammar is not None
-    assert (request.grammar, request.prompt) == (expected.grammar, expected.prompt)
+    assert (repr(request.grammar), request.prompt) == (repr(expected.grammar), expected.prompt)
 
 
 def test_no_call_is_made_when_the_choice_is_none(gateway):

@@ -282,7 +282,7 @@ def test_constraints_reach_the_engine_as_they_do_from_chat(gateway, ours, chats)
     client.chat(**{"tools": [WEATHER], **chats})
     *_, request, expected = client.engine.requests
     assert expected.grammar is not None
-    assert (request.grammar, request.prompt) == (expected.grammar, expected.prompt)
+    assert (repr(request.grammar), request.prompt) == (repr(expected.grammar), expected.prompt)
 
 
 def test_a_choice_can_name_a_tool_in_a_namespace(gateway):

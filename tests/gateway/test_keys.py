@@ -67,18 +67,18 @@ def test_what_stands_in_the_file_for_a_key_is_not_one(team, key):
 
 
 @pytest.mark.parametrize(
-    ("allowed", "seen"),
+    ("fields", "seen"),
     [
-        (None, [NAME, "other", "private", "its-alias", "embed", "tuned"]),
-        (["other", "embed"], ["other", "embed"]),
-        (["its-alias"], ["private", "its-alias"]),
-        (["t*"], [NAME, "tuned"]),
-        (["tuned"], ["tuned"]),
-        ([], []),
+        ({}, [NAME, "other", "private", "its-alias", "embed", "tuned"]),
+        ({"models": ["other", "embed"]}, ["other", "embed"]),
+        ({"models": ["its-alias"]}, ["private", "its-alias"]),
+        ({"models": ["t*"]}, [NAME, "tuned"]),
+        ({"models": ["tuned"]}, ["tuned"]),
+        ({"models": []}, []),
     ],
 )
-def test_a_key_sees_only_its_own_models(team, allowed, seen):
-    client = team.add_key(new_key(models=allowed))
+def test_a_key_sees_only_its_own_models(team, fields, seen):
+    client = team.add_key(new_key(**fields))
     assert listed(client) == seen
     for name in listed(team.admin):
         status = 200 if name in seen else 404
