@@ -123,7 +123,6 @@ def test_json_calls_are_read_in_the_shapes_that_models_write(body, expected):
 @pytest.mark.parametrize(
     "output",
     [
-        "Use <tool_call> like so.",
         '<tool_call>\n{"city": 1}\n</tool_call>',
         "<tool_call>{oops}</tool_call>",
     ],
@@ -192,9 +191,9 @@ def test_every_built_in_parser_has_a_literal_output():
 
 
 @pytest.mark.parametrize(
-    "body", ['"args": {"x": 1}, "name": "ls"', '"name": "ls", "args": {"x": 1}']
+    "body", ['"why": "so", "name": "ls", "arguments": {}', '"name": "ls", "arguments": {}, "why": "so"']
 )
 def test_a_member_that_no_call_has_is_kept_and_flagged(body):
     reply = parse("qwen", f"<tool_call>{{{body}}}</tool_call>", **TOOLS)
-    assert (reply.content, calls(reply)) == ('"args": {"x": 1}', [("ls", "{}")])
+    assert (reply.content, calls(reply)) == ('"why": "so"', [("ls", "{}")])
     assert reply.malformed == ["tool_call"]

@@ -10,6 +10,7 @@ from tokenway.parsers.scanner import Malformed, Reading, Scanner
 _BETWEEN_TAGS = re.compile(r"\s*\n\s*|(?<=[>})])\s*(?=<)|(?<=\])\s*(?=\[)")
 _NAME_PREFIX = re.compile(r"(?<=>)[\w.:]+(?=\{name\})")
 _NOT_IN_NAMES = ("{", "[", "(", "<", '"')
+_MARKUP = re.compile(r'[<>{}"]')
 _OPTIONAL = ("{id}", "{index}", "{type}")
 _FREE = {"{id}": Pattern("[A-Za-z0-9_-]{1,40}"), "{index}": Pattern("[0-9]{1,4}")}
 
@@ -17,6 +18,11 @@ _FREE = {"{id}": Pattern("[A-Za-z0-9_-]{1,40}"), "{index}": Pattern("[0-9]{1,4}"
 def tags(text: str) -> list[str]:
     """The parts of a text between which a model may put any whitespace."""
     return [tag for tag in _BETWEEN_TAGS.split(text.strip()) if tag]
+
+
+def is_free_of_markup(text: str) -> bool:
+    """False for a placeholder's text that ran on, because the tag after it was missing."""
+    return text.strip().isprintable() and not _MARKUP.search(text)
 
 
 def leading_space(text: str) -> str:
@@ -79,6 +85,8 @@ class Markup:
                 text, end = yield from self._name(scanner, ends, names)
             else:
                 text, end = yield from scanner.read_name(*ends)
+                if step in _OPTIONAL and not is_free_of_markup(text):
+                    raise Malformed
             scanner.rewind(-1)
             found.setdefault(step, text)
             place = ends[end]

@@ -53,13 +53,14 @@ def read_tool_name(parser: JsonToolParser) -> Reading[str]:
 
 
 def read_drifted(
-    parser: JsonToolParser, own: Shape, *, is_opened: bool, is_alone: bool
+    parser: JsonToolParser, own: Shape, *, is_opened: bool, is_alone: bool, is_quoted: bool
 ) -> Reading[None]:
     """Raises `Malformed` unless each call is whole, and has all that its tool requires.
 
     With no markup at all, calls count only if the answer `is_alone`, with no text before them.
+    A fence after calls that `is_quoted` ends their code block, and so shows them to be examples.
     """
-    fences = _FENCES * is_opened
+    fences = _FENCES * (is_opened and not is_quoted)
     is_marked = is_opened
     while True:
         if (yield from parser.optional(read_wrapper(parser))):
@@ -68,7 +69,8 @@ def read_drifted(
             break
     while True:
         has_head = yield from _read_call(parser, own, is_marked=is_marked)
-        is_closed = yield from skip_closers(parser, *")]}", *fences, *_FENCES[-1:] * is_marked)
+        last_fence = _FENCES[-1:] * (is_marked and not is_quoted)
+        is_closed = yield from skip_closers(parser, *")]}", *fences, *last_fence)
         parser.out.flag("tool_call")
         parser.end_call()
         if parser.call.is_broken or not parser.call.has_required:
@@ -120,6 +122,8 @@ def _read_bare_head(parser: JsonToolParser, *, is_marked: bool) -> Reading[str]:
             pass
         yield from parser.optional(_read_separator(parser))
         yield from parser.skip(*_FENCES)
+        if (yield from parser.is_at_end()) and not parser.cut_off:
+            return name
     # A name alone may be an answer.
     if (yield from parser.peek()) not in "({" and not (is_marked and (yield from _has_tag(parser))):
         raise Malformed

@@ -46,6 +46,8 @@ class CallSearch(JsonToolParser):
             for opener in [shape.opener] if shape.opener else shape.named_openers(self.tools):
                 self.by_opener.setdefault(opener, []).append(shape)
         self._prose = Prose()
+        self._is_quoted = False
+        """Whether what is being read stands in a sentence or a code block."""
         self._long_failures = 0
         self._whole_to = 0
         """The position after the last block of calls that was read to its end."""
@@ -72,7 +74,7 @@ class CallSearch(JsonToolParser):
             self.unclaimed.clear()
             marker = yield from self.until(*markers, into=self.content, consume=False)
             is_own = marker.lstrip() in self.by_opener
-            is_quoted = self._prose.is_quoting(leading_space(marker))
+            is_quoted = self._is_quoted = self._prose.is_quoting(leading_space(marker))
             if is_own and not is_quoted:
                 yield from self.accept(marker)
                 yield from self.attempt(self.block(marker.lstrip()))
@@ -95,8 +97,7 @@ class CallSearch(JsonToolParser):
 
     def _drifted(self, *, is_opened: bool) -> Reading[None]:
         self.starts, self.closers = self.all_starts, self.all_closers
-        is_alone = self._prose.is_blank
-        return read_drifted(self, self.shapes[0], is_opened=is_opened, is_alone=is_alone)
+        return read_drifted(self, self.shapes[0], is_opened=is_opened, is_alone=self._prose.is_blank, is_quoted=self._is_quoted)
 
     def _last_calls(self) -> Reading[None]:
         """Reads calls up to the end of the output."""
@@ -127,7 +128,7 @@ class CallSearch(JsonToolParser):
     def _new_trial(self) -> Self:
         trial = type(self)(self.out.blank(), list(self.tools.values()))
         trial.is_trial, trial.recipient = True, self.recipient
-        trial._prose.is_blank = self._prose.is_blank
+        trial._prose.is_blank, trial._is_quoted = self._prose.is_blank, self._is_quoted
         return trial
 
     def _passes(

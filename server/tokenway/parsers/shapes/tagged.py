@@ -11,10 +11,11 @@ from tokenway.core.conversation import Json
 from tokenway.core.grammar import Grammar, JsonValue, one_of, series
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.declarations import CallFormat, TypeName
+from tokenway.parsers.drift.garbled_key import GarbledKey
 from tokenway.parsers.drift.tags import read_argument_tag, read_closer, read_tag
 from tokenway.parsers.drift.value_end import ValueMarkup, ValueText
 from tokenway.parsers.json_calls import JsonToolParser
-from tokenway.parsers.markup import Markup, fill, tags, trailing_space
+from tokenway.parsers.markup import Markup, fill, is_free_of_markup, tags, trailing_space
 from tokenway.parsers.places import Place
 from tokenway.parsers.scanner import Malformed, Reading
 from tokenway.parsers.shapes.base import Shape
@@ -34,6 +35,7 @@ class Tagged(Shape):
         before, after = form.call.split("{arguments}")
         super().__init__(form, before, after, (self.start,))
         self._between = tags(form.argument_separator)
+        self._garbled = GarbledKey(form)
         self.end = self.closing.partition("{key}")[0].rstrip()
         self.ends_by_key = "{key}" in self.closing and len(self.end.strip()) <= len("</")
         """Whether it takes the key to tell a closing tag from text."""
@@ -59,21 +61,39 @@ class Tagged(Shape):
             if found := (yield from parser.optional(read_argument_tag(parser))):
                 yield from self._read_foreign_argument(parser, *found)
                 return True
+            if (yield from parser.ahead(self._garbled.read(parser))):
+                yield from self._read_garbled_argument(parser)
+                return True
             if (yield from parser.ahead(read_closer(parser))) or (yield from parser.is_at_end()):
                 parser.slip("tool_call")
                 return False
         marker = yield from parser.skip_to(*markers)
         if marker == self.start:
-            key, label = yield from self.read_key(parser)
-            parser.call.start(key)
-            parser.unclaimed.clear()
-            yield from self.read_value(parser, key, label, parser.call.place.member(key))
+            start = len(parser.unclaimed) - 1
+            try:
+                key, label = yield from self.read_key(parser)
+            except Malformed:
+                parser.rewind(start)
+                yield from self._read_garbled_argument(parser)
+            else:
+                yield from self._read_keyed_value(parser, key, label)
         elif marker not in self._between:
             parser.rewind(-1)
             if marker != self.tail.first_tags[0]:
                 parser.slip("tool_call")
             return False
         return True
+
+    def _read_keyed_value(self, parser: JsonToolParser, key: str, label: str | None) -> Reading[None]:
+        parser.call.start(key)
+        parser.unclaimed.clear()
+        yield from self.read_value(parser, key, label, parser.call.place.member(key))
+
+    def _read_garbled_argument(self, parser: JsonToolParser) -> Reading[None]:
+        key = yield from self._garbled.read(parser)
+        yield from self._garbled.read_rest(parser)
+        parser.slip("tool_call")
+        yield from self._read_keyed_value(parser, key, None)
 
     def _read_foreign_argument(self, parser: JsonToolParser, key: str, end: str) -> Reading[None]:
         parser.slip("tool_call")
@@ -87,7 +107,12 @@ class Tagged(Shape):
     def read_key(self, parser: JsonToolParser) -> Reading[tuple[str, str | None]]:
         """The key, and what stands for its type, from after the first tag."""
         found = yield from self.key_markup.read(parser, after=self.start)
-        return self.unescaped(parser, found["{key}"]), found.get("{type}")
+        key = self.unescaped(parser, written := found["{key}"])
+        is_closing_tag = (self.start + key).startswith(self.end.strip())
+        is_garbled = is_closing_tag or not is_free_of_markup(written)
+        if is_garbled and parser.out.may_drift and key not in parser.call.declared:
+            raise Malformed
+        return key, found.get("{type}")
 
     def read_next_key(self, parser: JsonToolParser) -> Reading[str]:
         yield from parser.skip(*self._between)
@@ -96,6 +121,10 @@ class Tagged(Shape):
         ) != self.start:
             raise Malformed
         return (yield from self.read_key(parser))[0]
+
+    def _read_any_next_key(self, parser: JsonToolParser) -> Reading[str]:
+        key = yield from parser.optional(self.read_next_key(parser))
+        return (yield from self._garbled.read(parser)) if key is None else key
 
     def unescaped(self, parser: JsonToolParser, key: str) -> str:
         key = parser.out.vocabulary.from_symbols(key).strip()
@@ -124,9 +153,13 @@ class Tagged(Shape):
             parser.out.flag("tool_call")
         opening, _, closing = form.string.partition("{value}")
         if opening and (yield from parser.accept(opening)):
-            yield from self._read_until(parser, types or ("string",), closing + self.end)
+            without_end = (self.start, *parser.closers) * parser.out.may_drift
+            ends = (closing + tag for tag in (self.end, *without_end))
+            end = yield from self._read_until(parser, types or ("string",), *ends)
             yield from parser.expect(closing)
-            return True
+            if not (is_closed := end == closing + self.end):
+                parser.slip("tool_call")
+            return is_closed
         end = self.closing.replace("{key}", key).rstrip() if self.ends_by_key else self.end
         markup = self._markup(parser, key, end, is_laid_out=is_laid_out)
         return (yield from self._read_text(parser, markup, types))
@@ -135,7 +168,7 @@ class Tagged(Shape):
         self, parser: JsonToolParser, key: str, end: str, *, is_laid_out: bool
     ) -> ValueMarkup:
         is_unmistakable = "{key}" in self.closing or parser.is_control(end)
-        next_key = partial(self.read_next_key, parser)
+        next_key = partial(self._read_any_next_key, parser)
         has_siblings = self.form.shape == "nested-tags" and parser.is_control(self.start)
         return ValueMarkup(
             key, end, is_unmistakable, is_laid_out, self.start, next_key, has_siblings
