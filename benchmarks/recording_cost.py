@@ -144,7 +144,8 @@ def sqlite_bytes(path: Path) -> int:
 
 
 def valkey_bytes(valkey: ValkeyServer) -> int:
-    return sum(valkey.client.memory_usage(key, samples=0) or 0 for key in valkey.client.keys())
+    client = valkey.client
+    return sum(client.memory_usage(key, samples=0) or 0 for key in client.scan_iter())
 
 
 def growth(agent: Agent, store_bytes: Callable[[], int]) -> Iterator[tuple[int, int, int]]:

@@ -70,8 +70,8 @@ def test_each_kind_of_token_has_its_own_look(gateway, visit):
     looks = tab.shown(".token-text .token").first.evaluate(
         """(token, kinds) => kinds.map((kind) => {
           token.className = `token ${kind}`;
-          const style = getComputedStyle(token);
-          return [style.background, style.outline, style.textDecorationLine, style.boxShadow].join();
+          const { background, outline, textDecorationLine, boxShadow } = getComputedStyle(token);
+          return [background, outline, textDecorationLine, boxShadow].join();
         })""",
         ["", "control", "typed", "replayed", "cached", "sampled", "forced", "diverged"],
     )

@@ -26,7 +26,9 @@ class TrainingFile(ABC):
 def _types_of(value: Any) -> Hashable:
     if isinstance(value, dict):
         return frozenset((name, _types_of(item)) for name, item in value.items())
-    return ("list", frozenset(map(_types_of, value))) if isinstance(value, list) else type(value)
+    if isinstance(value, list):
+        return "list", frozenset(map(_types_of, value))
+    return type(value).__name__
 
 
 class JsonLines(TrainingFile):
