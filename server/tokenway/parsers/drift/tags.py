@@ -23,7 +23,8 @@ _LIKENESS = 0.75
 
 def _letters(text: str, vocabulary: Vocabulary) -> str:
     """Without a control token that all of a format's tags share, as long as a word is left."""
-    words = vocabulary.control_pattern.sub("", text).lower()
+    # One that ends in a letter may be the first half of a word.
+    words = vocabulary.control_pattern.sub(lambda one: one[0] * one[0][-1].isalpha(), text).lower()
     return re.sub(r"[^a-z]", "", words) or re.sub(r"[^a-z]", "", text.lower())
 
 

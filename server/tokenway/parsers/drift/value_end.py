@@ -77,6 +77,10 @@ class ValueText:
         if (key := (yield from self._key_ahead())) is not None:
             return (is_in_place and not self._inner_arguments) or self._is_next_argument(key)
         is_quoted = self._quotes_a_call and self._inner_arguments > 0
+        # An argument whose tag cannot be read must break the call, and not vanish into this value.
+        awaited = sorted(markup.start + key for key in parser.call.declared - parser.call.keys)
+        if is_in_place and not is_quoted and (yield from parser.look(*awaited)):
+            return True
         match (yield from parser.ahead(self._after_closers())):
             case "end":
                 return True

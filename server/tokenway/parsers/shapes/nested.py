@@ -11,7 +11,7 @@ from tokenway.core.grammar import Grammar, one_of, series
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.literals import DEEPEST
-from tokenway.parsers.markup import fill
+from tokenway.parsers.markup import fill, is_free_of_markup
 from tokenway.parsers.places import Place
 from tokenway.parsers.scanner import Malformed, Reading
 from tokenway.parsers.shapes.tagged import Tagged
@@ -53,6 +53,10 @@ class NestedTags(Tagged):
             parser.slip("tool_call")
             if is_the_calls or closed in parents:
                 parser.rewind()
+            elif closed and not is_free_of_markup(closed):
+                # The tag lacks its last mark, so the next one was read as part of it.
+                parser.rewind()
+                yield from parser.skip(self.end + key)
         parser.unclaimed.clear()
 
     def _read_children(

@@ -17,7 +17,7 @@ from tokenway.parsers.drift.value_end import ValueMarkup, ValueText
 from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.markup import Markup, fill, is_free_of_markup, tags, trailing_space
 from tokenway.parsers.places import Place
-from tokenway.parsers.scanner import Malformed, Reading
+from tokenway.parsers.scanner import Ended, Malformed, Reading
 from tokenway.parsers.shapes.base import Shape
 from tokenway.parsers.value_grammars import FREE_KEY, LiteralValues, Schemas, scalar
 from tokenway.parsers.values import read_bare
@@ -72,7 +72,9 @@ class Tagged(Shape):
             start = len(parser.unclaimed) - 1
             try:
                 key, label = yield from self.read_key(parser)
-            except Malformed:
+            except (Malformed, Ended):
+                if parser.cut_off:
+                    raise
                 parser.rewind(start)
                 yield from self._read_garbled_argument(parser)
             else:
@@ -84,7 +86,9 @@ class Tagged(Shape):
             return False
         return True
 
-    def _read_keyed_value(self, parser: JsonToolParser, key: str, label: str | None) -> Reading[None]:
+    def _read_keyed_value(
+        self, parser: JsonToolParser, key: str, label: str | None
+    ) -> Reading[None]:
         parser.call.start(key)
         parser.unclaimed.clear()
         yield from self.read_value(parser, key, label, parser.call.place.member(key))
