@@ -138,6 +138,14 @@ def test_no_damage_delivers_a_call_without_an_argument_that_it_had(name):
 
 
 @every_format
+@pytest.mark.parametrize("value", ["a</", "a</b", "a<", "a</param", "<b>a</b>"])
+def test_a_value_may_end_in_what_looks_like_a_tag(name, value):
+    reply = reply_to(name, SAMPLES[name].output.replace("Bern", value))
+    assert whole_calls(reply) == [("book", BOOK[1] | {"to": value}), CALLS[1]]
+    assert not reply.malformed
+
+
+@every_format
 def test_flat_arguments_move_into_the_object_that_declares_them(name):
     trip = TOOLS[0]["function"]["parameters"]
     reply = reply_to(name, SAMPLES[name].output, [tool("book", trip=trip), TOOLS[1]])

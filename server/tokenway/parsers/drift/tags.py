@@ -53,7 +53,8 @@ def read_tag(parser: JsonToolParser) -> Reading[str]:
         return opening
     ends.append("]" if first == "[" else ">")
     rest, end = yield from parser.read_name(*ends, *"\n{(")
-    if end not in ends or parser.is_control(first + rest + end * (len(end) == 1)):
+    has_next_tag = "<" in rest[1:]
+    if end not in ends or has_next_tag or parser.is_control(first + rest + end * (len(end) == 1)):
         raise Malformed
     return opening + vocabulary.from_symbols(rest) + end
 
