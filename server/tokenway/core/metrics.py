@@ -2,6 +2,7 @@
 
 import math
 import os
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 
@@ -94,6 +95,35 @@ def start_series(model: str) -> None:
         counter.labels(model, "")
     for metric in (FIRST_TOKEN, INTER_TOKEN, FAILOVERS):
         metric.labels(model)
+
+
+def observe_all(histogram: Histogram, values: Iterable[float]) -> None:
+    """As `observe` for each, which searches the buckets and takes two locks every time."""
+    ordered, counted = sorted(values), 0
+    histogram._sum.inc(sum(ordered))
+    for bound, bucket in zip(histogram._upper_bounds, histogram._buckets, strict=True):
+        if (below := bisect_right(ordered, bound)) > counted:
+            bucket.inc(below - counted)
+            counted = below
+
+
+class Tally:
+    """Stands in for a counter or a histogram, which gets the values at `flush`."""
+
+    def __init__(self, series: Counter | Histogram) -> None:
+        self._series = series
+        self._values: list[float] = []
+        self.observe = self._values.append
+
+    def inc(self, amount: float = 1) -> None:
+        self._values.append(amount)
+
+    def flush(self) -> None:
+        if self._values and isinstance(self._series, Histogram):
+            observe_all(self._series, self._values)
+        elif self._values and isinstance(self._series, Counter):
+            self._series.inc(sum(self._values))
+        self._values.clear()
 
 
 def forget(gauge: Gauge, *labels: str) -> None:

@@ -1,8 +1,8 @@
 """What every engine is."""
 
 import secrets
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -97,8 +97,26 @@ class Step:
     prompt_ids: Ids | None = None
     """Those that the model got, from an engine that has expanded images and can tell."""
 
+    def extend(self, later: "Step") -> None:
+        """For the steps of the built-in engines, whose sequences can be added."""
+        self.token_ids += later.token_ids  # type: ignore[operator]
+        if later.logprobs:
+            self.logprobs = self.logprobs + later.logprobs if self.logprobs else later.logprobs  # type: ignore[operator]
+        self.finish = later.finish
+        self.cached_tokens = later.cached_tokens or self.cached_tokens
+        self.prompt_tokens = later.prompt_tokens or self.prompt_tokens
+        if later.prompt_logprobs is not None:
+            self.prompt_logprobs = later.prompt_logprobs
 
-class Engine(ABC):
+
+Pending = Callable[[], Awaitable[None]] | None
+"""What a receiver could not do at once. It is to be run and awaited before it gets more."""
+Receiver = Callable[[Step], Pending]
+
+
+class Engine:
+    """It has to have `generate`, or else its own `push`."""
+
     takes_images = False
     takes_adapters = False
     """Whether it loads those of `--lora-modules`."""
@@ -111,13 +129,13 @@ class Engine(ABC):
         self.model = model
         self.context_length = settings.max_model_len or model.context_length
 
-    async def start(self) -> None:  # noqa: B027
+    async def start(self) -> None:
         """Loads the weights, or finds the replicas."""
 
-    async def wait_until_known(self) -> None:  # noqa: B027
+    async def wait_until_known(self) -> None:
         """Returns when `problem` can be trusted, where `start` does not wait that long."""
 
-    async def close(self) -> None:  # noqa: B027
+    async def close(self) -> None:
         """Releases what `start` took. It is also called after a `start` that raised."""
 
     @property
@@ -134,13 +152,24 @@ class Engine(ABC):
         """False if only a restart can help. The server exits when that holds for all engines."""
         return self.problem() is None
 
-    @abstractmethod
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         """Ends with a step that has `finish`, or raises. Closing it aborts the generation."""
+        raise NotImplementedError
+
+    async def push(self, request: EngineRequest, receive: Receiver) -> None:
+        """Hands over the steps. If it is cancelled or `receive` raises, the generation aborts."""
+        await push_all(self.generate(request), receive)
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
         """One vector for each input, if the model's purpose is to embed or to rank."""
         raise Unavailable("This engine can neither embed nor rank.")
+
+
+async def push_all(steps: AsyncGenerator[Step, None], receive: Receiver) -> None:
+    async with aclosing(steps):
+        async for step in steps:
+            if pending := receive(step):
+                await pending()
 
 
 class NoEngine(Engine):

@@ -35,9 +35,7 @@ class _Timings:
         metrics.FIRST_TOKEN.labels(self._model).observe(at - self._arrival)
 
     def between_tokens(self, gaps: Sequence[float]) -> None:
-        observe = metrics.INTER_TOKEN.labels(self._model).observe
-        for gap in gaps:
-            observe(gap)
+        metrics.observe_all(metrics.INTER_TOKEN.labels(self._model), gaps)
 
 
 async def load_attachments(request: Prepared) -> None:

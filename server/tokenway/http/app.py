@@ -53,7 +53,7 @@ def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequest
         lifespan=lifespan,
         openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
     )
-    engine.add_routes(app, gateway, settings)
+    bare_routes = engine.add_routes(app, gateway, settings)
     tokenizer.add_routes(app, gateway, settings)
     responses.add_routes(app, gateway, settings)
     sessions.add_routes(app, gateway, settings)
@@ -62,7 +62,7 @@ def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequest
     usage.add_routes(app, gateway)
     app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(RequestMiddleware, settings, gateway, active, tracing)
+    app.add_middleware(RequestMiddleware, settings, gateway, active, tracing, bare_routes)
     if settings.cors_origin:  # Outermost, since a preflight carries no key.
         app.add_middleware(
             CORSMiddleware,

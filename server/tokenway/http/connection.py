@@ -1,6 +1,7 @@
-"""Limits on a connection, where no route can see: unfinished headers, and unread replies."""
+"""A client's connection: the limits that no route can see, and a way for streams around ASGI."""
 
 import asyncio
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -12,6 +13,8 @@ from tokenway.core.errors import HeadersTooLarge, InvalidRequest, RequestTimeout
 from tokenway.protocols.endpoints import error_body
 from tokenway.protocols.long_json import dumps
 
+CONNECTION = "tokenway.connection"
+"""Its key in a request's scope."""
 _LINGER_SECONDS = 1
 """Closing while the client still sends would reset the connection before it reads the error."""
 
@@ -48,7 +51,21 @@ class LimitedConnection(HttpToolsProtocol):
         """Bytes since the last whole head or piece of body. The parser keeps them all."""
         self._has_partial_head = False
         self._is_refused = False
+        self._on_lost: Callable[[], None] | None = None
         self.url = b""
+
+    def watch(self, on_lost: Callable[[], None] | None) -> None:
+        """Says what to call if the client leaves."""
+        self._on_lost = on_lost
+        if on_lost and self.transport.is_closing():
+            on_lost()
+        elif on_lost:
+            self.flow.resume_reading()  # A large body may have paused it.
+
+    def write_chunk(self, data: bytes) -> None:
+        """More of a response that has started without a length."""
+        if not self.transport.is_closing():
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -58,6 +75,8 @@ class LimitedConnection(HttpToolsProtocol):
         self._stop_awaiting_head()
         self._stop_watching_reader()
         super().connection_lost(exc)
+        if self._on_lost:
+            self._on_lost()
 
     def data_received(self, data: bytes) -> None:
         if self._is_refused:
@@ -84,6 +103,7 @@ class LimitedConnection(HttpToolsProtocol):
             raise ValueError("the head is too large")  # Nothing else stops the parser.
         self._unparsed, self._has_partial_head = 0, False
         self._stop_awaiting_head()
+        self.scope[CONNECTION] = self  # type: ignore[literal-required]
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:

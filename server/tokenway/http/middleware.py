@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from starlette.requests import ClientDisconnect
@@ -42,8 +42,11 @@ class RequestMiddleware:
         gateway: Gateway,
         active: ActiveRequests,
         tracing: Tracing | None,
+        bare_routes: Mapping[str, ASGIApp],
     ) -> None:
+        """A POST to one of the `bare_routes` goes straight there, and not through `app`."""
         self._app = app
+        self._bare_routes = bare_routes
         self._settings = settings
         self._gateway = gateway
         self._active = active
@@ -91,7 +94,7 @@ class RequestMiddleware:
             async with state.limit:
                 states.add(state)
                 metrics.IN_FLIGHT.inc()
-                await self._app(scope, receive, state.send)
+                await self._bare_routes.get(scope["path"], self._app)(scope, receive, state.send)
         except TimeoutError as error:
             raise state.cause or error from None
         finally:

@@ -35,13 +35,12 @@ class RequestState:
         """For the log line."""
         self.replicas: Sequence[str] = ()
         """Those that it has been sent to so far, in order."""
-        self.direct_send = send
-        """For a stream's frames, which need none of the layers in between."""
         self.stream_failure: Callable[[TokenwayError], bytes] | None = None
         """Once a stream is open, an error has to be one of its events."""
         self.cause: Exception | None = None
         self.is_over = False
         self.limit = asyncio.timeout(None)
+        self._send = send
         self._bodies = bodies
         self._held = 0
 
@@ -65,7 +64,7 @@ class RequestState:
                 *message["headers"],
                 *((n.encode(), v.encode()) for n, v in own.items()),
             ]
-        await self.direct_send(message)
+        await self._send(message)
 
     def interrupt(self, cause: Exception) -> None:
         """Cancels the work, wherever it is, as if it had raised `cause`."""

@@ -6,8 +6,7 @@ budget, or after losing a replica, the next request simply starts where the last
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, MutableSequence, Sequence
-from contextlib import aclosing
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -16,7 +15,7 @@ from tokenway.core.events import Event, Finish
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import Logprob, PackedLogprobs
 from tokenway.core.spans import Span, spans_of
-from tokenway.engines.base import Engine, EngineRequest, Step
+from tokenway.engines.base import Engine, EngineRequest, Pending, Step
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import Constraint
 from tokenway.pipeline.task import Task
@@ -40,6 +39,13 @@ class Delta:
     logprobs: list[Logprob] | PackedLogprobs
     finish: Finish | None = None
     prompt_logprobs: Sequence[Logprob] | None = None
+
+
+Deliver = Callable[[Delta], Pending]
+
+
+class _RequestOver(Exception):
+    """Ends an engine request: the choice has finished, or goes on with another."""
 
 
 class Timings(Protocol):
@@ -69,6 +75,10 @@ class Generation:
         self._task = task
         self._constraint = constraint
         self._timings = timings
+        self._deliver: Deliver
+        self._length_before = 0
+        """Of the output, when the running request was made."""
+        self._is_first_try = True
         self._last_step = 0.0
         self.has_started = False
         self.finish: Finish | None = None
@@ -91,36 +101,30 @@ class Generation:
         """Where the output so far holds ids that the gateway wrote, and the model did not."""
         return spans_of(self._forced)
 
-    async def run(self) -> AsyncGenerator[Delta, None]:
+    async def run(self, deliver: Deliver) -> None:
+        """Cancelling it aborts the generation, and so does whatever `deliver` raises."""
+        self._deliver = deliver
         if self._is_over_budget():
             self._close_thought()
         idle_tries = room_tries = 0
-        while not self._delta.finish:
+        while not self.finish:
             request = self._next_request()
-            is_first, scores_prompt = not self.reader.token_ids, not self.has_started
-            forced_before, length_before = len(self._forced), len(self.reader.token_ids)
+            self._length_before, self._is_first_try = (
+                len(self.reader.token_ids),
+                not self.has_started,
+            )
             try:
-                async with aclosing(self._engine.generate(request)) as steps:
-                    async for step in steps:
-                        if is_first and (step.prompt_tokens or step.prompt_logprobs is not None):
-                            self._note_prompt(step)
-                        elif scores_prompt and step.prompt_logprobs is not None:
-                            self._delta.prompt_logprobs = step.prompt_logprobs
-                        self._read(step)
-                        if self._delta.finish or len(self._forced) > forced_before:
-                            break
-                        if self._thinks_freely and not self.reader.parser.thinking:
-                            break
-                        yield self._take()
-                    else:
-                        raise GenerationFailed("The engine ended a generation without a reason.")
+                await self._engine.push(request, self._receive)
+                raise GenerationFailed("The engine ended a generation without a reason.")
+            except _RequestOver:
+                pass
             except Overloaded:
                 if not self.has_started or (room_tries := room_tries + 1) > _ROOM_TRIES:
                     raise
                 await asyncio.sleep(_ROOM_SECONDS)
             except Interrupted as error:
                 self._lost.append(error.replica)
-                is_untouched = len(self.reader.token_ids) == length_before
+                is_untouched = len(self.reader.token_ids) == self._length_before
                 if self._constraint and not (is_untouched or self.reader.parser.thinking):
                     raise error.outcome(
                         f"{error.message} A constrained answer cannot be continued elsewhere."
@@ -129,7 +133,8 @@ class Generation:
                     raise error.outcome(error.message) from error
                 if self._tokens_left() == 0:
                     self._finish(cut_off=True)
-        yield self._take()
+        if pending := deliver(self._take()):
+            await pending()
 
     def _tokens_left(self) -> int | None:
         limit = self._first_request.sampling.max_tokens
@@ -171,12 +176,9 @@ class Generation:
             sampling=sampling,
         )
 
-    def _note_prompt(self, step: Step) -> None:
-        self.prompt_ids = step.prompt_ids or self.prompt_ids
-        self.prompt_tokens = step.prompt_tokens or self.prompt_tokens
-        self._delta.prompt_logprobs = step.prompt_logprobs or self._delta.prompt_logprobs
-
-    def _read(self, step: Step) -> None:
+    def _receive(self, step: Step) -> Pending:
+        if step.prompt_tokens or step.cached_tokens or step.prompt_logprobs is not None:
+            self._note_prompt(step)
         now = time.monotonic()
         if self.has_started:
             self._gaps.append((now - self._last_step) / (len(step.token_ids) or 1))
@@ -185,12 +187,25 @@ class Generation:
         else:
             self._timings.first_token(now)
         self.has_started, self._last_step = True, now
+        if not self._read(step):
+            raise _RequestOver
+        return self._deliver(self._take())
+
+    def _note_prompt(self, step: Step) -> None:
+        if not self._length_before:
+            self.prompt_ids = step.prompt_ids or self.prompt_ids
+            self.prompt_tokens = step.prompt_tokens or self.prompt_tokens
+        if step.prompt_logprobs and (self._is_first_try or not self._length_before):
+            self._delta.prompt_logprobs = step.prompt_logprobs
         if step.cached_tokens and not self._lost and not self._forced:
             self.cached_tokens = step.cached_tokens
-        if self._first_request.sampling.max_tokens == 0:
+
+    def _read(self, step: Step) -> bool:
+        """Returns whether the engine request is to go on."""
+        if self.sampling.max_tokens == 0:
             if step.finish:
                 self._finish(cut_off=True)
-            return
+            return not step.finish
         delta, feed = self._delta, self.reader.feed
         has_budget = self._budget is not None
         for place, token_id in enumerate(step.token_ids):
@@ -199,16 +214,17 @@ class Generation:
                 delta.logprobs.append(step.logprobs[place])
             if feed(token_id):
                 self._finish(cut_off=False)
-                return
+                return False
             if has_budget and self._is_over_budget():
                 self._close_thought()
-                return
+                return False
             if self._thinks_freely and not self.reader.parser.thinking:
                 if self._tokens_left() == 0:
                     self._finish(cut_off=True)
-                return
+                return False
         if step.finish:
             self._finish(cut_off=step.finish == "length")
+        return not step.finish
 
     def _is_over_budget(self) -> bool:
         budget, reader = self._budget, self.reader

@@ -1,10 +1,8 @@
 """All the choices of one request, as one stream."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import cycle
 from typing import NamedTuple
 
 from tokenway.config.limits import Limits
@@ -12,13 +10,12 @@ from tokenway.core.errors import InvalidRequest
 from tokenway.core.events import CallStart, Event, Finish
 from tokenway.core.sampling import PackedLogprobs
 from tokenway.engines.base import RequestGroup
-from tokenway.pipeline.generation import Delta, Generation
+from tokenway.pipeline.generation import Deliver, Delta, Generation
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.sizes import LOGPROB_BYTES, TOKEN_BYTES
 from tokenway.pipeline.transcript import Transcript
 from tokenway.tokens.encoder import to_ids
 
-_DELTAS_PER_TURN = 16
 _LONGEST_MERGED_TEXT = 2048
 
 
@@ -56,41 +53,17 @@ class Job:
     def finishes(self) -> list[Finish]:
         return [generation.finish for generation in self.generations if generation.finish]
 
-    def deltas(self) -> AsyncGenerator[Delta, None]:
-        """Closing it aborts whatever is still running."""
-        return self.generations[0].run() if len(self.generations) == 1 else self._interleave()
-
-    async def _interleave(self) -> AsyncGenerator[Delta, None]:
-        # Bounded, so that a slow reader holds the engines back and deltas do not pile up.
-        arrivals: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self.generations))
-
-        async def forward(generation: Generation) -> None:
-            try:
-                async with aclosing(generation.run()) as deltas:
-                    async for delta in deltas:
-                        await arrivals.put(delta)
-            except Exception as error:
-                await arrivals.put(error)
-
-        tasks: list[asyncio.Task[None]] = []
+    async def run(self, deliver: Deliver) -> None:
+        """The choices call `deliver` side by side. Cancelling it aborts those still running."""
+        if len(self.generations) == 1:
+            return await self.generations[0].run(deliver)
         try:
-            # Starting a choice, or writing a delta, takes up to some milliseconds of the event
-            # loop. So the other requests get their turns in between.
-            for generation in self.generations:
-                tasks.append(asyncio.create_task(forward(generation)))
-                await asyncio.sleep(0)
-            running, turns = len(tasks), cycle(range(_DELTAS_PER_TURN))
-            while running:
-                if not next(turns):
-                    await asyncio.sleep(0)
-                if isinstance(arrival := await arrivals.get(), Exception):
-                    raise arrival
-                running -= arrival.finish is not None
-                yield arrival
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+            async with asyncio.TaskGroup() as group:
+                for generation in self.generations:
+                    group.create_task(generation.run(deliver))
+                    await asyncio.sleep(0)  # A start takes up to some milliseconds of the loop.
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
     async def collect(self, limits: Limits) -> list[Delta]:
         """Runs to the end, and returns each choice as a single delta."""
@@ -98,20 +71,23 @@ class Job:
             Delta(index, [], to_ids(), PackedLogprobs()) for index in range(len(self.generations))
         ]
         size = 0
-        async with aclosing(self.deltas()) as deltas:
-            async for delta in deltas:
-                if (size := size + reply_bytes(delta)) > limits.max_reply_bytes:
-                    raise InvalidRequest(
-                        f"The reply has grown past this server's limit of {limits.max_reply_bytes} "
-                        "bytes (--max-reply-bytes). Stream it, or ask for fewer logprobs.",
-                        "stream",
-                    )
-                whole = wholes[delta.index]
-                _merge(whole.events, delta.events)
-                whole.token_ids.extend(delta.token_ids)
-                whole.logprobs.extend(delta.logprobs)
-                whole.finish = delta.finish
-                whole.prompt_logprobs = whole.prompt_logprobs or delta.prompt_logprobs
+
+        def add(delta: Delta) -> None:
+            nonlocal size
+            if (size := size + reply_bytes(delta)) > limits.max_reply_bytes:
+                raise InvalidRequest(
+                    f"The reply has grown past this server's limit of {limits.max_reply_bytes} "
+                    "bytes (--max-reply-bytes). Stream it, or ask for fewer logprobs.",
+                    "stream",
+                )
+            whole = wholes[delta.index]
+            _merge(whole.events, delta.events)
+            whole.token_ids.extend(delta.token_ids)
+            whole.logprobs.extend(delta.logprobs)
+            whole.finish = delta.finish
+            whole.prompt_logprobs = whole.prompt_logprobs or delta.prompt_logprobs
+
+        await self.run(add)
         return wholes
 
     def usage(self) -> Usage:

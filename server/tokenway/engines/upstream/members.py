@@ -6,7 +6,6 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-import aiohttp
 from yarl import URL
 
 from tokenway.config.settings import PipelineSettings
@@ -17,9 +16,6 @@ from tokenway.formats.model_format import ModelFormat
 logger = logging.getLogger(__name__)
 
 _FIRST_CHECK_SECONDS = 3
-_CONNECT_SECONDS = 5
-_KEEP_ALIVE_SECONDS = 2
-"""vLLM closes idle connections after five."""
 SOONEST_RECHECK = 0.25
 
 
@@ -46,14 +42,6 @@ class Members:
         self._on_context_length = on_context_length
         self.adapters: dict[str, str] = {}
         """Those of replicas that are down too, so that a request for one is told to retry."""
-        key = settings.upstream_api_key
-        self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-            headers={"Authorization": f"Bearer {key.get_secret_value()}"} if key else {},
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=["Accept-Encoding"],
-        )
         self._model_choice = ModelChoice(settings)
         self._watchers: dict[Replica, asyncio.Task[None]] = {}
         self._ready = asyncio.Event()
@@ -69,7 +57,6 @@ class Members:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._http.close()
 
     def problem(self) -> str | None:
         # Copied first, since this is also asked from the thread that prepares large requests.
@@ -97,7 +84,7 @@ class Members:
                     self._watchers.pop(members.pop(address)).cancel()
             for address in addresses:
                 if address not in members:
-                    replica = Replica(self._http, self._settings, self._model, url, address)
+                    replica = Replica(self._settings, self._model, url, address)
                     members[address] = replica
                     self._watchers[replica] = asyncio.create_task(self._watch(replica))
             await asyncio.sleep(self._settings.health_interval)

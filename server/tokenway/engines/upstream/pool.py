@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
@@ -18,14 +17,22 @@ from tokenway.core.errors import (
     TokenwayError,
     Unavailable,
 )
-from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, RequestGroup, Step, Vector
-from tokenway.engines.upstream.connection import Connection, NotReached
+from tokenway.engines.base import (
+    Engine,
+    EngineRequest,
+    PoolingRequest,
+    Receiver,
+    RequestGroup,
+    Vector,
+)
+from tokenway.engines.inbox import Inbox
+from tokenway.engines.upstream.connection import Connection
 from tokenway.engines.upstream.losses import MOST_LOSSES, Losses
 from tokenway.engines.upstream.members import SOONEST_RECHECK, Members
 from tokenway.engines.upstream.placement import Placement
 from tokenway.engines.upstream.replica import Replica
 from tokenway.engines.upstream.routing import pick
-from tokenway.engines.upstream.wire import ErrorReply, ImpossibleIds, Paused
+from tokenway.engines.upstream.wire import ErrorReply, ImpossibleIds, NotReached, Paused
 from tokenway.engines.vllm_params import SharedGrammars, check_for_vllm
 from tokenway.engines.xgrammar.structural_tag import structural_tag
 
@@ -66,43 +73,43 @@ class Pool(Engine):
     def problem(self) -> str | None:
         return self._members.problem()
 
-    def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+    async def push(self, request: EngineRequest, receive: Receiver) -> None:
         check_for_vllm(request, self.model, self.context_length)
-        return self._run(
-            request, lambda to: to.generate(request, self._tags), is_failover=bool(request.avoid)
+        inbox = Inbox(receive, is_watched=request.is_watched)
+        await self._run(
+            request,
+            lambda to: to.push(request, inbox, self._tags),
+            inbox,
+            is_failover=bool(request.avoid),
         )
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
-        (vectors,) = [each async for each in self._run(request, lambda to: to.pool(request))]
-        return vectors
+        return await self._run(request, lambda to: to.pool(request))
 
     async def _run(
         self,
         request: EngineRequest | PoolingRequest,
-        send: Callable[[Connection], AsyncGenerator[T, None]],
+        send: Callable[[Connection], Awaitable[T]],
+        inbox: Inbox | None = None,
         *,
         is_failover: bool = False,
-    ) -> AsyncGenerator[T, None]:
-        """Tries replicas until one yields. After that, going on is the caller's decision."""
+    ) -> T:
+        """Tries replicas until one delivers. After that, going on is the caller's decision."""
         placement = self._placements.setdefault(request.group, Placement())
         declined: dict[Replica, TokenwayError] = {}
         while True:
             replica = await self._choose(request, placement, declined)
             if is_failover:
                 metrics.FAILOVERS.labels(self.settings.name).inc()
-            is_failover, has_yielded = True, False
+            is_failover = True
             if replica.name not in request.group.replicas:
                 request.group.replicas.append(replica.name)
             replica.in_flight += 1
             placement.running[replica.name] += 1
             try:
-                async with aclosing(send(replica.connection)) as results:
-                    async for result in results:
-                        has_yielded = True
-                        yield result
-                return
+                return await send(replica.connection)
             except Overloaded as error:
-                if has_yielded:
+                if inbox and inbox.has_delivered:
                     raise Aborted(error.message) from error
                 declined[replica] = error
             except Interrupted as error:
@@ -115,7 +122,7 @@ class Pool(Engine):
                     raise
                 else:
                     await self._note_failure(request.group, placement, replica, error)
-                if has_yielded:
+                if inbox and inbox.has_delivered:
                     raise
             finally:
                 replica.in_flight -= 1

@@ -5,9 +5,8 @@ import logging
 import secrets
 import time
 from collections import Counter
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
-import aiohttp
 from yarl import URL
 
 from tokenway.config.settings import PipelineSettings
@@ -15,11 +14,13 @@ from tokenway.core import metrics
 from tokenway.core.conversation import Json
 from tokenway.core.errors import Aborted, Overloaded, TokenwayError, Unavailable
 from tokenway.core.sampling import Sampling
-from tokenway.engines.base import EngineRequest, PoolingInput, PoolingRequest
-from tokenway.engines.upstream.connection import BAD_KEY, BROKEN, Connection
+from tokenway.engines.base import EngineRequest, PoolingInput, PoolingRequest, Step
+from tokenway.engines.inbox import Inbox
+from tokenway.engines.upstream.connection import BAD_KEY, Connection
+from tokenway.engines.upstream.http_client import HttpClient
 from tokenway.engines.upstream.identity import Served
 from tokenway.engines.upstream.same_vocabulary import has_vocabulary_of
-from tokenway.engines.upstream.wire import Frontend, Paused
+from tokenway.engines.upstream.wire import BROKEN, Frontend, Paused
 from tokenway.formats.model_format import ModelFormat
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,6 @@ _series_users: Counter[tuple[str, str]] = Counter()
 class Replica:
     def __init__(
         self,
-        http: aiohttp.ClientSession,
         settings: PipelineSettings,
         model: ModelFormat,
         url: URL,
@@ -46,7 +46,9 @@ class Replica:
         self._verdict: asyncio.Future[bool] | None = None
         self._excluded_until = 0.0
         self._reported: object = None
-        self.connection = Connection(http, model, url, address, self._on_token)
+        key = settings.upstream_api_key
+        http = HttpClient(url, address, key.get_secret_value() if key else None)
+        self.connection = Connection(http, model, self._on_token)
         self.name = str(url.with_host(address).with_user(None)).rstrip("/")
         self._labels = (self.name, settings.name)
         _series_users[self._labels] += 1
@@ -95,6 +97,7 @@ class Replica:
         return await asyncio.shield(self._verdict)
 
     def close(self) -> None:
+        self.connection.abandon_requests()
         if self._probe:
             self._probe.cancel()
         if self._verdict:
@@ -147,7 +150,7 @@ class Replica:
             return f"The replica gave no token in {seconds:g} s."
         except BROKEN as error:
             self._excluded_until = 0
-            return f"The replica cannot be reached ({type(error).__name__})."
+            return f"The replica cannot be reached ({type(error.__cause__ or error).__name__})."
 
     async def _list_models(self) -> Json:
         """Returns the card of the model itself."""
@@ -215,10 +218,10 @@ class Replica:
         id = f"probe-{secrets.token_hex(8)}"
         if self._model.purpose != "generate":
             pooling = PoolingRequest(id, [PoolingInput(prompt, texts=("ping", "ping"))])
-            async with aclosing(self.connection.pool(pooling)) as results:
-                await anext(results)
+            await self.connection.pool(pooling)
             return
+        steps: list[Step] = []
         request = EngineRequest(id, prompt, Sampling(max_tokens=1))
-        async with aclosing(self.connection.generate(request)) as steps:
-            if not [token async for step in steps for token in step.token_ids]:
-                raise Unavailable("The replica answers, but yields no tokens.")
+        await self.connection.push(request, Inbox(steps.append, is_watched=True))
+        if not any(step.token_ids for step in steps):
+            raise Unavailable("The replica answers, but yields no tokens.")

@@ -1,6 +1,6 @@
 """The bodies that go to a vLLM server, and the replies that come back."""
 
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from tokenway.core.errors import (
 )
 from tokenway.core.sampling import Logprob, PackedLogprobs
 from tokenway.engines.base import EngineRequest, Step
+from tokenway.engines.upstream.http_client import Body, NotConnected
 from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
 
 TOKEN_ROUTE = "/inference/v1/generate"
@@ -23,6 +24,12 @@ _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 _PIECE = 1 << 18
 _FULL = ("currently busy", "backlog limit")
 """A full vLLM answers 503, as a broken one does, and only the message tells them apart."""
+BROKEN = (OSError, ValueError, LookupError, TypeError, AttributeError)
+"""What a failed connection raises, or a reply of another shape than vLLM's."""
+
+
+class NotReached(Interrupted):
+    """The request never got to the replica's engine, so it cannot have harmed it."""
 
 
 class Paused(Interrupted):
@@ -45,9 +52,7 @@ class Frontend(NamedTuple):
     is_rust: bool = False
 
 
-def request_body(
-    request: EngineRequest, tag: str | None, frontend: Frontend
-) -> tuple[str, bytes | AsyncIterator[bytes]]:
+def request_body(request: EngineRequest, tag: str | None, frontend: Frontend) -> tuple[str, Body]:
     """The route and the body."""
     params = sampling_params(request.sampling)
     if tag is not None:
@@ -83,7 +88,7 @@ def request_body(
     return TOKEN_ROUTE, orjson.dumps(body, option=_OPTIONS)
 
 
-async def _with_images(body: bytes, images: Sequence[Image]) -> AsyncIterator[bytes]:
+def _with_images(body: bytes, images: Sequence[Image]) -> Iterator[bytes]:
     """In pieces, so that the choices of a request do not each hold a copy of its images."""
     yield body.removesuffix(b"}") + b',"content_parts":['
     for place, image in enumerate(images):
@@ -105,6 +110,12 @@ def failure(status: Any, reply: Any) -> TokenwayError:
     if status == 503 and "is paused" in message:
         return Paused(message)
     return ErrorReply(f"A replica failed ({message}).")
+
+
+def broken(error: Exception) -> Interrupted:
+    if isinstance(error, NotConnected):
+        return NotReached(f"A replica cannot be reached ({type(error.__cause__).__name__}).")
+    return Interrupted(f"A replica failed ({type(error).__name__}).")
 
 
 def slim_logprob(fields: Json) -> Any:

@@ -1,6 +1,5 @@
 """Hands requests straight to vLLM's engine core. These are internals of the tested release."""
 
-from collections.abc import AsyncGenerator
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ from vllm.logger import configure_logging_from_args
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from tokenway.core.errors import Unavailable
 from tokenway.core.grammar import Grammar
-from tokenway.engines.base import EngineRequest, Step
-from tokenway.engines.vllm.outputs import Inbox, OutputLoop
-from tokenway.engines.vllm.public import DEAD, PublicClient
+from tokenway.engines.base import EngineRequest, Receiver
+from tokenway.engines.inbox import Inbox
+from tokenway.engines.vllm.outputs import OutputLoop
+from tokenway.engines.vllm.public import PublicClient
 from tokenway.engines.vllm_params import sampling_params
 
 __all__ = ["DirectClient", "configure_logging_from_args"]
@@ -35,37 +34,29 @@ class DirectClient(PublicClient):
         )
         return checked.sampling_params.structured_outputs
 
-    async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        llm, inbox, core_id = self.llm, Inbox(request), None
+    async def push(self, request: EngineRequest, receive: Receiver) -> None:
+        llm, inbox = self.llm, Inbox(receive, is_watched=request.is_watched)
         try:
             core_request = await self._core_request(request)
             if llm.errored:
                 raise EngineDeadError
             llm.check_admission(request_id=core_request.request_id)
-            core_id, prompt_tokens = core_request.request_id, len(core_request.prompt_token_ids)
-            self._outputs.inboxes[core_id] = inbox
-            llm.output_processor.add_request(core_request, None, None, 0, inbox)
-            # As an array the ids are sent without becoming a Python object each.
-            core_request.prompt_token_ids = np.asarray(core_request.prompt_token_ids, np.int32)
-            await llm.engine_core.add_request_async(core_request)
-            while True:
-                if news := inbox.news():
-                    await news
-                step = inbox.take()
-                if request.images:
-                    step.prompt_tokens = prompt_tokens
-                yield step
-                if step.finish:
-                    return
-        except EngineDeadError as error:
-            raise Unavailable(DEAD) from error
         except (VLLMError, ValueError) as error:
             raise self.translate(error) from error
+        core_id = core_request.request_id
+        running = self._outputs.add(request, core_request, inbox, self.translate)
+        try:
+            # As an array the ids are sent without becoming a Python object each.
+            core_request.prompt_token_ids = np.asarray(core_request.prompt_token_ids, np.int32)
+            try:
+                await llm.engine_core.add_request_async(core_request)
+            except (VLLMError, ValueError) as error:
+                raise self.translate(error) from error
+            await inbox.deliver()
         finally:
-            if core_id is not None:
-                del self._outputs.inboxes[core_id]
-                if not inbox.is_done and not llm.errored:
-                    await llm.abort(core_id, internal=True)
+            self._outputs.remove(core_id)
+            if not running.is_done and not llm.errored:
+                await llm.abort(core_id, internal=True)
 
     async def _core_request(self, request: EngineRequest) -> Any:
         if request.images:

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 from vllm import envs
 
 from tokenway.core import metrics
-from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, Step, Vector
+from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, Receiver, Vector
 from tokenway.engines.vllm import config as vllm_config
 from tokenway.engines.vllm import pooling
 from tokenway.engines.vllm.adapters import load_adapters
@@ -73,9 +73,9 @@ class VllmEngine(Engine):
     def problem(self) -> str | None:
         return DEAD if self._llm.errored else None
 
-    def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+    async def push(self, request: EngineRequest, receive: Receiver) -> None:
         check_for_vllm(request, self.model, self.context_length)
-        return self._client.generate(request)
+        await self._client.push(request, receive)
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
         adapter = self._client.adapters[request.adapter]

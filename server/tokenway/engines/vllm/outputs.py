@@ -1,93 +1,73 @@
 """Takes tokens straight from vLLM's engine core.
 
-`AsyncLLM` builds several objects for every token and updates dozens of metrics on every step. This
-replaces its output loop. vLLM's output processor still sees everything, so its bookkeeping and its
-metrics stay right, but it is asked for no output until the end. These are internals of the
-tested release.
+`AsyncLLM` builds several objects for every token. This replaces its output loop. vLLM's output
+processor still gets a request's first and last output, so its bookkeeping stays right, and its
+statistics get all of them. These are internals of the tested release.
 """
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Awaitable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.stats import IterationStats
 
+from tokenway.core.errors import TokenwayError
 from tokenway.core.sampling import Logprob
 from tokenway.engines.base import EngineRequest, Step
+from tokenway.engines.inbox import Inbox
+from tokenway.engines.vllm.statistics import Statistics
 from tokenway.engines.vllm_params import check_finish, to_logprob
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_STEP = 64
-"""Tokens. A step is parsed in one go, and many choices can get theirs at the same time."""
-_METRICS_SECONDS = 0.2
-"""Recording many steps in one go takes a fraction of the time of recording each as it comes."""
 
+class Running:
+    """A request in the engine."""
 
-class Inbox:
-    """One request's unread tokens, merged into few steps while the reader is behind."""
-
-    def __init__(self, request: EngineRequest) -> None:
+    def __init__(
+        self,
+        request: EngineRequest,
+        prompt_tokens: int,
+        inbox: Inbox,
+        translate: Callable[[Exception], TokenwayError],
+    ) -> None:
         self._sampling = request.sampling
-        self._is_watched = request.is_watched
-        self._is_awaited = True
-        self._steps: deque[Step] = deque()
-        self._finish: str | None = None
-        self._error: Exception | None = None
-        self._waiter: asyncio.Future[None] | None = None
+        self._prompt_tokens = prompt_tokens if request.images else None
+        self._inbox = inbox
+        self._translate = translate
+        self.state: Any
+        """The output processor's."""
         self.is_done = False
         """Whether the engine has finished with the request."""
 
-    def receive(self, output: Any) -> None:
-        steps = self._steps
-        if not steps or len(steps[-1].token_ids) >= _LONGEST_STEP:
-            steps.append(Step([]))
-        step = steps[-1]
-        step.token_ids += output.new_token_ids
-        if (count := self._sampling.logprobs) is not None and output.new_logprobs is not None:
-            step.logprobs = _Logprobs(output.new_logprobs, count, step.logprobs)
+    def receive(self, output: Any, may_merge: bool) -> None:
+        step = Step(output.new_token_ids)
+        if output.new_logprobs is not None and (count := self._sampling.logprobs) is not None:
+            step.logprobs = _Logprobs.of(output.new_logprobs, count)
         if (scores := output.new_prompt_logprobs_tensors) is not None:
             count, ranks = self._sampling.prompt_logprobs or 0, scores.selected_token_ranks
-            step.prompt_logprobs = _Logprobs(scores, count, ranks=np.asarray(ranks))
+            step.prompt_logprobs = _Logprobs.of(scores, count, np.asarray(ranks))
+        if self.state.is_prefilling:
+            step.prompt_tokens = self._prompt_tokens
         if output.prefill_stats is not None:
             step.cached_tokens = output.prefill_stats.num_cached_tokens
         if output.finish_reason is not None:
-            self._finish, self.is_done = str(output.finish_reason), True
-        if self._is_awaited or self.is_done or len(steps) > 1:
-            self._is_awaited = self._is_watched
-            self._wake()
+            self.is_done = True
+            try:
+                step.finish = check_finish(str(output.finish_reason))
+            except TokenwayError as error:
+                self._inbox.fail(error)
+                return
+        self._inbox.put(step, may_merge=may_merge)
 
     def put(self, final: Any) -> None:
         """Called by vLLM's output processor, with an error or with a last output that we have."""
         if isinstance(final, Exception):
-            self._error, self.is_done = final, True
-            self._wake()
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    def news(self) -> Awaitable[None] | None:
-        """What to wait for before taking a step: one to come, or other requests' turns."""
-        if len(self._steps) > 1:
-            return asyncio.sleep(0)
-        if self._steps or self._error:
-            return None
-        self._waiter = asyncio.get_running_loop().create_future()
-        return self._waiter
-
-    def take(self) -> Step:
-        step = self._steps.popleft() if self._steps else None
-        is_last = self._finish and not self._steps
-        if step is None or (self._error and is_last):
-            raise self._error or RuntimeError("there is nothing to take")
-        if is_last:
-            step.finish = check_finish(self._finish)
-        return step
+            self.is_done = True
+            self._inbox.fail(self._translate(final))
 
 
 class _Logprobs(Sequence[Logprob]):
@@ -96,16 +76,18 @@ class _Logprobs(Sequence[Logprob]):
     Each row holds the token itself and then the likeliest ones.
     """
 
-    def __init__(self, table: Any, count: int, earlier: Any = None, ranks: Any = None) -> None:
-        self._ids: Any = np.asarray(table.logprob_token_ids)
-        self._values: Any = np.asarray(table.logprobs)
-        self._count = count
-        self._ranks = ranks
-        # The rows are as wide as any request of the batch has asked for.
-        self._ids, self._values = self._ids[:, : count + 1], self._values[:, : count + 1]
-        if earlier is not None:
-            self._ids = np.concatenate([earlier._ids, self._ids])
-            self._values = np.concatenate([earlier._values, self._values])
+    def __init__(self, ids: Any, values: Any, ranks: Any = None) -> None:
+        self._ids, self._values, self._ranks = ids, values, ranks
+
+    @classmethod
+    def of(cls, table: Any, count: int, ranks: Any = None) -> Self:
+        """The table's rows are as wide as any request of the batch has asked for."""
+        ids, values = np.asarray(table.logprob_token_ids), np.asarray(table.logprobs)
+        return cls(ids[:, : count + 1], values[:, : count + 1], ranks)
+
+    def __add__(self, later: Self) -> Self:
+        ids = np.concatenate([self._ids, later._ids])
+        return type(self)(ids, np.concatenate([self._values, later._values]))
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -113,72 +95,68 @@ class _Logprobs(Sequence[Logprob]):
     def __getitem__(self, place: Any) -> Any:
         ids, values = self._ids[place].tolist(), self._values[place].tolist()
         rank = None if self._ranks is None else int(self._ranks[place])
-        return to_logprob(ids[0], zip(ids, values, strict=True), self._count, rank)
+        return to_logprob(ids[0], zip(ids, values, strict=True), len(ids) - 1, rank)
 
 
 class OutputLoop:
     def __init__(self, llm: Any) -> None:
         self._llm = llm
-        self._unrecorded: list[tuple[Any, Any, int]] = []
-        self.inboxes: dict[str, Inbox] = {}
+        self._statistics = Statistics(llm) if llm.logger_manager else None
+        self._running: dict[str, Running] = {}
         # Replacing it before it has first run. `llm.errored` goes by this task.
         llm.output_handler.cancel()
         llm.output_handler = asyncio.create_task(self._run())
 
+    def add(
+        self,
+        request: EngineRequest,
+        core_request: Any,
+        inbox: Inbox,
+        translate: Callable[[Exception], TokenwayError],
+    ) -> Running:
+        processor, core_id = self._llm.output_processor, core_request.request_id
+        running = Running(request, len(core_request.prompt_token_ids), inbox, translate)
+        processor.add_request(core_request, None, None, 0, running)
+        running.state, self._running[core_id] = processor.request_states[core_id], running
+        return running
+
+    def remove(self, core_id: str) -> None:
+        del self._running[core_id]
+
     async def _run(self) -> None:
-        llm = self._llm
+        core = self._llm.engine_core
         try:
             while True:
-                batch = await llm.engine_core.get_output_async()
-                if unwanted := self._process(batch):
-                    await llm.engine_core.abort_requests_async(unwanted)
+                batch = await core.get_output_async()
+                if unwanted := self._process(batch, is_behind=not core.outputs_queue.empty()):
+                    await core.abort_requests_async(unwanted)
         except Exception as error:
             if not isinstance(error, EngineDeadError):
                 logger.exception("reading vLLM's outputs failed")
-            llm.output_processor.propagate_error(EngineDeadError())
+            self._llm.output_processor.propagate_error(EngineDeadError())
 
-    def _process(self, batch: Any) -> Any:
-        llm, inboxes, outputs = self._llm, self.inboxes, batch.outputs
-        for output in outputs:
-            if inbox := inboxes.get(output.request_id):
-                inbox.receive(output)
+    def _process(self, batch: Any, *, is_behind: bool) -> Any:
+        llm, now, unwanted = self._llm, batch.timestamp, None
+        processor, for_processor = llm.output_processor, []
+        stats = IterationStats() if batch.outputs and llm.collect_stats else None
+        for output in batch.outputs:
+            running = self._running.get(output.request_id)
+            if running and output.error is None:
+                running.receive(output, is_behind)
+                if not (running.is_done or (state := running.state).is_prefilling):
+                    if stats:
+                        stats.update_from_output(
+                            output, now, False, state.stats, processor.lora_states, state.lora_name
+                        )
+                    continue
             if output.mm_cache_miss_hashes:
                 llm.renderer.queue_mm_cache_invalidations(output.mm_cache_miss_hashes)
             # We have them; the processor would only build its own copy.
             output.new_logprobs = output.new_prompt_logprobs_tensors = None
-        stats = IterationStats() if outputs and llm.collect_stats else None
-        processed = llm.output_processor.process_outputs(outputs, batch.timestamp, stats)
-        llm.output_processor.update_scheduler_stats(batch.scheduler_stats)
-        if llm.logger_manager:
-            if not self._unrecorded:
-                asyncio.get_running_loop().call_later(_METRICS_SECONDS, self._record)
-            self._unrecorded.append((batch.scheduler_stats, stats, batch.engine_index))
-        return processed.reqs_to_abort
-
-    def _record(self) -> None:
-        steps, self._unrecorded = self._unrecorded, []
-        image_cache = self._llm.renderer.stat_mm_cache()
-        latest = {
-            engine: scheduler_stats for scheduler_stats, _, engine in steps if scheduler_stats
-        }
-        for scheduler_stats, stats, engine in steps:
-            if scheduler_stats is not latest.get(engine) and _only_sets_gauges(scheduler_stats):
-                scheduler_stats = None
-            self._llm.logger_manager.record(scheduler_stats, stats, image_cache, engine)
-            image_cache = None
-
-
-def _only_sets_gauges(stats: Any) -> bool:
-    """True of most decoding steps, whose figures the next step overwrites."""
-    return stats is None or not (
-        stats.prefix_cache_stats.queries
-        or stats.num_preempted_reqs
-        or stats.connector_prefix_cache_stats
-        or stats.kv_cache_eviction_events
-        or stats.iteration_records
-        or stats.spec_decoding_stats
-        or stats.kv_connector_stats
-        or stats.ec_connector_stats
-        or stats.cudagraph_stats
-        or stats.perf_stats
-    )
+            for_processor.append(output)
+        if for_processor:
+            unwanted = processor.process_outputs(for_processor, now, stats).reqs_to_abort
+        processor.update_scheduler_stats(batch.scheduler_stats)
+        if self._statistics:
+            self._statistics.add(batch.scheduler_stats, stats, batch.engine_index)
+        return unwanted

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from vllm import SamplingParams, exceptions
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from tokenway.core.conversation import Image
 from tokenway.core.errors import (
@@ -19,7 +20,7 @@ from tokenway.core.errors import (
 )
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import PackedLogprobs
-from tokenway.engines.base import EngineRequest, RequestGroup, Step
+from tokenway.engines.base import EngineRequest, Receiver, RequestGroup, Step, push_all
 from tokenway.engines.pictures import open_picture
 from tokenway.engines.vllm_params import (
     SharedGrammars,
@@ -54,7 +55,10 @@ class PublicClient:
     def structured_outputs(self, grammar: Grammar) -> Any:
         return StructuredOutputsParams(structural_tag=structural_tag(grammar, self.vocabulary))
 
-    async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+    async def push(self, request: EngineRequest, receive: Receiver) -> None:
+        await push_all(self._generate(request), receive)
+
+    async def _generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         sampling, is_first = request.sampling, True
         try:
             params = SamplingParams(
@@ -115,7 +119,7 @@ class PublicClient:
         return expanded
 
     def translate(self, error: Exception) -> TokenwayError:
-        if self.llm.errored:
+        if self.llm.errored or isinstance(error, EngineDeadError):
             return Unavailable(DEAD)
         if isinstance(error, _FULL):
             return Overloaded(str(error))

@@ -2,8 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.gateway.gateway import Gateway
@@ -16,7 +18,9 @@ from tokenway.http.request_state import STATE, RequestState
 from tokenway.protocols.endpoints import ENDPOINTS, Protocol
 
 
-def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
+def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> dict[str, ASGIApp]:
+    """Returns the routes by path, without FastAPI's layers, of which they need none."""
+
     def handler(protocol: Protocol) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
             state: RequestState = request.scope[STATE]
@@ -42,6 +46,15 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
 
         return generate
 
+    bare: dict[str, ASGIApp] = {}
     for path, protocol in ENDPOINTS.items():
         described = takes(protocol.schema, generates="generate" in protocol.purposes)
         app.post(path, summary=protocol.summary, **described)(handler(protocol))
+        bare[path] = partial(_answer, app.routes[-1])
+    return bare
+
+
+async def _answer(route: Any, scope: Scope, receive: Receive, send: Send) -> None:
+    scope["route"] = route
+    response = await route.endpoint(Request(scope, receive))
+    await response(scope, receive, send)

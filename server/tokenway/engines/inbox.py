@@ -1,0 +1,77 @@
+"""Takes one request's steps from the loop that reads an engine to their receiver."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from tokenway.engines.base import Pending, Receiver, Step
+
+_LONGEST_STEP = 64
+"""Tokens. A step is parsed in one go, and many choices can get theirs at the same time."""
+
+
+class Inbox:
+    """While the receiver keeps up, `put` calls it, and no task wakes.
+
+    Otherwise steps wait here, merged into few, for the task that runs `deliver`.
+    """
+
+    def __init__(self, receive: Receiver, *, is_watched: bool) -> None:
+        self._receive = receive
+        self._is_watched = is_watched
+        self._steps: deque[Step] = deque()
+        self._error: Exception | None = None
+        self._waiter: asyncio.Future[Pending] | None = None
+        self.has_delivered = False
+        self.on_backlog: Callable[[bool], None] | None = None
+        """Learns when many tokens are waiting, and when they no longer are."""
+
+    def put(self, step: Step, *, may_merge: bool = False) -> None:
+        """`may_merge` says that the next step has arrived already."""
+        waiter, steps = self._waiter, self._steps
+        is_due = self._is_watched or not self.has_delivered
+        if is_due and waiter and not (waiter.done() or step.finish or may_merge):
+            self.has_delivered = True
+            try:
+                if pending := self._receive(step):
+                    waiter.set_result(pending)
+            except Exception as error:
+                waiter.set_exception(error)
+            return
+        if steps and len(steps[-1].token_ids) < _LONGEST_STEP:
+            steps[-1].extend(step)
+        else:
+            steps.append(step)
+        if len(steps) > 1 and self.on_backlog:
+            self.on_backlog(True)
+        if is_due or step.finish or len(steps) > 1:
+            self._wake()
+
+    def fail(self, error: Exception) -> None:
+        """`deliver` raises it, after the steps that came before it."""
+        self._error = self._error or error
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def deliver(self) -> None:
+        """Returns after the last step."""
+        while True:
+            while self._steps:
+                step, self.has_delivered = self._steps.popleft(), True
+                if pending := self._receive(step):
+                    await pending()
+                if step.finish:
+                    return
+                if self._steps:
+                    await asyncio.sleep(0)
+            if error := self._error:
+                self._error = None  # The request may be tried again elsewhere.
+                raise error
+            if self.on_backlog:
+                self.on_backlog(False)
+            self._waiter = asyncio.get_running_loop().create_future()
+            if pending := await self._waiter:
+                await pending()

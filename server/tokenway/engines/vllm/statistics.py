@@ -1,0 +1,66 @@
+"""Records vLLM's metrics for many engine steps in one go, which takes a fraction of the time."""
+
+import asyncio
+from typing import Any
+
+from prometheus_client import Counter, Histogram
+from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+from tokenway.core.metrics import Tally
+
+_SECONDS = 0.2
+
+
+class Statistics:
+    def __init__(self, llm: Any) -> None:
+        self._llm = llm
+        self._steps: list[tuple[Any, Any, int]] = []
+        self._tallies: list[Tally] = []
+        for logger in llm.logger_manager.stat_loggers:
+            if type(logger) is PrometheusStatLogger:
+                for name, by_engine in vars(logger).items():
+                    if name.startswith(("histogram_", "counter_")):
+                        self._put_tallies_in(by_engine)
+
+    def _put_tallies_in(self, table: Any) -> None:
+        for key, series in table.items() if isinstance(table, dict) else ():
+            if isinstance(series, Counter | Histogram):
+                table[key] = tally = Tally(series)
+                self._tallies.append(tally)
+            else:
+                self._put_tallies_in(series)
+
+    def add(self, scheduler_stats: Any, iteration_stats: Any, engine: int) -> None:
+        if not self._steps:
+            asyncio.get_running_loop().call_later(_SECONDS, self._record)
+        self._steps.append((scheduler_stats, iteration_stats, engine))
+
+    def _record(self) -> None:
+        steps, self._steps = self._steps, []
+        image_cache = self._llm.renderer.stat_mm_cache()
+        latest = {
+            engine: scheduler_stats for scheduler_stats, _, engine in steps if scheduler_stats
+        }
+        for scheduler_stats, stats, engine in steps:
+            if scheduler_stats is not latest.get(engine) and _only_sets_gauges(scheduler_stats):
+                scheduler_stats = None
+            self._llm.logger_manager.record(scheduler_stats, stats, image_cache, engine)
+            image_cache = None
+        for tally in self._tallies:
+            tally.flush()
+
+
+def _only_sets_gauges(stats: Any) -> bool:
+    """True of most decoding steps, whose figures the next step overwrites."""
+    return stats is None or not (
+        stats.prefix_cache_stats.queries
+        or stats.num_preempted_reqs
+        or stats.connector_prefix_cache_stats
+        or stats.kv_cache_eviction_events
+        or stats.iteration_records
+        or stats.spec_decoding_stats
+        or stats.kv_connector_stats
+        or stats.ec_connector_stats
+        or stats.cudagraph_stats
+        or stats.perf_stats
+    )
