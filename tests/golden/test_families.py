@@ -18,7 +18,6 @@ from tokenway.tokens.sharing import vocabulary_of
 
 pytestmark = pytest.mark.golden
 NEED_A_DECLARATION = {
-    "llama-4": "its template writes past calls otherwise than the model does",
     "smollm3": "its template writes no calls",
 }
 last_vocabulary = lru_cache(1)(vocabulary_of)

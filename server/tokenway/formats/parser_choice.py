@@ -140,7 +140,12 @@ class CallChooser:
     def _choices(self) -> Iterator[Choice[Calls | None]]:
         if name := self._reasoning.tool_call_parser:
             yield Choice(registries.TOOL_PARSERS[name], name, "it belongs to the reasoning parser")
-        declared = _distinct(registries.TOOL_PARSERS)
+        declared = {
+            parser: name
+            for parser, name in _distinct(registries.TOOL_PARSERS).items()
+            if not (needed := parser.reasoning_parser)
+            or issubclass(self._reasoning, registries.REASONING_PARSERS[needed])
+        }
         turns = self._turns
         close = [p for p in declared if finds_calls(turns, turns.word_call, self._reasoning, p)]
         reason = "it reads back the calls that the template writes"

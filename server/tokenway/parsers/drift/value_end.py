@@ -27,6 +27,8 @@ class ValueMarkup(NamedTuple):
     read_next_key: Callable[[], Reading[str]]
     has_siblings: bool
     """Whether the key that comes next may be that of an element or a member, not an argument."""
+    has_parents: bool
+    """Whether the same tag may come again, to close what holds the value."""
 
 
 class ValueText:
@@ -73,6 +75,8 @@ class ValueText:
         yield from parser.expect(self._tag)
         if markup.is_unmistakable:
             return True
+        while markup.has_parents and (yield from parser.skip(self._tag)):
+            pass
         is_in_place = not (self._space and markup.is_laid_out and gap != self._space)
         if (key := (yield from self._key_ahead())) is not None:
             return (is_in_place and not self._inner_arguments) or self._is_next_argument(key)

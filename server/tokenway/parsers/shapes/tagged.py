@@ -17,7 +17,7 @@ from tokenway.parsers.drift.value_end import ValueMarkup, ValueText
 from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.markup import Markup, fill, is_free_of_markup, tags, trailing_space
 from tokenway.parsers.places import Place
-from tokenway.parsers.scanner import Ended, Malformed, Reading
+from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
 from tokenway.parsers.shapes.base import Shape
 from tokenway.parsers.value_grammars import FREE_KEY, LiteralValues, Schemas, scalar
 from tokenway.parsers.values import read_bare
@@ -173,9 +173,10 @@ class Tagged(Shape):
     ) -> ValueMarkup:
         is_unmistakable = "{key}" in self.closing or parser.is_control(end)
         next_key = partial(self._read_any_next_key, parser)
-        has_siblings = self.form.shape == "nested-tags" and parser.is_control(self.start)
+        is_nested = self.form.shape == "nested-tags"
+        has_siblings = is_nested and parser.is_control(self.start)
         return ValueMarkup(
-            key, end, is_unmistakable, is_laid_out, self.start, next_key, has_siblings
+            key, end, is_unmistakable, is_laid_out, self.start, next_key, has_siblings, is_nested
         )
 
     def _read_text(
@@ -200,12 +201,13 @@ class Tagged(Shape):
     def _read_until(
         self, parser: JsonToolParser, types: Collection[str], *ends: str
     ) -> Reading[str]:
-        return read_bare(
-            parser,
-            lambda write: parser.until(*ends, into=write, consume=False),
-            types,
-            is_python_usual=True,
-        )
+        def read(write: Sink) -> Reading[str]:
+            # A list or an object may hold the closing tag in one of its strings.
+            if types and "string" not in types and (yield from parser.look("[", "{")):
+                yield from parser.json.value(write)
+            return (yield from parser.until(*ends, into=write, consume=False))
+
+        return read_bare(parser, read, types, is_python_usual=True)
 
     def arguments_grammar(self, tool: Signature) -> Grammar:
         values = LiteralValues(tool)
