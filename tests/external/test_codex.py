@@ -1,23 +1,17 @@
 """The real Codex CLI against a gateway. It needs npm."""
 
 import json
-import os
-import select
-import socket
-import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import models
 from tests.support.gateway import NAME
+from tests.support.outside import check, clean_environment, from_npm, node, write
 from tests.support.requests import dsml
 
 pytestmark = pytest.mark.external
 
 VERSION = "0.177.3"
-FOLDER = models.ROOT / ".venv-external" / "codex"
 KEY = "codex-key"
 CONFIG = """
 model = "{model}"
@@ -45,48 +39,18 @@ workspace_dependencies shell_snapshot
 """.split()
 
 
-@pytest.fixture(scope="module")
-def program():
-    manifest = FOLDER / "node_modules/@openai/codex/package.json"
-    if not manifest.exists() or json.loads(manifest.read_text())["version"] != VERSION:
-        flags = ["--no-audit", "--no-fund", "--ignore-scripts", "--prefix", FOLDER]
-        subprocess.run(["npm", "install", *flags, f"@openai/codex@{VERSION}"], check=True)
-    return FOLDER / "node_modules/.bin/codex"
-
-
 @pytest.fixture
-def codex(program, tmp_path):
+def codex(tmp_path):
     """`codex(client, prompt)` runs one turn in `tmp_path`, and returns the events it printed."""
+    program = from_npm("codex", {"@openai/codex": VERSION}) / ".bin/codex"
 
     def run(client, prompt, idle_ms=60_000):
-        # Codex makes no helper programs for a home under the system's temporary folder.
-        with (
-            tempfile.TemporaryDirectory(dir=FOLDER) as home,
-            socket.create_server(("127.0.0.1", 0)) as dead_end,
-        ):
-            config = CONFIG.format(model=NAME, url=client.url, idle_ms=idle_ms)
-            config += "".join(f"{name} = false\n" for name in FEATURES_OFF)
-            Path(home, "config.toml").write_text(config)
-            proxy = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
-            environment = {
-                **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), proxy),
-                **dict.fromkeys(("HOME", "CODEX_HOME"), home),
-                "NO_PROXY": "127.0.0.1",
-                "PATH": os.environ["PATH"],
-                "TOKENWAY_KEY": KEY,
-            }
-            flags = ["--json", "--strict-config", "--skip-git-repo-check", "--sandbox", "read-only"]
-            done = subprocess.run(
-                [program, "exec", *flags, prompt],
-                cwd=tmp_path,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                timeout=120,
-            )
-            assert not select.select([dead_end], [], [], 0)[0], "Codex tried to reach another host"
-        assert done.returncode == 0, done.stdout + done.stderr
+        config = CONFIG.format(model=NAME, url=client.url, idle_ms=idle_ms)
+        config += "".join(f"{name} = false\n" for name in FEATURES_OFF)
+        flags = ["--json", "--strict-config", "--skip-git-repo-check", "--sandbox", "read-only"]
+        with clean_environment(node().parent, TOKENWAY_KEY=KEY) as environment:
+            write(Path(environment["HOME"], ".codex/config.toml"), config)
+            done = check(program, "exec", *flags, prompt, cwd=tmp_path, env=environment, timeout=120)
         return [json.loads(line) for line in done.stdout.splitlines()]
 
     return run
@@ -108,7 +72,7 @@ def test_codex_completes_a_turn_with_a_command_and_a_namespaced_call(gateway, co
     assert (command["exit_code"], command["aggregated_output"]) == (0, "seven herons")
     assert [message["text"] for message in items(events, "agent_message")] == ["Seven."]
     assert events[-1]["type"] == "turn.completed"
-    *_, last = (client.engine.model.vocabulary.decode(r.prompt) for r in client.engine.requests)
+    last = client.engine.prompts[-1]
     assert f"<think>{read}" in last
     assert "seven herons</result>" in last
     assert "<think>Is there a goal?</think>" in last

@@ -1,17 +1,15 @@
 """Three evaluation harnesses, each as released, against a gateway that runs SmolLM2."""
 
 import json
-import os
-import subprocess
-import sys
-from functools import cache
+import shutil
 from pathlib import Path
 
 import pytest
-from uv import find_uv_bin
+from huggingface_hub import constants
 
 from tests.support import models
 from tests.support.gateway import NAME, serve
+from tests.support.outside import check, clean_environment, from_pypi
 from tests.support.requests import user
 
 # A first run downloads torch.
@@ -48,47 +46,29 @@ PARQUET_TO_JSON = """
 import json, sys, pyarrow.parquet
 print(json.dumps(pyarrow.parquet.read_table(sys.argv[1]).to_pylist()))
 """
-OFFLINE = {
+VARIABLES = {
     "HF_HUB_OFFLINE": "1",  # The gateway has fetched the model by then.
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "OMP_NUM_THREADS": "1",
 }
 
 
-def check(*command, **options):
-    done = subprocess.run(
-        list(map(str, command)),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        **options,
-    )
-    assert done.returncode == 0, done.stdout[-6000:]
-    return done.stdout
-
-
-@cache
 def installed(name):
-    """The folder of programs in the harness's own environment."""
-    home, uv = models.ROOT / ".venv-external" / name, find_uv_bin()
-    if not (home / "bin" / "python").exists():
-        check(uv, "venv", "--clear", "--python", sys.executable, home)
-    check(uv, "pip", "install", "--python", home, "-r", HARNESSES / name / "requirements.txt")
-    return home / "bin"
+    return from_pypi(HARNESSES / name / "requirements.txt")
 
 
 def run(name, folder, *arguments, **variables):
-    """Runs a harness in a folder that holds the quiz and all of its caches."""
+    """Runs a harness in a folder that holds the quiz, and returns its log."""
     (folder / "data").mkdir()
     (folder / "data" / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in QUIZ))
-    programs = installed(name)
-    environment = os.environ | OFFLINE | variables
-    environment["HF_DATASETS_CACHE"] = str(folder / "datasets")
-    environment["PATH"] = f"{programs}{os.pathsep}{environment['PATH']}"
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    return check(programs / name, *arguments, cwd=folder, env=environment)
+    programs, cached = installed(name), f"models--{models.SMOL.replace('/', '--')}"
+    with clean_environment(programs, **VARIABLES, **variables) as environment:
+        hub = Path(environment["HOME"], ".cache/huggingface/hub")
+        shutil.copytree(Path(constants.HF_HUB_CACHE, cached), hub / cached, symlinks=True)
+        done = check(programs / name, *arguments, cwd=folder, env=environment)
+    return done.stdout + done.stderr
 
 
 def only(folder, pattern):
@@ -98,7 +78,7 @@ def only(folder, pattern):
 
 @pytest.fixture(scope="module")
 def smol():
-    with serve(models.SMOL, "--engine", "transformers") as process:
+    with serve(models.SMOL, "--engine", "transformers", "--strict") as process:
         yield process.wait().client
 
 
@@ -205,7 +185,7 @@ def test_lighteval_gets_the_answers_of_direct_requests(smol, tmp_path):
 
     # It scores a failed request as an empty answer, so finishing proves nothing.
     details = only(tmp_path, "details_quiz*.parquet")
-    rows = json.loads(check(installed("lighteval") / "python", "-c", PARQUET_TO_JSON, details))
+    rows = json.loads(check(installed("lighteval") / "python", "-c", PARQUET_TO_JSON, details).stdout)
     answers = {row["doc"]["query"]: row["model_response"]["text"][0] for row in rows}
     assert [answers[row["question"]] for row in QUIZ] == direct_answers(smol, stop=["."])
     assert json.loads(only(tmp_path, "results_*.json").read_text())["results"]["all"]["f1"] > 0

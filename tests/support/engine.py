@@ -30,6 +30,10 @@ class ScriptedEngine(Engine):
         self.aborted = 0
         self.failure = None
 
+    @property
+    def prompts(self):
+        return [self.model.vocabulary.decode(request.prompt) for request in self.requests]
+
     def problem(self):
         return self.failure
 

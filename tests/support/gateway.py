@@ -173,8 +173,9 @@ def in_thread(family, **options):
 class Process:
     """A server that is ended, with its children, when the `with` block is left."""
 
-    def __init__(self, command, port, environment=None, **options):
-        inherited = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    def __init__(self, command, port, environment=None, *, inherit=True, **options):
+        inherited = dict(os.environ) if inherit else {}
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self.popen = subprocess.Popen(
             list(map(str, command)),
