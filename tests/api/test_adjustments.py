@@ -45,6 +45,28 @@ def test_a_strict_model_refuses_instead(gateway, field):
     assert "strict" in error["message"]
 
 
+FORMAT = {"type": "json_schema", "name": "names", "schema": UNIQUE}
+ASK = {"messages": [user("Hi")], "max_tokens": 9}
+STRICT_TOOL = {"name": "f", "input_schema": LOOSE["function"]["parameters"], "strict": True}
+OWN_NAMES = {
+    "output_config.effort": ("/v1/messages", {**ASK, "output_config": {"effort": "max"}}),
+    "reasoning_effort": ("/v1/messages", {**ASK, "reasoning_effort": "max"}),
+    "output_config.format.uniqueItems": (
+        "/v1/messages",
+        {**ASK, "output_config": {"format": FORMAT}},
+    ),
+    "output_format.uniqueItems": ("/v1/messages", {**ASK, "output_format": FORMAT}),
+    "tools[0].input_schema.uniqueItems": ("/v1/messages", {**ASK, "tools": [STRICT_TOOL]}),
+    "text.format.uniqueItems": ("/v1/responses", {"input": "Hi", "text": {"format": FORMAT}}),
+}
+
+
+@pytest.mark.parametrize("field", OWN_NAMES)
+def test_a_field_has_the_name_that_the_request_gave_it(gateway, field):
+    path, body = OWN_NAMES[field]
+    assert gateway("harmony").post(path, **body).headers["x-tokenway-adjusted"] == field
+
+
 def test_a_request_that_is_served_as_written_has_no_header(gateway):
     response = gateway("qwen", strict=True, **CAPPED).try_chat()
     assert (response.status_code, response.headers.get("x-tokenway-adjusted")) == (200, None)

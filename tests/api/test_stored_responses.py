@@ -96,6 +96,33 @@ def test_a_chain_and_references_give_the_prompt_of_the_whole_history(gateway):
     assert "Turn 0." not in prompt(client)
 
 
+@pytest.mark.parametrize(
+    "kept",
+    [{}, {"summary": [], "content": None}, {"summary": [{"type": "summary_text", "text": ""}]}],
+)
+def test_a_thought_that_comes_back_without_its_text_is_found_by_its_id(gateway, kept):
+    client = gateway("v32", TURN)
+
+    def go_on(output, **thought):
+        bare = {"type": "reasoning", "id": output[0]["id"], **kept, **thought}
+        history = [user("Weather?"), bare, *output[1:], result_of(output[-1]["call_id"], "Wet")]
+        return client.post(PATH, input=history, **LOOP)
+
+    stored = client.ok(PATH, input="Weather?", **LOOP)["output"]
+    second = go_on(stored)
+    assert (adjusted(second), prompt(client).count(TURN)) == ([], 1)
+    result = result_of(second.json()["output"][-1]["call_id"], "Dry")
+    client.ok(PATH, input=[result], previous_response_id=second.json()["id"], **LOOP)
+    assert prompt(client).count(TURN) == 2
+
+    go_on(stored, summary=[{"type": "summary_text", "text": "Edited."}])
+    assert "<think>Edited.</think>" in prompt(client)
+    assert adjusted(go_on(stored, id="rs_of_another_server")) == []
+    unstored = client.ok(PATH, input="Weather?", store=False, **LOOP)["output"]
+    assert adjusted(go_on(unstored)) == ["input[1]"]
+    assert "<think></think>One moment." in prompt(client)
+
+
 def test_a_chain_can_branch_and_holds_references_and_added_tools(gateway):
     client = gateway("v32", "Blue.", "Sure.")
     colour = client.ok(PATH, input="Colour?")["output"][0]

@@ -75,6 +75,14 @@ class CountBody(ThinkingBody):
     container: Any = None
     mcp_servers: Items[Any] = []
 
+    def own_name(self, field: str) -> str:
+        name, dot, keyword = field.partition(".")
+        if name in self.model_fields_set:
+            return field
+        format = "output_config.format" if self.output_config.format else "output_format"
+        own = {"reasoning_effort": "output_config.effort", "response_format": format}
+        return own.get(name, name) + (dot + keyword).replace(".parameters", ".input_schema", 1)
+
 
 class MessagesBody(CountBody):
     max_tokens: ReplyLimit

@@ -8,6 +8,7 @@ from tokenway.core.conversation import Json
 from tokenway.protocols.fields import Items
 from tokenway.protocols.long_json import dumps
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
+from tokenway.protocols.responses.ids import place_of
 from tokenway.protocols.responses.kinds import Other, by_type
 from tokenway.protocols.responses.tools import AnyTool, Flat, ToolName
 from tokenway.protocols.thinking import AnyEffort
@@ -168,6 +169,23 @@ def type_of_untyped(item: Json) -> str:
     return "item_reference" if is_bare else "message"
 
 
+def is_thought_by_id(item: Any) -> bool:
+    """Some clients keep only a thought's id and summary, and rely on the store for its text."""
+    if not isinstance(item, dict) or item.get("type") != "reasoning":
+        return False
+    texts = (item.get(name) for name in ("content", "summary", "encrypted_content"))
+    return all(map(_is_empty, texts)) and place_of(str(item.get("id"))) is not None
+
+
+def _is_empty(content: Any) -> bool:
+    parts = content if isinstance(content, list) else [content]
+    return not any(part.get("text", part) if isinstance(part, dict) else part for part in parts)
+
+
+def _thought_as_reference(item: Any) -> Any:
+    return {"id": item["id"]} if is_thought_by_id(item) else item
+
+
 Item = Annotated[
     MessageItem
     | ReasoningItem
@@ -179,4 +197,5 @@ Item = Annotated[
     | Reference
     | Other,
     by_type(type_of_untyped),
+    BeforeValidator(_thought_as_reference),
 ]

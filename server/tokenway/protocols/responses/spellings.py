@@ -39,6 +39,8 @@ def translate(raw: Json) -> list[str]:
 
 def own_name(field: str) -> str:
     """For a field that the pipeline names as chat completions does."""
+    if field.startswith("response_format."):  # A keyword of its schema.
+        return field.replace("response_format", _OWN_NAMES["response_format"], 1)
     name = field.partition("[")[0]
     return "reasoning.effort" if name == "reasoning_effort" else _OWN_NAMES.get(name, field)
 

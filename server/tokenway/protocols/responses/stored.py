@@ -15,7 +15,7 @@ from tokenway.core.conversation import Json
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.long_json import dumps
 from tokenway.protocols.responses.ids import Place
-from tokenway.protocols.responses.items import Item, type_of_untyped
+from tokenway.protocols.responses.items import Item, is_thought_by_id, type_of_untyped
 from tokenway.protocols.responses.request import Recalled
 
 INPUT, OUTPUT, FIELDS = "input", "output", "fields"
@@ -44,7 +44,8 @@ def type_of(item: Json) -> str:
 
 
 def referenced_id(item: Json) -> str | None:
-    return str(item.get("id")) if type_of(item) == "item_reference" else None
+    refers = type_of(item) == "item_reference" or is_thought_by_id(item)
+    return str(item.get("id")) if refers else None
 
 
 class ItemReader:
