@@ -18,6 +18,7 @@ model = "{model}"
 model_provider = "tokenway"
 model_context_window = 32768
 model_reasoning_effort = "high"
+web_search = "disabled"
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
@@ -50,7 +51,9 @@ def codex(tmp_path):
         flags = ["--json", "--strict-config", "--skip-git-repo-check", "--sandbox", "read-only"]
         with clean_environment(node().parent, TOKENWAY_KEY=KEY) as environment:
             write(Path(environment["HOME"], ".codex/config.toml"), config)
-            done = check(program, "exec", *flags, prompt, cwd=tmp_path, env=environment, timeout=120)
+            done = check(
+                program, "exec", *flags, prompt, cwd=tmp_path, env=environment, timeout=120
+            )
         return [json.loads(line) for line in done.stdout.splitlines()]
 
     return run
@@ -61,7 +64,9 @@ def items(events, kind):
     return [item for item in done if item["type"] == kind]
 
 
-def test_codex_completes_a_turn_with_a_command_and_a_namespaced_call(gateway, codex, tmp_path):
+def test_codex_completes_a_turn_with_a_command_and_a_namespaced_call(
+    gateway, codex, served, tmp_path
+):
     (tmp_path / "note.txt").write_text("seven herons")
     read = "I must read it.</think>" + dsml("exec_command", cmd="cat note.txt")
     ask = "Is there a goal?</think>" + dsml("goals__get_goal")
@@ -77,6 +82,7 @@ def test_codex_completes_a_turn_with_a_command_and_a_namespaced_call(gateway, co
     assert "seven herons</result>" in last
     assert "<think>Is there a goal?</think>" in last
     assert '"goal":null' in last.rpartition("<result>")[2]
+    assert served() == 3 * [(200, [])]
 
 
 def test_heartbeats_keep_codex_waiting_past_its_idle_limit(gateway, codex):

@@ -185,7 +185,9 @@ def test_lighteval_gets_the_answers_of_direct_requests(smol, tmp_path):
 
     # It scores a failed request as an empty answer, so finishing proves nothing.
     details = only(tmp_path, "details_quiz*.parquet")
-    rows = json.loads(check(installed("lighteval") / "python", "-c", PARQUET_TO_JSON, details).stdout)
+    rows = json.loads(
+        check(installed("lighteval") / "python", "-c", PARQUET_TO_JSON, details).stdout
+    )
     answers = {row["doc"]["query"]: row["model_response"]["text"][0] for row in rows}
     assert [answers[row["question"]] for row in QUIZ] == direct_answers(smol, stop=["."])
     assert json.loads(only(tmp_path, "results_*.json").read_text())["results"]["all"]["f1"] > 0

@@ -28,17 +28,50 @@ def run(client, script, *arguments):
         return json.loads(check(node(), copy, NAME, *arguments, env=environment, timeout=60).stdout)
 
 
-@MODES
-@pytest.mark.parametrize("variant", [{}, {"forceReasoning": True, "reasoningEffort": "high"},{"forceReasoning": True, "reasoningEffort": "high", "store": False}])
-def test_vercel(gateway, served, mode, variant):
-    client = gateway("v32", *SCRIPTS, api_key=[KEY], default_chat_template_kwargs={"thinking": True})
-    print(run(client, "vercel.mjs", mode, json.dumps(variant)))
-    print([p.partition("Weather in")[2] for p in client.engine.prompts[1:]])
+def assert_whole_conversation(client, printed):
+    assert (printed["text"], printed["parsed"]) == ("It sleets.", {"sky": "sleet"})
+    _, in_loop, after = client.engine.prompts
+    assert f"<think>{CALL}" in in_loop
+    assert "<result>Sleet in Paris</result>" in in_loop
+    assert "<result>Sleet in Paris</result>" in after
+    assert after.endswith("It sleets.<｜end▁of▁sentence｜><｜User｜>As JSON?<｜Assistant｜><think>")
 
 
 @MODES
-@pytest.mark.parametrize("protocol", ["chat", "responses"])
-def test_openai(gateway, served, mode, protocol):
+def test_the_vercel_provider_refers_to_stored_reasoning(gateway, served, mode):
+    """Without options it neither asks for reasoning nor shows it."""
+    thinks = {"default_chat_template_kwargs": {"thinking": True}}
+    client = gateway("v32", *SCRIPTS, api_key=[KEY], **thinks)
+    printed = run(client, "vercel.mjs", mode, "{}")
+    assert_whole_conversation(client, printed)
+    assert (printed["references"] > 0, printed["warnings"]) == (True, [])
+    assert served() == 3 * [(200, [])]
+
+
+@MODES
+@pytest.mark.parametrize("store", [True, False])
+def test_the_vercel_provider_shows_reasoning_that_it_asks_for(gateway, served, mode, store):
     client = gateway("v32", *SCRIPTS, api_key=[KEY])
-    print(run(client, "openai.mjs", protocol, mode))
-    print([p.partition("Weather in")[2] for p in client.engine.prompts[1:]])
+    options = {"forceReasoning": True, "reasoningEffort": "high", "store": store}
+    printed = run(client, "vercel.mjs", mode, json.dumps(options))
+    assert_whole_conversation(client, printed)
+    assert (printed["thoughts"], printed["warnings"]) == (THOUGHTS, [])
+    assert (printed["references"] > 0) == store
+    assert served() == 3 * [(200, [])]
+
+
+@MODES
+@pytest.mark.parametrize("loop", ["chat", "responses"])
+def test_openais_sdk_keeps_its_reasoning(gateway, served, mode, loop):
+    client = gateway("v32", *SCRIPTS, api_key=[KEY])
+    printed = run(client, "openai.mjs", loop, mode)
+    assert_whole_conversation(client, printed)
+    assert printed["thoughts"] == THOUGHTS
+    assert served() == 3 * [(200, [])]
+
+
+@MODES
+def test_replay_puts_back_the_reasoning_that_run_tools_drops(gateway, served, mode):
+    client = gateway("v32", *SCRIPTS, api_key=[KEY], replay=True)
+    assert_whole_conversation(client, run(client, "openai.mjs", "runTools", mode))
+    assert served() == 3 * [(200, [])]

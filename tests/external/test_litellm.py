@@ -15,8 +15,10 @@ KEY, PROXY_KEY = "litellm-key", "sk-proxy"
 BUNDLED = "MODEL_COST_MAP ANTHROPIC_BETA_HEADERS AUTOROUTER_PRESETS BLOG_POSTS POLICY_TEMPLATES"
 """Lists that it would otherwise fetch."""
 THOUGHT = "I must look it up."
-CALL = f"{THOUGHT}</think>" + dsml("get_weather", city="Paris")
-SCRIPTS = CALL, "Now I know.</think>It sleets."
+CALL = dsml("get_weather", city="Paris")
+SCRIPTS = f"{THOUGHT}</think>{CALL}", "Now I know.</think>It sleets."
+FILLER = "[System: Empty message content sanitised to satisfy protocol]"
+"""On the way to Messages, LiteLLM writes this in place of empty content."""
 QUESTION, FUNCTION = user("Weather in Paris?"), WEATHER["function"]
 
 
@@ -35,7 +37,11 @@ def proxy(gateway, tmp_path_factory):
     }
     config = {
         "model_list": [
-            {"model_name": name, "litellm_params": {**route, "api_key": KEY}, "model_info": {"supports_reasoning": True}}
+            {
+                "model_name": name,
+                "litellm_params": {**route, "api_key": KEY},
+                "model_info": {"supports_reasoning": True},
+            }
             for name, route in routes.items()
         ],
         "general_settings": {"master_key": PROXY_KEY},
@@ -49,7 +55,9 @@ def proxy(gateway, tmp_path_factory):
     with (
         # In its default mode it reads any .env file above the folder that it is installed in.
         clean_environment(programs, LITELLM_MODE="PRODUCTION", **bundled) as environment,
-        Process([*command, "--port", port], port, environment, inherit=False, cwd=folder) as process,
+        Process(
+            [*command, "--port", port], port, environment, inherit=False, cwd=folder
+        ) as process,
     ):
         process.wait("/health/liveliness")
         yield Client(port, PROXY_KEY)
@@ -60,13 +68,17 @@ def chat(proxy, model, stream):
 
     def reply(*messages):
         if not stream:
-            return proxy.openai.chat.completions.create(messages=messages, **options).choices[0].message
+            return (
+                proxy.openai.chat.completions.create(messages=messages, **options)
+                .choices[0]
+                .message
+            )
         with proxy.openai.chat.completions.stream(messages=messages, **options) as events:
             return events.get_final_completion().choices[0].message
 
     first = reply(QUESTION)
     second = reply(QUESTION, first, result("Sleet", first.tool_calls[0].id))
-    return first.reasoning_content, second.content
+    return getattr(first, "reasoning_content", None), second.content
 
 
 def messages(proxy, model, stream):
@@ -108,9 +120,16 @@ def responses(proxy, model, stream):
 @pytest.mark.parametrize("stream", [False, True], ids=["buffered", "streamed"])
 @pytest.mark.parametrize("route", ["chat", "responses", "messages"])
 @pytest.mark.parametrize("loop", [chat, messages, responses])
-def test_a_tool_loop_keeps_its_reasoning_through_the_proxy(gateway, proxy, served, loop, route, stream):
+def test_a_tool_loop_keeps_its_reasoning_through_the_proxy(
+    gateway, proxy, served, loop, route, stream
+):
     client = gateway("v32", *SCRIPTS, api_key=[KEY])
-    print("\nCASE", loop.__name__, route, stream)
-    assert loop(proxy, route, stream) == (THOUGHT, "It sleets.")
-    assert f"<think>{CALL}" in client.engine.prompts[-1]
+    shown, answer = loop(proxy, route, stream)
+
+    # From Responses to chat it passes on only a summary, and the thought goes back by its id.
+    assert shown == (None if (loop, route) == (chat, "responses") else THOUGHT)
+    assert answer == "It sleets."
+    filler = FILLER if (loop, route, stream) == (chat, "messages", True) else ""
+    assert f"<think>{THOUGHT}</think>{filler}{CALL}" in client.engine.prompts[-1]
     assert "<result>Sleet</result>" in client.engine.prompts[-1]
+    assert served() == 2 * [(200, [])]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.gateway import NAME
-from tests.support.outside import PLATFORM, check, clean_environment, from_npm, write
+from tests.support.outside import PLATFORM, check, clean_environment, from_npm, long_file, write
 from tests.support.requests import dsml
 
 pytestmark = pytest.mark.external
@@ -14,16 +14,18 @@ pytestmark = pytest.mark.external
 VERSION = "1.19.5"
 KEY = "opencode-key"
 CONTEXT = 32768
+SUMMARY, ANSWER = "To sum up.</think>Both had seven.", "Now I know.</think>Seven."
 SWITCHED_OFF = "AUTOUPDATE MODELS_FETCH LSP_DOWNLOAD DEFAULT_PLUGINS CLAUDE_CODE EXTERNAL_SKILLS"
 
 
 @pytest.fixture
 def opencode(tmp_path):
-    """`opencode(client, limit, prompt)` runs one turn in `tmp_path`, and returns its texts."""
+    """`opencode(client, prompt)` runs one turn in `tmp_path`, and returns its answer."""
     modules = from_npm("opencode", {"opencode-ai": VERSION})
     program = modules / f"opencode-{PLATFORM}" / "bin/opencode"
 
-    def run(client, limit, prompt):
+    def run(client, prompt, status=0):
+        limit = {"context": CONTEXT, "output": 8192}
         provider = {
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": f"{client.url}/v1", "apiKey": KEY},
@@ -44,24 +46,48 @@ def opencode(tmp_path):
             write(folder / "package-lock.json", json.dumps(locked))
             (folder / "node_modules").mkdir()
             flags = ["--format", "json", "--title", "Herons"]  # A title would take a script.
-            done = check(program, "run", *flags, prompt, cwd=tmp_path, env=environment, timeout=200)
+            done = check(
+                program,
+                "run",
+                *flags,
+                prompt,
+                cwd=tmp_path,
+                env=environment,
+                timeout=120,
+                status=status,
+            )
         events = [json.loads(line) for line in done.stdout.splitlines()]
-        print(events)
-        return [event["part"]["text"] for event in events if event["type"] == "text"]
+        return [event["part"]["text"] for event in events if event["type"] == "text"][-1]
 
     return run
 
 
-def write_log(path, lines):
-    path.write_text("".join(f"Day {day}: seven herons by the weir.\n" for day in range(lines)))
-    return dsml("read", filePath=str(path))
+def read(thought, path, lines):
+    return f"{thought}</think>" + dsml("read", filePath=long_file(path, lines))
 
 
-def test_opencode_compacts_when_its_context_fills(gateway, opencode, served, tmp_path):
-    first = "March first.</think>" + write_log(tmp_path / "march.txt", 500)
-    second = "Then April.</think>" + write_log(tmp_path / "april.txt", 500)
-    third = "Then May.</think>" + write_log(tmp_path / "may.txt", 1)
-    scripts = first, second, third, "To sum up.</think>Both had seven.", "Now I know.</think>Seven."
-    client = gateway("v32", *scripts, api_key=[KEY], max_model_len=CONTEXT)
-    texts = opencode(client, {"context": CONTEXT, "output": 8192}, "How many herons?")
-    print(texts, served())
+def test_opencode_fills_its_context_and_compacts(gateway, opencode, served, tmp_path):
+    reads = [
+        read("March first.", tmp_path / "march", 500),
+        read("Then April.", tmp_path / "april", 500),
+        read("Then May.", tmp_path / "may", 1),
+    ]
+    client = gateway("v32", *reads, SUMMARY, ANSWER, api_key=[KEY], max_model_len=CONTEXT)
+    assert opencode(client, "How many herons?") == "Seven."
+
+    _, _, fullest, _, compacted = client.engine.prompts
+    assert all(f"<think>{each}" in fullest for each in reads[:2])
+    assert fullest.count("Day 499: seven herons") == 2
+    assert "Both had seven." in compacted
+    assert len(compacted) < len(fullest)
+    # Less room is left after the fullest prompt than opencode asks for.
+    assert served() == [(200, []), (200, []), (200, ["max_tokens"]), (200, []), (200, [])]
+
+
+def test_opencode_compacts_after_an_overflow(gateway, opencode, served, tmp_path):
+    reads = read("March.", tmp_path / "march", 500), read("April.", tmp_path / "april", 1000)
+    client = gateway("v32", *reads, SUMMARY, ANSWER, api_key=[KEY], max_model_len=CONTEXT)
+    # Its status tells of the error, though it has got over it.
+    assert opencode(client, "How many herons?", status=1) == "Seven."
+    assert "Both had seven." in client.engine.prompts[-1]
+    assert [status for status, _ in served()] == [200, 200, 400, 200, 200]

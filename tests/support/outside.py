@@ -22,12 +22,12 @@ PLATFORM = f"{sys.platform}-{'x64' if platform.machine() == 'x86_64' else 'arm64
 NODE_VERSION = "24.24.0"
 
 
-def check(*command, **options):
-    """Runs the command, and shows its output if it fails."""
+def check(*command, status=0, **options):
+    """Runs the command, and shows its output if it ends with another status."""
     done = subprocess.run(
         list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, **options
     )
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    assert done.returncode == status, done.stdout[-6000:] + done.stderr[-6000:]
     return done
 
 
@@ -105,3 +105,9 @@ def _first_lines(listener):
 def write(path, text):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(text, encoding="utf-8")
+
+
+def long_file(path, lines):
+    """Something for an agent to read, at about 19 tokens a line. Returns the path as text."""
+    write(path, "".join(f"Day {day}: seven herons by the weir.\n" for day in range(lines)))
+    return str(path)

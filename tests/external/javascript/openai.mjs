@@ -1,9 +1,14 @@
-// A tool loop and a turn after it. Arguments: the model, the protocol, and `buffered` or `streamed`.
+// A tool loop and a turn after it. Arguments: the model, the loop, and `buffered` or `streamed`.
 import OpenAI from "openai";
-import { zodFunction, zodResponseFormat, zodResponsesFunction, zodTextFormat } from "openai/helpers/zod";
+import {
+  zodFunction,
+  zodResponseFormat,
+  zodResponsesFunction,
+  zodTextFormat,
+} from "openai/helpers/zod";
 import { z } from "zod";
 
-const [model, protocol, mode] = process.argv.slice(2);
+const [model, loop, mode] = process.argv.slice(2);
 const stream = mode === "streamed";
 const client = new OpenAI({ maxRetries: 0 });
 const weather = {
@@ -16,23 +21,39 @@ const Sky = z.object({ sky: z.enum(["sleet", "sun"]) });
 const question = { role: "user", content: "Weather in Paris?" };
 const followUp = { role: "user", content: "As JSON?" };
 
+const chatOptions = { model, reasoning_effort: "high", tools: [zodFunction(weather)] };
+
+async function chatReply(more) {
+  const body = { ...chatOptions, ...more };
+  if (!stream) return (await client.chat.completions.parse(body)).choices[0].message;
+  // Of a field that it does not know, the helper keeps only the last piece.
+  let reasoning = "";
+  const message = await client.chat.completions
+    .stream(body)
+    .on("chunk", (chunk) => (reasoning += chunk.choices[0]?.delta.reasoning ?? ""))
+    .finalMessage();
+  return { ...message, reasoning, reasoning_content: reasoning };
+}
+
+async function chatFollowUp(history) {
+  const format = zodResponseFormat(Sky, "sky");
+  return (await chatReply({ messages: [...history, followUp], response_format: format })).parsed;
+}
+
 async function chat() {
-  const { completions } = client.chat;
-  const options = { model, reasoning_effort: "high", tools: [zodFunction(weather)] };
-  const runner = completions.runTools(
-    { ...options, stream, messages: [question] },
-    { maxChatCompletions: 3 },
-  );
-  const text = await runner.finalContent();
-  const replies = runner.messages.filter(({ role }) => role === "assistant");
-  const body = {
-    ...options,
-    messages: [...runner.messages, followUp],
-    response_format: zodResponseFormat(Sky, "sky"),
-  };
-  const last = await (stream ? completions.stream(body).finalChatCompletion() : completions.parse(body));
-  const thoughts = replies.map((reply) => reply.reasoning_content);
-  return { thoughts, text, parsed: last.choices[0].message.parsed };
+  const first = await chatReply({ messages: [question] });
+  const [call] = first.tool_calls;
+  const content = weather.function(call.function.parsed_arguments);
+  const messages = [question, first, { role: "tool", tool_call_id: call.id, content }];
+  const second = await chatReply({ messages });
+  const thoughts = [first.reasoning, second.reasoning];
+  return { thoughts, text: second.content, parsed: await chatFollowUp([...messages, second]) };
+}
+
+async function runTools() {
+  const body = { ...chatOptions, stream, messages: [question] };
+  const runner = client.chat.completions.runTools(body, { maxChatCompletions: 3 });
+  return { text: await runner.finalContent(), parsed: await chatFollowUp(runner.messages) };
 }
 
 async function responses() {
@@ -43,7 +64,8 @@ async function responses() {
       : client.responses.parse({ ...options, ...more });
   const first = await create({ input: [question] });
   const { call_id, parsed_arguments } = first.output.at(-1);
-  const result = { type: "function_call_output", call_id, output: weather.function(parsed_arguments) };
+  const output = weather.function(parsed_arguments);
+  const result = { type: "function_call_output", call_id, output };
   const second = await create({ input: [question, ...first.output, result] });
   const last = await create({
     previous_response_id: second.id,
@@ -54,4 +76,4 @@ async function responses() {
   return { thoughts, text: second.output_text, parsed: last.output_parsed };
 }
 
-console.log(JSON.stringify(await { chat, responses }[protocol]()));
+console.log(JSON.stringify(await { chat, runTools, responses }[loop]()));

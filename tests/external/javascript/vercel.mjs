@@ -1,14 +1,23 @@
-// A tool loop and a turn after it. Arguments: the model, and `buffered` or `streamed`.
+// A tool loop and a turn after it. Arguments: the model, `buffered` or `streamed`,
+// and the provider's options as JSON.
 import { openai } from "@ai-sdk/openai";
 import { generateText, Output, stepCountIs, streamText, tool } from "ai";
 import { z } from "zod";
 
-const [name, mode, variant] = process.argv.slice(2);
+const [name, mode, providerOptions] = process.argv.slice(2);
+let references = 0;
+const send = globalThis.fetch;
+globalThis.fetch = (url, request) => {
+  const { input } = JSON.parse(request.body);
+  references += input.filter((item) => item.type === "item_reference").length;
+  return send(url, request);
+};
+
 const options = {
   model: openai(name),
   maxRetries: 0,
   stopWhen: stepCountIs(3),
-  providerOptions: { openai: JSON.parse(variant) },
+  providerOptions: { openai: JSON.parse(providerOptions) },
   tools: {
     get_weather: tool({
       description: "Get the weather.",
@@ -37,6 +46,7 @@ const second = await turn({
 });
 console.log(
   JSON.stringify({
+    references,
     thoughts: steps.map((step) => step.reasoningText),
     warnings: steps.flatMap((step) => step.warnings),
     text: await first.text,
