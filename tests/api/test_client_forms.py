@@ -80,6 +80,8 @@ def test_a_reasoning_object_limits_and_hides_the_thought(gateway):
         {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Ask."}]}]},
         {"content": [{"type": "reasoning", "text": "Ask."}]},
         {"thinking": "Ask."},
+        {"thinking": {"content": "Ask.", "signature": "x"}},
+        {"reasoning": [{"type": "text", "text": "As"}, "k."]},
         {"thinking_blocks": [{"type": "thinking", "thinking": "Ask.", "signature": "x"}]},
         {"reasoning_details": [{"type": "reasoning.text", "text": "Ask."}]},
     ],

@@ -395,8 +395,7 @@ def test_an_overflow_has_the_words_that_clients_look_for_and_can_be_counted(gate
         ("thread", {"thread": {"type": "create"}}),
         ("context_management", {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
         ("output_config.task_budget", {"output_config": {"task_budget": {"total": 9}}}),
-        ("stop", {"stop": ["."]}),
-        ("response_format", {"response_format": {"type": "json_object"}}),
+        ("stop", {"stop": ["."], "stop_sequences": ["!"]}),
         ("n", {"n": 2}),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture
 def served(caplog):
-    """`served()` has the status and the adjusted fields of each POST to a gateway in this process."""
+    """`served()` has the status and adjusted fields of each POST to a gateway in this process."""
     caplog.set_level(logging.INFO, "tokenway.access")
 
     def so_far():

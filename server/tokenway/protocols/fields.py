@@ -28,6 +28,7 @@ MOST_LOGPROBS = 20
 
 ReplyLimit = Annotated[int, Field(ge=-1, lt=2**63)]
 """-1 is no limit, as with llama.cpp."""
+Budget = Annotated[ReplyLimit | None, AfterValidator(lambda count: None if count == -1 else count)]
 
 _UNSET: tuple[Any, ...] = (False, "", [], {})
 # Parameters of OpenAI, vLLM and others that would change a result, with the values that would not.
@@ -157,9 +158,7 @@ logit_bias seed min_tokens stop_token_ids ignore_eos
 
 class ConversationBody(GenerationBody):
     chat_template_kwargs: dict[str, Any] = {}
-    thinking_token_budget: Annotated[
-        ReplyLimit | None, AfterValidator(lambda count: None if count == -1 else count)
-    ] = None
+    thinking_token_budget: Budget = None
     include_reasoning: bool = True
     replay: Literal["template", "append_only"] = "template"
     """Under --replay, `append_only` keeps even the turns that the template would rewrite."""

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from tokenway.core.conversation import ResponseFormat
 from tokenway.formats.reader import TextRules
 from tokenway.protocols.fields import Items, PositiveCount
+from tokenway.protocols.loose import Nested
 from tokenway.protocols.vllm_fields import VllmFields
 
 
@@ -39,7 +40,7 @@ class NamedSchema(BaseModel):
         return ResponseFormat(self.schema_, self.name, self.description)
 
 
-class SchemaFormat(BaseModel):
+class SchemaFormat(Nested):
     type: Literal["json_schema"]
     json_schema: NamedSchema
 
@@ -49,6 +50,8 @@ class SchemaFormat(BaseModel):
 
 class PlainFormat(BaseModel):
     type: Literal["text", "json_object"]
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    """llama.cpp takes a schema here."""
 
     def response_format(self) -> ResponseFormat | None:
-        return ResponseFormat(None) if self.type == "json_object" else None
+        return ResponseFormat(self.schema_) if self.type == "json_object" else None

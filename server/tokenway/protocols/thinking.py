@@ -10,30 +10,46 @@ from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
-from tokenway.protocols.fields import ConversationBody, Count, Effort
+from tokenway.protocols.fields import Budget, ConversationBody, Effort
 
 T = TypeVar("T")
 _KWARGS = "chat_template_kwargs."
 _WORDS = {"true": True, "false": False}
+_OFF = ("off", "disable", "disabled")
 
 
-def _unset_if_default(value: Any) -> Any:
-    return None if value in ("default", "auto", "") else value
+def _as_effort(value: Any) -> Any:
+    if isinstance(value, dict) and "effort" in value:  # LiteLLM's way to add a `summary`.
+        value = value["effort"]
+    if not isinstance(value, str):
+        return value
+    word = value.lower()
+    return None if word in ("default", "auto", "") else "none" if word in _OFF else word
 
 
-AnyEffort = Annotated[Effort | None, BeforeValidator(_unset_if_default)]
+AnyEffort = Annotated[Effort | None, BeforeValidator(_as_effort)]
 
 
 class Thinking(BaseModel):
-    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "enabled"
-    budget_tokens: Count | None = None
+    type: Literal["enabled", "disabled", "adaptive", "auto", "between_tools"] = "enabled"
+    budget_tokens: Budget = None
 
 
 class ReasoningOptions(BaseModel):
     effort: AnyEffort = None
     enabled: bool | None = None
-    max_tokens: Count | None = None
+    max_tokens: Budget = None
     exclude: bool | None = None
+
+
+def _as_mode(value: Any) -> Any:
+    return {"type": value} if value in ("enabled", "disabled", "adaptive", "auto") else value
+
+
+def as_reasoning(value: Any) -> Any:
+    """A bare word is an effort, unless it is a boolean."""
+    is_effort = isinstance(value, str) and _as_effort(value) in (None, *get_args(Effort))
+    return {"effort": value} if is_effort else value
 
 
 class ThinkingBody(ConversationBody):
@@ -41,10 +57,10 @@ class ThinkingBody(ConversationBody):
 
     enable_thinking: bool | None = None
     think: bool | Effort | None = None
-    thinking: Thinking | bool | None = None
-    reasoning: ReasoningOptions | bool | None = None
+    thinking: Annotated[Thinking | bool | None, BeforeValidator(_as_mode)] = None
+    reasoning: Annotated[ReasoningOptions | bool | None, BeforeValidator(as_reasoning)] = None
     reasoning_effort: AnyEffort = None
-    thinking_budget: Count | None = None
+    thinking_budget: Budget = None
 
     def task_fields(self, **sampling: Any) -> dict[str, Any]:
         fields, reasoning = super().task_fields(**sampling), self._reasoning_options()
@@ -86,7 +102,7 @@ class ThinkingBody(ConversationBody):
             adjustments,
             {name: value for name, value in switches.items() if isinstance(value, bool)},
             {name: value for name, value in efforts.items() if isinstance(value, str)},
-            is_adaptive=mode in ("adaptive", "between_tools"),
+            is_adaptive=mode in ("adaptive", "auto", "between_tools"),
             hint=hint,
         )
 
@@ -147,7 +163,7 @@ def _take_own_choices(
             if value not in (True, False):
                 raise InvalidRequest(f"`{_KWARGS}{name}` must be true or false.", _KWARGS + name)
             switches[_KWARGS + name] = bool(value)
-    if (effort := _unset_if_default(others.pop("reasoning_effort", None))) is not None:
+    if (effort := _as_effort(others.pop("reasoning_effort", None))) is not None:
         param = f"{_KWARGS}reasoning_effort"
         if effort not in get_args(Effort):
             raise InvalidRequest(f"`{param}` must be one of {', '.join(get_args(Effort))}.", param)

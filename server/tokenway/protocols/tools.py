@@ -1,11 +1,12 @@
 """Tool definitions, the same whichever protocol spelled them."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from pydantic_core import from_json
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Json, Tool
+from tokenway.core.conversation import Json, Message, Tool
 from tokenway.core.errors import InvalidRequest
 
 INPUT = "input"
@@ -38,6 +39,13 @@ def custom_input(arguments: str) -> str:
     return text if is_text and isinstance(text := next(iter(values.values())), str) else arguments
 
 
+def as_failure(result: Message) -> Message:
+    """No template has a place for an error flag, so the text has to say it."""
+    if "error" in result.text()[:20].lower():
+        return result
+    return replace(result, parts=("Error: ",)).with_more(result.parts)
+
+
 def with_additions(tools: Iterable[Tool], additions: Iterable[Tool]) -> tuple[Tool, ...]:
     """Tools that arrived in the history follow the request's own, or replace one of their name."""
     added = {tool.name: tool for tool in additions}
@@ -45,10 +53,8 @@ def with_additions(tools: Iterable[Tool], additions: Iterable[Tool]) -> tuple[To
     return (*kept, *added.values())
 
 
-def leave_out_hosted(index: int, adjustments: Adjustments) -> None:
-    adjustments.add(
-        f"tools[{index}]", f"`tools[{index}]` is a tool that the server would have to run."
-    )
+def leave_out_hosted(field: str, adjustments: Adjustments) -> None:
+    adjustments.add(field, f"`{field}` is a tool that the server would have to run.")
 
 
 def refuse_only_hosted(tools: Sequence[Tool], *, has_hosted: bool, may_call: bool) -> None:

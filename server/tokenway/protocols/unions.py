@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Union, get_args
 
-from pydantic import BaseModel, ConfigDict, Discriminator, GetPydanticSchema, Tag
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    GetPydanticSchema,
+    Tag,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from tokenway.core.conversation import Json
 
@@ -20,8 +29,22 @@ class Foreign(BaseModel):
         return {"type": self.type, **(self.model_extra or {})}
 
 
+def _or_foreign(block: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return validate(block)
+    except ValidationError:
+        if not any(value for name, value in block.items() if name != "type"):
+            raise
+        return Foreign.model_validate(block)
+
+
+OR_FOREIGN = WrapValidator(_or_foreign)
+"""Follows `by_type()` for content. A tool's data, or another API's block, may have the `type` of
+one of ours and other fields. It is then foreign, unless it holds nothing at all."""
+
+
 def by_type() -> GetPydanticSchema:
-    """For `Annotated[A | B | Foreign, by_type()]`. A fault in a known type is still reported."""
+    """For `Annotated[A | B | Foreign, by_type()]`. A fault in a known type is an error."""
 
     def schema(union: Any, schema_of: Any) -> Any:
         *known, foreign = get_args(union)

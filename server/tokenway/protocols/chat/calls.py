@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from tokenway.core.conversation import Json
 from tokenway.core.events import Call, CallArguments, CallStart
-from tokenway.protocols.chat.request import ChatBody, CustomTool
+from tokenway.protocols.chat.request import ChatBody
+from tokenway.protocols.chat.tools import CustomTool
 from tokenway.protocols.tools import custom_input
 
 

@@ -4,18 +4,25 @@ from typing import Literal, NamedTuple
 
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Tool
+from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.task import Task
-from tokenway.protocols.chat.history import to_message
-from tokenway.protocols.chat.request import (
+from tokenway.protocols.chat.history import to_messages
+from tokenway.protocols.chat.request import ChatBody
+from tokenway.protocols.chat.tools import (
     AllowedChoice,
-    ChatBody,
+    AnyTool,
     ChatTool,
     CustomTool,
     Named,
     NamedChoice,
 )
-from tokenway.protocols.tools import custom_tool, leave_out_hosted, refuse_only_hosted
+from tokenway.protocols.tools import (
+    custom_tool,
+    leave_out_hosted,
+    refuse_only_hosted,
+    with_additions,
+)
 
 
 class _Choice(NamedTuple):
@@ -36,8 +43,15 @@ def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) 
         cause = "`continue_final_message` and `add_generation_prompt` cannot both be true."
         adjustments.add("add_generation_prompt", cause)
     choice, wanted = _choice(body), body.response_format
+    messages = [
+        each
+        for index, message in enumerate(body.messages)
+        for each in to_messages(message, index, adjustments)
+    ]
+    if not messages:
+        raise InvalidRequest("No message has content.", "messages")
     return Conversation(
-        tuple(to_message(message, at, adjustments) for at, message in enumerate(body.messages)),
+        tuple(messages),
         _tools(body, choice, adjustments),
         tool_choice=choice.mode,
         forced_tool=choice.forced,
@@ -65,18 +79,29 @@ def _choice(body: ChatBody) -> _Choice:
 
 
 def _tools(body: ChatBody, choice: _Choice, adjustments: Adjustments) -> tuple[Tool, ...]:
-    tools = []
-    for index, tool in enumerate(body.tools):
+    own = _functions(body.tools, "tools", adjustments)
+    added = [
+        tool
+        for index, message in enumerate(body.messages)
+        if message.tools
+        for tool in _functions(message.tools, f"messages[{index}].tools", adjustments)
+    ]
+    tools = with_additions([*own, *body.functions], added)
+    has_hosted = len(own) + len(added) < len(body.declared_tools)
+    refuse_only_hosted(tools, has_hosted=has_hosted, may_call=choice.mode != "none")
+    return tuple(tool for tool in tools if choice.allowed is None or tool.name in choice.allowed)
+
+
+def _functions(tools: list[AnyTool], field: str, adjustments: Adjustments) -> list[Tool]:
+    functions = []
+    for index, tool in enumerate(tools):
         if isinstance(tool, ChatTool):
-            tools.append(tool.function)
+            functions.append(tool.function)
         elif isinstance(tool, CustomTool):
             custom, grammar = tool.custom, tool.custom.format.grammar
-            tools.append(
+            functions.append(
                 custom_tool(custom.name, custom.description, grammar.syntax, grammar.definition)
             )
         else:
-            leave_out_hosted(index, adjustments)
-    has_hosted = len(tools) < len(body.tools)
-    tools += body.functions
-    refuse_only_hosted(tools, has_hosted=has_hosted, may_call=choice.mode != "none")
-    return tuple(tool for tool in tools if choice.allowed is None or tool.name in choice.allowed)
+            leave_out_hosted(f"{field}[{index}]", adjustments)
+    return functions

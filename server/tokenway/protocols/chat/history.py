@@ -1,23 +1,24 @@
 """The messages of a request, with what other APIs and proxies leave in them."""
 
 import json
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Image, Message, Part, ToolCall
-from tokenway.protocols.attachments import file_part, foreign_item, unseen
+from tokenway.core.conversation import Message, Part, ToolCall
+from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
+from tokenway.protocols.chat.tools import AnyTool
 from tokenway.protocols.fields import Items
-from tokenway.protocols.tools import INPUT
-from tokenway.protocols.unions import Foreign, by_type
-
-_MEDIA = {"audio": "audio", "video": "a video", "image": "an image"}
+from tokenway.protocols.loose import Text, as_output, as_parts, as_text
+from tokenway.protocols.tools import INPUT, as_failure
+from tokenway.protocols.unions import OR_FOREIGN, Foreign, by_type
 
 
 class TextPart(BaseModel):
     type: Literal["text", "input_text", "output_text"]
-    text: str
+    text: Text
 
 
 class RefusalPart(BaseModel):
@@ -25,21 +26,14 @@ class RefusalPart(BaseModel):
     text: str = Field(alias="refusal")
 
 
-class Thought(BaseModel):
-    """A content part, or an entry of `reasoning_details` or `thinking_blocks`."""
-
-    thinking: str | Items[TextPart] | None = None
-    text: str | None = None
+class ThinkingPart(BaseModel):
+    type: Literal["thinking", "redacted_thinking", "reasoning"]
+    thinking: Any = None
+    text: Any = None
     summary: Any = None
 
     def joined(self) -> str:
-        if isinstance(self.thinking, list):
-            return "".join(part.text for part in self.thinking)
-        return self.thinking or self.text or (self.summary if isinstance(self.summary, str) else "")
-
-
-class ThinkingPart(Thought):
-    type: Literal["thinking", "redacted_thinking", "reasoning"]
+        return _as_thought(self.thinking or self.text or self.summary)
 
 
 class ImageUrl(BaseModel):
@@ -62,79 +56,127 @@ class FilePart(BaseModel):
     file: File
 
 
-def _as_parts(content: Any) -> Any:
-    """Clients also send one bare part, strings in a list, and a tool's result as plain JSON."""
-    if content is None or isinstance(content, str):
-        return content
-    items = content if isinstance(content, list) else [content]
-    parts = [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
-    if all(isinstance(part, dict) and isinstance(part.get("type"), str) for part in parts):
-        return parts
-    return json.dumps(content, ensure_ascii=False)
+class UsePart(BaseModel):
+    """This and `ResultPart` are blocks of Messages, which some clients send here."""
+
+    type: Literal["tool_use"]
+    id: Text = ""
+    name: Text = ""
+    input: Any = None
 
 
-AnyPart = Annotated[
-    TextPart | RefusalPart | ThinkingPart | ImagePart | FilePart | Foreign, by_type()
-]
+_Shown = TextPart | RefusalPart | ThinkingPart | ImagePart | FilePart
+InnerPart = Annotated[_Shown | Foreign, by_type(), OR_FOREIGN]
+
+
+class ResultPart(BaseModel):
+    type: Literal["tool_result"]
+    tool_use_id: Text = ""
+    content: Annotated[str | Items[InnerPart] | None, BeforeValidator(as_output)] = None
+    is_error: bool | None = None
+
+
+AnyPart = Annotated[_Shown | UsePart | ResultPart | Foreign, by_type(), OR_FOREIGN]
 
 
 class CalledFunction(BaseModel):
-    name: str | None = None
-    arguments: Any = None
+    name: Text = ""
+    arguments: Any = Field(default=None, validation_alias=AliasChoices("arguments", "args"))
     """A string of JSON, or the object itself."""
 
 
 class CalledCustom(BaseModel):
-    name: str | None = None
-    input: str = ""
+    name: Text = ""
+    input: Text = ""
 
 
-class PastCall(BaseModel):
-    id: str | None = None
+class PastCall(CalledFunction):
+    """A name and arguments may stand here, as on Responses, and not in `function`."""
+
+    model_config = ConfigDict(extra="allow")
+    id: Text = ""
+    type: Text = ""
     function: CalledFunction | None = None
     custom: CalledCustom | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        is_ours = self.type in ("", "function", "custom")
+        return not (is_ours or self.function or self.custom or self.name)
+
+
+def _as_thought(value: Any) -> str:
+    """Where a text belongs, some clients keep the thought's parts, or an object with its text."""
+    if isinstance(value, list):
+        return "".join(map(_as_thought, value))
+    if isinstance(value, dict):
+        return _as_thought(next(filter(None, map(value.get, _THOUGHT_FIELDS)), None))
+    return as_text(value)
+
+
+_THOUGHT_FIELDS = ("thinking", "text", "content", "summary")
+_ThoughtText = Annotated[str, BeforeValidator(_as_thought)]
+
+
+def _as_content(content: Any, info: ValidationInfo) -> Any:
+    is_result = info.data.get("role") in ("tool", "function")
+    return as_output(content) if is_result else as_parts(content)
 
 
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[str | Items[AnyPart] | None, BeforeValidator(_as_parts)] = None
+    content: Annotated[str | Items[AnyPart] | None, BeforeValidator(_as_content)] = None
     name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    thinking: str | None = None
-    reasoning_details: Items[Thought] | None = None
-    thinking_blocks: Items[Thought] | None = None
+    reasoning_content: _ThoughtText | None = None
+    reasoning: _ThoughtText | None = None
+    thinking: _ThoughtText | None = None
+    reasoning_details: _ThoughtText | None = None
+    thinking_blocks: _ThoughtText | None = None
     refusal: str | None = None
     audio: Any = None
     tool_calls: Items[PastCall] | None = None
     function_call: CalledFunction | None = None
-    tool_call_id: str | None = None
+    tool_call_id: Text | None = None
+    tools: Items[AnyTool] | None = None
+    """They join the request's tools."""
 
 
-def to_message(message: ChatMessage, index: int, adjustments: Adjustments) -> Message:
+def to_messages(message: ChatMessage, index: int, adjustments: Adjustments) -> Iterator[Message]:
     at = f"messages[{index}]"
     content = message.refusal if message.content is None else message.content
-    is_assistants = message.role == "assistant"
-    if isinstance(content, list):
-        shown = (p for p in content if not (is_assistants and isinstance(p, ThinkingPart)))
-        parts = tuple(_part(part, f"{at}.content", adjustments) for part in shown)
-    else:
-        parts = () if content is None else (content,)
+    role = "tool" if message.role == "function" else message.role
+    blocks = content if isinstance(content, list) else []
+    results = [block for block in blocks if isinstance(block, ResultPart)]
+    for block in results:
+        shown = _parts(block.content, f"{at}.content", adjustments)
+        result = Message("tool", shown, call_id=block.tool_use_id or message.tool_call_id)
+        yield as_failure(result) if block.is_error else result
+
+    parts = _parts(content, f"{at}.content", adjustments, hides_thoughts=role == "assistant")
     if message.audio:
         parts += (unseen("audio", None, f"{at}.audio", adjustments),)
-    calls = [_call(call) for call in message.tool_calls or ()]
-    if message.function_call:
-        calls.append(_call(PastCall(function=message.function_call)))
-    if is_assistants:
+    calls = [_call(use.id, use.name, use.input) for use in blocks if isinstance(use, UsePart)]
+    for call in message.tool_calls or ():
+        if call.is_hosted:
+            item = call.model_dump(exclude_unset=True)
+            parts += (foreign_item(item, f"{at}.tool_calls", adjustments),)
+        else:
+            calls.append(_past_call(call))
+    if legacy := message.function_call:
+        calls.append(_call("", legacy.name, legacy.arguments))
+    if role == "assistant":
         reasoning = _reasoning(message, at, adjustments)
-        return Message("assistant", parts, reasoning, tuple(calls), name=message.name)
-    if content is None and message.role not in ("tool", "function"):
-        adjustments.add(f"{at}.content", f"`{at}.content` is missing.")
-    for call in calls:
-        item = {"type": "tool_call", "name": call.name, "arguments": call.values}
+        yield Message(role, parts, reasoning, tuple(calls), name=message.name)
+        return
+
+    for made in calls:
+        item = {"type": "tool_call", "name": made.name, "arguments": made.values}
         parts += (foreign_item(item, f"{at}.tool_calls", adjustments),)
-    role = "tool" if message.role == "function" else message.role
-    return Message(role, parts, call_id=message.tool_call_id, name=message.name)
+    if (results or message.tools) and not any(parts):
+        return
+    if content is None and role != "tool":
+        adjustments.add(f"{at}.content", f"`{at}.content` is missing.")
+    yield Message(role, parts, call_id=message.tool_call_id, name=message.name)
 
 
 def _reasoning(message: ChatMessage, at: str, adjustments: Adjustments) -> str | None:
@@ -146,32 +188,45 @@ def _reasoning(message: ChatMessage, at: str, adjustments: Adjustments) -> str |
     if text := message.reasoning or message.reasoning_content or message.thinking:
         return text
     content = message.content if isinstance(message.content, list) else ()
-    parts: list[Thought] = [part for part in content if isinstance(part, ThinkingPart)]
-    thoughts = parts or message.thinking_blocks or message.reasoning_details or ()
-    return "".join(thought.joined() for thought in thoughts) or None
+    text = "".join(part.joined() for part in content if isinstance(part, ThinkingPart))
+    return text or message.thinking_blocks or message.reasoning_details or None
 
 
-def _part(part: AnyPart, field: str, adjustments: Adjustments) -> Part:
-    match part:
-        case TextPart() | RefusalPart():
-            return part.text
-        case ThinkingPart():
-            return part.joined()
-        case ImagePart(image_url=image):
-            return Image(image if isinstance(image, str) else image.url)
-        case FilePart(file=file):
-            return file_part(file.file_data, file.filename or file.file_id, field, adjustments)
-    for word, kind in _MEDIA.items():
-        if word in part.type:
-            return unseen(kind, None, field, adjustments)
-    return foreign_item(part.fields, field, adjustments)
+def _parts(
+    content: str | Sequence[AnyPart] | None,
+    field: str,
+    adjustments: Adjustments,
+    *,
+    hides_thoughts: bool = False,
+) -> tuple[Part, ...]:
+    """Without calls and results, which are not a message's text."""
+    if content is None or isinstance(content, str):
+        return () if content is None else (content,)
+    parts: list[Part] = []
+    for part in content:
+        match part:
+            case TextPart() | RefusalPart():
+                parts.append(part.text)
+            case ThinkingPart() if not hides_thoughts:
+                parts.append(part.joined())
+            case ImagePart(image_url=image):
+                parts.append(image_part(image if isinstance(image, str) else image.url))
+            case FilePart(file=file):
+                name = file.filename or file.file_id
+                parts.append(file_part(file.file_data, name, field, adjustments))
+            case Foreign():
+                parts.append(foreign_part(part.fields, field, adjustments))
+    return tuple(parts)
 
 
-def _call(call: PastCall) -> ToolCall:
+def _past_call(call: PastCall) -> ToolCall:
     if call.custom:
-        return ToolCall.of(call.id or "", call.custom.name or "", {INPUT: call.custom.input})
-    function = call.function or CalledFunction()
-    id, name, arguments = call.id or "", function.name or "", function.arguments
+        return ToolCall.of(call.id, call.custom.name, {INPUT: call.custom.input})
+    function = call.function or call
+    return _call(call.id, function.name, function.arguments)
+
+
+def _call(id: str, name: str, arguments: Any) -> ToolCall:
     if isinstance(arguments, dict):
         return ToolCall.of(id, name, arguments)
     if not isinstance(arguments, str):

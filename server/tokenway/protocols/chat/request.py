@@ -3,90 +3,20 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    AliasChoices,
-    BaseModel,
     Field,
-    GetPydanticSchema,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
 )
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Tool
 from tokenway.protocols.chat.history import ChatMessage
+from tokenway.protocols.chat.tools import AnyTool, Named, SentFunction, ToolChoice
 from tokenway.protocols.fields import (
     MOST_LOGPROBS,
     Body,
     Items,
-    Name,
     ReplyLimit,
 )
 from tokenway.protocols.openai_fields import ChoiceFields, PlainFormat, SchemaFormat
 from tokenway.protocols.thinking import ThinkingBody
-from tokenway.protocols.unions import Foreign, by_type
-
-
-class Function(BaseModel):
-    name: Name
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-def _as_sent(raw: Any, validate: ValidatorFunctionWrapHandler) -> Tool:
-    """Templates print the definition, so it keeps the client's key order and gains no field."""
-    strict = bool(validate(raw).strict)
-    return Tool({k: v for k, v in raw.items() if v is not None and k != "strict"}, strict)
-
-
-SentFunction = Annotated[
-    Tool, GetPydanticSchema(lambda _, schema_of: schema_of(Function)), WrapValidator(_as_sent)
-]
-
-
-class ChatTool(BaseModel):
-    type: Literal["function"] = "function"
-    function: SentFunction
-
-
-class InputGrammar(BaseModel):
-    syntax: str = ""
-    definition: str = ""
-
-
-class InputFormat(BaseModel):
-    grammar: InputGrammar = InputGrammar()
-
-
-class Custom(BaseModel):
-    name: Name
-    description: str | None = None
-    format: InputFormat = InputFormat()
-
-
-class CustomTool(BaseModel):
-    type: Literal["custom"]
-    custom: Custom
-
-
-class Named(BaseModel):
-    name: str
-
-
-class NamedChoice(BaseModel):
-    type: Literal["function", "custom"] = "function"
-    function: Named = Field(validation_alias=AliasChoices("function", "custom"))
-
-
-class AllowedTools(BaseModel):
-    mode: Literal["auto", "required"] = "auto"
-    tools: Items[NamedChoice]
-
-
-class AllowedChoice(BaseModel):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
-
 
 _LEGACY = {"functions", "function_call"}
 
@@ -103,8 +33,8 @@ class ChatBody(ChoiceFields, ThinkingBody):
     """Wins over `max_tokens`."""
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
-    tools: Items[Annotated[ChatTool | CustomTool | Foreign, by_type()]] = []
-    tool_choice: Literal["none", "auto", "required", "any"] | NamedChoice | AllowedChoice = "auto"
+    tools: Items[AnyTool] = []
+    tool_choice: ToolChoice = "auto"
     functions: Items[SentFunction] = []
     """The older form of `tools`. Without those, the reply has a `function_call`."""
     function_call: Literal["none", "auto"] | Named = "auto"
@@ -117,8 +47,17 @@ class ChatBody(ChoiceFields, ThinkingBody):
     continue_final_message: bool = False
 
     @property
+    def declared_tools(self) -> list[AnyTool]:
+        """With those that arrive in the history."""
+        return [*self.tools, *(tool for message in self.messages for tool in message.tools or ())]
+
+    @property
     def wants_function_call(self) -> bool:
-        return bool(self.functions) and not self.tools
+        return bool(self.functions) and not self.declared_tools
+
+    def forget_input(self) -> None:
+        self.tools = self.declared_tools  # The reply's calls take their form from them.
+        super().forget_input()
 
     @property
     def wants_logprobs(self) -> bool:

@@ -2,20 +2,21 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from tokenway.protocols.fields import Items
-from tokenway.protocols.unions import Foreign, by_type
+from tokenway.protocols.loose import Flat, Text, as_output
+from tokenway.protocols.unions import OR_FOREIGN, Foreign, by_type
 
-_Text = Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]
 
-
-class ToolDefinition(BaseModel):
+class ToolDefinition(Flat):
     type: str | None = None
-    """Anything but `custom` is one of Anthropic's own tools, which the model is not told of."""
+    """With a type but no schema, it is one of Anthropic's own, which the model is not told of."""
     name: str = Field(default="", max_length=256)
     description: str | None = None
-    input_schema: dict[str, Any] | None = None
+    input_schema: dict[str, Any] | None = Field(
+        default=None, validation_alias=AliasChoices("input_schema", "parameters")
+    )
     input_examples: Items[dict[str, Any]] | None = None
     strict: bool | None = None
     eager_input_streaming: bool | None = None
@@ -24,7 +25,7 @@ class ToolDefinition(BaseModel):
 
     @property
     def is_hosted(self) -> bool:
-        return self.type not in (None, "custom") and self.input_schema is None
+        return self.type not in (None, "custom", "function") and self.input_schema is None
 
     @model_validator(mode="after")
     def _has_a_name(self) -> Self:
@@ -35,7 +36,7 @@ class ToolDefinition(BaseModel):
 
 class TextBlock(BaseModel):
     type: Literal["text"]
-    text: str
+    text: Text
 
 
 class Source(BaseModel):
@@ -92,28 +93,30 @@ class Compaction(BaseModel):
 
 class ThinkingBlock(BaseModel):
     type: Literal["thinking", "redacted_thinking"]
-    thinking: _Text = ""
+    thinking: Text = ""
 
 
 class ToolUse(BaseModel):
     type: Literal["tool_use"]
-    id: _Text = ""
-    name: _Text = ""
-    input: dict[str, Any] | str | None = None
+    id: Text = ""
+    name: Text = ""
+    input: dict[str, Any] | Text | None = None
 
 
 _Shown = TextBlock | ImageBlock | DocumentBlock | SearchResult | ToolReference
-InnerBlock = Annotated[_Shown | Foreign, by_type()]
+InnerBlock = Annotated[_Shown | Foreign, by_type(), OR_FOREIGN]
 
 
 class ToolResult(BaseModel):
     type: Literal["tool_result"]
-    tool_use_id: _Text = ""
-    content: str | Items[InnerBlock] | None = None
+    tool_use_id: Text = ""
+    content: Annotated[str | Items[InnerBlock] | None, BeforeValidator(as_output)] = None
     is_error: bool | None = None
     status: str | None = None
 
 
 AnyBlock = Annotated[
-    _Shown | ThinkingBlock | ToolUse | ToolResult | ToolChange | Compaction | Foreign, by_type()
+    _Shown | ThinkingBlock | ToolUse | ToolResult | ToolChange | Compaction | Foreign,
+    by_type(),
+    OR_FOREIGN,
 ]

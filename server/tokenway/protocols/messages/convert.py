@@ -82,7 +82,7 @@ def _conversation(body: CountBody, model: ModelFormat, adjustments: Adjustments)
 def _tools(body: CountBody, history: History, adjustments: Adjustments) -> tuple[Tool, ...]:
     hosted = [index for index, tool in enumerate(body.tools) if tool.is_hosted]
     for index in hosted:
-        leave_out_hosted(index, adjustments)
+        leave_out_hosted(f"tools[{index}]", adjustments)
     # A deferred tool is found through a search tool, which has to be one that the client runs.
     can_search = not any("tool_search" in (body.tools[at].type or "") for at in hosted) and any(
         not (tool.is_hosted or tool.defer_loading) for tool in body.tools
@@ -125,3 +125,5 @@ def _note_unserved(body: CountBody, adjustments: Adjustments) -> None:
     }
     for field in filter(asked.get, asked):
         adjustments.add(field, f"`{field}` is not supported.")
+    for field in body.overruled:
+        adjustments.add(field, f"`{field}` differs from this protocol's own field for it.")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tokenway.core import notes
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Document, Image, Message, Part, ToolCall
-from tokenway.protocols.attachments import file_part, foreign_item, unseen
+from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, unseen
 from tokenway.protocols.messages.blocks import (
     AnyBlock,
     Compaction,
@@ -23,6 +23,7 @@ from tokenway.protocols.messages.blocks import (
     ToolUse,
 )
 from tokenway.protocols.messages.request import Turn
+from tokenway.protocols.tools import as_failure
 from tokenway.protocols.unions import Foreign
 
 
@@ -55,6 +56,9 @@ class History:
             elif isinstance(block, TextBlock) and is_assistants and not after_text:
                 # A text that a thought or a call interrupted is still one text.
                 message = message.with_more((block.text,))
+            elif isinstance(block, Foreign) and is_assistants:  # The work of a hosted tool.
+                note = foreign_item(block.fields, at, self._adjustments)
+                message = replace(message, parts=(*message.parts, note))
             else:
                 message = replace(message, parts=(*message.parts, *self._parts(block, at)))
             after_text = not isinstance(block, ToolUse | ThinkingBlock)
@@ -69,11 +73,7 @@ class History:
             else tuple(part for inner in content for part in self._parts(inner, at))
         )
         result = Message("tool", parts, call_id=block.tool_use_id)
-        has_failed = block.is_error or block.status == "failed"
-        # No template has a place for the flag, so the text has to say it.
-        if has_failed and "error" not in result.text()[:20].lower():
-            return replace(result, parts=("Error: ",)).with_more(parts)
-        return result
+        return as_failure(result) if block.is_error or block.status == "failed" else result
 
     def _parts(self, block: AnyBlock | InnerBlock, at: str) -> list[Part]:
         match block:
@@ -99,8 +99,9 @@ class History:
                 for change in block.tool_changes or ():
                     self._change_tools(change, at)
                 return [block.content] if block.content else []
-        fields = block.fields if isinstance(block, Foreign) else block.model_dump()
-        return [foreign_item(fields, at, self._adjustments)]
+            case Foreign():
+                return [foreign_part(block.fields, at, self._adjustments)]
+        return [foreign_item(block.model_dump(), at, self._adjustments)]
 
     def _document(self, block: DocumentBlock, at: str) -> list[Part]:
         source = block.source

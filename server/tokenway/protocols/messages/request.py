@@ -1,12 +1,22 @@
 """The request."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    model_validator,
+)
 
+from tokenway.core.conversation import Json
 from tokenway.protocols.fields import Body, Effort, Items, ReplyLimit
+from tokenway.protocols.loose import Flat, as_parts
 from tokenway.protocols.messages.blocks import AnyBlock, TextBlock, ToolDefinition
-from tokenway.protocols.openai_fields import NamedSchema
+from tokenway.protocols.messages.spellings import translate
+from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
 from tokenway.protocols.thinking import ThinkingBody
 
 
@@ -16,7 +26,7 @@ class TurnConfig(BaseModel):
 
 class Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[AnyBlock] | None = None
+    content: Annotated[str | Items[AnyBlock] | None, BeforeValidator(as_parts)] = None
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: TurnConfig | None = None
 
@@ -27,7 +37,7 @@ class ToolChoice(BaseModel):
     disable_parallel_tool_use: bool | None = None
 
 
-class OutputFormat(NamedSchema):
+class OutputFormat(NamedSchema, Flat):
     type: Literal["json_schema"]
 
 
@@ -45,42 +55,53 @@ class ContextManagement(BaseModel):
     edits: Items[ContextEdit] = []
 
 
-_OTHER_SPELLINGS = {
-    "stop": "stop_sequences",
-    "max_completion_tokens": "max_tokens",
-    "max_output_tokens": "max_tokens",
-    "response_format": "output_config.format",
-    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
-}
-
-
 class CountBody(ThinkingBody):
-    unsupported = {
-        **Body.unsupported,
-        **dict.fromkeys(("compaction", "thread", *_OTHER_SPELLINGS), ()),
-        "logprobs": (False,),
-        "n": (1,),
+    unsupported = {**Body.unsupported, "compaction": (), "thread": ()}
+    advice = {
+        **Body.advice,
+        "compaction": "Ask the model for a summary in a message.",
+        "thread": "Send the whole history as `messages`.",
     }
-    advice = {**Body.advice, **{name: f"Use `{ours}`." for name, ours in _OTHER_SPELLINGS.items()}}
+    left_out = {**ThinkingBody.left_out, "logprobs": (False,), "top_logprobs": (0,), "n": (1,)}
 
     messages: Annotated[Items[Turn], Field(min_length=1)]
-    system: str | Items[TextBlock] = []
+    system: Annotated[str | Items[TextBlock], BeforeValidator(as_parts)] = []
     max_tokens: ReplyLimit | None = None
     stop_sequences: Items[str] = []
     tools: Items[ToolDefinition] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None
+    output_format: Annotated[OutputFormat | PlainFormat, Field(discriminator="type")] | None = None
     context_management: ContextManagement | None = None
     container: Any = None
     mcp_servers: Items[Any] = []
 
+    _overruled: list[str] = PrivateAttr()
+    _format_field: str = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _translate(cls, raw: Json, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        field = "output_format" if "output_format" in raw else "response_format"
+        overruled = translate(raw)
+        body = validate(raw)
+        if body.output_config.format:
+            if body.output_format not in (None, body.output_config.format):
+                overruled.append(field)
+            field = "output_config.format"
+        body._overruled, body._format_field = overruled, field
+        return body
+
+    @property
+    def overruled(self) -> list[str]:
+        """Other spellings of a field that differ from this protocol's own."""
+        return self._overruled
+
     def own_name(self, field: str) -> str:
         name, dot, keyword = field.partition(".")
-        if name in self.model_fields_set:
+        if name in self.model_fields_set or field in self._overruled:
             return field
-        format = "output_config.format" if self.output_config.format else "output_format"
-        own = {"reasoning_effort": "output_config.effort", "response_format": format}
+        own = {"reasoning_effort": "output_config.effort", "response_format": self._format_field}
         return own.get(name, name) + (dot + keyword).replace(".parameters", ".input_schema", 1)
 
 

@@ -6,8 +6,8 @@ from typing import get_args
 
 from tokenway.core import notes
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Image, Message, Part, Role, ToolCall
-from tokenway.protocols.attachments import file_part, foreign_item, unseen
+from tokenway.core.conversation import Message, Part, Role, ToolCall
+from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
 from tokenway.protocols.responses import items
 from tokenway.protocols.responses.items import Item
 from tokenway.protocols.responses.kinds import Other
@@ -19,7 +19,6 @@ from tokenway.protocols.tools import INPUT
 _PREVIOUS = "previous_response_id"
 _GONE = "It is not stored here."
 _ROLES: dict[str, Role] = {**{role: role for role in get_args(Role)}, "function": "tool"}
-_MEDIA = {"input_audio": "audio", "input_video": "video", "video_url": "video"}
 
 
 def placed_items(body: ResponsesBody) -> Iterator[tuple[str, Item]]:
@@ -163,15 +162,13 @@ class History:
             case items.TextPart():
                 return part.text
             case items.ImagePart() if part.image_url:
-                return Image(part.image_url)
+                return image_part(part.image_url)
             case items.ImagePart():
                 return unseen("an image", part.file_id, place, self._adjustments)
             case items.FilePart():
                 source, name = part.file_data or part.file_url, part.filename or part.file_id
                 return file_part(source, name or None, place, self._adjustments)
-        if part.type in _MEDIA:
-            return unseen(_MEDIA[part.type], None, place, self._adjustments)
-        return foreign_item(part.model_dump(), place, self._adjustments)
+        return foreign_part(part.model_dump(), place, self._adjustments)
 
 
 def _call(item: items.CallItem) -> ToolCall:

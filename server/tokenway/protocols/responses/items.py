@@ -2,24 +2,24 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from tokenway.core.conversation import Json
 from tokenway.protocols.fields import Items
-from tokenway.protocols.long_json import dumps
+from tokenway.protocols.loose import Flat, Text, as_text
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
 from tokenway.protocols.responses.ids import place_of
 from tokenway.protocols.responses.kinds import Other, by_type
-from tokenway.protocols.responses.tools import AnyTool, Flat, ToolName
+from tokenway.protocols.responses.tools import AnyTool, ToolName
 from tokenway.protocols.thinking import AnyEffort
-
-
-def _as_text(value: Any) -> Any:
-    return value if isinstance(value, str) else "" if value is None else dumps(value).decode()
-
-
-Text = Annotated[str, BeforeValidator(_as_text)]
-"""Null is empty, and any other value is its JSON."""
 
 
 class TextPart(BaseModel):
@@ -45,8 +45,19 @@ class FilePart(Flat):
     filename: Text = ""
 
 
+def _or_other(raw: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """A tool's data may have the `type` of a part, and keep what it holds in other fields."""
+    part = validate(raw)
+    if isinstance(part, Other) or part.model_fields_set - {"type", "filename"}:
+        return part
+    has_more = any(value for name, value in raw.items() if name != "type")
+    return Other.model_validate(raw) if has_more and _is_part(raw) else part
+
+
 Part = Annotated[
-    TextPart | ImagePart | FilePart | Other, by_type(lambda part: "text" * ("text" in part))
+    TextPart | ImagePart | FilePart | Other,
+    by_type(lambda part: "text" * ("text" in part)),
+    WrapValidator(_or_other),
 ]
 
 
@@ -57,7 +68,7 @@ def _as_content(value: Any) -> Any:
         return parts
     if isinstance(parts, list) and any(map(_is_part, parts)):
         return [part if _is_part(part) else {"text": part} for part in parts]
-    return _as_text(value)
+    return as_text(value)
 
 
 def _is_part(value: Any) -> bool:
@@ -170,7 +181,7 @@ def type_of_untyped(item: Json) -> str:
 
 
 def is_thought_by_id(item: Any) -> bool:
-    """Some clients keep only a thought's id and summary, and rely on the store for its text."""
+    """Some clients send back only a thought's id, and rely on the store for its text."""
     if not isinstance(item, dict) or item.get("type") != "reasoning":
         return False
     texts = (item.get(name) for name in ("content", "summary", "encrypted_content"))

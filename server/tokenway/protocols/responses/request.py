@@ -1,9 +1,10 @@
 """The request."""
 
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AliasChoices,
+    BeforeValidator,
     Field,
     ModelWrapValidatorHandler,
     PrivateAttr,
@@ -15,7 +16,7 @@ from tokenway.protocols.fields import MOST_LOGPROBS, Body, Items, PositiveCount,
 from tokenway.protocols.responses.items import Item, Reference, TextOptions
 from tokenway.protocols.responses.spellings import own_name, translate
 from tokenway.protocols.responses.tools import AnyTool, Declared, ToolName
-from tokenway.protocols.thinking import ReasoningOptions, ThinkingBody
+from tokenway.protocols.thinking import ReasoningOptions, ThinkingBody, as_reasoning
 
 Mode = Literal["none", "auto", "required"]
 
@@ -66,7 +67,7 @@ class ResponsesBody(ThinkingBody):
     max_tool_calls: PositiveCount | None = None
     """It counts the calls of hosted tools, and there never is one."""
     text: TextOptions = TextOptions()
-    reasoning: ResponsesReasoning | bool | None = None
+    reasoning: Annotated[ResponsesReasoning | bool | None, BeforeValidator(as_reasoning)] = None
     include: Items[str] = []
     metadata: dict[str, Any] = {}
     safety_identifier: str | None = None

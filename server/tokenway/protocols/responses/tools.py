@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AliasChoices, BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, Field
 
 from tokenway.core.conversation import Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.protocols.fields import Items, Name
+from tokenway.protocols.loose import Flat
 from tokenway.protocols.responses.kinds import Other, by_type
 from tokenway.protocols.tools import custom_tool, function_tool
 
@@ -15,18 +16,6 @@ TOOL_SEARCH = "tool_search"
 """The function that a model calls for a search that the client runs."""
 _MOST_REPEATED = 8_000_000
 _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
-
-
-def unnested(raw: Any) -> Any:
-    """Chat completions has an object's fields one level down, under the name of its type."""
-    if isinstance(raw, dict):
-        inner = raw.get(str(raw.get("type") or "function"))
-        return {**inner, **raw} if isinstance(inner, dict) else raw
-    return raw
-
-
-class Flat(BaseModel):
-    _unnest = model_validator(mode="before")(staticmethod(unnested))
 
 
 class FunctionTool(Flat):

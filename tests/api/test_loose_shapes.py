@@ -1,0 +1,244 @@
+"""What tools return and other APIs spell, in a protocol that has a narrower shape for it."""
+
+import base64
+import json
+
+import pytest
+
+from tests.support import vision
+from tests.support.pdfs import pdf
+from tests.support.requests import WEATHER, assistant, call, hermes, result, tool, user
+
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+EACH_PROTOCOL = pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+ADJUSTED = "x-tokenway-adjusted"
+FUNCTION = WEATHER["function"]
+MESSAGES_TOOL = {"input_schema" if key == "parameters" else key: v for key, v in FUNCTION.items()}
+USE = {"type": "tool_use", "id": "7", "name": "get_weather", "input": {"city": "Oslo"}}
+CALL = call("get_weather", USE["input"], "7")
+SCHEMA = {"type": "object", "properties": {"sky": {"type": "string"}}, "required": ["sky"]}
+FORMAT = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+
+
+def encoded(data):
+    return base64.b64encode(data).decode()
+
+
+TEXT, PDF, PNG = encoded(b"High tide"), encoded(pdf("High tide")), encoded(vision.picture("red"))
+
+
+def served(client, path, **body):
+    """What the engine was asked, and the adjusted fields."""
+    defaults = {"input" if path == RESPONSES else "messages": [user("Hi")]}
+    limit = {} if "max_completion_tokens" in body else {"max_tokens": 9}
+    response = client.post(path, **defaults | limit | body)
+    assert response.status_code == 200, response.text
+    request = client.engine.requests[-1]
+    asked = client.engine.prompts[-1], request.sampling, request.grammar
+    return asked, response.headers.get(ADJUSTED)
+
+
+def tool_result(content, **fields):
+    return {"type": "tool_result", "tool_use_id": "7", "content": content, **fields}
+
+
+def prompt_with(client, path, output):
+    """After a tool that returned `output`."""
+    turns = {
+        CHAT: [assistant(None, CALL), result(output, "7")],
+        MESSAGES: [assistant([USE]), user([tool_result(output)])],
+        RESPONSES: [
+            {"type": "function_call", "call_id": "7", **CALL["function"]},
+            {"type": "function_call_output", "call_id": "7", "output": output},
+        ],
+    }
+    field = "input" if path == RESPONSES else "messages"
+    (prompt, *_), _ = served(client, path, **{field: [user("Hi"), *turns[path]]})
+    return prompt
+
+
+@EACH_PROTOCOL
+@pytest.mark.parametrize(
+    "output",
+    [
+        {"port": "Brest", "metres": 713},
+        [{"port": "Brest"}, 713],
+        ["Brest", "713"],
+        [{"type": "text", "text": "Brest"}, {"metres": 713}],
+        [{"type": "text", "text": {"Brest": 713}}],
+        [{"type": "text"}, {"type": "text", "text": None}, {"type": "text", "text": "Brest 713"}],
+        {"type": "text", "value": "Brest 713"},
+        [{"type": "file", "name": "Brest", "size": 713}],
+        [{"type": "image", "title": "Brest", "url": "https://example.com/713.png"}],
+        [{"type": "video", "title": "Brest", "seconds": 713}],
+        [{"type": "issue", "title": "Brest", "id": 713}],
+    ],
+    ids=json.dumps,
+)
+def test_a_tools_data_reaches_the_model_whatever_its_shape(gateway, path, output):
+    prompt = prompt_with(gateway("qwen"), path, output)
+    assert "Brest" in prompt
+    assert "713" in prompt
+
+
+@EACH_PROTOCOL
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "resource", "resource": {"uri": "tides", "text": "High tide"}},
+        {"type": "resource", "resource": {"mimeType": "application/pdf", "blob": PDF}},
+        {"type": "file", "mediaType": "text/plain", "data": TEXT},
+        {"type": "file", "mime_type": "application/pdf", "base64": PDF},
+        {"type": "file", "file": {"file_data": TEXT}},
+        {"type": "input_file", "file_data": f"data:text/plain;base64,{TEXT}"},
+        {"type": "image_url", "image_url": {"url": f"data:application/pdf;base64,{PDF}"}},
+        {
+            "type": "document",
+            "source": {"type": "text", "media_type": "text/plain", "data": "High tide"},
+        },
+        {
+            "type": "document",
+            "source": {"type": "base64", "media_type": "application/pdf", "data": PDF},
+        },
+    ],
+)
+def test_a_file_is_read_in_any_apis_form(gateway, path, part):
+    assert ">\nHigh tide\n</document>" in prompt_with(gateway("qwen"), path, [part])
+
+
+@EACH_PROTOCOL
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image", "mimeType": "image/png", "data": PNG},
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}},
+        {"type": "input_image", "image_url": f"data:image/png;base64,{PNG}"},
+    ],
+)
+def test_an_image_is_seen_in_any_apis_form(gateway, path, part):
+    client = gateway(vision.folder())
+    prompt_with(client, path, [part])
+    assert len(client.engine.requests[-1].images) == 1
+
+
+@EACH_PROTOCOL
+def test_audio_from_an_mcp_server_becomes_a_note(gateway, path):
+    part = {"type": "audio", "mimeType": "audio/wav", "data": "AAAA"}
+    assert "[Left out: audio." in prompt_with(gateway("qwen"), path, [part])
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [assistant([USE]), user([tool_result("Fog", is_error=True)])],
+        [assistant(None, CALL | {"id": 7}), result("Error: Fog", 7)],
+        [assistant(None, {"id": "7", **CALL["function"]}), result("Error: Fog", "7")],
+        [
+            assistant(None, {"type": "tool_call", "name": "get_weather", "args": USE["input"]}),
+            result("Error: Fog", None),
+        ],
+    ],
+)
+def test_chat_reads_past_calls_in_other_apis_forms(gateway, turns):
+    client, usual = gateway("qwen"), [assistant(None, CALL), result("Error: Fog", "7")]
+    expected = served(client, CHAT, messages=[user("Hi"), *usual])
+    assert served(client, CHAT, messages=[user("Hi"), *turns]) == expected
+
+
+def test_a_hosted_call_on_chat_keeps_its_text(gateway):
+    search = {"id": "7", "type": "web_search", "web_search": {"query": "tides"}}
+    history = [user("Hi"), assistant("At nine.", search), user("Sure?")]
+    (prompt, *_), adjusted = served(gateway("qwen"), CHAT, messages=history)
+    assert ('{"query": "tides"}' in prompt, adjusted) == (True, "messages[1].tool_calls")
+
+
+def test_tools_in_a_chat_message_join_the_requests(gateway):
+    client = gateway("qwen", hermes("patch", input="+"))
+    more = [tool("tides"), {"type": "custom", "custom": {"name": "patch"}}]
+    history = [user("Hi"), {"role": "system", "tools": more}]
+    expected = served(client, CHAT, tools=[WEATHER, *more])
+    assert served(client, CHAT, tools=[WEATHER], messages=history) == expected
+    (made,) = client.chat(messages=history)["choices"][0]["message"]["tool_calls"]
+    assert made["custom"] == {"name": "patch", "input": "+"}
+
+    history[1]["tools"] = [*more, {"type": "web_search"}]
+    assert served(client, CHAT, messages=history)[1] == "messages[1].tools[2]"
+    assert client.try_chat(messages=history[1:]).status_code == 400
+
+
+def chosen(choice, **more):
+    return {"tools": [WEATHER, tool("tides")], "tool_choice": choice, **more}
+
+
+NAMED = {"type": "function", "function": {"name": "tides"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "other", "own"),
+    [
+        (CHAT, {"tools": [{"type": "function", **FUNCTION}]}, {"tools": [WEATHER]}),
+        (CHAT, {"tools": [MESSAGES_TOOL]}, {"tools": [WEATHER]}),
+        (CHAT, chosen({"type": "any"}), chosen("required")),
+        (CHAT, chosen({"type": "tool", "name": "tides"}), chosen(NAMED)),
+        (CHAT, chosen({"type": "function", "name": "tides"}), chosen(NAMED)),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "schema": SCHEMA}},
+            {"response_format": FORMAT},
+        ),
+        (
+            CHAT,
+            {"response_format": {"type": "json_object", "schema": SCHEMA}},
+            {"response_format": FORMAT},
+        ),
+        (MESSAGES, {"tools": [WEATHER]}, {"tools": [MESSAGES_TOOL]}),
+        (MESSAGES, chosen(NAMED), chosen({"type": "tool", "name": "tides"})),
+        (
+            MESSAGES,
+            chosen("required", parallel_tool_calls=False),
+            chosen({"type": "any", "disable_parallel_tool_use": True}),
+        ),
+        (MESSAGES, {"max_completion_tokens": 5}, {"max_tokens": 5}),
+        (MESSAGES, {"system": ["Be brief."]}, {"system": "Be brief."}),
+        (
+            MESSAGES,
+            {"response_format": FORMAT},
+            {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}},
+        ),
+    ],
+)
+def test_another_apis_spelling_asks_the_same_of_the_engine(gateway, path, other, own):
+    client = gateway("qwen", strict=True)
+    assert served(client, path, **other) == served(client, path, **own) != served(client, path)
+
+
+def test_messages_takes_stop_and_reports_what_it_cannot_follow(gateway):
+    client, ask = gateway("qwen", "One. Two!"), {"messages": [user("Hi")], "max_tokens": 9}
+    assert client.ok(MESSAGES, **ask, stop=". ")["content"][0]["text"] == "One"
+    response = client.post(MESSAGES, **ask, stop=". ", stop_sequences=["!"], n=2, logprobs=True)
+    assert response.json()["content"][0]["text"] == "One. Two"
+    assert response.headers[ADJUSTED] == "logprobs,n,stop"
+
+
+@EACH_PROTOCOL
+@pytest.mark.parametrize(
+    ("switch", "thinks"),
+    [
+        ({"reasoning": "high"}, True),
+        ({"reasoning": "none"}, False),
+        ({"reasoning": {"max_tokens": -1, "effort": "HIGH"}}, True),
+        ({"thinking": "enabled"}, True),
+        ({"thinking": "disabled"}, False),
+        ({"thinking": {"type": "auto"}}, True),
+        ({"thinking": {"type": "enabled", "budget_tokens": -1}}, True),
+        ({"enable_thinking": True, "thinking_budget": -1}, True),
+        ({"reasoning_effort": {"effort": "high", "summary": "auto"}}, True),
+        ({"reasoning_effort": "disable"}, False),
+    ],
+    ids=str,
+)
+def test_a_thinking_switch_may_be_a_word_and_a_budget_unlimited(gateway, path, switch, thinks):
+    client = gateway("v32", default_chat_template_kwargs={"thinking": not thinks})
+    (prompt, *_), adjusted = served(client, path, **switch)
+    assert (prompt.endswith("｜><think>"), adjusted) == (thinks, None)
