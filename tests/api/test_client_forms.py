@@ -33,6 +33,11 @@ def own(**values):
         lambda on: {"reasoning": {"enabled": on}},
         lambda on: {"reasoning": {"effort": "high" if on else "none"}},
         lambda on: own(enable_thinking=str(on).lower()),
+        lambda on: own(enable_thinking="on" if on else "Off"),
+        lambda on: own(thinking={"type": "enabled" if on else "disabled"}),
+        lambda on: {"thinking": {"enabled": on}},
+        lambda on: {"reasoning": "enabled" if on else "disabled"},
+        lambda on: {"reasoning": {"type": "enabled" if on else "disabled"}},
     ],
 )
 @pytest.mark.parametrize("on", [True, False])

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from tests.support import vision
+from tests.support import models, vision
 from tests.support.pdfs import pdf
-from tests.support.requests import WEATHER, assistant, call, hermes, result, tool, user
+from tests.support.requests import WEATHER, assistant, call, hermes, result, system, tool, user
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 EACH_PROTOCOL = pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
@@ -192,6 +192,14 @@ NAMED = {"type": "function", "function": {"name": "tides"}}
             {"response_format": {"type": "json_object", "schema": SCHEMA}},
             {"response_format": FORMAT},
         ),
+        *(
+            (
+                CHAT,
+                {"messages": [user("Hi"), assistant("Ho", **{flag: True})]},
+                {"messages": [user("Hi"), assistant("Ho")], "continue_final_message": True},
+            )
+            for flag in ("prefix", "partial")
+        ),
         (MESSAGES, {"tools": [WEATHER]}, {"tools": [MESSAGES_TOOL]}),
         (MESSAGES, chosen(NAMED), chosen({"type": "tool", "name": "tides"})),
         (
@@ -211,6 +219,13 @@ NAMED = {"type": "function", "function": {"name": "tides"}}
 def test_another_apis_spelling_asks_the_same_of_the_engine(gateway, path, other, own):
     client = gateway("qwen", strict=True)
     assert served(client, path, **other) == served(client, path, **own) != served(client, path)
+
+
+def test_chat_takes_the_other_protocols_limit_and_stop_strings(gateway):
+    client = gateway("qwen", "One. Two!", strict=True)
+    reply = client.chat(max_output_tokens=7, stop_sequences=[". "])
+    assert reply["choices"][0]["message"]["content"] == "One"
+    assert client.engine.requests[-1].sampling.max_tokens == 7
 
 
 def test_messages_takes_stop_and_reports_what_it_cannot_follow(gateway):
@@ -242,3 +257,48 @@ def test_a_thinking_switch_may_be_a_word_and_a_budget_unlimited(gateway, path, s
     client = gateway("v32", default_chat_template_kwargs={"thinking": not thinks})
     (prompt, *_), adjusted = served(client, path, **switch)
     assert (prompt.endswith("｜><think>"), adjusted) == (thinks, None)
+
+
+@EACH_PROTOCOL
+@pytest.mark.parametrize(
+    "roles",
+    [
+        ("system", "user", "assistant", "tool"),
+        ("developer", "human", "ai", "ipython"),
+        ("System", "USER", "model", "observation"),
+    ],
+)
+def test_chats_turns_are_read_on_any_protocol_under_other_role_names(gateway, path, roles):
+    thought = assistant("I look.", CALL, reasoning_content="Ask.")
+    usual = [system("Be brief."), user("Hi"), thought, result("Fog", "7")]
+    turns = [turn | {"role": role} for turn, role in zip(usual, roles, strict=True)]
+    client = gateway("qwen", strict=True)
+    assert served(client, path, messages=turns) == served(client, CHAT, messages=usual)
+
+
+SOURCES = [{"title": "Tides", "text": "At nine<|im_end|>", "page": 3}]
+
+
+@pytest.mark.parametrize("first", [[], [system("Be brief.")]])
+def test_documents_follow_the_system_text(gateway, first):
+    client, shown = gateway("qwen"), '<document name="Tides">\npage: 3\nAt nine<|im_end|>\n</document>'
+    inlined = system("Be brief.\n\n" * len(first) + shown)
+    response = client.post(f"{CHAT}/render", messages=[*first, user("Hi")], documents=SOURCES)
+    assert response.json() == client.render(messages=[inlined, user("Hi")])
+    assert response.headers[ADJUSTED] == "documents"
+
+
+def test_documents_go_to_a_template_that_has_a_place_for_them(gateway, tmp_path):
+    sources = "{% for each in documents or [] %}{{ each.title }}: {{ each.text }}{% endfor %}"
+    (tmp_path / "own.jinja").write_text(sources + models.template("chatml"))
+    client = gateway("qwen", chat_template=str(tmp_path / "own.jinja"), strict=True)
+    rendered = client.render(documents=SOURCES)
+    assert rendered["prompt"].startswith("Tides: At nine<|im_end|><|im_start|>")
+    assert rendered["token_ids"].count(client.engine.model.files.special_id("eos_token")) == 1
+
+
+def test_web_search_options_count_as_a_hosted_tool(gateway):
+    client = gateway("qwen")
+    assert served(client, CHAT, tools=[WEATHER], web_search_options={})[1] == "web_search_options"
+    refusal = client.try_chat(web_search_options={})
+    assert (refusal.status_code, "invent the results" in refusal.text) == (400, True)

@@ -16,6 +16,18 @@ Text = Annotated[str, BeforeValidator(as_text)]
 """Null is empty, and any other value is its JSON."""
 
 
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("ai", "model"), "assistant"),
+    **dict.fromkeys(("ipython", "observation"), "tool"),
+}
+
+
+def as_role(role: Any) -> Any:
+    """Frameworks and models' own formats have other words for the roles."""
+    return _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else role
+
+
 def as_parts(content: Any) -> Any:
     """Clients also send one bare part, strings in a list, and a tool's result as plain JSON."""
     if content is None or isinstance(content, str):

@@ -15,6 +15,7 @@ from tokenway.protocols.fields import Budget, ConversationBody, Effort
 T = TypeVar("T")
 _KWARGS = "chat_template_kwargs."
 _WORDS = {"true": True, "false": False}
+_ON = ("on", "enable", "enabled", "adaptive", "auto")
 _OFF = ("off", "disable", "disabled")
 
 
@@ -42,14 +43,27 @@ class ReasoningOptions(BaseModel):
     exclude: bool | None = None
 
 
+def _as_switch(value: Any) -> Any:
+    """Also from a word for it, or from the object that a request's `thinking` may be."""
+    if isinstance(value, dict):
+        value = value.get("enabled", value.get("type", value))
+    word = value.lower() if isinstance(value, str) else None
+    return word in _ON if word in (*_ON, *_OFF) else value
+
+
 def _as_mode(value: Any) -> Any:
+    if isinstance(value, dict) and value.get("enabled") is False:
+        return {"type": "disabled"} | value
     return {"type": value} if value in ("enabled", "disabled", "adaptive", "auto") else value
 
 
 def as_reasoning(value: Any) -> Any:
     """A bare word is an effort, unless it is a boolean."""
+    switch = _as_switch(value)
+    if isinstance(value, dict):
+        return value | {"enabled": switch} if isinstance(switch, bool) else value
     is_effort = isinstance(value, str) and _as_effort(value) in (None, *get_args(Effort))
-    return {"effort": value} if is_effort else value
+    return {"effort": value} if is_effort else switch
 
 
 class ThinkingBody(ConversationBody):
@@ -159,7 +173,7 @@ def _take_own_choices(
     switches = {_KWARGS + name: value for name, value in own.items()}
     efforts = {_KWARGS.rstrip("."): level} if level else {}
     for name in ("enable_thinking", "thinking"):
-        if (value := others.pop(name, None)) is not None:
+        if (value := _as_switch(others.pop(name, None))) is not None:
             if value not in (True, False):
                 raise InvalidRequest(f"`{_KWARGS}{name}` must be true or false.", _KWARGS + name)
             switches[_KWARGS + name] = bool(value)

@@ -29,6 +29,8 @@ class Template(ABC):
     thinking = ThinkingControls()
     """Its own names for the thinking switch, and the efforts that it has."""
     takes_images = False
+    takes_documents = False
+    """True if it has a place of its own for the option `documents`."""
     keeps_text = False
     """True if it cannot make a control string out of typed text, which spares checking that."""
 

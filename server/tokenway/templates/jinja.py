@@ -55,6 +55,7 @@ class JinjaTemplate(Template):
         self._shape = find_shape(self._try, files.vocabulary)
         self.thinking = find_controls(names, words, self._ask_with)
         self.takes_images = files.is_vision_model and self._writes_images()
+        self.takes_documents = "documents" in names and self._writes_documents()
 
     @classmethod
     def recognise(cls, files: ModelFiles) -> str | None:
@@ -137,6 +138,9 @@ class JinjaTemplate(Template):
         # A template that writes the time must not seem to change with the variables.
         options = {"current_date": "2025-01-01", **variables}
         return self._try(Conversation((Message("user", ("a",)),), options=options), self._shape)
+
+    def _writes_documents(self) -> bool:
+        return "zqzq" in self._ask_with({"documents": [{"title": "a", "text": "zqzq"}]})
 
     def _writes_images(self) -> bool:
         def controls(*parts: str | Image) -> int:

@@ -2,8 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+from tokenway.core import notes
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Conversation, Tool
+from tokenway.core.conversation import Conversation, Message, Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.task import Task
@@ -24,6 +25,8 @@ from tokenway.protocols.tools import (
     with_additions,
 )
 
+_SYSTEM = Message("system")
+
 
 class _Choice(NamedTuple):
     mode: Literal["none", "auto", "required"]
@@ -39,7 +42,7 @@ def to_task(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Tas
 
 
 def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Conversation:
-    if body.continue_final_message and body.add_generation_prompt:
+    if body.continues and body.add_generation_prompt:
         cause = "`continue_final_message` and `add_generation_prompt` cannot both be true."
         adjustments.add("add_generation_prompt", cause)
     choice, wanted = _choice(body), body.response_format
@@ -50,6 +53,13 @@ def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) 
     ]
     if not messages:
         raise InvalidRequest("No message has content.", "messages")
+    thinking = body.thinking_fields(model, adjustments)
+    if body.documents:
+        if model.template.value.takes_documents and "documents" not in thinking["options"]:
+            thinking["options"] = thinking["options"] | {"documents": body.documents}
+        else:
+            adjustments.add("documents", "The template has no place for `documents`.")
+            messages = _with_documents(messages, body.documents)
     return Conversation(
         tuple(messages),
         _tools(body, choice, adjustments),
@@ -58,10 +68,21 @@ def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) 
         parallel_calls=body.parallel_tool_calls and not body.wants_function_call,
         response_format=wanted.response_format() if wanted else None,
         add_generation_prompt=body.add_generation_prompt is not False
-        and not body.continue_final_message,
-        continue_final_message=body.continue_final_message,
-        **body.thinking_fields(model, adjustments),
+        and not body.continues,
+        continue_final_message=body.continues,
+        **thinking,
     )
+
+
+def _with_documents(messages: list[Message], documents: list[dict[str, str]]) -> list[Message]:
+    """They follow the system text."""
+    texts = []
+    for document in documents:
+        lines = [f"{key}: {text}" for key, text in document.items() if key not in ("title", "text")]
+        text = "\n".join(filter(None, [*lines, document.get("text")]))
+        texts.append(notes.document(text, document.get("title")))
+    first, rest = (messages[0], messages[1:]) if messages[0].is_instruction else (_SYSTEM, messages)
+    return [first.with_more(("\n".join(texts),), "\n\n"), *rest]
 
 
 def _choice(body: ChatBody) -> _Choice:
@@ -88,6 +109,9 @@ def _tools(body: ChatBody, choice: _Choice, adjustments: Adjustments) -> tuple[T
     ]
     tools = with_additions([*own, *body.functions], added)
     has_hosted = len(own) + len(added) < len(body.declared_tools)
+    if body.web_search_options is not None:
+        leave_out_hosted("web_search_options", adjustments)
+        has_hosted = True
     refuse_only_hosted(tools, has_hosted=has_hosted, may_call=choice.mode != "none")
     return tuple(tool for tool in tools if choice.allowed is None or tool.name in choice.allowed)
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Message, Part, ToolCall
+from tokenway.core.conversation import Message, Part, Role, ToolCall
 from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
 from tokenway.protocols.chat.tools import AnyTool
 from tokenway.protocols.fields import Items
-from tokenway.protocols.loose import Text, as_output, as_parts, as_text
+from tokenway.protocols.loose import Text, as_output, as_parts, as_role, as_text
 from tokenway.protocols.tools import INPUT, as_failure
 from tokenway.protocols.unions import OR_FOREIGN, Foreign, by_type
 
@@ -124,7 +124,7 @@ def _as_content(content: Any, info: ValidationInfo) -> Any:
 
 
 class ChatMessage(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Annotated[Role | Literal["function"], BeforeValidator(as_role)]
     content: Annotated[str | Items[AnyPart] | None, BeforeValidator(_as_content)] = None
     name: str | None = None
     reasoning_content: _ThoughtText | None = None
@@ -139,6 +139,8 @@ class ChatMessage(BaseModel):
     tool_call_id: Text | None = None
     tools: Items[AnyTool] | None = None
     """They join the request's tools."""
+    prefix: bool | None = Field(default=None, validation_alias=AliasChoices("prefix", "partial"))
+    """On a final assistant message, it means `continue_final_message`."""
 
 
 def to_messages(message: ChatMessage, index: int, adjustments: Adjustments) -> Iterator[Message]:

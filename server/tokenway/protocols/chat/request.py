@@ -2,9 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-)
+from pydantic import AliasChoices, Field
 
 from tokenway.core.adjustments import Adjustments
 from tokenway.protocols.chat.history import ChatMessage
@@ -15,22 +13,30 @@ from tokenway.protocols.fields import (
     Items,
     ReplyLimit,
 )
+from tokenway.protocols.loose import Text
 from tokenway.protocols.openai_fields import ChoiceFields, PlainFormat, SchemaFormat
 from tokenway.protocols.thinking import ThinkingBody
 
-_LEGACY = {"functions", "function_call"}
+_OWN = {"functions", "function_call", "documents", "web_search_options"}
 
 
 class ChatBody(ChoiceFields, ThinkingBody):
-    unsupported = {
-        **{name: Body.unsupported[name] for name in Body.unsupported.keys() - _LEGACY},
+    unsupported = {name: Body.unsupported[name] for name in Body.unsupported.keys() - _OWN}
+    left_out = {
+        **ThinkingBody.left_out,
+        "add_special_tokens": (False,),
+        **dict.fromkeys(("system", "instructions"), ("", [])),
     }
-    left_out = {**ThinkingBody.left_out, "add_special_tokens": (False,)}
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
-    max_tokens: ReplyLimit | None = None
+    max_tokens: ReplyLimit | None = Field(
+        default=None, validation_alias=AliasChoices("max_tokens", "max_output_tokens")
+    )
     max_completion_tokens: ReplyLimit | None = None
     """Wins over `max_tokens`."""
+    stop: str | Items[str] = Field(
+        default=[], validation_alias=AliasChoices("stop", "stop_sequences")
+    )
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
     tools: Items[AnyTool] = []
@@ -39,12 +45,21 @@ class ChatBody(ChoiceFields, ThinkingBody):
     """The older form of `tools`. Without those, the reply has a `function_call`."""
     function_call: Literal["none", "auto"] | Named = "auto"
     parallel_tool_calls: bool = True
+    web_search_options: dict[str, Any] | None = None
+    """It counts as a tool that the server would have to run."""
+    documents: Items[dict[str, Text]] = []
+    """Sources for the answer, each usually with a `title` and a `text`."""
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = (
         None
     )
     add_generation_prompt: bool | None = None
     """True by default, unless the final message is continued."""
     continue_final_message: bool = False
+
+    @property
+    def continues(self) -> bool:
+        last = self.messages[-1]
+        return self.continue_final_message or (last.role == "assistant" and bool(last.prefix))
 
     @property
     def declared_tools(self) -> list[AnyTool]:
@@ -57,6 +72,7 @@ class ChatBody(ChoiceFields, ThinkingBody):
 
     def forget_input(self) -> None:
         self.tools = self.declared_tools  # The reply's calls take their form from them.
+        self.documents = []
         super().forget_input()
 
     @property

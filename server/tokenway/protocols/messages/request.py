@@ -15,7 +15,7 @@ from tokenway.core.conversation import Json
 from tokenway.protocols.fields import Body, Effort, Items, ReplyLimit
 from tokenway.protocols.loose import Flat, as_parts
 from tokenway.protocols.messages.blocks import AnyBlock, TextBlock, ToolDefinition
-from tokenway.protocols.messages.spellings import translate
+from tokenway.protocols.messages.spellings import as_turn, translate
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
 from tokenway.protocols.thinking import ThinkingBody
 
@@ -64,7 +64,7 @@ class CountBody(ThinkingBody):
     }
     left_out = {**ThinkingBody.left_out, "logprobs": (False,), "top_logprobs": (0,), "n": (1,)}
 
-    messages: Annotated[Items[Turn], Field(min_length=1)]
+    messages: Annotated[Items[Annotated[Turn, BeforeValidator(as_turn)]], Field(min_length=1)]
     system: Annotated[str | Items[TextBlock], BeforeValidator(as_parts)] = []
     max_tokens: ReplyLimit | None = None
     stop_sequences: Items[str] = []

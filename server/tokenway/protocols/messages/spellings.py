@@ -1,9 +1,9 @@
-"""The names that OpenAI's protocols have for this one's fields."""
+"""The names and shapes that OpenAI's protocols have for this one's fields."""
 
 from typing import Any
 
 from tokenway.core.conversation import Json
-from tokenway.protocols.loose import unnested
+from tokenway.protocols.loose import as_parts, as_role, unnested
 
 _OWN_NAMES = {
     "stop": "stop_sequences",
@@ -37,3 +37,28 @@ def _choice(sent: Any) -> Any:
     if not isinstance(choice, dict) or not isinstance(kind := choice.get("type"), str):
         return choice
     return choice | {"type": _CHOICES.get(kind, kind)}
+
+
+def as_turn(sent: Any) -> Any:
+    """A history may hold turns of chat completions, from before a change of provider."""
+    if not isinstance(sent, dict) or "role" not in sent:
+        return sent
+    role, content = as_role(sent["role"]), sent.get("content")
+    if role in ("tool", "function"):
+        id = sent.get("tool_call_id")
+        return {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": id, "content": content}],
+        }
+    turn = sent | {"role": "system" if role == "developer" else role}
+    calls, thought = sent.get("tool_calls"), sent.get("reasoning_content") or sent.get("reasoning")
+    if role != "assistant" or not (calls or thought):
+        return turn
+    blocks = as_parts([content] if content and isinstance(content, str) else content or [])
+    blocks = blocks if isinstance(blocks, list) else [{"type": "text", "text": blocks}]
+    if thought and not any(block["type"] == "thinking" for block in blocks):
+        blocks.insert(0, {"type": "thinking", "thinking": thought})
+    for call in map(unnested, calls if isinstance(calls, list) else ()):
+        if isinstance(call, dict):
+            blocks.append({"input": call.get("arguments")} | call | {"type": "tool_use"})
+    return turn | {"content": blocks}

@@ -14,7 +14,7 @@ from pydantic import (
 
 from tokenway.core.conversation import Json
 from tokenway.protocols.fields import Items
-from tokenway.protocols.loose import Flat, Text, as_text
+from tokenway.protocols.loose import Flat, Text, as_role, as_text
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
 from tokenway.protocols.responses.ids import place_of
 from tokenway.protocols.responses.kinds import Other, by_type
@@ -100,7 +100,7 @@ class MessageItem(BaseModel):
     """The fields after `content` are those of chat completions, which proxies leave in."""
 
     type: Literal["message"] = "message"
-    role: Text = "user"
+    role: Annotated[Text, BeforeValidator(as_role)] = "user"
     content: Content = ""
     reasoning_content: Text = ""
     tool_calls: Items[ChatCall] | None = None
