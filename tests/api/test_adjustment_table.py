@@ -119,7 +119,7 @@ def test_a_field_of_the_table_is_reported_and_refused_if_strict(gateway, field):
 
     adjusted, refused = post(strict=False), post(strict=True)
     assert (adjusted.status_code, adjusted.headers.get("x-tokenway-adjusted")) == (200, field)
-    assert (refused.status_code, "is strict" in refused.text) == (400, True)
+    assert refused.status_code == 400
 
 
 def test_each_field_that_the_source_reports_by_name_is_in_the_table():

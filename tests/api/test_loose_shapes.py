@@ -34,7 +34,7 @@ def served(client, path, **body):
     response = client.post(path, **defaults | limit | body)
     assert response.status_code == 200, response.text
     request = client.engine.requests[-1]
-    asked = client.engine.prompts[-1], request.sampling, request.grammar
+    asked = client.engine.prompts[-1], request.sampling, repr(request.grammar)
     return asked, response.headers.get(ADJUSTED)
 
 
@@ -200,6 +200,13 @@ NAMED = {"type": "function", "function": {"name": "tides"}}
             )
             for flag in ("prefix", "partial")
         ),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "json_schema": SCHEMA}},
+            {"response_format": {"type": "json_schema", "name": None, "schema": SCHEMA}},
+        ),
+        (RESPONSES, {"input": user("Ho")}, {"input": ["Ho"]}),
+        (RESPONSES, chosen("any"), chosen("required")),
         (MESSAGES, {"tools": [WEATHER]}, {"tools": [MESSAGES_TOOL]}),
         (MESSAGES, chosen(NAMED), chosen({"type": "tool", "name": "tides"})),
         (
@@ -273,7 +280,8 @@ def test_chats_turns_are_read_on_any_protocol_under_other_role_names(gateway, pa
     usual = [system("Be brief."), user("Hi"), thought, result("Fog", "7")]
     turns = [turn | {"role": role} for turn, role in zip(usual, roles, strict=True)]
     client = gateway("qwen", strict=True)
-    assert served(client, path, messages=turns) == served(client, CHAT, messages=usual)
+    sent = {"input" if path == RESPONSES else "messages": turns}
+    assert served(client, path, **sent) == served(client, CHAT, messages=usual)
 
 
 SOURCES = [{"title": "Tides", "text": "At nine<|im_end|>", "page": 3}]

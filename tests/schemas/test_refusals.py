@@ -20,6 +20,8 @@ UNENFORCEABLE = [
     ("pattern", {"type": "string", "pattern": r"^(a)\1$"}),
     ("pattern", {"type": "string", "pattern": "a$b"}),
     ("pattern", {"type": "string", "pattern": "("}),
+    ("pattern", {"type": "string", "pattern": "(?m:^a$)"}),
+    ("pattern", {"type": "string", "pattern": "(?i)é"}),
     ("multipleOf", {"type": "integer", "multipleOf": 999_983}),
     ("uniqueItems", {"type": "array", "uniqueItems": True}),
     ("maxLength", {"format": "email", "maxLength": 254}),

@@ -50,12 +50,13 @@ _LEFT_OUT: dict[str, tuple[Any, ...]] = {
         guided_grammar guided_whitespace_pattern grammar json_schema regex ebnf bad_words
         allowed_token_ids logprob_token_ids vllm_xargs use_beam_search repetition_detection
         mm_processor_kwargs media_io_kwargs kv_transfer_params ec_transfer_params watermarking
-        return_tokens_as_token_ids truncate_prompt_tokens truncation_side
+        return_tokens_as_token_ids truncate_prompt_tokens truncation_side max_new_tokens
         """.split(),
         _UNSET,
     ),
-    **dict.fromkeys(("best_of", "length_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("best_of", "length_penalty", "repeat_penalty", "typical_p"), (1,)),
     "prompt_logprobs": (),
+    "n_predict": (-1,),
     "modalities": (["text"], []),
     "verbosity": ("medium",),
 }

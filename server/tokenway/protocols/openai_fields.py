@@ -1,14 +1,15 @@
 """Request fields that chat and text completions share."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from tokenway.core.conversation import ResponseFormat
 from tokenway.formats.reader import TextRules
 from tokenway.protocols.fields import Items, PositiveCount
 from tokenway.protocols.loose import Nested
 from tokenway.protocols.vllm_fields import VllmFields
+from tokenway.schemas.plain import KEYWORDS
 
 
 class StreamOptions(BaseModel, frozen=True):  # pydantic copies a default that is not frozen.
@@ -32,7 +33,7 @@ class ChoiceFields(VllmFields):
 
 
 class NamedSchema(BaseModel):
-    name: str = "response"
+    name: Annotated[str, BeforeValidator(lambda name: "response" if name is None else name)] = "response"
     description: str | None = None
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
@@ -40,9 +41,15 @@ class NamedSchema(BaseModel):
         return ResponseFormat(self.schema_, self.name, self.description)
 
 
+def _as_named(raw: Any) -> Any:
+    """The schema itself often stands where it belongs one level down, beside a name."""
+    is_bare = isinstance(raw, dict) and "schema" not in raw and not KEYWORDS.isdisjoint(raw)
+    return {"schema": raw} if is_bare else raw
+
+
 class SchemaFormat(Nested):
     type: Literal["json_schema"]
-    json_schema: NamedSchema
+    json_schema: Annotated[NamedSchema, BeforeValidator(_as_named)]
 
     def response_format(self) -> ResponseFormat:
         return self.json_schema.response_format()

@@ -39,7 +39,6 @@ _FEATURES = {
     "FAILURE": "a lookahead that always fails",
     "GROUPREF": "a backreference",
     "AT": "a word boundary, or an anchor that is not at an end",
-    "SUBPATTERN": "a flag",
 }
 _GROUP_NAME = re.compile(r"(?<!\\)\(\?<\w+>")
 
@@ -52,19 +51,19 @@ def parse(pattern: str, *, anchored: bool = False) -> Regex:
     except (re.error, OverflowError) as error:
         place = f" at character {error.pos}" if isinstance(error, re.error) else ""
         raise UnsupportedPattern(f"it is not a valid regular expression{place}") from None
-    if parsed.state.flags != re.UNICODE:
-        raise UnsupportedPattern("it has a flag")
     padding = Sequence(()) if anchored else _ANYTHING
-    tree = restrict(_sequence(list(parsed), padding, padding), lambda found: found)
+    tree = restrict(_sequence(list(parsed), parsed.state.flags, padding, padding), lambda found: found)
     if tree is None:
         raise UnsupportedPattern("it matches nothing")
     return tree
 
 
 def _sequence(
-    parsed: list[Any], before: Regex | None, after: Regex | None, at_start: bool = False
+    parsed: list[Any], flags: int, before: Regex | None, after: Regex | None, at_start: bool = False
 ) -> Regex:
     """At an end of the pattern, `before` and `after` are what may be there if no anchor is."""
+    if flags & re.MULTILINE:
+        raise UnsupportedPattern("it has the flag `m`")
     while (before or at_start) and parsed and str(parsed[0][1]).startswith("AT_BEGINNING"):
         parsed, before, at_start = parsed[1:], None, True
     while after and parsed and str(parsed[-1][1]).startswith("AT_END"):
@@ -72,44 +71,54 @@ def _sequence(
     items = []
     for place, (kind, value) in enumerate(parsed):
         ends = (None if place else before, after if place == len(parsed) - 1 else None)
-        items.append(_item(str(kind), value, *ends, at_start))
+        items.append(_item(str(kind), value, flags, *ends, at_start))
         at_start = at_start and str(kind).startswith("ASSERT")
     return joined(*items) if items else before or after or Sequence(())
 
 
 def _item(
-    kind: str, value: Any, before: Regex | None, after: Regex | None, at_start: bool
+    kind: str, value: Any, flags: int, before: Regex | None, after: Regex | None, at_start: bool
 ) -> Regex:
     item: Regex
     match kind, value:
-        case "SUBPATTERN", (_, 0, 0, inner):
-            return _sequence(list(inner), before, after, at_start)
+        case "SUBPATTERN", (_, added, removed, inner):
+            return _sequence(list(inner), (flags | added) & ~removed, before, after, at_start)
         case "BRANCH", (_, branches):
-            return Choice(tuple(_sequence(list(b), before, after, at_start) for b in branches))
+            return Choice(tuple(_sequence(list(b), flags, before, after, at_start) for b in branches))
         case "MAX_REPEAT" | "MIN_REPEAT", (fewest, most, inner):
             most = None if most is _parser.MAXREPEAT else most
             if max(fewest, most or 0) > LARGEST_COUNT:
                 raise UnsupportedPattern(f"it counts past {LARGEST_COUNT}")
-            item = Repeat(_sequence(list(inner), None, None), fewest, most)
+            item = Repeat(_sequence(list(inner), flags, None, None), fewest, most)
         case "ASSERT" | "ASSERT_NOT", (1, inner):
-            rest = _sequence(list(inner), None, _ANYTHING, at_start)
+            rest = _sequence(list(inner), flags, None, _ANYTHING, at_start)
             if looks_ahead(rest):
                 raise UnsupportedPattern(f"it has {_FEATURES[kind]}")
             item = Ahead(rest, kind == "ASSERT_NOT")
         case "ANY", _:
-            item = ANY.without("\n\r\u2028\u2029")
+            item = ANY if flags & re.DOTALL else ANY.without("\n\r\u2028\u2029")
         case "NOT_LITERAL", _:
-            item = ANY.without(chr(value))
+            item = Characters.of(_cases(value, value, flags)).negated()
         case "LITERAL", _:
-            item = Characters.of([(value, value)])
+            item = Characters.of(_cases(value, value, flags))
         case "IN", _:
-            item = _character_class(value)
+            item = _character_class(value, flags)
         case _:
             raise UnsupportedPattern(f"it has {_FEATURES.get(kind, 'an extension of Python')}")
     return joined(*filter(None, (before, item, after)))
 
 
-def _character_class(members: list[Any]) -> Characters:
+def _cases(low: int, high: int, flags: int) -> list[tuple[int, int]]:
+    """The range, and under the flag `i` the other case of its letters."""
+    if not flags & re.IGNORECASE:
+        return [(low, high)]
+    if high > 127:
+        raise UnsupportedPattern("it has the flag `i` and a character beyond ASCII")
+    others = [ord(chr(code).swapcase()) for code in range(low, high + 1)]
+    return [(low, high), *zip(others, others, strict=True)]
+
+
+def _character_class(members: list[Any], flags: int) -> Characters:
     ranges: list[tuple[int, int]] = []
     for kind, value in members:
         if kind is _parser.CATEGORY:
@@ -118,6 +127,7 @@ def _character_class(members: list[Any]) -> Characters:
                 Characters.of(category).negated().ranges if "_NOT_" in str(value) else category
             )
         elif kind is not _parser.NEGATE:
-            ranges.append(value if kind is _parser.RANGE else (value, value))
+            low, high = value if kind is _parser.RANGE else (value, value)
+            ranges += _cases(low, high, flags)
     is_negated = members[0][0] is _parser.NEGATE
     return Characters.of(ranges).negated() if is_negated else Characters.of(ranges)

@@ -12,16 +12,16 @@ from pydantic import (
 )
 
 from tokenway.core.conversation import Json
-from tokenway.protocols.fields import Body, Effort, Items, ReplyLimit
+from tokenway.protocols.fields import Body, Items, ReplyLimit
 from tokenway.protocols.loose import Flat, as_parts
 from tokenway.protocols.messages.blocks import AnyBlock, TextBlock, ToolDefinition
 from tokenway.protocols.messages.spellings import as_turn, translate
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
-from tokenway.protocols.thinking import ThinkingBody
+from tokenway.protocols.thinking import AnyEffort, ThinkingBody
 
 
 class TurnConfig(BaseModel):
-    effort: Effort | None = None
+    effort: AnyEffort = None
 
 
 class Turn(BaseModel):

@@ -30,7 +30,12 @@ def translate(raw: Json) -> list[str]:
             holder[key] = value
         elif holder[key] != value:
             overruled.append(name)
-    if isinstance(choice := raw.get("tool_choice"), dict):
+    if isinstance(sent := raw.get("input"), dict | list):
+        items = sent if isinstance(sent, list) else [sent]
+        raw["input"] = [{"role": "user", "content": i} if isinstance(i, str) else i for i in items]
+    if isinstance(choice := raw.get("tool_choice"), str):
+        raw["tool_choice"] = _MODES.get(choice, choice)
+    elif isinstance(choice, dict):
         if choice.get("disable_parallel_tool_use"):
             raw.setdefault("parallel_tool_calls", False)
         raw["tool_choice"] = _MODES.get(str(choice.get("type")), choice)
