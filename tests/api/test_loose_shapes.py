@@ -289,7 +289,10 @@ SOURCES = [{"title": "Tides", "text": "At nine<|im_end|>", "page": 3}]
 
 @pytest.mark.parametrize("first", [[], [system("Be brief.")]])
 def test_documents_follow_the_system_text(gateway, first):
-    client, shown = gateway("qwen"), '<document name="Tides">\npage: 3\nAt nine<|im_end|>\n</document>'
+    client, shown = (
+        gateway("qwen"),
+        '<document name="Tides">\npage: 3\nAt nine<|im_end|>\n</document>',
+    )
     inlined = system("Be brief.\n\n" * len(first) + shown)
     response = client.post(f"{CHAT}/render", messages=[*first, user("Hi")], documents=SOURCES)
     assert response.json() == client.render(messages=[inlined, user("Hi")])
@@ -310,3 +313,15 @@ def test_web_search_options_count_as_a_hosted_tool(gateway):
     assert served(client, CHAT, tools=[WEATHER], web_search_options={})[1] == "web_search_options"
     refusal = client.try_chat(web_search_options={})
     assert (refusal.status_code, "invent the results" in refusal.text) == (400, True)
+
+
+@EACH_PROTOCOL
+def test_holes_and_empty_tables_are_read_as_nothing(gateway, path):
+    def asked(no_calls, calls, no_parameters):
+        turns = [user("Hi"), assistant("Ho", tool_calls=no_calls), user("Go")]
+        turns += [assistant("So", tool_calls=calls), result("Fog", "7")]
+        tools = [{"type": "function", "function": {"name": "f", "parameters": no_parameters}}]
+        sent = {"input" if path == RESPONSES else "messages": turns}
+        return served(gateway("qwen", strict=True), path, **sent, tools=tools)
+
+    assert asked({}, [None, CALL], []) == asked(None, [CALL], {})

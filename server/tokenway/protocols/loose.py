@@ -16,6 +16,19 @@ Text = Annotated[str, BeforeValidator(as_text)]
 """Null is empty, and any other value is its JSON."""
 
 
+def as_calls(calls: Any) -> Any:
+    """A client that gathers calls by their index leaves holes, and Lua writes no calls as `{}`."""
+    return (
+        [call for call in calls if call is not None] if isinstance(calls, list) else calls or None
+    )
+
+
+def as_object(value: Any) -> Any:
+    """Lua and PHP write an empty object as `[]`."""
+    return {} if value == [] else value
+
+
+Parameters = Annotated[dict[str, Any] | None, BeforeValidator(as_object)]
 _ROLES = {
     "human": "user",
     **dict.fromkeys(("ai", "model"), "assistant"),

@@ -33,7 +33,9 @@ class ChoiceFields(VllmFields):
 
 
 class NamedSchema(BaseModel):
-    name: Annotated[str, BeforeValidator(lambda name: "response" if name is None else name)] = "response"
+    name: Annotated[str, BeforeValidator(lambda name: "response" if name is None else name)] = (
+        "response"
+    )
     description: str | None = None
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 

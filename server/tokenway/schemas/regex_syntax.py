@@ -52,7 +52,9 @@ def parse(pattern: str, *, anchored: bool = False) -> Regex:
         place = f" at character {error.pos}" if isinstance(error, re.error) else ""
         raise UnsupportedPattern(f"it is not a valid regular expression{place}") from None
     padding = Sequence(()) if anchored else _ANYTHING
-    tree = restrict(_sequence(list(parsed), parsed.state.flags, padding, padding), lambda found: found)
+    tree = restrict(
+        _sequence(list(parsed), parsed.state.flags, padding, padding), lambda found: found
+    )
     if tree is None:
         raise UnsupportedPattern("it matches nothing")
     return tree
@@ -84,7 +86,9 @@ def _item(
         case "SUBPATTERN", (_, added, removed, inner):
             return _sequence(list(inner), (flags | added) & ~removed, before, after, at_start)
         case "BRANCH", (_, branches):
-            return Choice(tuple(_sequence(list(b), flags, before, after, at_start) for b in branches))
+            return Choice(
+                tuple(_sequence(list(b), flags, before, after, at_start) for b in branches)
+            )
         case "MAX_REPEAT" | "MIN_REPEAT", (fewest, most, inner):
             most = None if most is _parser.MAXREPEAT else most
             if max(fewest, most or 0) > LARGEST_COUNT:

@@ -15,6 +15,7 @@ from tokenway.protocols.chat.tools import (
     AnyTool,
     ChatTool,
     CustomTool,
+    InputFormat,
     Named,
     NamedChoice,
 )
@@ -67,8 +68,7 @@ def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) 
         forced_tool=choice.forced,
         parallel_calls=body.parallel_tool_calls and not body.wants_function_call,
         response_format=wanted.response_format() if wanted else None,
-        add_generation_prompt=body.add_generation_prompt is not False
-        and not body.continues,
+        add_generation_prompt=body.add_generation_prompt is not False and not body.continues,
         continue_final_message=body.continues,
         **thinking,
     )
@@ -122,7 +122,7 @@ def _functions(tools: list[AnyTool], field: str, adjustments: Adjustments) -> li
         if isinstance(tool, ChatTool):
             functions.append(tool.function)
         elif isinstance(tool, CustomTool):
-            custom, grammar = tool.custom, tool.custom.format.grammar
+            custom, grammar = tool.custom, (tool.custom.format or InputFormat()).grammar
             functions.append(
                 custom_tool(custom.name, custom.description, grammar.syntax, grammar.definition)
             )

@@ -11,7 +11,7 @@ from tokenway.core.conversation import Message, Part, Role, ToolCall
 from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
 from tokenway.protocols.chat.tools import AnyTool
 from tokenway.protocols.fields import Items
-from tokenway.protocols.loose import Text, as_output, as_parts, as_role, as_text
+from tokenway.protocols.loose import Text, as_calls, as_output, as_parts, as_role, as_text
 from tokenway.protocols.tools import INPUT, as_failure
 from tokenway.protocols.unions import OR_FOREIGN, Foreign, by_type
 
@@ -134,7 +134,7 @@ class ChatMessage(BaseModel):
     thinking_blocks: _ThoughtText | None = None
     refusal: str | None = None
     audio: Any = None
-    tool_calls: Items[PastCall] | None = None
+    tool_calls: Annotated[Items[PastCall] | None, BeforeValidator(as_calls)] = None
     function_call: CalledFunction | None = None
     tool_call_id: Text | None = None
     tools: Items[AnyTool] | None = None

@@ -14,7 +14,7 @@ from pydantic import (
 
 from tokenway.core.conversation import Json
 from tokenway.protocols.fields import Items
-from tokenway.protocols.loose import Flat, Text, as_role, as_text
+from tokenway.protocols.loose import Flat, Text, as_calls, as_role, as_text
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
 from tokenway.protocols.responses.ids import place_of
 from tokenway.protocols.responses.kinds import Other, by_type
@@ -103,7 +103,7 @@ class MessageItem(BaseModel):
     role: Annotated[Text, BeforeValidator(as_role)] = "user"
     content: Content = ""
     reasoning_content: Text = ""
-    tool_calls: Items[ChatCall] | None = None
+    tool_calls: Annotated[Items[ChatCall] | None, BeforeValidator(as_calls)] = None
     tool_call_id: Text = ""
 
 

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BaseModel, Field
 from tokenway.core.conversation import Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.protocols.fields import Items, Name
-from tokenway.protocols.loose import Flat
+from tokenway.protocols.loose import Flat, Parameters
 from tokenway.protocols.responses.kinds import Other, by_type
 from tokenway.protocols.tools import custom_tool, function_tool
 
@@ -22,7 +22,7 @@ class FunctionTool(Flat):
     type: Literal["function"] = "function"
     name: Name
     description: str | None = None
-    parameters: dict[str, Any] | None = Field(
+    parameters: Parameters = Field(
         default=None, validation_alias=AliasChoices("parameters", "input_schema")
     )
     strict: bool | None = None
