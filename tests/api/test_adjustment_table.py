@@ -73,7 +73,7 @@ ON_RESPONSES = {
     "input": {"input": [user("Hi"), NAMELESS, {"type": "function_call_output", "call_id": "1"}]},
     "input[3]": {"input": [*TALK, user("Hi"), {"type": "item_reference", "id": "msg_1"}]},
     "text.format.not": {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}},
-    "truncate_prompt_tokens": {"truncate_prompt_tokens": 9},
+    "echo": {"echo": True},
     "include": {"include": ["message.output_text.logprobs"]},
     "logprobs": {"logprobs": True},
     "n": {"n": 2},
@@ -90,6 +90,7 @@ ON_MESSAGES = {
     "mcp_servers": {"tools": FUNCTIONS, "mcp_servers": [{"name": "tides"}]},
     "tools[2].input_schema.not": {"tools": [*FUNCTIONS, NEGATED]},
     "container": {"container": "c1"},
+    "system": {"system": [{"type": "guard", "text": "Be brief."}]},
     "output_config.task_budget": {"output_config": {"task_budget": {"total": 9}}},
     "stop": {"stop": ".", "stop_sequences": ["!"]},
 }
@@ -102,8 +103,14 @@ EXAMPLES = {
     ]
     for field, body in examples.items()
 }
-WITH_OTHER_MODELS_OR_STATE = {"query", "reasoning", "thinking_token_budget", "previous_response_id"}
-"""The tests of ranking, unread formats, chat and stored responses have these."""
+WITH_OTHER_MODELS_OR_STATE = {
+    "query",
+    "reasoning",
+    "thinking_token_budget",
+    "truncate_prompt_tokens",
+    "previous_response_id",
+}
+"""The tests of ranking, unread formats, chat, parameters and stored responses have these."""
 
 
 def test_the_table_and_the_examples_name_the_same_fields():

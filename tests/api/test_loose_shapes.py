@@ -325,3 +325,83 @@ def test_holes_and_empty_tables_are_read_as_nothing(gateway, path):
         return served(gateway("qwen", strict=True), path, **sent, tools=tools)
 
     assert asked({}, [None, CALL], []) == asked(None, [CALL], {})
+
+
+def history(client, path, *turns):
+    return served(client, path, **{"input" if path == RESPONSES else "messages": list(turns)})
+
+
+THOUGHT = {"type": "thinking", "thinking": "Hm."}
+SO, FOG = {"type": "text", "text": "So"}, result("Fog", "7")
+
+
+@EACH_PROTOCOL
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [assistant("So", CALL, reasoning="Hm."), FOG],
+        [assistant("So", CALL, reasoning_details=[{"type": "reasoning.text", "text": "Hm."}]), FOG],
+        [assistant([THOUGHT, SO], CALL), FOG],
+        [assistant([THOUGHT, SO, USE]), user([tool_result("Fog")])],
+        [assistant([{"text": "So"}], thinking="Hm.", tool_calls=CALL), FOG],
+        [assistant("So", CALL, reasoning="Hm.", function_call={"name": "", "arguments": ""}), FOG],
+        [
+            assistant("So", reasoning="Hm.", function_call=CALL["function"]),
+            {"role": "function", "name": "get_weather", "content": "Fog"},
+        ],
+    ],
+    ids=["reasoning", "details", "part", "blocks", "bare", "blank-legacy", "legacy"],
+)
+def test_a_step_gives_one_prompt_in_any_spelling(gateway, path, turns):
+    client, plain = gateway("qwen"), [assistant("So", CALL, reasoning_content="Hm."), FOG]
+    expected = history(client, CHAT, user("Hi"), *plain)
+    assert history(client, path, user("Hi"), *turns) == expected
+    assert all(text in expected[0][0] for text in ("Hm.", "So", "Oslo", "Fog"))
+
+
+@EACH_PROTOCOL
+def test_calls_that_are_only_a_text_are_not_lost(gateway, path):
+    turns = user("Hi"), assistant("So", tool_calls=json.dumps([CALL])), FOG
+    (prompt, *_), adjusted = history(gateway("qwen"), path, *turns)
+    assert "Oslo" in prompt
+    assert adjusted in ("messages", "input")
+
+
+@EACH_PROTOCOL
+def test_an_empty_table_of_the_wrong_kind_is_unset(gateway, path):
+    client = gateway("qwen", strict=True)
+    empty = {"tools": {}, "chat_template_kwargs": [], "logit_bias": []}
+    assert served(client, path, **empty) == served(client, path)
+    assert client.try_chat(**empty, temperature=9).json()["error"]["param"] == "temperature"
+
+
+@pytest.mark.parametrize("path", [MESSAGES, RESPONSES])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"structured_outputs": {"choice": ["fog", "sun"]}},
+        {"guided_regex": "[0-9]+"},
+        {"bad_words": ["fog"]},
+        {"allowed_token_ids": [7, 9]},
+        {"truncate_prompt_tokens": 4},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_vllms_fields_work_as_on_chat(gateway, path, fields):
+    client = gateway("qwen", strict=True)
+    assert served(client, path, **fields) == served(client, CHAT, **fields) != served(client, CHAT)
+
+
+@EACH_PROTOCOL
+def test_a_text_file_in_a_code_page_is_shown_with_what_can_be_read(gateway, path):
+    file = {"file_data": "data:text/csv;base64," + encoded("Café;9".encode("cp1252"))}
+    (prompt, *_), adjusted = history(gateway("qwen"), path, user([{"type": "file", "file": file}]))
+    assert "<document>\nCaf\ufffd;9\n</document>" in prompt
+    assert adjusted in ("messages", "input")
+
+
+@EACH_PROTOCOL
+def test_a_choice_of_a_function_needs_its_name(gateway, path):
+    said = {"input" if path == RESPONSES else "messages": [user("Hi")], "max_tokens": 9}
+    refusal = gateway("qwen").post(path, **said, tools=[WEATHER], tool_choice={"type": "function"})
+    assert (refusal.status_code, "Field required" in refusal.text) == (400, True)

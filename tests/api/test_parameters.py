@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from tests.support import models
+from tests.support import models, vision
 from tests.support.gateway import events_of
+from tests.support.histories import PIXEL
 from tests.support.requests import THINK, assistant, schema_format, user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -204,3 +205,12 @@ def test_tokens_can_be_named_by_their_ids(gateway):
     assert (
         client.ok(COMPLETIONS, prompt="a", **wanted)["choices"][0]["logprobs"]["tokens"][0] == label
     )
+
+
+def test_a_prompt_with_an_image_is_neither_cut_nor_scored(gateway):
+    client = gateway(vision.folder())
+    image = {"type": "image_url", "image_url": f"data:image/png;base64,{PIXEL}"}
+    fields = {"truncate_prompt_tokens": 2, "prompt_logprobs": 1}
+    response = client.try_chat(messages=[user([image])], **fields)
+    assert adjusted(response) == "prompt_logprobs,truncate_prompt_tokens"
+    assert vision.PLACEHOLDER in client.engine.prompts[-1]

@@ -191,7 +191,8 @@ def test_every_built_in_parser_has_a_literal_output():
 
 
 @pytest.mark.parametrize(
-    "body", ['"why": "so", "name": "ls", "arguments": {}', '"name": "ls", "arguments": {}, "why": "so"']
+    "body",
+    ['"why": "so", "name": "ls", "arguments": {}', '"name": "ls", "arguments": {}, "why": "so"'],
 )
 def test_a_member_that_no_call_has_is_kept_and_flagged(body):
     reply = parse("qwen", f"<tool_call>{{{body}}}</tool_call>", **TOOLS)

@@ -52,7 +52,7 @@ OTHER_FORMATS = {
     "Python in tags": f"<tool_call>{ {'name': 'book', 'arguments': BOOK[1]}!r}</tool_call>",
     "a Python call": "<tool_call>book(to='Bern', seats=2, via=['Thun'])</tool_call>",
     "JSON after a name": f"<function=book>{ARGUMENTS}</function>",
-    "tags": '<function=book><parameter=to>Bern</parameter><parameter=seats>2</parameter>'
+    "tags": "<function=book><parameter=to>Bern</parameter><parameter=seats>2</parameter>"
     '<parameter=via>["Thun"]</parameter></function>',
     "attributes": '<invoke name="book">\n<parameter name="to">Bern</parameter>\n'
     '<parameter name="seats">2</parameter>\n<parameter name="via">["Thun"]</parameter>\n</invoke>',
@@ -74,7 +74,12 @@ def test_a_call_in_another_format_is_delivered_and_flagged(name, form):
 @plain_turns
 @pytest.mark.parametrize(
     "frame",
-    ["Like so:\n```\n{}\n```", "Like so:\n```xml\n{}\n```\nSee?", "Write `{}` to book.", "So {} books."],
+    [
+        "Like so:\n```\n{}\n```",
+        "Like so:\n```xml\n{}\n```\nSee?",
+        "Write `{}` to book.",
+        "So {} books.",
+    ],
 )
 def test_an_example_is_text(name, frame):
     thought, own = split(name)
@@ -113,7 +118,9 @@ def closers(name):
 def test_any_one_closing_tag_may_be_missing(name):
     output = SAMPLES[name].output
     for left, right in closers(name):
-        reply = reply_to(name, (output[:left] + "§" + output[right:]).replace("\n§", "").replace("§", ""))
+        reply = reply_to(
+            name, (output[:left] + "§" + output[right:]).replace("\n§", "").replace("§", "")
+        )
         assert whole_calls(reply) == CALLS, (left, output[left:right])
 
 

@@ -98,6 +98,8 @@ REFUSED = {
     "nested regex": ("regex", "(" * 1000 + "a" + ")" * 1000, "nested over 32"),
     "repeated repeats": ("regex", "((a{99}){99}){99}", "--max-schema-size"),
     "backreference": ("regex", r"(a)\1", "backreference"),
+    "named backreference": ("regex", r"(?<a>b)\k<a>", "backreference"),
+    "property": ("regex", r"\p{L}+", "Unicode property"),
     "many choices": ("choice", [str(n) for n in range(20_000)], "--max-schema-size"),
     "control token": ("choice", ["<|im_end|>"], "control token"),
     "long grammar": ("grammar", "root ::= " + '"a" ' * 300_000, "--max-schema-size"),

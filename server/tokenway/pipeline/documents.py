@@ -55,7 +55,7 @@ class DocumentReader:
             if pdf is None:
                 data = decode_data_url(part.url)
                 if data is None or b"%PDF-" not in data[:1024]:
-                    return _plain_text(data, part.name, adjustments)
+                    return _plain_text(data, part, adjustments)
             adjustments.add("messages", "This model can be given only the text of a PDF.")
             if pdf is None:
                 if (unread := unread - 1) < 0:
@@ -81,14 +81,19 @@ def decode_data_url(url: str) -> bytes | None:
     return None
 
 
-def _plain_text(data: bytes | None, name: str | None, adjustments: Adjustments) -> str:
+def _plain_text(data: bytes | None, document: Document, adjustments: Adjustments) -> str:
     if data is not None:
+        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         with suppress(UnicodeDecodeError):
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            if "\0" not in text:
-                return notes.document(text, name)
+            if "\0" not in (text := data.decode(encoding)):
+                return notes.document(text, document.name)
+        # Such as a spreadsheet's export in a code page, or a log that was cut inside a character.
+        is_text = document.url[:10].lower() == "data:text/"
+        if is_text and "\0" not in (text := data.decode(encoding, "replace")):
+            adjustments.add("messages", "A text file has bytes that are not UTF-8.")
+            return notes.document(text, document.name)
     adjustments.add("messages", "A file is neither text nor a PDF, or is not valid base64.")
-    return notes.left_out("a file", name, "It is neither text nor a PDF.")
+    return notes.left_out("a file", document.name, "It is neither text nor a PDF.")
 
 
 def _pdf_text(pdf: _PdfText, name: str | None) -> str:

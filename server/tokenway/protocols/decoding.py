@@ -182,11 +182,21 @@ def validate(schema: type[B], raw: Any, limits: Limits) -> B:
                     )
                 check_limit(fields, limits, "max_json_fields", field)
     # Clients send null for "not set".
-    given = {key: value for key, value in raw.items() if value is not None}
+    return _validated(schema, {key: value for key, value in raw.items() if value is not None})
+
+
+def _validated(schema: type[B], fields: Json) -> B:
+    given = dict(fields)  # A protocol renames the others' fields in place.
     try:
         return schema.model_validate(given)
     except ValidationError as error:
-        raise _explain(error, given) from None
+        refusal = _explain(error, given)
+    # Lua and PHP have one value for an empty object and an empty list.
+    name = refusal.param or ""
+    field = schema.model_fields.get(name)
+    if field and not field.is_required() and fields.get(name) in ([], {}):
+        return _validated(schema, {key: value for key, value in fields.items() if key != name})
+    raise refusal
 
 
 def _explain(error: ValidationError, raw: Any) -> InvalidRequest:
@@ -207,4 +217,5 @@ def _explain(error: ValidationError, raw: Any) -> InvalidRequest:
         is_specific = not fault["type"].endswith("_type")
         faults.append(((len(steps), is_specific), _path(steps), fault["msg"]))
     _, place, message = max(faults, key=lambda fault: fault[0])
-    return InvalidRequest(f"`{place}`: {message.removeprefix('Value error, ')}", place)
+    message = message.removeprefix("Value error, ").partition(" or instance of ")[0]
+    return InvalidRequest(f"`{place}`: {message}", place)

@@ -46,11 +46,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _LEFT_OUT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
-        suffix audio moderation structured_outputs guided_json guided_regex guided_choice
-        guided_grammar guided_whitespace_pattern grammar json_schema regex ebnf bad_words
-        allowed_token_ids logprob_token_ids vllm_xargs use_beam_search repetition_detection
-        mm_processor_kwargs media_io_kwargs kv_transfer_params ec_transfer_params watermarking
-        return_tokens_as_token_ids truncate_prompt_tokens truncation_side max_new_tokens
+        suffix audio moderation guided_whitespace_pattern logprob_token_ids vllm_xargs
+        use_beam_search repetition_detection mm_processor_kwargs media_io_kwargs kv_transfer_params
+        ec_transfer_params watermarking echo return_tokens_as_token_ids max_new_tokens extra_body
         """.split(),
         _UNSET,
     ),

@@ -8,7 +8,7 @@ from tokenway.core.conversation import ResponseFormat
 from tokenway.formats.reader import TextRules
 from tokenway.protocols.fields import Items, PositiveCount
 from tokenway.protocols.loose import Nested
-from tokenway.protocols.vllm_fields import VllmFields
+from tokenway.protocols.vllm_fields import ScoringFields
 from tokenway.schemas.plain import KEYWORDS
 
 
@@ -16,7 +16,7 @@ class StreamOptions(BaseModel, frozen=True):  # pydantic copies a default that i
     include_usage: bool | None = None
 
 
-class ChoiceFields(VllmFields):
+class ChoiceFields(ScoringFields):
     n: PositiveCount = 1
     stop: str | Items[str] = []
     include_stop_str_in_output: bool = False

@@ -1,10 +1,11 @@
 """Unions of blocks that are told apart by `type`, and that take types which are new to us."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Union, get_args
 
 from pydantic import (
     BaseModel,
-    ConfigDict,
+    BeforeValidator,
     Discriminator,
     GetPydanticSchema,
     Tag,
@@ -18,11 +19,10 @@ from tokenway.core.conversation import Json
 _OTHER = "of another type"
 
 
-class Foreign(BaseModel):
-    """A block of any other type."""
+class Foreign(BaseModel, extra="allow"):
+    """A block of any other type. Clients gain new types faster than a server does."""
 
-    model_config = ConfigDict(extra="allow")
-    type: str
+    type: str = ""
 
     @property
     def fields(self) -> Json:
@@ -43,8 +43,20 @@ OR_FOREIGN = WrapValidator(_or_foreign)
 one of ours and other fields. It is then foreign, unless it holds nothing at all."""
 
 
-def by_type() -> GetPydanticSchema:
-    """For `Annotated[A | B | Foreign, by_type()]`. A fault in a known type is an error."""
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict) and None in value.values():
+        return {name: inner for name, inner in value.items() if inner is not None}
+    return value
+
+
+NULL_IS_UNSET = BeforeValidator(_without_nulls)
+
+
+def by_type(untyped: str | Callable[[Json], str] = "") -> GetPydanticSchema:
+    """For `Annotated[A | B | Foreign, by_type()]`. A fault in a known type is an error.
+
+    `untyped` is, or gives, the type of a block that names none.
+    """
 
     def schema(union: Any, schema_of: Any) -> Any:
         *known, foreign = get_args(union)
@@ -53,12 +65,13 @@ def by_type() -> GetPydanticSchema:
             for member in known
             for name in get_args(member.model_fields["type"].annotation)
         }
-        required = [member for member in known if member.model_fields["type"].is_required()]
-        default = next((f"of type {m.__name__}" for m in known if m not in required), _OTHER)
 
         def tag_of(block: Any) -> str:
-            name = block.get("type") if isinstance(block, dict) else getattr(block, "type", None)
-            return tags.get(name, _OTHER) if isinstance(name, str) else default
+            if isinstance(block, dict):
+                name = block.get("type") or (untyped(block) if callable(untyped) else untyped)
+            else:
+                name = getattr(block, "type", None)
+            return tags.get(str(name), _OTHER)
 
         members = [Annotated[member, Tag(f"of type {member.__name__}")] for member in known]
         tagged = Union[(*members, Annotated[foreign, Tag(_OTHER)])]  # type: ignore[valid-type]

@@ -1,4 +1,4 @@
-"""vLLM's own request fields, for chat and text completions."""
+"""vLLM's own request fields."""
 
 from typing import Annotated, Any, Literal
 
@@ -71,6 +71,8 @@ _OTHER_SPELLINGS: dict[str, Literal["json", "regex", "choice", "grammar"]] = {
 
 
 class VllmFields(BaseModel):
+    """Those that change no field of the reply, and so fit any protocol."""
+
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema = None
     guided_regex: str | None = None
@@ -82,18 +84,9 @@ class VllmFields(BaseModel):
     ebnf: str | None = None
     bad_words: Items[Annotated[str, Field(max_length=1024)]] | None = None
     allowed_token_ids: Items[TokenId] | None = None
-    prompt_logprobs: int | None = Field(default=None, ge=-1)
-    echo: bool = False
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     """Cut a longer prompt to this many tokens; -1 is the room that the reply leaves."""
     truncation_side: Literal["left", "right"] = "left"
-    return_tokens_as_token_ids: bool = False
-
-    @property
-    def prompt_alternatives(self) -> int | None:
-        """`prompt_logprobs` as it is served. -1 asks for the whole vocabulary."""
-        count = self.prompt_logprobs
-        return count if count is None or 0 <= count <= MOST_LOGPROBS else MOST_LOGPROBS
 
     def with_vllm_fields(self, fields: dict[str, Any], adjustments: Adjustments) -> dict[str, Any]:
         """Adds to the arguments for `Task`."""
@@ -102,17 +95,8 @@ class VllmFields(BaseModel):
             sampling["bad_words"] = words
         if self.allowed_token_ids:
             sampling["allowed_token_ids"] = tuple(dict.fromkeys(self.allowed_token_ids))
-        if (count := self.prompt_alternatives) is not None:
-            if count != self.prompt_logprobs:
-                cause = f"A token has at most {MOST_LOGPROBS} alternatives."
-                adjustments.add("prompt_logprobs", cause)
-            sampling["prompt_logprobs"] = max(count, sampling.get("prompt_logprobs", 0))
-        if "prompt_logprobs" in sampling:
-            # A scorer slices by position: unasked truncation would corrupt it silently.
-            fields["truncation"] = fields["truncation"] or "disabled"
         return fields | {
             "answer_format": self._answer_format(adjustments),
-            "echo": self.echo,
             "most_prompt_tokens": self.truncate_prompt_tokens,
             "cut_side": self.truncation_side,
         }
@@ -138,3 +122,29 @@ class VllmFields(BaseModel):
             if (other.kind, other.value) != (given[0].kind, given[0].value):
                 adjustments.add(other.field, f"`{given[0].field}` already binds the answer.")
         return given[0] if given else None
+
+
+class ScoringFields(VllmFields):
+    """With those for which only chat and text completions have a place in the reply."""
+
+    prompt_logprobs: int | None = Field(default=None, ge=-1)
+    echo: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """`prompt_logprobs` as it is served. -1 asks for the whole vocabulary."""
+        count = self.prompt_logprobs
+        return count if count is None or 0 <= count <= MOST_LOGPROBS else MOST_LOGPROBS
+
+    def with_vllm_fields(self, fields: dict[str, Any], adjustments: Adjustments) -> dict[str, Any]:
+        sampling = fields["sampling"]
+        if (count := self.prompt_alternatives) is not None:
+            if count != self.prompt_logprobs:
+                cause = f"A token has at most {MOST_LOGPROBS} alternatives."
+                adjustments.add("prompt_logprobs", cause)
+            sampling["prompt_logprobs"] = max(count, sampling.get("prompt_logprobs", 0))
+        if "prompt_logprobs" in sampling:
+            # A scorer slices by position: unasked truncation would corrupt it silently.
+            fields["truncation"] = fields["truncation"] or "disabled"
+        return super().with_vllm_fields(fields, adjustments) | {"echo": self.echo}

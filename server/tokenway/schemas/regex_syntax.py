@@ -40,6 +40,10 @@ _FEATURES = {
     "GROUPREF": "a backreference",
     "AT": "a word boundary, or an anchor that is not at an end",
 }
+_ESCAPES_OF_JAVASCRIPT = {
+    **dict.fromkeys((r"bad escape \p", r"bad escape \P"), "a Unicode property"),
+    r"bad escape \k": _FEATURES["GROUPREF"],
+}
 _GROUP_NAME = re.compile(r"(?<!\\)\(\?<\w+>")
 
 
@@ -49,6 +53,8 @@ def parse(pattern: str, *, anchored: bool = False) -> Regex:
         with warnings.catch_warnings(action="ignore"):
             parsed = _parser.parse(_GROUP_NAME.sub("(?:", pattern))
     except (re.error, OverflowError) as error:
+        if feature := _ESCAPES_OF_JAVASCRIPT.get(getattr(error, "msg", "")):
+            raise UnsupportedPattern(f"it has {feature}") from None
         place = f" at character {error.pos}" if isinstance(error, re.error) else ""
         raise UnsupportedPattern(f"it is not a valid regular expression{place}") from None
     padding = Sequence(()) if anchored else _ANYTHING

@@ -97,7 +97,13 @@ class CallSearch(JsonToolParser):
 
     def _drifted(self, *, is_opened: bool) -> Reading[None]:
         self.starts, self.closers = self.all_starts, self.all_closers
-        return read_drifted(self, self.shapes[0], is_opened=is_opened, is_alone=self._prose.is_blank, is_quoted=self._is_quoted)
+        return read_drifted(
+            self,
+            self.shapes[0],
+            is_opened=is_opened,
+            is_alone=self._prose.is_blank,
+            is_quoted=self._is_quoted,
+        )
 
     def _last_calls(self) -> Reading[None]:
         """Reads calls up to the end of the output."""

@@ -84,7 +84,9 @@ class Tagged(Shape):
             return False
         return True
 
-    def _read_keyed_value(self, parser: JsonToolParser, key: str, label: str | None) -> Reading[None]:
+    def _read_keyed_value(
+        self, parser: JsonToolParser, key: str, label: str | None
+    ) -> Reading[None]:
         parser.call.start(key)
         parser.unclaimed.clear()
         yield from self.read_value(parser, key, label, parser.call.place.member(key))

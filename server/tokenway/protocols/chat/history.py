@@ -11,7 +11,15 @@ from tokenway.core.conversation import Message, Part, Role, ToolCall
 from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
 from tokenway.protocols.chat.tools import AnyTool
 from tokenway.protocols.fields import Items
-from tokenway.protocols.loose import Text, as_calls, as_output, as_parts, as_role, as_text
+from tokenway.protocols.loose import (
+    Text,
+    as_calls,
+    as_legacy_call,
+    as_output,
+    as_parts,
+    as_role,
+    as_thought,
+)
 from tokenway.protocols.tools import INPUT, as_failure
 from tokenway.protocols.unions import OR_FOREIGN, Foreign, by_type
 
@@ -33,7 +41,7 @@ class ThinkingPart(BaseModel):
     summary: Any = None
 
     def joined(self) -> str:
-        return _as_thought(self.thinking or self.text or self.summary)
+        return as_thought(self.thinking or self.text or self.summary)
 
 
 class ImageUrl(BaseModel):
@@ -105,17 +113,7 @@ class PastCall(CalledFunction):
         return not (is_ours or self.function or self.custom or self.name)
 
 
-def _as_thought(value: Any) -> str:
-    """Where a text belongs, some clients keep the thought's parts, or an object with its text."""
-    if isinstance(value, list):
-        return "".join(map(_as_thought, value))
-    if isinstance(value, dict):
-        return _as_thought(next(filter(None, map(value.get, _THOUGHT_FIELDS)), None))
-    return as_text(value)
-
-
-_THOUGHT_FIELDS = ("thinking", "text", "content", "summary")
-_ThoughtText = Annotated[str, BeforeValidator(_as_thought)]
+_ThoughtText = Annotated[str, BeforeValidator(as_thought)]
 
 
 def _as_content(content: Any, info: ValidationInfo) -> Any:
@@ -126,16 +124,16 @@ def _as_content(content: Any, info: ValidationInfo) -> Any:
 class ChatMessage(BaseModel):
     role: Annotated[Role | Literal["function"], BeforeValidator(as_role)]
     content: Annotated[str | Items[AnyPart] | None, BeforeValidator(_as_content)] = None
-    name: str | None = None
+    name: Text | None = None
     reasoning_content: _ThoughtText | None = None
     reasoning: _ThoughtText | None = None
     thinking: _ThoughtText | None = None
     reasoning_details: _ThoughtText | None = None
     thinking_blocks: _ThoughtText | None = None
-    refusal: str | None = None
+    refusal: Text | None = None
     audio: Any = None
     tool_calls: Annotated[Items[PastCall] | None, BeforeValidator(as_calls)] = None
-    function_call: CalledFunction | None = None
+    function_call: Annotated[CalledFunction | None, BeforeValidator(as_legacy_call)] = None
     tool_call_id: Text | None = None
     tools: Items[AnyTool] | None = None
     """They join the request's tools."""

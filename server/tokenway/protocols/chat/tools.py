@@ -92,7 +92,7 @@ def _as_choice(raw: Any) -> Any:
     return raw | {"type": "function"} if kind == "tool" else raw
 
 
-AnyTool = Annotated[ChatTool | CustomTool | Foreign, by_type()]
+AnyTool = Annotated[ChatTool | CustomTool | Foreign, by_type("function")]
 ToolChoice = Annotated[
     Literal["none", "auto", "required", "any"] | NamedChoice | AllowedChoice,
     BeforeValidator(_as_choice),

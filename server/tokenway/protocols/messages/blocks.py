@@ -39,6 +39,9 @@ class TextBlock(BaseModel):
     text: Text
 
 
+SystemBlock = Annotated[TextBlock | Foreign, by_type()]
+
+
 class Source(BaseModel):
     type: str
     data: str | None = None

@@ -9,7 +9,8 @@ from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.reader import TextRules
 from tokenway.pipeline.task import Task
-from tokenway.protocols.messages.blocks import ToolDefinition
+from tokenway.protocols.attachments import foreign_item
+from tokenway.protocols.messages.blocks import TextBlock, ToolDefinition
 from tokenway.protocols.messages.history import History
 from tokenway.protocols.messages.request import CountBody
 from tokenway.protocols.tools import (
@@ -30,7 +31,7 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 
 
 def to_task(body: CountBody, model: ModelFormat, adjustments: Adjustments) -> Task:
-    fields = body.task_fields(max_tokens=body.max_tokens)
+    fields = body.with_vllm_fields(body.task_fields(max_tokens=body.max_tokens), adjustments)
     rules = TextRules(tuple(filter(None, body.stop_sequences)))
     # The protocol demands max_tokens, so clients send a large one whatever the context is.
     return Task(
@@ -39,10 +40,7 @@ def to_task(body: CountBody, model: ModelFormat, adjustments: Adjustments) -> Ta
 
 
 def _conversation(body: CountBody, model: ModelFormat, adjustments: Adjustments) -> Conversation:
-    texts = [body.system] if isinstance(body.system, str) else [b.text for b in body.system]
-    system = tuple(
-        text for text in texts if not (text.startswith(_ATTRIBUTION) and "\n" not in text.strip())
-    )
+    system = _system(body, adjustments)
     messages = [Message("system", system)] if system else []
     effort, history = body.output_config.effort, History(adjustments)
     last_user = max((i for i, turn in enumerate(body.messages) if turn.role == "user"), default=-1)
@@ -77,6 +75,17 @@ def _conversation(body: CountBody, model: ModelFormat, adjustments: Adjustments)
         # Here effort is a hint for any reply, so it counts only where there is thinking.
         **body.thinking_fields(model, adjustments, hint=effort),
     )
+
+
+def _system(body: CountBody, adjustments: Adjustments) -> tuple[str, ...]:
+    if isinstance(body.system, str):
+        texts = [body.system]
+    else:
+        texts = [
+            b.text if isinstance(b, TextBlock) else foreign_item(b.fields, "system", adjustments)
+            for b in body.system
+        ]
+    return tuple(t for t in texts if not (t.startswith(_ATTRIBUTION) and "\n" not in t.strip()))
 
 
 def _tools(body: CountBody, history: History, adjustments: Adjustments) -> tuple[Tool, ...]:
@@ -125,5 +134,3 @@ def _note_unserved(body: CountBody, adjustments: Adjustments) -> None:
     }
     for field in filter(asked.get, asked):
         adjustments.add(field, f"`{field}` is not supported.")
-    for field in body.overruled:
-        adjustments.add(field, f"`{field}` differs from this protocol's own field for it.")

@@ -14,10 +14,11 @@ from pydantic import (
 from tokenway.core.conversation import Json
 from tokenway.protocols.fields import Body, Items, ReplyLimit
 from tokenway.protocols.loose import Flat, as_parts
-from tokenway.protocols.messages.blocks import AnyBlock, TextBlock, ToolDefinition
+from tokenway.protocols.messages.blocks import AnyBlock, SystemBlock, ToolDefinition
 from tokenway.protocols.messages.spellings import as_turn, translate
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
-from tokenway.protocols.thinking import AnyEffort, ThinkingBody
+from tokenway.protocols.thinking import AnyEffort
+from tokenway.protocols.translated import TranslatedBody
 
 
 class TurnConfig(BaseModel):
@@ -55,17 +56,17 @@ class ContextManagement(BaseModel):
     edits: Items[ContextEdit] = []
 
 
-class CountBody(ThinkingBody):
+class CountBody(TranslatedBody):
     unsupported = {**Body.unsupported, "compaction": (), "thread": ()}
     advice = {
         **Body.advice,
         "compaction": "Ask the model for a summary in a message.",
         "thread": "Send the whole history as `messages`.",
     }
-    left_out = {**ThinkingBody.left_out, "logprobs": (False,), "top_logprobs": (0,), "n": (1,)}
+    left_out = {**TranslatedBody.left_out, "logprobs": (False,), "top_logprobs": (0,), "n": (1,)}
 
     messages: Annotated[Items[Annotated[Turn, BeforeValidator(as_turn)]], Field(min_length=1)]
-    system: Annotated[str | Items[TextBlock], BeforeValidator(as_parts)] = []
+    system: Annotated[str | Items[SystemBlock], BeforeValidator(as_parts)] = []
     max_tokens: ReplyLimit | None = None
     stop_sequences: Items[str] = []
     tools: Items[ToolDefinition] = []
@@ -76,7 +77,6 @@ class CountBody(ThinkingBody):
     container: Any = None
     mcp_servers: Items[Any] = []
 
-    _overruled: list[str] = PrivateAttr()
     _format_field: str = PrivateAttr()
 
     @model_validator(mode="wrap")
@@ -91,11 +91,6 @@ class CountBody(ThinkingBody):
             field = "output_config.format"
         body._overruled, body._format_field = overruled, field
         return body
-
-    @property
-    def overruled(self) -> list[str]:
-        """Other spellings of a field that differ from this protocol's own."""
-        return self._overruled
 
     def own_name(self, field: str) -> str:
         name, dot, keyword = field.partition(".")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenway.core.conversation import Json
-from tokenway.protocols.loose import as_parts, as_role, unnested
+from tokenway.protocols.loose import as_parts, as_role, calls_of, thought_of, unnested
 
 _OWN_NAMES = {
     "stop": "stop_sequences",
@@ -51,14 +51,12 @@ def as_turn(sent: Any) -> Any:
             "content": [{"type": "tool_result", "tool_use_id": id, "content": content}],
         }
     turn = sent | {"role": "system" if role == "developer" else role}
-    calls, thought = sent.get("tool_calls"), sent.get("reasoning_content") or sent.get("reasoning")
+    calls, thought = calls_of(sent), thought_of(sent)
     if role != "assistant" or not (calls or thought):
         return turn
     blocks = as_parts([content] if content and isinstance(content, str) else content or [])
     blocks = blocks if isinstance(blocks, list) else [{"type": "text", "text": blocks}]
     if thought and not any(block["type"] == "thinking" for block in blocks):
         blocks.insert(0, {"type": "thinking", "thinking": thought})
-    for call in map(unnested, calls if isinstance(calls, list) else ()):
-        if isinstance(call, dict):
-            blocks.append({"input": call.get("arguments")} | call | {"type": "tool_use"})
+    blocks += [{"input": call.get("arguments")} | call | {"type": "tool_use"} for call in calls]
     return turn | {"content": blocks}

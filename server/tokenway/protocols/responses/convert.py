@@ -40,7 +40,7 @@ def to_task(body: ResponsesBody, model: ModelFormat, adjustments: Adjustments) -
         **body.thinking_fields(model, adjustments),
     )
     stops = filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)
-    fields = body.task_fields(max_tokens=body.max_output_tokens)
+    fields = body.with_vllm_fields(body.task_fields(max_tokens=body.max_output_tokens), adjustments)
     return Task(conversation, rules=TextRules(tuple(stops)), **fields)
 
 
@@ -71,8 +71,6 @@ def _report_unserved(body: ResponsesBody, adjustments: Adjustments) -> None:
     for field, is_asked, cause in unserved:
         if is_asked:
             adjustments.add(field, cause)
-    for field in body.overruled:
-        adjustments.add(field, f"`{field}` differs from this protocol's own field for it.")
 
 
 def _update(body: ResponsesBody, item: UpdateItem) -> None:
@@ -94,6 +92,8 @@ def _tool_fields(body: ResponsesBody, *, has_hosted: bool) -> dict[str, Any]:
         offered = tools = [tool for tool in tools if tool.name in names]
     else:
         mode, forced = "required", choice.flat_name
+        if not forced and choice.type in ("function", "custom", "tool"):
+            raise InvalidRequest("`tool_choice.name`: Field required", "tool_choice.name")
         offered, has_hosted = (tools, has_hosted) if forced else ([], True)
     refuse_only_hosted(offered, has_hosted=has_hosted, may_call=mode != "none")
     return {"tools": tuple(tools), "tool_choice": mode, "forced_tool": forced}

@@ -10,11 +10,11 @@ from tokenway.core.conversation import Message, Part, Role, ToolCall
 from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
 from tokenway.protocols.responses import items
 from tokenway.protocols.responses.items import Item
-from tokenway.protocols.responses.kinds import Other
 from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.responses.thoughts import unpack
 from tokenway.protocols.responses.tools import TOOL_SEARCH, declared_by, flat_name
-from tokenway.protocols.tools import INPUT
+from tokenway.protocols.tools import INPUT, as_failure
+from tokenway.protocols.unions import Foreign
 
 _PREVIOUS = "previous_response_id"
 _GONE = "It is not stored here."
@@ -101,8 +101,8 @@ class History:
                 self._adjustments.add(place, f"`{place}` refers to an item that is not stored.")
                 if not item.id.startswith(("rs_", "fc_")):  # A thought or a call needs no note.
                     self._turn().add_note(notes.left_out("an earlier item", None, _GONE))
-            case Other():
-                self._add_foreign(item.model_dump(), place)
+            case Foreign():
+                self._add_foreign(item.fields, place)
 
     def _turn(self) -> _Turn:
         turn = self._open = self._open or _Turn()
@@ -119,7 +119,12 @@ class History:
         self._messages.append(message)
 
     def _add_message(self, item: items.MessageItem, place: str) -> None:
+        for block in item.tool_results or ():
+            result = Message("tool", self._parts(block.content, place), call_id=block.tool_use_id)
+            self._append(as_failure(result) if block.is_error else result)
         parts = self._parts(item.content, place)
+        if item.tool_results and not parts:
+            return
         if item.role != "assistant":
             if item.role not in _ROLES:
                 self._adjustments.add(place, f"`{place}` has a role that no model knows.")
@@ -168,7 +173,7 @@ class History:
             case items.FilePart():
                 source, name = part.file_data or part.file_url, part.filename or part.file_id
                 return file_part(source, name or None, place, self._adjustments)
-        return foreign_part(part.model_dump(), place, self._adjustments)
+        return foreign_part(part.fields, place, self._adjustments)
 
 
 def _call(item: items.CallItem) -> ToolCall:

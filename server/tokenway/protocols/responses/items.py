@@ -10,16 +10,18 @@ from pydantic import (
     Field,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    model_validator,
 )
 
 from tokenway.core.conversation import Json
 from tokenway.protocols.fields import Items
-from tokenway.protocols.loose import Flat, Text, as_calls, as_role, as_text
+from tokenway.protocols.loose import Flat, Text, as_role, as_text
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
 from tokenway.protocols.responses.ids import place_of
-from tokenway.protocols.responses.kinds import Other, by_type
+from tokenway.protocols.responses.spellings import with_turn_fields
 from tokenway.protocols.responses.tools import AnyTool, ToolName
 from tokenway.protocols.thinking import AnyEffort
+from tokenway.protocols.unions import NULL_IS_UNSET, Foreign, by_type
 
 
 class TextPart(BaseModel):
@@ -45,19 +47,20 @@ class FilePart(Flat):
     filename: Text = ""
 
 
-def _or_other(raw: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+def _or_foreign(raw: Any, validate: ValidatorFunctionWrapHandler) -> Any:
     """A tool's data may have the `type` of a part, and keep what it holds in other fields."""
     part = validate(raw)
-    if isinstance(part, Other) or part.model_fields_set - {"type", "filename"}:
+    if isinstance(part, Foreign) or part.model_fields_set - {"type", "filename"}:
         return part
     has_more = any(value for name, value in raw.items() if name != "type")
-    return Other.model_validate(raw) if has_more and _is_part(raw) else part
+    return Foreign.model_validate(raw) if has_more and _is_part(raw) else part
 
 
 Part = Annotated[
-    TextPart | ImagePart | FilePart | Other,
-    by_type(lambda part: "text" * ("text" in part)),
-    WrapValidator(_or_other),
+    TextPart | ImagePart | FilePart | Foreign,
+    by_type(lambda part: "text" if "text" in part else ""),
+    NULL_IS_UNSET,
+    WrapValidator(_or_foreign),
 ]
 
 
@@ -90,21 +93,30 @@ class CallItem(BaseModel):
     input: Text = ""
 
 
-class ChatCall(Flat):
+class PastResult(BaseModel):
+    tool_use_id: Text = ""
+    content: Content = ""
+    is_error: bool | None = None
+
+
+class PastCall(BaseModel):
     id: Text = ""
     name: Text = ""
-    arguments: Text = ""
+    arguments: Text = Field(default="", validation_alias=AliasChoices("arguments", "input"))
 
 
 class MessageItem(BaseModel):
-    """The fields after `content` are those of chat completions, which proxies leave in."""
+    """The fields after `content` hold what proxies leave in from the other protocols' turns."""
 
     type: Literal["message"] = "message"
     role: Annotated[Text, BeforeValidator(as_role)] = "user"
     content: Content = ""
-    reasoning_content: Text = ""
-    tool_calls: Annotated[Items[ChatCall] | None, BeforeValidator(as_calls)] = None
+    reasoning_content: str = ""
+    tool_calls: Items[PastCall] | None = None
     tool_call_id: Text = ""
+    tool_results: Items[PastResult] | None = None
+
+    _gather = model_validator(mode="before")(staticmethod(with_turn_fields))
 
 
 class ReasoningItem(BaseModel):
@@ -206,7 +218,8 @@ Item = Annotated[
     | ToolsItem
     | UpdateItem
     | Reference
-    | Other,
+    | Foreign,
     by_type(type_of_untyped),
+    NULL_IS_UNSET,
     BeforeValidator(_thought_as_reference),
 ]

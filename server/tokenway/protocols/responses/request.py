@@ -16,7 +16,8 @@ from tokenway.protocols.fields import MOST_LOGPROBS, Body, Items, PositiveCount,
 from tokenway.protocols.responses.items import Item, Reference, TextOptions
 from tokenway.protocols.responses.spellings import own_name, translate
 from tokenway.protocols.responses.tools import AnyTool, Declared, ToolName
-from tokenway.protocols.thinking import ReasoningOptions, ThinkingBody, as_reasoning
+from tokenway.protocols.thinking import ReasoningOptions, as_reasoning
+from tokenway.protocols.translated import TranslatedBody
 
 Mode = Literal["none", "auto", "required"]
 
@@ -46,7 +47,7 @@ class Recalled(NamedTuple):
     referenced: dict[str, Item] = {}
 
 
-class ResponsesBody(ThinkingBody):
+class ResponsesBody(TranslatedBody):
     unsupported = {**Body.unsupported, "conversation": (), "prompt": ()}
     advice = {
         **Body.advice,
@@ -83,7 +84,6 @@ class ResponsesBody(ThinkingBody):
     n: PositiveCount = 1
 
     _sent_input: list[Json] = PrivateAttr()
-    _overruled: list[str] = PrivateAttr()
     _recalled: Recalled | None = PrivateAttr(default=None)
     _declared: dict[str, Declared] = PrivateAttr()
 
@@ -100,11 +100,6 @@ class ResponsesBody(ThinkingBody):
     def sent_input(self) -> list[Json]:
         """The items with every field that the client gave them."""
         return self._sent_input
-
-    @property
-    def overruled(self) -> list[str]:
-        """Other protocols' fields that differ from this one's own."""
-        return self._overruled
 
     @property
     def reasoning_options(self) -> ResponsesReasoning:

@@ -1,8 +1,9 @@
-"""The names that chat completions and Messages have for this protocol's fields."""
+"""The names and shapes that chat completions and Messages have for this protocol's fields."""
 
 from typing import Any
 
 from tokenway.core.conversation import Json
+from tokenway.protocols.loose import as_role, as_thought, calls_of, thought_of
 
 _OWN_NAMES = {
     "messages": "input",
@@ -15,6 +16,7 @@ _OWN_NAMES = {
     "response_format": "text.format",
 }
 _MODES = {"any": "required", "required": "required", "auto": "auto", "none": "none"}
+_THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
 
 
 def translate(raw: Json) -> list[str]:
@@ -40,6 +42,25 @@ def translate(raw: Json) -> list[str]:
             raw.setdefault("parallel_tool_calls", False)
         raw["tool_choice"] = _MODES.get(str(choice.get("type")), choice)
     return overruled
+
+
+def with_turn_fields(message: Json) -> Json:
+    """Gathers the thought, the calls and the results of another protocol's turn."""
+    calls = calls_of(message)
+    thoughts: list[Json] = []
+    results: list[Json] = []
+    others: list[Any] = []
+    if isinstance(content := message.get("content"), list):
+        if as_role(message.get("role")) == "assistant":
+            places = {"tool_use": calls, **dict.fromkeys(_THOUGHTS, thoughts)}
+        else:
+            places = {"tool_result": results}
+        for part in content:
+            kind = str(part.get("type")) if isinstance(part, dict) else ""
+            places.get(kind, others).append(part)
+        message = message | {"content": others}
+    thought = thought_of(message) or as_thought(thoughts)
+    return message | {"reasoning_content": thought, "tool_calls": calls, "tool_results": results}
 
 
 def own_name(field: str) -> str:

@@ -9,8 +9,8 @@ from tokenway.core.conversation import Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.protocols.fields import Items, Name
 from tokenway.protocols.loose import Flat, Parameters
-from tokenway.protocols.responses.kinds import Other, by_type
 from tokenway.protocols.tools import custom_tool, function_tool
+from tokenway.protocols.unions import NULL_IS_UNSET, Foreign, by_type
 
 TOOL_SEARCH = "tool_search"
 """The function that a model calls for a search that the client runs."""
@@ -45,7 +45,7 @@ class Namespace(BaseModel):
     type: Literal["namespace"]
     name: Name
     description: str | None = None
-    tools: Items[Annotated[FunctionTool | CustomTool | Other, by_type(lambda _: "function")]]
+    tools: Items[Annotated[FunctionTool | CustomTool | Foreign, by_type("function"), NULL_IS_UNSET]]
 
 
 class SearchTool(BaseModel):
@@ -56,7 +56,7 @@ class SearchTool(BaseModel):
 
 
 AnyTool = Annotated[
-    FunctionTool | CustomTool | Namespace | SearchTool | Other, by_type(lambda _: "function")
+    FunctionTool | CustomTool | Namespace | SearchTool | Foreign, by_type("function"), NULL_IS_UNSET
 ]
 
 
@@ -104,9 +104,9 @@ def flat_name(name: str, namespace: str | None) -> str:
 def declared_by(tool: AnyTool) -> list[Declared | None]:
     """None stands for a hosted tool. Nothing here can run it, so the model is not told of it."""
     if isinstance(tool, Namespace):
-        return [None if isinstance(each, Other) else Declared(each, tool) for each in tool.tools]
+        return [None if isinstance(each, Foreign) else Declared(each, tool) for each in tool.tools]
     is_hosted = isinstance(tool, SearchTool) and tool.execution == "server"
-    return [None if is_hosted or isinstance(tool, Other) else Declared(tool)]
+    return [None if is_hosted or isinstance(tool, Foreign) else Declared(tool)]
 
 
 def check_repeated_descriptions(tools: Iterable[Declared]) -> None:

@@ -1,0 +1,20 @@
+"""What Messages and Responses share: they also take the fields of chat completions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import PrivateAttr
+
+from tokenway.core.adjustments import Adjustments
+from tokenway.protocols.thinking import ThinkingBody
+from tokenway.protocols.vllm_fields import VllmFields
+
+
+class TranslatedBody(VllmFields, ThinkingBody):
+    _overruled: list[str] = PrivateAttr()
+    """Other protocols' fields that differ from this one's own."""
+
+    def note_left_out(self, raw: Mapping[str, Any], adjustments: Adjustments) -> None:
+        super().note_left_out(raw, adjustments)
+        for field in self._overruled:
+            adjustments.add(field, f"`{field}` differs from this protocol's own field for it.")
