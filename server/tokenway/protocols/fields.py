@@ -28,6 +28,7 @@ MOST_LOGPROBS = 20
 
 ReplyLimit = Annotated[int, Field(ge=-1, lt=2**63)]
 """-1 is no limit, as with llama.cpp."""
+Budget = Annotated[ReplyLimit | None, AfterValidator(lambda count: None if count == -1 else count)]
 
 _UNSET: tuple[Any, ...] = (False, "", [], {})
 # Parameters of OpenAI, vLLM and others that would change a result, with the values that would not.
@@ -45,16 +46,15 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _LEFT_OUT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
-        suffix audio moderation structured_outputs guided_json guided_regex guided_choice
-        guided_grammar guided_whitespace_pattern grammar json_schema regex ebnf bad_words
-        allowed_token_ids logprob_token_ids vllm_xargs use_beam_search repetition_detection
-        mm_processor_kwargs media_io_kwargs kv_transfer_params ec_transfer_params watermarking
-        return_tokens_as_token_ids truncate_prompt_tokens truncation_side
+        suffix audio moderation guided_whitespace_pattern logprob_token_ids vllm_xargs
+        use_beam_search repetition_detection mm_processor_kwargs media_io_kwargs kv_transfer_params
+        ec_transfer_params watermarking echo return_tokens_as_token_ids max_new_tokens extra_body
         """.split(),
         _UNSET,
     ),
-    **dict.fromkeys(("best_of", "length_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("best_of", "length_penalty", "repeat_penalty", "typical_p"), (1,)),
     "prompt_logprobs": (),
+    "n_predict": (-1,),
     "modalities": (["text"], []),
     "verbosity": ("medium",),
 }
@@ -157,9 +157,7 @@ logit_bias seed min_tokens stop_token_ids ignore_eos
 
 class ConversationBody(GenerationBody):
     chat_template_kwargs: dict[str, Any] = {}
-    thinking_token_budget: Annotated[
-        ReplyLimit | None, AfterValidator(lambda count: None if count == -1 else count)
-    ] = None
+    thinking_token_budget: Budget = None
     include_reasoning: bool = True
     replay: Literal["template", "append_only"] = "template"
     """Under --replay, `append_only` keeps even the turns that the template would rewrite."""

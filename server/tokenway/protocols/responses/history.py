@@ -6,20 +6,19 @@ from typing import get_args
 
 from tokenway.core import notes
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Image, Message, Part, Role, ToolCall
-from tokenway.protocols.attachments import file_part, foreign_item, unseen
+from tokenway.core.conversation import Message, Part, Role, ToolCall
+from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
 from tokenway.protocols.responses import items
 from tokenway.protocols.responses.items import Item
-from tokenway.protocols.responses.kinds import Other
 from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.responses.thoughts import unpack
 from tokenway.protocols.responses.tools import TOOL_SEARCH, declared_by, flat_name
-from tokenway.protocols.tools import INPUT
+from tokenway.protocols.tools import INPUT, as_failure
+from tokenway.protocols.unions import Foreign
 
 _PREVIOUS = "previous_response_id"
 _GONE = "It is not stored here."
 _ROLES: dict[str, Role] = {**{role: role for role in get_args(Role)}, "function": "tool"}
-_MEDIA = {"input_audio": "audio", "input_video": "video", "video_url": "video"}
 
 
 def placed_items(body: ResponsesBody) -> Iterator[tuple[str, Item]]:
@@ -102,8 +101,8 @@ class History:
                 self._adjustments.add(place, f"`{place}` refers to an item that is not stored.")
                 if not item.id.startswith(("rs_", "fc_")):  # A thought or a call needs no note.
                     self._turn().add_note(notes.left_out("an earlier item", None, _GONE))
-            case Other():
-                self._add_foreign(item.model_dump(), place)
+            case Foreign():
+                self._add_foreign(item.fields, place)
 
     def _turn(self) -> _Turn:
         turn = self._open = self._open or _Turn()
@@ -120,7 +119,12 @@ class History:
         self._messages.append(message)
 
     def _add_message(self, item: items.MessageItem, place: str) -> None:
+        for block in item.tool_results or ():
+            result = Message("tool", self._parts(block.content, place), call_id=block.tool_use_id)
+            self._append(as_failure(result) if block.is_error else result)
         parts = self._parts(item.content, place)
+        if item.tool_results and not parts:
+            return
         if item.role != "assistant":
             if item.role not in _ROLES:
                 self._adjustments.add(place, f"`{place}` has a role that no model knows.")
@@ -163,15 +167,13 @@ class History:
             case items.TextPart():
                 return part.text
             case items.ImagePart() if part.image_url:
-                return Image(part.image_url)
+                return image_part(part.image_url)
             case items.ImagePart():
                 return unseen("an image", part.file_id, place, self._adjustments)
             case items.FilePart():
                 source, name = part.file_data or part.file_url, part.filename or part.file_id
                 return file_part(source, name or None, place, self._adjustments)
-        if part.type in _MEDIA:
-            return unseen(_MEDIA[part.type], None, place, self._adjustments)
-        return foreign_item(part.model_dump(), place, self._adjustments)
+        return foreign_part(part.fields, place, self._adjustments)
 
 
 def _call(item: items.CallItem) -> ToolCall:

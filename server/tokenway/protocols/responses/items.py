@@ -2,23 +2,26 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field
+from pydantic import (
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from tokenway.core.conversation import Json
 from tokenway.protocols.fields import Items
-from tokenway.protocols.long_json import dumps
+from tokenway.protocols.loose import Flat, Text, as_role, as_text
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
-from tokenway.protocols.responses.kinds import Other, by_type
-from tokenway.protocols.responses.tools import AnyTool, Flat, ToolName
+from tokenway.protocols.responses.ids import place_of
+from tokenway.protocols.responses.spellings import with_turn_fields
+from tokenway.protocols.responses.tools import AnyTool, ToolName
 from tokenway.protocols.thinking import AnyEffort
-
-
-def _as_text(value: Any) -> Any:
-    return value if isinstance(value, str) else "" if value is None else dumps(value).decode()
-
-
-Text = Annotated[str, BeforeValidator(_as_text)]
-"""Null is empty, and any other value is its JSON."""
+from tokenway.protocols.unions import NULL_IS_UNSET, Foreign, by_type
 
 
 class TextPart(BaseModel):
@@ -44,8 +47,20 @@ class FilePart(Flat):
     filename: Text = ""
 
 
+def _or_foreign(raw: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """A tool's data may have the `type` of a part, and keep what it holds in other fields."""
+    part = validate(raw)
+    if isinstance(part, Foreign) or part.model_fields_set - {"type", "filename"}:
+        return part
+    has_more = any(value for name, value in raw.items() if name != "type")
+    return Foreign.model_validate(raw) if has_more and _is_part(raw) else part
+
+
 Part = Annotated[
-    TextPart | ImagePart | FilePart | Other, by_type(lambda part: "text" * ("text" in part))
+    TextPart | ImagePart | FilePart | Foreign,
+    by_type(lambda part: "text" if "text" in part else ""),
+    NULL_IS_UNSET,
+    WrapValidator(_or_foreign),
 ]
 
 
@@ -56,7 +71,7 @@ def _as_content(value: Any) -> Any:
         return parts
     if isinstance(parts, list) and any(map(_is_part, parts)):
         return [part if _is_part(part) else {"text": part} for part in parts]
-    return _as_text(value)
+    return as_text(value)
 
 
 def _is_part(value: Any) -> bool:
@@ -78,21 +93,30 @@ class CallItem(BaseModel):
     input: Text = ""
 
 
-class ChatCall(Flat):
+class PastResult(BaseModel):
+    tool_use_id: Text = ""
+    content: Content = ""
+    is_error: bool | None = None
+
+
+class PastCall(BaseModel):
     id: Text = ""
     name: Text = ""
-    arguments: Text = ""
+    arguments: Text = Field(default="", validation_alias=AliasChoices("arguments", "input"))
 
 
 class MessageItem(BaseModel):
-    """The fields after `content` are those of chat completions, which proxies leave in."""
+    """The fields after `content` hold what proxies leave in from the other protocols' turns."""
 
     type: Literal["message"] = "message"
-    role: Text = "user"
+    role: Annotated[Text, BeforeValidator(as_role)] = "user"
     content: Content = ""
-    reasoning_content: Text = ""
-    tool_calls: Items[ChatCall] | None = None
+    reasoning_content: str = ""
+    tool_calls: Items[PastCall] | None = None
     tool_call_id: Text = ""
+    tool_results: Items[PastResult] | None = None
+
+    _gather = model_validator(mode="before")(staticmethod(with_turn_fields))
 
 
 class ReasoningItem(BaseModel):
@@ -168,6 +192,23 @@ def type_of_untyped(item: Json) -> str:
     return "item_reference" if is_bare else "message"
 
 
+def is_thought_by_id(item: Any) -> bool:
+    """Some clients send back only a thought's id, and rely on the store for its text."""
+    if not isinstance(item, dict) or item.get("type") != "reasoning":
+        return False
+    texts = (item.get(name) for name in ("content", "summary", "encrypted_content"))
+    return all(map(_is_empty, texts)) and place_of(str(item.get("id"))) is not None
+
+
+def _is_empty(content: Any) -> bool:
+    parts = content if isinstance(content, list) else [content]
+    return not any(part.get("text", part) if isinstance(part, dict) else part for part in parts)
+
+
+def _thought_as_reference(item: Any) -> Any:
+    return {"id": item["id"]} if is_thought_by_id(item) else item
+
+
 Item = Annotated[
     MessageItem
     | ReasoningItem
@@ -177,6 +218,8 @@ Item = Annotated[
     | ToolsItem
     | UpdateItem
     | Reference
-    | Other,
+    | Foreign,
     by_type(type_of_untyped),
+    NULL_IS_UNSET,
+    BeforeValidator(_thought_as_reference),
 ]

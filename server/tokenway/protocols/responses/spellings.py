@@ -1,8 +1,9 @@
-"""The names that chat completions and Messages have for this protocol's fields."""
+"""The names and shapes that chat completions and Messages have for this protocol's fields."""
 
 from typing import Any
 
 from tokenway.core.conversation import Json
+from tokenway.protocols.loose import as_role, as_thought, calls_of, thought_of
 
 _OWN_NAMES = {
     "messages": "input",
@@ -15,6 +16,7 @@ _OWN_NAMES = {
     "response_format": "text.format",
 }
 _MODES = {"any": "required", "required": "required", "auto": "auto", "none": "none"}
+_THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
 
 
 def translate(raw: Json) -> list[str]:
@@ -30,15 +32,41 @@ def translate(raw: Json) -> list[str]:
             holder[key] = value
         elif holder[key] != value:
             overruled.append(name)
-    if isinstance(choice := raw.get("tool_choice"), dict):
+    if isinstance(sent := raw.get("input"), dict | list):
+        items = sent if isinstance(sent, list) else [sent]
+        raw["input"] = [{"role": "user", "content": i} if isinstance(i, str) else i for i in items]
+    if isinstance(choice := raw.get("tool_choice"), str):
+        raw["tool_choice"] = _MODES.get(choice, choice)
+    elif isinstance(choice, dict):
         if choice.get("disable_parallel_tool_use"):
             raw.setdefault("parallel_tool_calls", False)
         raw["tool_choice"] = _MODES.get(str(choice.get("type")), choice)
     return overruled
 
 
+def with_turn_fields(message: Json) -> Json:
+    """Gathers the thought, the calls and the results of another protocol's turn."""
+    calls = calls_of(message)
+    thoughts: list[Json] = []
+    results: list[Json] = []
+    others: list[Any] = []
+    if isinstance(content := message.get("content"), list):
+        if as_role(message.get("role")) == "assistant":
+            places = {"tool_use": calls, **dict.fromkeys(_THOUGHTS, thoughts)}
+        else:
+            places = {"tool_result": results}
+        for part in content:
+            kind = str(part.get("type")) if isinstance(part, dict) else ""
+            places.get(kind, others).append(part)
+        message = message | {"content": others}
+    thought = thought_of(message) or as_thought(thoughts)
+    return message | {"reasoning_content": thought, "tool_calls": calls, "tool_results": results}
+
+
 def own_name(field: str) -> str:
     """For a field that the pipeline names as chat completions does."""
+    if field.startswith("response_format."):  # A keyword of its schema.
+        return field.replace("response_format", _OWN_NAMES["response_format"], 1)
     name = field.partition("[")[0]
     return "reasoning.effort" if name == "reasoning_effort" else _OWN_NAMES.get(name, field)
 

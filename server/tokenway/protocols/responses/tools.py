@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AliasChoices, BaseModel, Field, model_validator
+from pydantic import AliasChoices, BaseModel, Field
 
 from tokenway.core.conversation import Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.protocols.fields import Items, Name
-from tokenway.protocols.responses.kinds import Other, by_type
+from tokenway.protocols.loose import Flat, Parameters
 from tokenway.protocols.tools import custom_tool, function_tool
+from tokenway.protocols.unions import NULL_IS_UNSET, Foreign, by_type
 
 TOOL_SEARCH = "tool_search"
 """The function that a model calls for a search that the client runs."""
@@ -17,23 +18,11 @@ _MOST_REPEATED = 8_000_000
 _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 
 
-def unnested(raw: Any) -> Any:
-    """Chat completions has an object's fields one level down, under the name of its type."""
-    if isinstance(raw, dict):
-        inner = raw.get(str(raw.get("type") or "function"))
-        return {**inner, **raw} if isinstance(inner, dict) else raw
-    return raw
-
-
-class Flat(BaseModel):
-    _unnest = model_validator(mode="before")(staticmethod(unnested))
-
-
 class FunctionTool(Flat):
     type: Literal["function"] = "function"
     name: Name
     description: str | None = None
-    parameters: dict[str, Any] | None = Field(
+    parameters: Parameters = Field(
         default=None, validation_alias=AliasChoices("parameters", "input_schema")
     )
     strict: bool | None = None
@@ -56,7 +45,7 @@ class Namespace(BaseModel):
     type: Literal["namespace"]
     name: Name
     description: str | None = None
-    tools: Items[Annotated[FunctionTool | CustomTool | Other, by_type(lambda _: "function")]]
+    tools: Items[Annotated[FunctionTool | CustomTool | Foreign, by_type("function"), NULL_IS_UNSET]]
 
 
 class SearchTool(BaseModel):
@@ -67,7 +56,7 @@ class SearchTool(BaseModel):
 
 
 AnyTool = Annotated[
-    FunctionTool | CustomTool | Namespace | SearchTool | Other, by_type(lambda _: "function")
+    FunctionTool | CustomTool | Namespace | SearchTool | Foreign, by_type("function"), NULL_IS_UNSET
 ]
 
 
@@ -115,9 +104,9 @@ def flat_name(name: str, namespace: str | None) -> str:
 def declared_by(tool: AnyTool) -> list[Declared | None]:
     """None stands for a hosted tool. Nothing here can run it, so the model is not told of it."""
     if isinstance(tool, Namespace):
-        return [None if isinstance(each, Other) else Declared(each, tool) for each in tool.tools]
+        return [None if isinstance(each, Foreign) else Declared(each, tool) for each in tool.tools]
     is_hosted = isinstance(tool, SearchTool) and tool.execution == "server"
-    return [None if is_hosted or isinstance(tool, Other) else Declared(tool)]
+    return [None if is_hosted or isinstance(tool, Foreign) else Declared(tool)]
 
 
 def check_repeated_descriptions(tools: Iterable[Declared]) -> None:
