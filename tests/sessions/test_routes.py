@@ -42,7 +42,15 @@ def test_only_what_generates_under_a_session_is_recorded(client):
     assert "/sessions/run" not in client.http.get("/metrics").text
 
 
-@pytest.mark.parametrize("id", ["", "a%20b", "a%0D%0Ab", "%C3%A9", "a" * 129, "%2E", "%2E%2E"])
+def test_a_slash_after_the_route_does_not_redirect_out_of_the_session(client):
+    episode = Episode(client)
+    assert episode.post("/v1/chat/completions/").status_code == 200
+    assert episode.chains() == [[0]]
+
+
+@pytest.mark.parametrize(
+    "id", ["", "a%20b", "a%0D%0Ab", "%C3%A9", "a" * 129, "%2E", "%2E%2E", "org/repo", "a%2Fb"]
+)
 def test_a_bad_id_is_refused_in_the_protocols_shape(client, id):
     response = client.post(f"/sessions/{id}/v1/messages", messages=[user("Hi")], max_tokens=5)
     assert (response.status_code, response.json()["type"]) == (400, "error")

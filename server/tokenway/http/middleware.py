@@ -30,7 +30,7 @@ PROBES = frozenset({"/health", "/live"})
 """These and the page's files are the only paths that need no key."""
 _POLLED = frozenset({"/metrics", "/status", page.FILE_ROUTE})
 """They are logged only when they fail."""
-_IN_SESSION = re.compile(r"/sessions/(?P<id>[^/]*)(?P<route>/v1/.*)", re.DOTALL)
+_IN_SESSION = re.compile(r"/sessions/(?P<id>.*?)(?P<route>/v1/.*)", re.DOTALL)
 _CLIENT_LEFT = 499
 
 
@@ -72,7 +72,9 @@ class RequestMiddleware:
 
     async def _serve(self, state: RequestState, scope: Scope, receive: Receive) -> None:
         if in_session := _IN_SESSION.fullmatch(scope["path"]):
-            scope["path"] = in_session["route"]  # First, so that errors have the route's shape.
+            # First, so that errors have the route's shape. For a slash at the end the router would
+            # redirect the client to the route outside the session, where nothing is recorded.
+            scope["path"] = in_session["route"].rstrip("/")
         if scope["path"] not in PROBES and not page.has_path(scope["path"]):
             state.caller = self._gateway.callers.identify(_offered_keys(scope))
             state.notes["key"] = state.caller.name
