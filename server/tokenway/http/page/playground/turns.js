@@ -28,10 +28,13 @@ export function resultsForm(calls, send) {
     event.preventDefault();
     send(calls.map((call, at) => resultTurn(call, inputs[at].value)));
   }
+  function onkeydown(event) {
+    if (isCtrlEnter(event)) submit.click();
+  }
   const submit = h("button.primary", calls.length > 1 ? "Send the results" : "Send the result");
   return h(
     "form.results.card",
-    { onsubmit, onkeydown: (event) => isCtrlEnter(event) && submit.click() },
+    { onsubmit, onkeydown },
     calls.map((call, at) =>
       field(`Result of ${call.name}`, inputs[at], calls.length > 1 && h("code.clipped", call.text)),
     ),
