@@ -49,8 +49,7 @@ class Gateway:
         return request
 
     def needs_keeper(self, request: Prepared) -> bool:
-        replays = request.served.pipeline.settings.replay and request.conversation is not None
-        return replays or self.recording.covers(request)
+        return self._turns.covers(request) or self.recording.covers(request)
 
     async def give_keeper(self, request: Prepared, compute: Compute, *, runs: bool = True) -> None:
         """Call it once the attachments are loaded. `runs` is false if it is only rendered."""
@@ -60,7 +59,7 @@ class Gateway:
             except StoreFailed:
                 if runs or request.caller.session is not None:
                     raise
-        elif self.needs_keeper(request):
+        if not request.keeper and self._turns.covers(request):
             request.keeper = await self._turns.keeper(request, compute)
 
     async def recall(self, request: Prepared, compute: Compute) -> None:

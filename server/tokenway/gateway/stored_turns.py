@@ -103,6 +103,9 @@ class StoredTurns:
     def __init__(self, ledger: Ledger) -> None:
         self._access = StoreAccess(ledger, "replayed turn")
 
+    def covers(self, request: Prepared) -> bool:
+        return request.served.pipeline.settings.replay and request.conversation is not None
+
     async def keeper(self, request: Prepared, compute: Compute) -> Keeper:
         keeper, turns = _TurnKeeper(self._access, request), await compute(0, request.sent_turns)
         await keeper.read([turn.key for turn in turns], compute)
