@@ -8,6 +8,7 @@ import re
 import sys
 import tempfile
 from base64 import b64decode
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from tests.deploy.tools import pod_of, stages, tool
@@ -65,12 +66,15 @@ class Pod:
 
     @property
     def environment(self):
-        def value(each):
+        found = {}
+        for each in self.container["env"]:
             if "value" in each:
-                return self._local(each["value"])
-            return secret_value(self.objects, each["valueFrom"]["secretKeyRef"])
-
-        return {each["name"]: value(each) for each in self.container["env"]}
+                found[each["name"]] = self._local(each["value"])
+                continue
+            reference = each["valueFrom"]["secretKeyRef"]
+            with suppress(KeyError) if reference.get("optional") else nullcontext():
+                found[each["name"]] = secret_value(self.objects, reference)
+        return found
 
     @property
     def arguments(self):
