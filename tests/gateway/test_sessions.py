@@ -120,7 +120,8 @@ def test_an_sdks_tool_loop_over_two_gateways_is_one_trajectory(fleet, engine, ru
     async def loop():
         async with round_robin(fleet) as balancer:
             assert await agent(balancer.url + episode.prefix, variant) == "It is sunny."
-            assert balancer.used == [*fleet, fleet[0]]
+            # Anthropic's runner first asks for a thread, and is told to do without.
+            assert balancer.used[-3:] in ([*fleet, fleet[0]], [fleet[1], *fleet])
 
     run(loop())
     (trajectory,) = episode.trajectories()

@@ -35,7 +35,10 @@ def anthropic_error(error: TokenwayError) -> Json:
     kind = _ERROR_TYPES.get(
         error.status, "invalid_request_error" if error.status < 500 else "api_error"
     )
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    fields: Json = {"type": kind, "message": message}
+    if error.param == "thread":  # On this code, the SDKs' tool runners go on without a thread.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}
 
 
 class MessagesWriter(BlockWriter[MessagesBody]):
