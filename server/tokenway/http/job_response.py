@@ -35,6 +35,7 @@ class JobResponse(Response):
             (f"x-tokenway-{name.replace('_', '-')}".encode(), b"%d" % count)
             for name, count in notes.items()
         ]
+        state.replicas = run.writer.job.group.replicas
         self._run = run
         self._writer: Any = run.writer
         self._state = state
@@ -63,8 +64,10 @@ class JobResponse(Response):
 
     def _cut_short(self, cause: Exception | None) -> Awaitable[object] | None:
         """It does nothing to a run that is complete."""
+        client_left = isinstance(cause, ClientDisconnect)
+        self._run.keep_aborted(run_by_size, client_left=client_left)
         return self._run.complete(
-            client_left=isinstance(cause, ClientDisconnect),
+            client_left=client_left,
             is_lost=not self._is_open and not isinstance(cause, InvalidRequest),
         )
 
@@ -74,12 +77,13 @@ class JobResponse(Response):
     async def _reply(self) -> None:
         writer = self._writer
         choices = await writer.job.collect(self._settings)
+        await self._run.keep(choices, run_by_size)
         await self._complete()
         size = sum(map(writer.size_of, choices))
         write = dumps if size <= SMALL else dumps_long
         body = await run_by_size(size, lambda: write(writer.reply(choices)))
         if self._run.storing and not await self._run.storing.finish():
-            body = await run_by_size(size, lambda: write(writer.whole()))
+            body = await run_by_size(size, lambda: write(writer.whole_with_tokens()))
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await self._send(
             {"type": "http.response.start", "status": 200, "headers": headers + self.raw_headers}
@@ -92,11 +96,15 @@ class JobResponse(Response):
         try:
             async with aclosing(writer.job.deltas()) as deltas:
                 async for delta in deltas:
+                    if delta.finish:
+                        await self._run.keep([delta], run_by_size)
                     frames = b"" if self._is_open else await self._open()
                     if writer.has_large_deltas:
+                        self._is_sending = True  # A heartbeat would use the writer meanwhile.
                         frames += await run_by_size(
                             writer.size_of(delta), partial(writer.write, delta)
                         )
+                        self._is_sending = False
                     else:
                         frames += writer.write(delta)
                     if frames:
@@ -110,7 +118,8 @@ class JobResponse(Response):
         await self._complete()
         if self._run.storing:
             await self._run.storing.finish()
-        await send({"type": "http.response.body", "body": writer.closing()})
+        closing = await run_by_size(writer.closing_size(), writer.closing)
+        await send({"type": "http.response.body", "body": closing})
 
     async def _complete(self) -> None:
         if counted := self._run.complete():

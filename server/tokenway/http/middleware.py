@@ -1,8 +1,10 @@
 """What happens to every request, on any route: its id, its key, its slot, its errors, its log."""
 
 import logging
+import re
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -14,8 +16,10 @@ from tokenway.core import logs, metrics
 from tokenway.core.errors import Overloaded, TokenwayError, Unavailable
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.quotas import OverQuota
+from tokenway.gateway.sessions.recording import check_id
 from tokenway.http.rate_limits import rate_limit_headers
 from tokenway.http.request_state import STATE, ActiveRequests, PendingBodies, RequestState
+from tokenway.http.routes import page
 from tokenway.http.tracing import Tracing
 from tokenway.protocols.endpoints import error_body
 from tokenway.protocols.long_json import dumps
@@ -23,7 +27,10 @@ from tokenway.protocols.long_json import dumps
 logger = logging.getLogger("tokenway.access")
 
 PROBES = frozenset({"/health", "/live"})
-"""The only paths that need no key."""
+"""These and the page's files are the only paths that need no key."""
+_POLLED = frozenset({"/metrics", "/status", page.FILE_ROUTE})
+"""They are logged only when they fail."""
+_IN_SESSION = re.compile(r"/sessions/(?P<id>.*?)(?P<route>/v1/.*)", re.DOTALL)
 _CLIENT_LEFT = 499
 
 
@@ -64,9 +71,17 @@ class RequestMiddleware:
             logs.request_id.reset(token)
 
     async def _serve(self, state: RequestState, scope: Scope, receive: Receive) -> None:
-        if scope["path"] not in PROBES:
+        if in_session := _IN_SESSION.fullmatch(scope["path"]):
+            # First, so that errors have the route's shape. For a slash at the end the router would
+            # redirect the client to the route outside the session, where nothing is recorded.
+            scope["path"] = in_session["route"].rstrip("/")
+        if scope["path"] not in PROBES and not page.has_path(scope["path"]):
             state.caller = self._gateway.callers.identify(_offered_keys(scope))
             state.notes["key"] = state.caller.name
+        if in_session:
+            self._gateway.recording.check_is_on()
+            check_id(in_session["id"])
+            state.caller = replace(state.caller, session=in_session["id"])
         if scope["method"] != "POST":
             return await self._app(scope, receive, state.send)
         states = self._active.states
@@ -100,7 +115,7 @@ class RequestMiddleware:
     def _record(self, state: RequestState, scope: Scope) -> None:
         route, status, notes = _route_of(scope), state.status or _CLIENT_LEFT, state.notes
         metrics.REQUESTS.labels(route, status, notes.get("model", ""), notes.get("key", "")).inc()
-        if route in PROBES or (route == "/metrics" and status == 200):
+        if route in PROBES or (route in _POLLED and status < 400):
             return
         seconds = time.monotonic() - state.arrival
         facts = {"method": scope["method"], "route": route, "status": status, **notes}

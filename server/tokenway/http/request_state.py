@@ -4,7 +4,7 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from starlette.types import Message, Scope, Send
@@ -33,6 +33,8 @@ class RequestState:
         self.status: int | None = None
         self.notes: dict[str, Any] = {}
         """For the log line."""
+        self.replicas: Sequence[str] = ()
+        """Those that it has been sent to so far, in order."""
         self.direct_send = send
         """For a stream's frames, which need none of the layers in between."""
         self.stream_failure: Callable[[TokenwayError], bytes] | None = None
@@ -57,6 +59,8 @@ class RequestState:
             if adjusted := self.notes.get("adjusted"):
                 # Proxies refuse long headers, and the log and the metric have the rest.
                 own["x-tokenway-adjusted"] = ",".join(adjusted[:32])
+            if session := self.notes.get("session"):
+                own["x-tokenway-session"] = session
             message["headers"] = [
                 *message["headers"],
                 *((n.encode(), v.encode()) for n, v in own.items()),

@@ -31,7 +31,7 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 
 
 def to_task(body: CountBody, model: ModelFormat, adjustments: Adjustments) -> Task:
-    fields = body.with_vllm_fields(body.task_fields(max_tokens=body.max_tokens), adjustments)
+    fields = body.generation_fields(body.max_tokens, adjustments)
     rules = TextRules(tuple(filter(None, body.stop_sequences)))
     # The protocol demands max_tokens, so clients send a large one whatever the context is.
     return Task(

@@ -63,7 +63,7 @@ class CountBody(TranslatedBody):
         "compaction": "Ask the model for a summary in a message.",
         "thread": "Send the whole history as `messages`.",
     }
-    left_out = {**TranslatedBody.left_out, "logprobs": (False,), "top_logprobs": (0,), "n": (1,)}
+    left_out = {**TranslatedBody.left_out, "n": (1,)}
 
     messages: Annotated[Items[Annotated[Turn, BeforeValidator(as_turn)]], Field(min_length=1)]
     system: Annotated[str | Items[SystemBlock], BeforeValidator(as_parts)] = []

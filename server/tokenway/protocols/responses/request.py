@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from tokenway.core.conversation import Json
-from tokenway.protocols.fields import MOST_LOGPROBS, Body, Items, PositiveCount, ReplyLimit
+from tokenway.protocols.fields import Body, Items, PositiveCount, ReplyLimit
 from tokenway.protocols.responses.items import Item, Reference, TextOptions
 from tokenway.protocols.responses.spellings import own_name, translate
 from tokenway.protocols.responses.tools import AnyTool, Declared, ToolName
@@ -79,8 +79,6 @@ class ResponsesBody(TranslatedBody):
     background: bool = False
     """This field and those after it are only reported as adjusted."""
     context_management: Items[Any] = []
-    logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
     n: PositiveCount = 1
 
     _sent_input: list[Json] = PrivateAttr()
@@ -100,6 +98,10 @@ class ResponsesBody(TranslatedBody):
     def sent_input(self) -> list[Json]:
         """The items with every field that the client gave them."""
         return self._sent_input
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return "message.output_text.logprobs" in self.include or super().wants_logprobs
 
     @property
     def reasoning_options(self) -> ResponsesReasoning:
