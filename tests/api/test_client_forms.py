@@ -33,6 +33,11 @@ def own(**values):
         lambda on: {"reasoning": {"enabled": on}},
         lambda on: {"reasoning": {"effort": "high" if on else "none"}},
         lambda on: own(enable_thinking=str(on).lower()),
+        lambda on: own(enable_thinking="on" if on else "Off"),
+        lambda on: own(thinking={"type": "enabled" if on else "disabled"}),
+        lambda on: {"thinking": {"enabled": on}},
+        lambda on: {"reasoning": "enabled" if on else "disabled"},
+        lambda on: {"reasoning": {"type": "enabled" if on else "disabled"}},
     ],
 )
 @pytest.mark.parametrize("on", [True, False])
@@ -80,6 +85,8 @@ def test_a_reasoning_object_limits_and_hides_the_thought(gateway):
         {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Ask."}]}]},
         {"content": [{"type": "reasoning", "text": "Ask."}]},
         {"thinking": "Ask."},
+        {"thinking": {"content": "Ask.", "signature": "x"}},
+        {"reasoning": [{"type": "text", "text": "As"}, "k."]},
         {"thinking_blocks": [{"type": "thinking", "thinking": "Ask.", "signature": "x"}]},
         {"reasoning_details": [{"type": "reasoning.text", "text": "Ask."}]},
     ],

@@ -1,20 +1,22 @@
 """Request fields that chat and text completions share."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from tokenway.core.conversation import ResponseFormat
 from tokenway.formats.reader import TextRules
 from tokenway.protocols.fields import Items, PositiveCount
-from tokenway.protocols.vllm_fields import VllmFields
+from tokenway.protocols.loose import Nested
+from tokenway.protocols.vllm_fields import ScoringFields
+from tokenway.schemas.plain import KEYWORDS
 
 
 class StreamOptions(BaseModel, frozen=True):  # pydantic copies a default that is not frozen.
     include_usage: bool | None = None
 
 
-class ChoiceFields(VllmFields):
+class ChoiceFields(ScoringFields):
     n: PositiveCount = 1
     stop: str | Items[str] = []
     include_stop_str_in_output: bool = False
@@ -31,7 +33,9 @@ class ChoiceFields(VllmFields):
 
 
 class NamedSchema(BaseModel):
-    name: str = "response"
+    name: Annotated[str, BeforeValidator(lambda name: "response" if name is None else name)] = (
+        "response"
+    )
     description: str | None = None
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
@@ -39,9 +43,15 @@ class NamedSchema(BaseModel):
         return ResponseFormat(self.schema_, self.name, self.description)
 
 
-class SchemaFormat(BaseModel):
+def _as_named(raw: Any) -> Any:
+    """The schema itself often stands where it belongs one level down, beside a name."""
+    is_bare = isinstance(raw, dict) and "schema" not in raw and not KEYWORDS.isdisjoint(raw)
+    return {"schema": raw} if is_bare else raw
+
+
+class SchemaFormat(Nested):
     type: Literal["json_schema"]
-    json_schema: NamedSchema
+    json_schema: Annotated[NamedSchema, BeforeValidator(_as_named)]
 
     def response_format(self) -> ResponseFormat:
         return self.json_schema.response_format()
@@ -49,6 +59,8 @@ class SchemaFormat(BaseModel):
 
 class PlainFormat(BaseModel):
     type: Literal["text", "json_object"]
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    """llama.cpp takes a schema here."""
 
     def response_format(self) -> ResponseFormat | None:
-        return ResponseFormat(None) if self.type == "json_object" else None
+        return ResponseFormat(self.schema_) if self.type == "json_object" else None

@@ -2,20 +2,31 @@
 
 from typing import Literal, NamedTuple
 
+from tokenway.core import notes
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Conversation, Tool
+from tokenway.core.conversation import Conversation, Message, Tool
+from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.task import Task
-from tokenway.protocols.chat.history import to_message
-from tokenway.protocols.chat.request import (
+from tokenway.protocols.chat.history import to_messages
+from tokenway.protocols.chat.request import ChatBody
+from tokenway.protocols.chat.tools import (
     AllowedChoice,
-    ChatBody,
+    AnyTool,
     ChatTool,
     CustomTool,
+    InputFormat,
     Named,
     NamedChoice,
 )
-from tokenway.protocols.tools import custom_tool, leave_out_hosted, refuse_only_hosted
+from tokenway.protocols.tools import (
+    custom_tool,
+    leave_out_hosted,
+    refuse_only_hosted,
+    with_additions,
+)
+
+_SYSTEM = Message("system")
 
 
 class _Choice(NamedTuple):
@@ -32,22 +43,46 @@ def to_task(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Tas
 
 
 def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Conversation:
-    if body.continue_final_message and body.add_generation_prompt:
+    if body.continues and body.add_generation_prompt:
         cause = "`continue_final_message` and `add_generation_prompt` cannot both be true."
         adjustments.add("add_generation_prompt", cause)
     choice, wanted = _choice(body), body.response_format
+    messages = [
+        each
+        for index, message in enumerate(body.messages)
+        for each in to_messages(message, index, adjustments)
+    ]
+    if not messages:
+        raise InvalidRequest("No message has content.", "messages")
+    thinking = body.thinking_fields(model, adjustments)
+    if body.documents:
+        if model.template.value.takes_documents and "documents" not in thinking["options"]:
+            thinking["options"] = thinking["options"] | {"documents": body.documents}
+        else:
+            adjustments.add("documents", "The template has no place for `documents`.")
+            messages = _with_documents(messages, body.documents)
     return Conversation(
-        tuple(to_message(message, at, adjustments) for at, message in enumerate(body.messages)),
+        tuple(messages),
         _tools(body, choice, adjustments),
         tool_choice=choice.mode,
         forced_tool=choice.forced,
         parallel_calls=body.parallel_tool_calls and not body.wants_function_call,
         response_format=wanted.response_format() if wanted else None,
-        add_generation_prompt=body.add_generation_prompt is not False
-        and not body.continue_final_message,
-        continue_final_message=body.continue_final_message,
-        **body.thinking_fields(model, adjustments),
+        add_generation_prompt=body.add_generation_prompt is not False and not body.continues,
+        continue_final_message=body.continues,
+        **thinking,
     )
+
+
+def _with_documents(messages: list[Message], documents: list[dict[str, str]]) -> list[Message]:
+    """They follow the system text."""
+    texts = []
+    for document in documents:
+        lines = [f"{key}: {text}" for key, text in document.items() if key not in ("title", "text")]
+        text = "\n".join(filter(None, [*lines, document.get("text")]))
+        texts.append(notes.document(text, document.get("title")))
+    first, rest = (messages[0], messages[1:]) if messages[0].is_instruction else (_SYSTEM, messages)
+    return [first.with_more(("\n".join(texts),), "\n\n"), *rest]
 
 
 def _choice(body: ChatBody) -> _Choice:
@@ -65,18 +100,32 @@ def _choice(body: ChatBody) -> _Choice:
 
 
 def _tools(body: ChatBody, choice: _Choice, adjustments: Adjustments) -> tuple[Tool, ...]:
-    tools = []
-    for index, tool in enumerate(body.tools):
+    own = _functions(body.tools, "tools", adjustments)
+    added = [
+        tool
+        for index, message in enumerate(body.messages)
+        if message.tools
+        for tool in _functions(message.tools, f"messages[{index}].tools", adjustments)
+    ]
+    tools = with_additions([*own, *body.functions], added)
+    has_hosted = len(own) + len(added) < len(body.declared_tools)
+    if body.web_search_options is not None:
+        leave_out_hosted("web_search_options", adjustments)
+        has_hosted = True
+    refuse_only_hosted(tools, has_hosted=has_hosted, may_call=choice.mode != "none")
+    return tuple(tool for tool in tools if choice.allowed is None or tool.name in choice.allowed)
+
+
+def _functions(tools: list[AnyTool], field: str, adjustments: Adjustments) -> list[Tool]:
+    functions = []
+    for index, tool in enumerate(tools):
         if isinstance(tool, ChatTool):
-            tools.append(tool.function)
+            functions.append(tool.function)
         elif isinstance(tool, CustomTool):
-            custom, grammar = tool.custom, tool.custom.format.grammar
-            tools.append(
+            custom, grammar = tool.custom, (tool.custom.format or InputFormat()).grammar
+            functions.append(
                 custom_tool(custom.name, custom.description, grammar.syntax, grammar.definition)
             )
         else:
-            leave_out_hosted(index, adjustments)
-    has_hosted = len(tools) < len(body.tools)
-    tools += body.functions
-    refuse_only_hosted(tools, has_hosted=has_hosted, may_call=choice.mode != "none")
-    return tuple(tool for tool in tools if choice.allowed is None or tool.name in choice.allowed)
+            leave_out_hosted(f"{field}[{index}]", adjustments)
+    return functions

@@ -1,9 +1,10 @@
 """The request."""
 
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AliasChoices,
+    BeforeValidator,
     Field,
     ModelWrapValidatorHandler,
     PrivateAttr,
@@ -15,8 +16,8 @@ from tokenway.protocols.fields import Body, Items, PositiveCount, ReplyLimit
 from tokenway.protocols.responses.items import Item, Reference, TextOptions
 from tokenway.protocols.responses.spellings import own_name, translate
 from tokenway.protocols.responses.tools import AnyTool, Declared, ToolName
-from tokenway.protocols.thinking import ReasoningOptions, ThinkingBody
-from tokenway.protocols.token_fields import TokenFields
+from tokenway.protocols.thinking import ReasoningOptions, as_reasoning
+from tokenway.protocols.translated import TranslatedBody
 
 Mode = Literal["none", "auto", "required"]
 
@@ -46,7 +47,7 @@ class Recalled(NamedTuple):
     referenced: dict[str, Item] = {}
 
 
-class ResponsesBody(TokenFields, ThinkingBody):
+class ResponsesBody(TranslatedBody):
     unsupported = {**Body.unsupported, "conversation": (), "prompt": ()}
     advice = {
         **Body.advice,
@@ -67,7 +68,7 @@ class ResponsesBody(TokenFields, ThinkingBody):
     max_tool_calls: PositiveCount | None = None
     """It counts the calls of hosted tools, and there never is one."""
     text: TextOptions = TextOptions()
-    reasoning: ResponsesReasoning | bool | None = None
+    reasoning: Annotated[ResponsesReasoning | bool | None, BeforeValidator(as_reasoning)] = None
     include: Items[str] = []
     metadata: dict[str, Any] = {}
     safety_identifier: str | None = None
@@ -81,7 +82,6 @@ class ResponsesBody(TokenFields, ThinkingBody):
     n: PositiveCount = 1
 
     _sent_input: list[Json] = PrivateAttr()
-    _overruled: list[str] = PrivateAttr()
     _recalled: Recalled | None = PrivateAttr(default=None)
     _declared: dict[str, Declared] = PrivateAttr()
 
@@ -98,11 +98,6 @@ class ResponsesBody(TokenFields, ThinkingBody):
     def sent_input(self) -> list[Json]:
         """The items with every field that the client gave them."""
         return self._sent_input
-
-    @property
-    def overruled(self) -> list[str]:
-        """Other protocols' fields that differ from this one's own."""
-        return self._overruled
 
     @property
     def wants_logprobs(self) -> bool:
