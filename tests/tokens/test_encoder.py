@@ -87,7 +87,8 @@ def test_the_cache_is_bounded_in_bytes():
     for number in range(100):
         encoder.encode(f"{number} " * 200)
     encoder.encode("too large to keep " * 5000)
-    held = sum(len(text) + 4 * len(ids) for text, (ids, _) in encoder._cache.items())
+    entries = encoder._cache._older | encoder._cache._newer
+    held = sum(len(text) + 4 * len(ids) for text, (ids, _) in entries.items())
     assert 0 < held <= 100_000
 
 

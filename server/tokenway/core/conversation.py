@@ -72,6 +72,8 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None
     name: str | None = None
+    derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """Results that depend on this message alone, for the next turn that has the same object."""
 
     def text(self, separator: str = "\n") -> str:
         return separator.join([part for part in self.parts if isinstance(part, str)])

@@ -150,9 +150,11 @@ class ModelFormat:
     def _defuser(self) -> Defuser:
         return shared(Defuser, self.vocabulary)
 
-    def encode(self, text: str) -> Ids:
-        """The ids of a written prompt."""
-        return self.with_one_bos(self.encoder.encode(self.trim_before_bos(text)), self.prefix_ids)
+    def encode(self, text: str, conversation: bytes | None = None) -> Ids:
+        """The ids of a written prompt. `conversation` is equal for the turns of one."""
+        text, encoder = self.trim_before_bos(text), self.encoder
+        ids = encoder.encode_turn(text, conversation) if conversation else encoder.encode(text)
+        return self.with_one_bos(ids, self.prefix_ids)
 
     @property
     def prefix_ids(self) -> Sequence[int]:

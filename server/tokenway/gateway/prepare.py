@@ -105,7 +105,7 @@ def prepare(
     catalogue: Catalogue, protocol: Protocol, raw: Any, caller: Caller, notes: Json | None = None
 ) -> Prepared:
     """`notes` gets the model's name as soon as that is known, so that a refusal has it too."""
-    body = validate(protocol.schema, raw, catalogue.limits)
+    body = validate(protocol.schema, raw, catalogue.limits, catalogue.seen_messages)
     served = catalogue.find(body.model, caller, protocol.purposes)
     if notes is not None:
         notes["model"] = served.name

@@ -55,12 +55,16 @@ class Prompt:
         """What stays the same as a conversation grows, yet differs between conversations."""
         if self.conversation is None:
             return blake2b(self.ids[:_RAW_AFFINITY_TOKENS].tobytes(), digest_size=16).digest()
-        digest = blake2b(digest_size=16)
-        for message in self.conversation.messages:
-            digest.update(message.text().encode())
-            if not message.is_instruction:
-                break
-        return digest.digest()
+        return _opening(self.conversation)
+
+
+def _opening(conversation: Conversation) -> bytes:
+    digest = blake2b(digest_size=16)
+    for message in conversation.messages:
+        digest.update(message.text().encode())
+        if not message.is_instruction:
+            break
+    return digest.digest()
 
 
 def _is_the_templates(error: InvalidRequest) -> bool:
@@ -128,7 +132,7 @@ class PromptBuilder:
             )
         text = self._model.write(conversation)
         self._refuse_hopeless(task, len(text), window)
-        return Prompt(self._model.encode(text), conversation, text)
+        return Prompt(self._model.encode(text, _opening(conversation)), conversation, text)
 
     def _raw(
         self, task: Task, prompt: str | Sequence[int], add_bos: bool, window: Window

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
@@ -13,7 +13,9 @@ from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.pipeline.checks import check_limit
+from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.fields import Body
+from tokenway.protocols.seen_messages import SeenMessages
 
 B = TypeVar("B", bound=BaseModel)
 _SLICE = 1 << 20
@@ -161,7 +163,7 @@ def _measure(value: Any) -> tuple[int, int, list[str]]:
     return depth, size, arguments
 
 
-def validate(schema: type[B], raw: Any, limits: Limits) -> B:
+def validate(schema: type[B], raw: Any, limits: Limits, seen: SeenMessages | None = None) -> B:
     if not isinstance(raw, dict):
         raise InvalidRequest("The body must be a JSON object.")
     fields = 0
@@ -182,7 +184,13 @@ def validate(schema: type[B], raw: Any, limits: Limits) -> B:
                     )
                 check_limit(fields, limits, "max_json_fields", field)
     # Clients send null for "not set".
-    return _validated(schema, {key: value for key, value in raw.items() if value is not None})
+    given = {key: value for key, value in raw.items() if value is not None}
+    if not (seen and schema is ChatBody and "messages" in given):
+        return _validated(schema, given)
+    given["messages"], unseen = seen.replace(given["messages"])
+    body = _validated(schema, given)
+    seen.remember(unseen, cast(ChatBody, body).messages)
+    return body
 
 
 def _validated(schema: type[B], fields: Json) -> B:

@@ -98,7 +98,14 @@ class JinjaTemplate(Template):
             )
         for convention in self._conventions:
             messages = convention.messages(messages)
-        return [shape.as_dict(self._with_own_thought_tags(message)) for message in messages]
+        key = (self.files.guard, shape)
+        return [m.derived.get(key) or self._as_dict(m, shape) for m in messages]
+
+    def _as_dict(self, message: Message, shape: MessageShape) -> Json:
+        """The sandbox lets no template change it."""
+        fields = shape.as_dict(self._with_own_thought_tags(message))
+        message.derived[self.files.guard, shape] = fields
+        return fields
 
     def _thinking_variables(self, conversation: Conversation) -> Json:
         # The usual names are always set, for a template that reads them only where no probe looks.

@@ -1,17 +1,16 @@
 """Guarded prompt text to token ids."""
 
 import sys
-import threading
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from cachetools import LRUCache
 
+from tokenway.core.recent import Recent
 from tokenway.tokens.marks import GUARD, unguard
-from tokenway.tokens.patterns import Splitter
+from tokenway.tokens.patterns import SLICE, Splitter
 from tokenway.tokens.plain import PlainEncoder
 from tokenway.tokens.vocabulary import Vocabulary
 from tokenway.tokens.windows import WINDOW, Located, joined, windows
@@ -21,16 +20,27 @@ if TYPE_CHECKING:
 else:
     Ids = array
 
-_FEWEST_ENTRIES = 24
-"""So that a few huge texts cannot push every conversation out of the cache."""
 _WORTH_CACHING = 256
 """Characters; shorter text is encoded about as fast as it is stored."""
+_WORTH_CONTINUING = 16384
+"""Characters of a prompt. It is also how far back from its end a seam is sought."""
+_UNSETTLED = 256
+"""Characters at a prompt's end, where the next turn may be written otherwise."""
 # `str.strip` would also take U+001C to U+001F, which `tokenizers` keeps.
 _WHITESPACE = "".join(c for c in map(chr, range(0x3001)) if c.isspace() and not "\x1c" <= c < " ")
 
 
 def to_ids(token_ids: Iterable[int] = ()) -> Ids:
     return array("I", token_ids)
+
+
+class _Part(NamedTuple):
+    """Of a prompt, up to an added token."""
+
+    length: int
+    text: str
+    """It goes on for as long as that token could, so where it matches, the token is there too."""
+    ids: Ids
 
 
 class Encoder:
@@ -47,8 +57,8 @@ class Encoder:
         self._strip_after = {token.content for token in added.values() if token.rstrip}
         # A token of one character has no inside, so the guard's mark follows it.
         self._split = Splitter(self._ids, single_suffix=f"(?!{GUARD})")
-        self._cache: LRUCache[str, tuple[Ids, int]] = LRUCache(cache_bytes, lambda entry: entry[1])
-        self._lock = threading.Lock()
+        self._cache: Recent[str | bytes, Any] = Recent(cache_bytes)
+        """The ids of each gap, and the parts of each conversation's last prompt."""
         self._spells_controls = any(
             vocabulary.control_ids.intersection(ids)
             for ids in self.plain.encode(list(vocabulary.controls))
@@ -78,6 +88,37 @@ class Encoder:
         is_control = self._vocabulary.control_ids.__contains__
         remaining = filter(is_control, ids)
         return whole if all(id in remaining for id in filter(is_control, whole)) else ids
+
+    def encode_turn(self, text: str, conversation: bytes) -> Ids:
+        """As `encode`. What it shares with that conversation's last prompt is only compared."""
+        if len(text) < _WORTH_CONTINUING or not self.splits_exactly:
+            return self.encode(text)
+        earlier: list[_Part] | None = self._cache.get(conversation)
+        ids, start, parts = to_ids(), 0, []
+        for part in earlier or ():
+            if not text.startswith(part.text, start):
+                break
+            parts.append(part)
+            start += part.length
+        # Most prompts never come again. Only a conversation that does is worth the memory.
+        if earlier is not None and len(text) <= SLICE * 2 and (end := self._last_seam(text, start)):
+            new = self._by_piece(text[start:end], at_start=not start)
+            parts.append(_Part(end - start, text[start : end + self._split.longest + 1], new))
+            start = end
+        size = sum(sys.getsizeof(part.text) + sys.getsizeof(part.ids) for part in parts)
+        self._cache.put(conversation, parts, size + 300)
+        if not parts:
+            return self.encode(text)
+        for part in parts:
+            ids += part.ids
+        ids += self._by_piece(text[start:], at_start=False)
+        return ids
+
+    def _last_seam(self, text: str, start: int) -> int | None:
+        """A place after `start` where the text can be cut without changing a token."""
+        end = len(text) - max(_UNSETTLED, self._split.longest + 1)
+        seams = self._split.seams(text, max(start + 1, end - _WORTH_CONTINUING), end)
+        return next((seam.start() for seam in seams if seam[0] not in self._strip_before), None)
 
     def locate(self, text: str) -> Iterator[Located]:
         """The tokens, with their places in the text without marks."""
@@ -143,22 +184,17 @@ class Encoder:
         return ids
 
     def _encode_gaps(self, gaps: list[str]) -> dict[str, Ids]:
-        with self._lock:
-            known = {
-                gap: entry[0]
-                for gap in gaps
-                if len(gap) >= _WORTH_CACHING and (entry := self._cache.get(gap))
-            }
-        unseen = [gap for gap in dict.fromkeys(gaps) if gap not in known]
+        distinct, cache = dict.fromkeys(gaps), self._cache
+        known = {
+            gap: ids for gap in distinct if len(gap) >= _WORTH_CACHING and (ids := cache.get(gap))
+        }
+        unseen = [gap for gap in distinct if gap not in known]
         if self._spells_controls:
             fresh = list(map(self._encode_apart, unseen))
         else:
             fresh = self.plain.encode([unguard(gap) for gap in unseen])
-        with self._lock:
-            for gap, ids in zip(unseen, fresh, strict=True):
-                known[gap] = ids
-                if len(gap) >= _WORTH_CACHING:
-                    size = sys.getsizeof(gap) + sys.getsizeof(ids) + 300
-                    if size <= self._cache.maxsize // _FEWEST_ENTRIES:
-                        self._cache[gap] = (ids, size)
+        for gap, ids in zip(unseen, fresh, strict=True):
+            known[gap] = ids
+            if len(gap) >= _WORTH_CACHING:
+                cache.put(gap, ids, sys.getsizeof(gap) + sys.getsizeof(ids) + 300)
         return known

@@ -100,13 +100,20 @@ class Guard:
         )
 
     def text(self, text: str) -> str:
-        marked = self.inside(text)
-        body = marked.rstrip()
-        if self._head.search(body, max(0, len(body) - self._longest)):
-            marked = body + GUARD + marked[len(body) :]
+        marked = text
+        for first, _ in self._starts:
+            if first in text:
+                marked = self._at_end(self.inside(text))
+                break
         if self._tail.match(marked):
             marked = GUARD + marked
         return text if len(marked) == len(text) else Guarded(marked)
+
+    def _at_end(self, text: str) -> str:
+        body = text.rstrip()
+        if self._head.search(body, max(0, len(body) - self._longest)):
+            return body + GUARD + text[len(body) :]
+        return text
 
     def value(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -118,14 +125,16 @@ class Guard:
         return value
 
     def conversation(self, conversation: Conversation) -> Conversation:
-        continued = len(conversation.messages) - 1 if conversation.continue_final_message else None
+        messages = [
+            message.derived.get(self) or self._finished(message)
+            for message in conversation.messages
+        ]
+        if conversation.continue_final_message and messages:
+            messages[-1] = self._message(conversation.messages[-1], continued=True)
         wanted = conversation.response_format
         return replace(
             conversation,
-            messages=tuple(
-                self._message(message, index == continued)
-                for index, message in enumerate(conversation.messages)
-            ),
+            messages=tuple(messages),
             tools=tuple(Tool(self.value(t.definition), t.strict) for t in conversation.tools),
             forced_tool=self.value(conversation.forced_tool),
             response_format=wanted
@@ -133,7 +142,11 @@ class Guard:
             options=self.value(conversation.options),
         )
 
-    def _message(self, message: Message, continued: bool) -> Message:
+    def _finished(self, message: Message) -> Message:
+        guarded = message.derived[self] = self._message(message, continued=False)
+        return guarded
+
+    def _message(self, message: Message, *, continued: bool) -> Message:
         parts = [self.value(part) for part in message.parts]
         if (thought := inline_thought(message)) and (thought[3] or continued):
             opening, reasoning, closing, answer = thought.groups("")

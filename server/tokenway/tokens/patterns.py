@@ -35,7 +35,7 @@ class Splitter:
     def __init__(self, strings: Iterable[str], single_suffix: str = "") -> None:
         """`single_suffix` is a pattern that must follow a string of one character."""
         strings = list(strings)
-        self._longest = max(map(len, strings), default=0)
+        self.longest = max(map(len, strings), default=0)
         groups = [list(group) for _, group in groupby(sorted(strings), lambda string: string[0])]
         sources = [
             any_of(group)
@@ -57,7 +57,7 @@ class Splitter:
         while position < len(text):
             end = position + SLICE
             pieces: list[str] = []
-            for found in self._all.finditer(text, position, end + self._longest + 1):
+            for found in self._all.finditer(text, position, end + self.longest + 1):
                 if found.start() < end:
                     pieces += (text[done : found.start()], found[0])
                     done = found.end()
@@ -65,6 +65,14 @@ class Splitter:
                 yield [*pieces, ""]
             position = max(end, done)
         yield [text[done:]]
+
+    def seams(self, text: str, start: int, end: int) -> Iterator[re.Match[str]]:
+        """Strings that `split` is sure to find, whatever is before them. The last comes first."""
+        for found in reversed(list(self._all.finditer(text, start, end))):
+            at = found.start()
+            earlier = (self._all.match(text, at - back) for back in range(1, self.longest))
+            if not any(other and other.start() < at < other.end() for other in earlier):
+                yield from filter(None, [self._all.match(text, at)])
 
     def split(self, text: str) -> list[str]:
         if not self._passes:

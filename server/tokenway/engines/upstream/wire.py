@@ -22,6 +22,8 @@ from tokenway.engines.vllm_params import check_finish, refusal, sampling_params,
 TOKEN_ROUTE = "/inference/v1/generate"
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 _PIECE = 1 << 18
+_UNWATCHED_TOKENS = 16
+"""In each event but the first, for a reply that is not streamed."""
 _FULL = ("currently busy", "backlog limit")
 """A full vLLM answers 503, as a broken one does, and only the message tells them apart."""
 BROKEN = (OSError, ValueError, LookupError, TypeError, AttributeError)
@@ -76,6 +78,8 @@ def request_body(request: EngineRequest, tag: str | None, frontend: Frontend) ->
         body.setdefault("model", frontend.model)
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         return "/v1/completions", orjson.dumps(body, option=_OPTIONS)
+    if not request.is_watched:
+        params["stream_interval"] = _UNWATCHED_TOKENS
     body |= {
         "request_id": request.id,
         "token_ids": ids,

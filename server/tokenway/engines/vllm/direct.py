@@ -25,6 +25,7 @@ class DirectClient(PublicClient):
         envs.enable_envs_cache()
         self._outputs = OutputLoop(self.llm)
         self._tasks = await self.llm.get_supported_tasks()
+        await self._outputs.start()
 
     def structured_outputs(self, grammar: Grammar) -> Any:
         """Validated here, since vLLM would do it on the event loop, and for every choice."""

@@ -18,6 +18,7 @@ from tokenway.core.errors import TokenwayError
 from tokenway.core.sampling import Logprob
 from tokenway.engines.base import EngineRequest, Step
 from tokenway.engines.inbox import Inbox
+from tokenway.engines.vllm.batches import Batches
 from tokenway.engines.vllm.statistics import Statistics
 from tokenway.engines.vllm_params import check_finish, to_logprob
 
@@ -103,9 +104,13 @@ class OutputLoop:
         self._llm = llm
         self._statistics = Statistics(llm) if llm.logger_manager else None
         self._running: dict[str, Running] = {}
+        self._batches = Batches(llm.engine_core, self._process)
         # Replacing it before it has first run. `llm.errored` goes by this task.
         llm.output_handler.cancel()
-        llm.output_handler = asyncio.create_task(self._run())
+        llm.output_handler = asyncio.create_task(self._await_failure())
+
+    async def start(self) -> None:
+        await self._batches.start()
 
     def add(
         self,
@@ -123,20 +128,14 @@ class OutputLoop:
     def remove(self, core_id: str) -> None:
         del self._running[core_id]
 
-    async def _run(self) -> None:
-        core = self._llm.engine_core
-        try:
-            while True:
-                batch = await core.get_output_async()
-                if unwanted := self._process(batch, is_behind=not core.outputs_queue.empty()):
-                    await core.abort_requests_async(unwanted)
-        except Exception as error:
-            if not isinstance(error, EngineDeadError):
-                logger.exception("reading vLLM's outputs failed")
-            self._llm.output_processor.propagate_error(EngineDeadError())
+    async def _await_failure(self) -> None:
+        error = await self._batches.failure
+        if not isinstance(error, EngineDeadError):
+            logger.error("reading vLLM's outputs failed", exc_info=error)
+        self._llm.output_processor.propagate_error(EngineDeadError())
 
-    def _process(self, batch: Any, *, is_behind: bool) -> Any:
-        llm, now, unwanted = self._llm, batch.timestamp, None
+    def _process(self, batch: Any, is_behind: bool) -> None:
+        llm, now = self._llm, batch.timestamp
         processor, for_processor = llm.output_processor, []
         stats = IterationStats() if batch.outputs and llm.collect_stats else None
         for output in batch.outputs:
@@ -155,8 +154,7 @@ class OutputLoop:
             output.new_logprobs = output.new_prompt_logprobs_tensors = None
             for_processor.append(output)
         if for_processor:
-            unwanted = processor.process_outputs(for_processor, now, stats).reqs_to_abort
+            processor.process_outputs(for_processor, now, stats)
         processor.update_scheduler_stats(batch.scheduler_stats)
         if self._statistics:
             self._statistics.add(batch.scheduler_stats, stats, batch.engine_index)
-        return unwanted

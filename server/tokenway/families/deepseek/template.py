@@ -57,6 +57,11 @@ class DeepSeek(Template):
         return text
 
     def _assistant(self, message: Message, thinks: bool) -> str:
+        if (text := message.derived.get(key := (type(self), thinks))) is None:
+            text = message.derived[key] = self._write_assistant(message, thinks)
+        return str(text)
+
+    def _write_assistant(self, message: Message, thinks: bool) -> str:
         message = lift_inline_thought(message)
         text = f"{message.reasoning or ''}</think>" if thinks else ""
         text += message.text(self.part_separator)

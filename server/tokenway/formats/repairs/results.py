@@ -28,6 +28,8 @@ class _Step(NamedTuple):
 
     def paired(self) -> tuple[list[Message | None], list[Message]]:
         """The result of each call, and the results that answer none of them."""
+        if [call.id for call in self.calls] == [result.call_id for result in self.results]:
+            return [*self.results], []
         waiting: dict[str | None, deque[int]] = defaultdict(deque)
         for place, call in enumerate(self.calls):
             waiting[call.id].append(place)

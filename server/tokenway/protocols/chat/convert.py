@@ -50,7 +50,7 @@ def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) 
     messages = [
         each
         for index, message in enumerate(body.messages)
-        for each in to_messages(message, index, adjustments)
+        for each in message.unadjusted or to_messages(message, index, adjustments)
     ]
     if not messages:
         raise InvalidRequest("No message has content.", "messages")

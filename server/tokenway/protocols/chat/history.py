@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Message, Part, Role, ToolCall
+from tokenway.core.errors import InvalidRequest
 from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
 from tokenway.protocols.chat.tools import AnyTool
 from tokenway.protocols.fields import Items
@@ -139,6 +141,17 @@ class ChatMessage(BaseModel):
     """They join the request's tools."""
     prefix: bool | None = Field(default=None, validation_alias=AliasChoices("prefix", "partial"))
     """On a final assistant message, it means `continue_final_message`."""
+
+    @cached_property
+    def unadjusted(self) -> tuple[Message, ...] | None:
+        """What it converts to in any request, unless that takes an adjustment."""
+        try:
+            return tuple(to_messages(self, 0, _STRICT))
+        except InvalidRequest:
+            return None
+
+
+_STRICT = Adjustments(strict=True)
 
 
 def to_messages(message: ChatMessage, index: int, adjustments: Adjustments) -> Iterator[Message]:
