@@ -15,6 +15,7 @@ from tokenway.parsers.drift.garbled_key import GarbledKey
 from tokenway.parsers.drift.tags import read_argument_tag, read_closer, read_tag
 from tokenway.parsers.drift.value_end import ValueMarkup, ValueText
 from tokenway.parsers.json_calls import JsonToolParser
+from tokenway.parsers.literals import LiteralReader
 from tokenway.parsers.markup import Markup, fill, is_free_of_markup, tags, trailing_space
 from tokenway.parsers.places import Place
 from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
@@ -204,7 +205,8 @@ class Tagged(Shape):
         def read(write: Sink) -> Reading[str]:
             # A list or an object may hold the closing tag in one of its strings.
             if types and "string" not in types and (yield from parser.look("[", "{")):
-                yield from parser.json.value(write)
+                is_python = self.form.values == "python"
+                yield from (LiteralReader(parser) if is_python else parser.json).value(write)
             return (yield from parser.until(*ends, into=write, consume=False))
 
         return read_bare(parser, read, types, is_python_usual=True)
