@@ -32,6 +32,7 @@ class CallArguments:
 
 
 Event = Reasoning | Content | CallStart | CallArguments
+TextKind = type[Reasoning] | type[Content]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 

@@ -4,7 +4,9 @@ import math
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from itertools import chain
+from typing import TypeVar
 
 from prometheus_client import (
     REGISTRY,
@@ -17,6 +19,8 @@ from prometheus_client import (
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
+
+M = TypeVar("M", Counter, Histogram)
 
 SHARED_DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -95,6 +99,12 @@ def start_series(model: str) -> None:
         counter.labels(model, "")
     for metric in (FIRST_TOKEN, INTER_TOKEN, FAILOVERS):
         metric.labels(model)
+
+
+@lru_cache(4096)
+def series(metric: M, *labels: object) -> M:
+    """As `labels`, which takes several times as long. It is for series that are never removed."""
+    return metric.labels(*labels)
 
 
 def observe_all(histogram: Histogram, values: Iterable[float]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequen
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -111,7 +111,13 @@ class Step:
 
 Pending = Callable[[], Awaitable[None]] | None
 """What a receiver could not do at once. It is to be run and awaited before it gets more."""
-Receiver = Callable[[Step], Pending]
+
+
+class Receiver(Protocol):
+    def receive(self, step: Step) -> Pending: ...
+
+    def receive_plain(self, token_id: int) -> bool:
+        """Takes a step of one token and nothing else, if that is quick. Returns whether it did."""
 
 
 class Engine:
@@ -156,19 +162,22 @@ class Engine:
         """Ends with a step that has `finish`, or raises. Closing it aborts the generation."""
         raise NotImplementedError
 
-    async def push(self, request: EngineRequest, receive: Receiver) -> None:
-        """Hands over the steps. If it is cancelled or `receive` raises, the generation aborts."""
-        await push_all(self.generate(request), receive)
+    async def push(self, request: EngineRequest, receiver: Receiver) -> None:
+        """Hands over the steps. Cancelling it aborts, and so does what the receiver raises."""
+        await push_all(self.generate(request), receiver)
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
         """One vector for each input, if the model's purpose is to embed or to rank."""
         raise Unavailable("This engine can neither embed nor rank.")
 
 
-async def push_all(steps: AsyncGenerator[Step, None], receive: Receiver) -> None:
+async def push_all(steps: AsyncGenerator[Step, None], receiver: Receiver) -> None:
     async with aclosing(steps):
         async for step in steps:
-            if pending := receive(step):
+            is_lone = len(step.token_ids) == 1 and step == Step(step.token_ids)
+            if is_lone and receiver.receive_plain(step.token_ids[0]):
+                continue
+            if pending := receiver.receive(step):
                 await pending()
 
 

@@ -16,8 +16,8 @@ class Inbox:
     Otherwise steps wait here, merged into few, for the task that runs `deliver`.
     """
 
-    def __init__(self, receive: Receiver, *, is_watched: bool) -> None:
-        self._receive = receive
+    def __init__(self, receiver: Receiver, *, is_watched: bool) -> None:
+        self._receiver = receiver
         self._is_watched = is_watched
         self._steps: deque[Step] = deque()
         self._error: Exception | None = None
@@ -26,6 +26,17 @@ class Inbox:
         self.on_backlog: Callable[[bool], None] | None = None
         """Learns when many tokens are waiting, and when they no longer are."""
 
+    def offer(self, token_id: int) -> bool:
+        """For a step of one token and nothing else. If this returns False, `put` the step."""
+        waiter = self._waiter
+        if not (self._is_watched and self.has_delivered and waiter) or waiter.done():
+            return False
+        try:
+            return self._receiver.receive_plain(token_id)
+        except Exception as error:
+            waiter.set_exception(error)
+            return True
+
     def put(self, step: Step, *, may_merge: bool = False) -> None:
         """`may_merge` says that the next step has arrived already."""
         waiter, steps = self._waiter, self._steps
@@ -33,7 +44,7 @@ class Inbox:
         if is_due and waiter and not (waiter.done() or step.finish or may_merge):
             self.has_delivered = True
             try:
-                if pending := self._receive(step):
+                if pending := self._receiver.receive(step):
                     waiter.set_result(pending)
             except Exception as error:
                 waiter.set_exception(error)
@@ -61,7 +72,7 @@ class Inbox:
         while True:
             while self._steps:
                 step, self.has_delivered = self._steps.popleft(), True
-                if pending := self._receive(step):
+                if pending := self._receiver.receive(step):
                     await pending()
                 if step.finish:
                     return

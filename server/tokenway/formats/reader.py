@@ -7,7 +7,7 @@ from tokenway.core.conversation import Conversation
 from tokenway.core.events import Finish
 from tokenway.formats.content_tokens import ContentTokens
 from tokenway.formats.model_format import ModelFormat, prefill_of
-from tokenway.parsers.output import Output
+from tokenway.parsers.output import Output, Passage
 from tokenway.parsers.reasoning import NoReasoning, ReasoningParser, Start
 from tokenway.parsers.stops import StopStrings
 from tokenway.tokens.decoder import Decoder
@@ -70,14 +70,32 @@ class Reader:
         self.has_thought = self.parser.thinking
         self.stop_id: int | None = None
         self._content_tokens: ContentTokens | None = None
+        self._whole_texts = vocabulary.whole_texts
+        self.passage: Passage | None = None
 
     def follow_content(self) -> ContentTokens:
         """Call it before the first token."""
         self._content_tokens = ContentTokens(self.out, self.token_ids)
         return self._content_tokens
 
+    def take_plain(self, token_id: int) -> str | None:
+        """Takes a token if it only adds its text to the `passage`. That text makes no event."""
+        passage, text = self.passage, self._whole_texts.get(token_id)
+        if not (passage and text and text.isprintable() and passage.watched.isdisjoint(text)):
+            return None
+        if token_id in self._stop_ids:
+            return None
+        self.token_ids.append(token_id)
+        self.reasoning_tokens += self.parser.thinking
+        if passage.note:
+            passage.note(text)
+        return text
+
     def feed(self, token_id: int) -> bool:
         """Returns whether the turn is over."""
+        if self.passage and (text := self.take_plain(token_id)):
+            self.out.add(self.passage.kind, text)
+            return False
         self.token_ids.append(token_id)
         may_stop = len(self.token_ids) > self._min_tokens
         if may_stop and token_id in self._stop_ids:
@@ -94,6 +112,8 @@ class Reader:
         if parser.thinking:
             self.has_thought = True
             self.reasoning_tokens += was_thinking
+        may_pass = self.decoder.gives_whole_texts and not self._content_tokens
+        self.passage = parser.passage() if may_pass else None
         return self.out.closed
 
     def finish(self, *, cut_off: bool, forced: Sequence[int] = ()) -> Finish:

@@ -32,10 +32,10 @@ class _Timings:
         self._arrival = arrival
 
     def first_token(self, at: float) -> None:
-        metrics.FIRST_TOKEN.labels(self._model).observe(at - self._arrival)
+        metrics.series(metrics.FIRST_TOKEN, self._model).observe(at - self._arrival)
 
     def between_tokens(self, gaps: Sequence[float]) -> None:
-        metrics.observe_all(metrics.INTER_TOKEN.labels(self._model), gaps)
+        metrics.observe_all(metrics.series(metrics.INTER_TOKEN, self._model), gaps)
 
 
 async def load_attachments(request: Prepared) -> None:
@@ -115,7 +115,7 @@ class Run:
         if counts:
             self._ledger.add_usage(self._key.name, self._model, Totals(1, *usage[:3]))
             for counter, amount in zip(metrics.TOKENS, usage, strict=True):
-                counter.labels(self._model, self._key.name).inc(amount)
+                metrics.series(counter, self._model, self._key.name).inc(amount)
         self._notes.update(prompt_tokens=usage.prompt_tokens, output_tokens=usage.output_tokens)
         if replicas := job.group.replicas:
             self._notes["replica"] = ",".join(replicas)

@@ -64,7 +64,7 @@ class LimitedConnection(HttpToolsProtocol):
 
     def write_chunk(self, data: bytes) -> None:
         """More of a response that has started without a length."""
-        if not self.transport.is_closing():
+        if data and not self.transport.is_closing():
             self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

@@ -4,12 +4,13 @@ import asyncio
 from functools import partial
 from typing import Any, cast
 
+from tokenway.core.events import TextKind
 from tokenway.engines.base import Pending
 from tokenway.gateway.run import Run
 from tokenway.http.connection import LimitedConnection
 from tokenway.http.request_state import RequestState
 from tokenway.http.threads import run_by_size
-from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.generation import Delta, Outlet
 from tokenway.protocols.writer import Writer
 
 _HEADERS = [
@@ -21,7 +22,7 @@ _MOST_QUICK_LOGPROBS = 4
 """A delta with more can take milliseconds to write, and many choices can have one at a time."""
 
 
-class EventStream:
+class EventStream(Outlet):
     """Its status waits for the first token or heartbeat, so that early errors can use it."""
 
     def __init__(
@@ -49,7 +50,7 @@ class EventStream:
         run, writer = self._run, self._writer
         self._schedule_tick()
         try:
-            await writer.job.run(self._deliver)
+            await writer.job.run(self)
         finally:
             self._timer.cancel()
             if self._beat:
@@ -61,15 +62,21 @@ class EventStream:
         closing = await run_by_size(writer.closing_size(), writer.closing)
         await self._state.send({"type": "http.response.body", "body": closing})
 
-    def _deliver(self, delta: Delta) -> Pending:
-        """The loop that reads the engine calls this, so it cannot wait for anything."""
+    def deliver(self, delta: Delta) -> Pending:
         is_quick = self._is_direct and len(delta.logprobs) <= _MOST_QUICK_LOGPROBS
         if not is_quick or delta.finish or self._connection.flow.write_paused:
             return partial(self._write_in_turn, delta)
+        self.takes_text = not self._writer.shows_tokens
         if frames := self._writer.write(delta):
             self._quiet_ticks = 0
             self._connection.write_chunk(frames)
         return None
+
+    def deliver_text(self, index: int, kind: TextKind, text: str) -> None:
+        self._quiet_ticks = 0
+        self._connection.write_chunk(self._writer.write_text(index, kind, text))
+        if self._connection.flow.write_paused:
+            self.takes_text = False
 
     async def _write_in_turn(self, delta: Delta | None) -> None:
         """None stands for a heartbeat."""
@@ -77,7 +84,7 @@ class EventStream:
         if delta and delta.finish:
             await self._run.keep([delta], run_by_size)
         async with self._turn:
-            self._is_direct = False
+            self._is_direct = self.takes_text = False
             if len(writer.job.generations) > 1:
                 await asyncio.sleep(0)  # Other requests get their turns between two choices.
             await self._connection.flow.drain()
@@ -91,6 +98,7 @@ class EventStream:
                 self._quiet_ticks = 0
                 self._connection.write_chunk(frames)
             self._is_direct = not writer.has_large_deltas
+            self.takes_text = self._is_direct and not writer.shows_tokens
 
     async def _open(self) -> bytes:
         await self._state.send(

@@ -117,7 +117,8 @@ class RequestMiddleware:
 
     def _record(self, state: RequestState, scope: Scope) -> None:
         route, status, notes = _route_of(scope), state.status or _CLIENT_LEFT, state.notes
-        metrics.REQUESTS.labels(route, status, notes.get("model", ""), notes.get("key", "")).inc()
+        caller = (notes.get("model", ""), notes.get("key", ""))
+        metrics.series(metrics.REQUESTS, route, status, *caller).inc()
         if route in PROBES or (route in _POLLED and status < 400):
             return
         seconds = time.monotonic() - state.arrival
@@ -139,8 +140,10 @@ def _offered_keys(scope: Scope) -> Iterator[bytes]:
 
 def _route_of(scope: Scope) -> str:
     """Its pattern, not the path: that is the caller's text, and has no bound."""
+    if route := scope.get("route"):
+        return str(getattr(route, "path", "other"))
     routes = (route for route in scope["app"].routes if route.matches(scope)[0] != Match.NONE)
-    return getattr(scope.get("route") or next(routes, None), "path", "other")
+    return getattr(next(routes, None), "path", "other")
 
 
 def error_response(path: str, error: TokenwayError) -> Response:

@@ -1,10 +1,26 @@
 """Where parsers put what they find. It applies the rules that hold for every format."""
 
 import secrets
+from collections.abc import Callable
+from typing import NamedTuple
 
-from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning
+from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, TextKind
 from tokenway.parsers.stops import StopStrings
 from tokenway.tokens.vocabulary import Vocabulary
+
+Sink = Callable[[str], None]
+
+
+class Passage(NamedTuple):
+    """A state in which printable text that has none of the `watched` characters is just passed on.
+
+    Such text changes nothing in the parsers, so they need not see it.
+    """
+
+    kind: TextKind
+    watched: frozenset[str]
+    note: Sink | None = None
+    """It does need to see that text."""
 
 
 class _Edges:
@@ -13,6 +29,10 @@ class _Edges:
     def __init__(self, *, at_start: bool) -> None:
         self._at_start = at_start
         self._held = 0
+
+    @property
+    def is_inside(self) -> bool:
+        return not (self._at_start or self._held)
 
     def lead(self, text: str) -> str:
         if self._at_start:
@@ -73,11 +93,24 @@ class Output:
         events, self.events = self.events, []
         return events
 
+    def passage(self, sink: Sink, watched: frozenset[str]) -> Passage | None:
+        """For text that would go to `sink`."""
+        if sink == self.reasoning:
+            edges, passage = self._thought_edges, Passage(Reasoning, watched)
+        elif (
+            sink != self.content or self._gap is not None or (self.stops and self.stops.is_holding)
+        ):
+            return None
+        else:
+            watched = watched | self.stops.firsts if self.stops else watched
+            edges, passage = self._answer_edges, Passage(Content, watched)
+        return None if self.closed or (edges and not edges.is_inside) else passage
+
     def reasoning(self, text: str) -> None:
         text = self.vocabulary.from_symbols(text, keep_special=self._keep_special)
         if edges := self._thought_edges:
             text = edges.trail(edges.lead(text))
-        self._add(Reasoning, text)
+        self.add(Reasoning, text)
 
     def content(self, text: str) -> None:
         text = self.vocabulary.from_symbols(text, keep_special=self._keep_special)
@@ -92,7 +125,7 @@ class Output:
             text = edges.lead(text)
         if (stops := self.stops) and not self.closed:
             text = stops.feed(text)
-        self._add(Content, edges.trail(text) if edges else text)
+        self.add(Content, edges.trail(text) if edges else text)
         if stops and stops.matched:
             self.closed = True
 
@@ -131,9 +164,9 @@ class Output:
         """Releases text that was held as the possible start of a stop string."""
         if self.stops:
             text = self.stops.flush()
-            self._add(Content, self._answer_edges.trail(text) if self._answer_edges else text)
+            self.add(Content, self._answer_edges.trail(text) if self._answer_edges else text)
 
-    def _add(self, kind: type[Reasoning] | type[Content], text: str) -> None:
+    def add(self, kind: TextKind, text: str) -> None:
         if not text or self.closed:
             return
         events = self.events

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from tokenway.core.conversation import Tool
 from tokenway.core.grammar import Grammar, one_of
 from tokenway.parsers.constraint import Constraint
-from tokenway.parsers.output import Output
+from tokenway.parsers.output import Output, Passage
 from tokenway.parsers.scanner import Reading, Scanner, Sink
 from tokenway.parsers.tools import ToolParser
 from tokenway.tokens.vocabulary import Vocabulary
@@ -46,6 +46,12 @@ class ReasoningParser(Scanner):
     def recognise(cls, template: str, vocabulary: Vocabulary) -> str | None:
         """Why a model with this template source and vocabulary reasons in this format, if so."""
         return None
+
+    def _passage_to(self, sink: Sink, watched: frozenset[str]) -> Passage | None:
+        if not (self._calls and sink == self._calls.feed):
+            return super()._passage_to(sink, watched)
+        inner = self._calls.passage()
+        return inner and Passage(inner.kind, inner.watched | watched, inner.note)
 
     def closing(self) -> str:
         """What to write for the model when its thinking budget is spent."""

@@ -6,17 +6,17 @@ pauses until enough text has arrived. Text that may be the start of a marker is 
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from tokenway.parsers.output import Output
+from tokenway.parsers.output import Output, Passage
+from tokenway.parsers.output import Sink as Sink
 from tokenway.tokens.patterns import any_of, prefixes
 from tokenway.tokens.vocabulary import Vocabulary
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
-Sink = Callable[[str], None]
 
 LONGEST_NAME = 256
 _SPACE = re.compile(r"\s*")
@@ -36,6 +36,7 @@ class _Markers(NamedTuple):
     or_partial: re.Pattern[str]
     """Group 1 is the beginning of a marker at the very end."""
     spellings: dict[str, str]
+    firsts: frozenset[str]
 
 
 @lru_cache(maxsize=512)
@@ -43,7 +44,8 @@ def _compile(vocabulary: Vocabulary, markers: tuple[str, ...]) -> _Markers:
     spellings = {vocabulary.to_symbols(marker): marker for marker in markers}
     whole = any_of(spellings)
     partial = any_of(prefixes(spellings))
-    return _Markers(re.compile(whole), re.compile(rf"({partial})\Z|{whole}"), spellings)
+    firsts = frozenset(spelling[:1] for spelling in spellings)
+    return _Markers(re.compile(whole), re.compile(rf"({partial})\Z|{whole}"), spellings, firsts)
 
 
 class Scanner(ABC):
@@ -54,6 +56,8 @@ class Scanner(ABC):
         self.ended = False
         self.cut_off = False
         self._buffer, self._at, self._fed = "", 0, 0
+        self._passing_on: tuple[Sink, frozenset[str]] | None = None
+        """While `until` waits and holds nothing: where text goes, and how its markers start."""
         self._steps = self._run()
 
     @abstractmethod
@@ -67,6 +71,15 @@ class Scanner(ABC):
     def _append(self, text: str) -> None:
         self._buffer, self._at = self._buffer[self._at :] + text, 0
         self._fed += len(text)
+
+    def passage(self) -> Passage | None:
+        sees_all = type(self).feed is not Scanner.feed
+        if self._passing_on is None or self.unclaimed or sees_all:
+            return None
+        return self._passage_to(*self._passing_on)
+
+    def _passage_to(self, sink: Sink, watched: frozenset[str]) -> Passage | None:
+        return self.out.passage(sink, watched)
 
     @property
     def position(self) -> int:
@@ -121,7 +134,9 @@ class Scanner(ABC):
                 return self._take(found[0], patterns) if consume else patterns.spellings[found[0]]
             if self.ended:
                 raise Ended
+            self._passing_on = (into, patterns.firsts) if into and claim and not found else None
             yield
+            self._passing_on = None
 
     def expect(self, *markers: str) -> Reading[str]:
         """Skips whitespace and returns the marker that comes next, or raises `Malformed`."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tokenway.core.errors import GenerationFailed, Interrupted, Overloaded
-from tokenway.core.events import Event, Finish
+from tokenway.core.events import Event, Finish, TextKind
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import Logprob, PackedLogprobs
 from tokenway.core.spans import Span, spans_of
@@ -41,7 +41,17 @@ class Delta:
     prompt_logprobs: Sequence[Logprob] | None = None
 
 
-Deliver = Callable[[Delta], Pending]
+class Outlet:
+    """Where a job's deltas go. The loop that reads the engine calls it, so it cannot wait."""
+
+    takes_text = False
+    """Whether a delta that has nothing but text can go to `deliver_text` just now."""
+
+    def deliver(self, delta: Delta) -> Pending:
+        raise NotImplementedError
+
+    def deliver_text(self, index: int, kind: TextKind, text: str) -> None:
+        raise NotImplementedError
 
 
 class _RequestOver(Exception):
@@ -75,7 +85,8 @@ class Generation:
         self._task = task
         self._constraint = constraint
         self._timings = timings
-        self._deliver: Deliver
+        self._outlet: Outlet
+        self._needs_deltas = True
         self._length_before = 0
         """Of the output, when the running request was made."""
         self._is_first_try = True
@@ -101,9 +112,16 @@ class Generation:
         """Where the output so far holds ids that the gateway wrote, and the model did not."""
         return spans_of(self._forced)
 
-    async def run(self, deliver: Deliver) -> None:
-        """Cancelling it aborts the generation, and so does whatever `deliver` raises."""
-        self._deliver = deliver
+    async def run(self, outlet: Outlet) -> None:
+        """Cancelling it aborts the generation, and so does whatever the outlet raises."""
+        self._outlet = outlet
+        self._needs_deltas = bool(
+            self.on_delta
+            or self._budget is not None
+            or self.sampling.logprobs is not None
+            or self.sampling.allowed_token_ids
+            or not self._task.include_reasoning
+        )
         if self._is_over_budget():
             self._close_thought()
         idle_tries = room_tries = 0
@@ -114,7 +132,7 @@ class Generation:
                 not self.has_started,
             )
             try:
-                await self._engine.push(request, self._receive)
+                await self._engine.push(request, self)
                 raise GenerationFailed("The engine ended a generation without a reason.")
             except _RequestOver:
                 pass
@@ -133,7 +151,7 @@ class Generation:
                     raise error.outcome(error.message) from error
                 if self._tokens_left() == 0:
                     self._finish(cut_off=True)
-        if pending := deliver(self._take()):
+        if pending := outlet.deliver(self._take()):
             await pending()
 
     def _tokens_left(self) -> int | None:
@@ -176,20 +194,32 @@ class Generation:
             sampling=sampling,
         )
 
-    def _receive(self, step: Step) -> Pending:
+    def receive(self, step: Step) -> Pending:
         if step.prompt_tokens or step.cached_tokens or step.prompt_logprobs is not None:
             self._note_prompt(step)
+        self._note_arrival(len(step.token_ids) or 1)
+        if not self._read(step):
+            raise _RequestOver
+        return self._outlet.deliver(self._take())
+
+    def receive_plain(self, token_id: int) -> bool:
+        reader, outlet = self.reader, self._outlet
+        if self._needs_deltas or not (outlet.takes_text and (passage := reader.passage)):
+            return False
+        if text := reader.take_plain(token_id):
+            self._note_arrival(1)
+            outlet.deliver_text(self.index, passage.kind, text)
+        return bool(text)
+
+    def _note_arrival(self, tokens: int) -> None:
         now = time.monotonic()
         if self.has_started:
-            self._gaps.append((now - self._last_step) / (len(step.token_ids) or 1))
+            self._gaps.append((now - self._last_step) / tokens)
             if len(self._gaps) >= _GAPS_PER_RECORD:
                 self._record_gaps()
         else:
             self._timings.first_token(now)
         self.has_started, self._last_step = True, now
-        if not self._read(step):
-            raise _RequestOver
-        return self._deliver(self._take())
 
     def _note_prompt(self, step: Step) -> None:
         if not self._length_before:

@@ -10,7 +10,7 @@ from tokenway.core.errors import InvalidRequest
 from tokenway.core.events import CallStart, Event, Finish
 from tokenway.core.sampling import PackedLogprobs
 from tokenway.engines.base import RequestGroup
-from tokenway.pipeline.generation import Deliver, Delta, Generation
+from tokenway.pipeline.generation import Delta, Generation, Outlet
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.sizes import LOGPROB_BYTES, TOKEN_BYTES
 from tokenway.pipeline.transcript import Transcript
@@ -53,42 +53,23 @@ class Job:
     def finishes(self) -> list[Finish]:
         return [generation.finish for generation in self.generations if generation.finish]
 
-    async def run(self, deliver: Deliver) -> None:
-        """The choices call `deliver` side by side. Cancelling it aborts those still running."""
+    async def run(self, outlet: Outlet) -> None:
+        """The choices deliver side by side. Cancelling it aborts those still running."""
         if len(self.generations) == 1:
-            return await self.generations[0].run(deliver)
+            return await self.generations[0].run(outlet)
         try:
             async with asyncio.TaskGroup() as group:
                 for generation in self.generations:
-                    group.create_task(generation.run(deliver))
+                    group.create_task(generation.run(outlet))
                     await asyncio.sleep(0)  # A start takes up to some milliseconds of the loop.
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
     async def collect(self, limits: Limits) -> list[Delta]:
         """Runs to the end, and returns each choice as a single delta."""
-        wholes = [
-            Delta(index, [], to_ids(), PackedLogprobs()) for index in range(len(self.generations))
-        ]
-        size = 0
-
-        def add(delta: Delta) -> None:
-            nonlocal size
-            if (size := size + reply_bytes(delta)) > limits.max_reply_bytes:
-                raise InvalidRequest(
-                    f"The reply has grown past this server's limit of {limits.max_reply_bytes} "
-                    "bytes (--max-reply-bytes). Stream it, or ask for fewer logprobs.",
-                    "stream",
-                )
-            whole = wholes[delta.index]
-            _merge(whole.events, delta.events)
-            whole.token_ids.extend(delta.token_ids)
-            whole.logprobs.extend(delta.logprobs)
-            whole.finish = delta.finish
-            whole.prompt_logprobs = whole.prompt_logprobs or delta.prompt_logprobs
-
-        await self.run(add)
-        return wholes
+        collector = _Collector(len(self.generations), limits.max_reply_bytes)
+        await self.run(collector)
+        return collector.wholes
 
     def usage(self) -> Usage:
         """A prompt counts once, however many choices share it."""
@@ -100,6 +81,29 @@ class Job:
             sum(len(choice.reader.token_ids) for choice in choices),
             sum(choice.reader.reasoning_tokens for choice in choices),
         )
+
+
+class _Collector(Outlet):
+    def __init__(self, choices: int, most_bytes: int) -> None:
+        self.wholes = [Delta(index, [], to_ids(), PackedLogprobs()) for index in range(choices)]
+        self._most_bytes = most_bytes
+        self._size = 0
+
+    def deliver(self, delta: Delta) -> None:
+        self._size += reply_bytes(delta)
+        if self._size > self._most_bytes:
+            raise InvalidRequest(
+                f"The reply has grown past this server's limit of {self._most_bytes} "
+                "bytes (--max-reply-bytes). Stream it, or ask for fewer logprobs.",
+                "stream",
+            )
+        whole = self.wholes[delta.index]
+        _merge(whole.events, delta.events)
+        whole.token_ids.extend(delta.token_ids)
+        if delta.logprobs:
+            whole.logprobs.extend(delta.logprobs)
+        whole.finish = delta.finish
+        whole.prompt_logprobs = whole.prompt_logprobs or delta.prompt_logprobs
 
 
 def reply_bytes(delta: Delta) -> int:

@@ -156,7 +156,7 @@ logit_bias seed min_tokens stop_token_ids ignore_eos
 
 
 class ConversationBody(GenerationBody):
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     thinking_token_budget: Budget = None
     include_reasoning: bool = True
     replay: Literal["template", "append_only"] = "template"

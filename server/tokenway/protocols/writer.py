@@ -8,6 +8,7 @@ from tokenway.config.limits import Limits
 from tokenway.config.settings import Truncation
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
+from tokenway.core.events import TextKind
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job, reply_bytes
 from tokenway.protocols.fields import GenerationBody
@@ -51,6 +52,8 @@ class Writer(ABC, Generic[B]):
 
     has_large_deltas = False
     """Whether a single event of a stream can be too large to write on the event loop."""
+    shows_tokens = False
+    """Whether it needs each delta's ids, without having large deltas."""
 
     def __init__(self, body: B, job: Job, context: ReplyContext) -> None:
         self.body = body
@@ -65,6 +68,10 @@ class Writer(ABC, Generic[B]):
 
     @abstractmethod
     def write(self, delta: Delta) -> bytes: ...
+
+    def write_text(self, index: int, kind: TextKind, text: str) -> bytes:
+        """As `write`, for a delta of this one event."""
+        return self.write(Delta(index, [kind(text)], [], []))
 
     @abstractmethod
     def closing(self) -> bytes: ...

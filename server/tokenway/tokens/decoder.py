@@ -17,6 +17,11 @@ class Decoder:
         self._drop_space = at_start and vocabulary.hides_first_space
         self.mid_character = False
 
+    @property
+    def gives_whole_texts(self) -> bool:
+        """Whether a token that is in the vocabulary's `whole_texts` would come out as that."""
+        return not (self.mid_character or self._drop_space)
+
     def step(self, token_id: int) -> str:
         text = self._whole_texts.get(token_id)
         if text is None or self.mid_character:

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 else:
     Ids = array
 
-_WORTH_CACHING = 256
-"""Characters; shorter text is encoded about as fast as it is stored."""
 _WORTH_CONTINUING = 16384
 """Characters of a prompt. It is also how far back from its end a seam is sought."""
 _UNSETTLED = 256
@@ -185,9 +183,7 @@ class Encoder:
 
     def _encode_gaps(self, gaps: list[str]) -> dict[str, Ids]:
         distinct, cache = dict.fromkeys(gaps), self._cache
-        known = {
-            gap: ids for gap in distinct if len(gap) >= _WORTH_CACHING and (ids := cache.get(gap))
-        }
+        known = {gap: ids for gap in distinct if (ids := cache.get(gap)) is not None}
         unseen = [gap for gap in distinct if gap not in known]
         if self._spells_controls:
             fresh = list(map(self._encode_apart, unseen))
@@ -195,6 +191,5 @@ class Encoder:
             fresh = self.plain.encode([unguard(gap) for gap in unseen])
         for gap, ids in zip(unseen, fresh, strict=True):
             known[gap] = ids
-            if len(gap) >= _WORTH_CACHING:
-                cache.put(gap, ids, sys.getsizeof(gap) + sys.getsizeof(ids) + 300)
+            cache.put(gap, ids, sys.getsizeof(gap) + sys.getsizeof(ids) + 300)
         return known

@@ -22,6 +22,7 @@ class Losses:
         self.seconds = seconds
         shared = os.environ.get(metrics.SHARED_DIRECTORY)  # A retry may come to another worker.
         path = Path(shared, "losses.sqlite") if shared else ":memory:"
+        self._may_have_any = bool(shared)
         self._database = sqlite3.connect(path, isolation_level=None)
         self._database.executescript(
             "PRAGMA synchronous = OFF;"
@@ -34,6 +35,8 @@ class Losses:
         self._database.close()
 
     def count(self, group: RequestGroup) -> int:
+        if not self._may_have_any:
+            return 0
         ask, since = self._database.execute, time.time() - self.seconds
         # Usually there are none at all, which spares hashing the request.
         if not ask("SELECT 1 FROM losses WHERE time > ? LIMIT 1", [since]).fetchall():
@@ -42,7 +45,7 @@ class Losses:
         return int(ask(query, [group.fingerprint, since]).fetchall()[0][0])
 
     def add(self, group: RequestGroup, replica: str) -> None:
-        ask, now = self._database.execute, time.time()
+        ask, now, self._may_have_any = self._database.execute, time.time(), True
         ask("DELETE FROM losses WHERE time < ?", [now - self.seconds])
         ask(
             "INSERT INTO losses SELECT :request, :replica, :now WHERE NOT EXISTS (SELECT 1 FROM "

@@ -73,9 +73,9 @@ class Pool(Engine):
     def problem(self) -> str | None:
         return self._members.problem()
 
-    async def push(self, request: EngineRequest, receive: Receiver) -> None:
+    async def push(self, request: EngineRequest, receiver: Receiver) -> None:
         check_for_vllm(request, self.model, self.context_length)
-        inbox = Inbox(receive, is_watched=request.is_watched)
+        inbox = Inbox(receiver, is_watched=request.is_watched)
         await self._run(
             request,
             lambda to: to.push(request, inbox, self._tags),

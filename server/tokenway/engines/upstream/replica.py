@@ -30,6 +30,16 @@ _series_users: Counter[tuple[str, str]] = Counter()
 """After a reload, a pool that is draining may share a replica's series with its successor."""
 
 
+class _TokenCounter:
+    tokens = 0
+
+    def receive(self, step: Step) -> None:
+        self.tokens += len(step.token_ids)
+
+    def receive_plain(self, token_id: int) -> bool:
+        return False
+
+
 class Replica:
     def __init__(
         self,
@@ -220,8 +230,8 @@ class Replica:
             pooling = PoolingRequest(id, [PoolingInput(prompt, texts=("ping", "ping"))])
             await self.connection.pool(pooling)
             return
-        steps: list[Step] = []
+        counter = _TokenCounter()
         request = EngineRequest(id, prompt, Sampling(max_tokens=1))
-        await self.connection.push(request, Inbox(steps.append, is_watched=True))
-        if not any(step.token_ids for step in steps):
+        await self.connection.push(request, Inbox(counter, is_watched=True))
+        if not counter.tokens:
             raise Unavailable("The replica answers, but yields no tokens.")

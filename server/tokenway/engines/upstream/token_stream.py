@@ -33,9 +33,11 @@ class TokenStream:
             before, after = self._around_id
             digits = data[len(before) : -len(after)]
             is_alike = data.startswith(before) and data.endswith(after)
-            if is_alike and len(digits) < 9 and digits.isdigit() and int(digits) < self._size:
+            is_number = is_alike and len(digits) < 9 and digits.isdigit()
+            if is_number and (token_id := int(digits)) < self._size:
                 self._on_token()
-                self._inbox.put(Step([int(digits)]))
+                if not self._inbox.offer(token_id):
+                    self._inbox.put(Step([token_id]))
                 return
         try:
             if not self._has_failed:

@@ -35,8 +35,8 @@ class DirectClient(PublicClient):
         )
         return checked.sampling_params.structured_outputs
 
-    async def push(self, request: EngineRequest, receive: Receiver) -> None:
-        llm, inbox = self.llm, Inbox(receive, is_watched=request.is_watched)
+    async def push(self, request: EngineRequest, receiver: Receiver) -> None:
+        llm, inbox = self.llm, Inbox(receiver, is_watched=request.is_watched)
         try:
             core_request = await self._core_request(request)
             if llm.errored:

@@ -73,9 +73,9 @@ class VllmEngine(Engine):
     def problem(self) -> str | None:
         return DEAD if self._llm.errored else None
 
-    async def push(self, request: EngineRequest, receive: Receiver) -> None:
+    async def push(self, request: EngineRequest, receiver: Receiver) -> None:
         check_for_vllm(request, self.model, self.context_length)
-        await self._client.push(request, receive)
+        await self._client.push(request, receiver)
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
         adapter = self._client.adapters[request.adapter]

@@ -45,7 +45,11 @@ class Running:
         """Whether the engine has finished with the request."""
 
     def receive(self, output: Any, may_merge: bool) -> None:
-        step = Step(output.new_token_ids)
+        ids = output.new_token_ids
+        is_lone = len(ids) == 1 and output.finish_reason is None and output.new_logprobs is None
+        if is_lone and not may_merge and self._inbox.offer(ids[0]):
+            return
+        step = Step(ids)
         if output.new_logprobs is not None and (count := self._sampling.logprobs) is not None:
             step.logprobs = _Logprobs.of(output.new_logprobs, count)
         if (scores := output.new_prompt_logprobs_tensors) is not None:

@@ -55,8 +55,8 @@ class PublicClient:
     def structured_outputs(self, grammar: Grammar) -> Any:
         return StructuredOutputsParams(structural_tag=structural_tag(grammar, self.vocabulary))
 
-    async def push(self, request: EngineRequest, receive: Receiver) -> None:
-        await push_all(self._generate(request), receive)
+    async def push(self, request: EngineRequest, receiver: Receiver) -> None:
+        await push_all(self._generate(request), receiver)
 
     async def _generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         sampling, is_first = request.sampling, True

@@ -16,8 +16,8 @@ from tokenway.parsers.drift.prose import Prose
 from tokenway.parsers.drift.tags import is_of_calls
 from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.markup import leading_space
-from tokenway.parsers.output import Output
-from tokenway.parsers.scanner import Ended, Malformed, Reading
+from tokenway.parsers.output import Output, Passage
+from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
 from tokenway.parsers.shapes.base import Shape
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -59,6 +59,10 @@ class CallSearch(JsonToolParser):
     def content(self, text: str) -> None:
         self._prose.add(text)
         self.out.content(text)
+
+    def _passage_to(self, sink: Sink, watched: frozenset[str]) -> Passage | None:
+        passage = self.out.passage(self.out.content, watched) if sink == self.content else None
+        return passage and Passage(passage.kind, passage.watched, self._prose.add)
 
     def end_call(self) -> None:
         super().end_call()
@@ -134,7 +138,7 @@ class CallSearch(JsonToolParser):
     def _new_trial(self) -> Self:
         trial = type(self)(self.out.blank(), list(self.tools.values()))
         trial.is_trial, trial.recipient = True, self.recipient
-        trial._prose.is_blank, trial._is_quoted = self._prose.is_blank, self._is_quoted
+        trial._prose, trial._is_quoted = Prose(is_blank=self._prose.is_blank), self._is_quoted
         return trial
 
     def _passes(

@@ -35,19 +35,19 @@ class ChatBody(ChoiceFields, ThinkingBody):
     max_completion_tokens: ReplyLimit | None = None
     """Wins over `max_tokens`."""
     stop: str | Items[str] = Field(
-        default=[], validation_alias=AliasChoices("stop", "stop_sequences")
+        default_factory=list, validation_alias=AliasChoices("stop", "stop_sequences")
     )
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
-    tools: Items[AnyTool] = []
+    tools: Items[AnyTool] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
-    functions: Items[SentFunction] = []
+    functions: Items[SentFunction] = Field(default_factory=list)
     """The older form of `tools`. Without those, the reply has a `function_call`."""
     function_call: Literal["none", "auto"] | Named = "auto"
     parallel_tool_calls: bool = True
     web_search_options: dict[str, Any] | None = None
     """It counts as a tool that the server would have to run."""
-    documents: Items[dict[str, Text]] = []
+    documents: Items[dict[str, Text]] = Field(default_factory=list)
     """Sources for the answer, each usually with a `title` and a `text`."""
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = (
         None

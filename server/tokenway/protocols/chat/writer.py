@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import orjson
 
 from tokenway.core.conversation import Json
-from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, fold
+from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, TextKind, fold
 from tokenway.core.sampling import Logprob
 from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.generation import Delta
@@ -32,10 +32,10 @@ def logprob_entries(
     )
 
 
-def _said(event: Reasoning | Content, text: str) -> Json:
+def _said(event: Reasoning | Content) -> Json:
     if isinstance(event, Content):
-        return {"content": text}
-    return {"reasoning_content": text, "reasoning": text}
+        return {"content": event.text}
+    return {"reasoning_content": event.text, "reasoning": event.text}
 
 
 def _choice(index: int, change: Json) -> Json:
@@ -47,7 +47,7 @@ class ChatWriter(ChoicesWriter[ChatBody]):
 
     def __init__(self, body: ChatBody, job: Job, context: ReplyContext) -> None:
         super().__init__(body, job, context)
-        self._per_token = body.wants_logprobs or body.return_token_ids
+        self.shows_tokens = body.wants_logprobs or body.return_token_ids
         self.has_large_deltas = body.prompt_logprobs is not None
         check_limit(len(job.echo) * job.n, context.limits, "max_reply_bytes", "echo")
         self._calls = CallForms(body)
@@ -60,12 +60,12 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         return self.chunk(first, **self._prompt_ids()) + b"".join(map(self.chunk, others))
 
     def write(self, delta: Delta) -> bytes:
-        if self._per_token or not self._calls.is_usual:
+        if self.shows_tokens or not self._calls.is_usual:
             changes = [c for event in delta.events for c in self._changes(delta.index, event)]
             if delta.finish:
                 changes += self._calls.release(delta.index)
             choices = [_choice(delta.index, change) for change in changes]
-            if self._per_token:
+            if self.shows_tokens:
                 choices = choices or [_choice(delta.index, {})]
                 choices[-1] |= self._token_fields(delta)
             frames = b"".join(map(self.chunk, choices))
@@ -81,7 +81,7 @@ class ChatWriter(ChoicesWriter[ChatBody]):
 
     def _changes(self, index: int, event: Event) -> Iterable[Json]:
         if isinstance(event, Reasoning | Content):
-            return [_said(event, event.text)]
+            return [_said(event)]
         return self._calls.changes(index, event)
 
     def _frame(self, index: int, event: Event) -> bytes:
@@ -89,15 +89,17 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             self._pieces.pop((index, CallArguments), None)
             (change,) = self._calls.changes(index, event)
             return self.chunk(_choice(index, change))
-        key = (index, type(event))
-        if (pieces := self._pieces.get(key)) is None:
-            change = (
-                self._calls.arguments(event.index, SLOT)
-                if isinstance(event, CallArguments)
-                else _said(event, SLOT)
-            )
+        if not isinstance(event, CallArguments):
+            return self.write_text(index, type(event), event.text)
+        if (pieces := self._pieces.get(key := (index, CallArguments))) is None:
+            change = self._calls.arguments(event.index, SLOT)
             pieces = self._pieces[key] = self.frame_pieces(_choice(index, change))
         return orjson.dumps(event.text).join(pieces)
+
+    def write_text(self, index: int, kind: TextKind, text: str) -> bytes:
+        if (pieces := self._pieces.get(key := (index, kind))) is None:
+            pieces = self._pieces[key] = self.frame_pieces(_choice(index, _said(kind(SLOT))))
+        return orjson.dumps(text).join(pieces)
 
     def _finish_fields(self, delta: Delta) -> Json:
         fields = finish_fields(delta.finish)
