@@ -1,4 +1,5 @@
 import re
+from random import Random
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from tests.support.strategies import texts
 from tokenway.tokens.decoder import Decoder
 from tokenway.tokens.encoder import Encoder
 from tokenway.tokens.guard import Guard
+from tokenway.tokens.marks import GUARD
 from tokenway.tokens.patterns import Splitter
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -138,3 +140,27 @@ def test_a_model_whose_pieces_spell_a_control_token_is_guarded():
 def test_splitting_takes_the_leftmost_longest_string(strings, text):
     longest_first = "|".join(sorted(strings, key=len, reverse=True)) or "(?!)"
     assert Splitter(strings).split(text) == re.split(f"({longest_first})", text)
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        ["<x>", "<x>y", "y<"],
+        ["<x>", "x", "><"],
+        [AddedToken("<x>", lstrip=True), AddedToken("<y>", rstrip=True), "<xy>"],
+    ],
+    ids=["overlapping", "single", "stripping"],
+)
+def test_a_further_turn_has_the_ids_of_its_whole_text(added, monkeypatch):
+    monkeypatch.setattr("tokenway.tokens.encoder._WORTH_CONTINUING", 30)
+    monkeypatch.setattr("tokenway.tokens.encoder._UNSETTLED", 0)
+    vocabulary, random = Vocabulary(tiny(*added)), Random(1)
+    warm, cold = Encoder(vocabulary, 1 << 20), Encoder(vocabulary, 0)
+    pieces = [*"ab <>xy\n", "<x>", "<y>", "<xy>", f"<{GUARD}x>", f"x{GUARD}"]
+    text, reused = "", 0
+    for _ in range(600):
+        text = text[: max(0, len(text) - random.choice([0, 0, 3, 12, 40]))]
+        text += "".join(random.choices(pieces, k=random.randrange(16)))
+        assert warm.encode_turn(text, b"key") == cold.encode(text)
+        reused += bool(warm._cache.get(b"key"))
+    assert reused > 300

@@ -1,0 +1,216 @@
+"""Reading a replica: HTTP in any shape and any pieces, and a reader that falls behind."""
+
+import asyncio
+import json
+import ssl
+import subprocess
+from contextlib import asynccontextmanager
+from random import Random
+
+import pytest
+import uvloop
+from yarl import URL
+
+from tokenway.core.errors import Interrupted
+from tokenway.core.sampling import Sampling
+from tokenway.engines.base import EngineRequest
+from tokenway.engines.inbox import Inbox
+from tokenway.engines.upstream import http_client
+from tokenway.engines.upstream.http_client import HttpClient, NotConnected
+from tokenway.engines.upstream.token_stream import TokenStream
+from tokenway.tokens.encoder import to_ids
+
+OK = b"HTTP/1.1 200 OK\r\n"
+REPLIES = {
+    "a length": OK + b"Content-Length: 5\r\n\r\nHello",
+    "chunks": OK + b"Transfer-Encoding: chunked\r\n\r\n2\r\nHe\r\n3\r\nllo\r\n0\r\n\r\n",
+    "early hints": b"HTTP/1.1 103 Early Hints\r\n\r\n" + OK + b"content-length: 5\r\n\r\nHello",
+}
+REQUEST = EngineRequest("a", to_ids([1]), Sampling())
+
+
+@asynccontextmanager
+async def replica(answer, *, url="http://127.0.0.1", key=None, tls=None):
+    """Yields a client, and the heads that came on each connection."""
+    connections = []
+
+    async def serve(reader, writer):
+        connections.append(heads := [])
+        try:
+            while True:
+                heads.append(await reader.readuntil(b"\r\n\r\n"))
+                await answer(writer)
+        except (asyncio.IncompleteReadError, OSError):
+            writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0, ssl=tls) as server:
+        port = server.sockets[0].getsockname()[1]
+        client = HttpClient(URL(url).with_port(port), "127.0.0.1", key)
+        try:
+            yield client, connections
+        finally:
+            client.close()
+
+
+def saying(reply, *, closes=False, bytewise=False):
+    async def answer(writer):
+        for piece in [bytes([byte]) for byte in reply] if bytewise else [reply]:
+            writer.write(piece)
+            await asyncio.sleep(0.001)
+        if closes:
+            writer.close()
+
+    return answer
+
+
+def ask(answer, times=1, **options):
+    async def run():
+        async with replica(answer, **options) as (client, connections):
+            return [await client.request("/route") for _ in range(times)], connections
+
+    return uvloop.run(run())
+
+
+@pytest.mark.parametrize("bytewise", [False, True])
+@pytest.mark.parametrize("shape", REPLIES)
+def test_requests_share_a_connection(shape, bytewise):
+    replies, connections = ask(saying(REPLIES[shape], bytewise=bytewise), times=3)
+    assert replies == [(200, b"Hello")] * 3
+    assert list(map(len, connections)) == [3]
+
+
+def test_a_long_body_may_end_with_its_connection():
+    body = bytes(range(256)) * 4000
+    replies, connections = ask(saying(OK + b"\r\n" + body, closes=True), times=2)
+    assert replies == [(200, body)] * 2
+    assert len(connections) == 2
+
+
+@pytest.mark.parametrize("reply", [REPLIES["a length"][:-1], REPLIES["chunks"][:-5], b"", b"SSH-2"])
+def test_half_a_reply_is_an_error(reply):
+    with pytest.raises(ConnectionError):
+        ask(saying(reply, closes=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"key": "secret"}, b"\r\nauthorization: Bearer secret\r\n"),
+        ({"url": "http://me:p%40ss@127.0.0.1"}, b"\r\nauthorization: Basic bWU6cEBzcw==\r\n"),
+        (
+            {"url": "http://replica.test/below/"},
+            b"GET /below/route HTTP/1.1\r\nhost: replica.test:",
+        ),
+    ],
+)
+def test_the_head_follows_the_url_and_the_key(options, expected):
+    _, [[head]] = ask(saying(REPLIES["a length"]), **options)
+    assert expected in head
+
+
+def test_tls_checks_the_certificate_against_the_name(tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=replica.test -addext".split()
+    command += ["subjectAltName=DNS:replica.test", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(certificate, key)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    monkeypatch.setattr(http_client, "_tls_context", ssl.create_default_context)
+    answer = saying(REPLIES["chunks"])
+    assert ask(answer, url="https://replica.test", tls=tls)[0] == [(200, b"Hello")]
+    with pytest.raises(NotConnected):
+        ask(answer, url="https://other.test", tls=tls)
+
+
+def event(*ids, **fields):
+    choice = {"index": 0, "token_ids": ids, **fields}
+    return f"data: {json.dumps({'choices': [choice]}, separators=(',', ':'))}\n\n".encode()
+
+
+class Receiver:
+    def __init__(self, pending=None):
+        self.ids, self.steps, self.plain, self.pending = [], 0, 0, pending
+
+    def receive(self, step):
+        self.ids += step.token_ids
+        self.steps += 1
+        return self.pending
+
+    def receive_plain(self, token_id):
+        if self.pending:
+            return False
+        self.ids.append(token_id)
+        self.plain += 1
+        return True
+
+
+def read(pieces):
+    async def run():
+        receiver = Receiver()
+        inbox = Inbox(receiver, is_watched=True)
+        stream = TokenStream(REQUEST, 1000, inbox, lambda: None)
+        delivery = asyncio.create_task(inbox.deliver())
+        for piece in pieces:
+            await asyncio.sleep(0)
+            stream.feed(piece)
+        stream.end()
+        await delivery
+        return receiver
+
+    return asyncio.run(run())
+
+
+def test_ids_are_the_same_however_the_events_are_cut():
+    random, plain = Random(1), 0
+    for _ in range(100):
+        runs = [random.choices(range(1000), k=random.choice([1] * 8 + [0, 2])) for _ in range(20)]
+        pieces = [event(*run) for run in runs] + [event(7, finish_reason="stop")]
+        for _ in range(random.randrange(6)):
+            at = random.randrange(len(pieces) - 1)
+            both = pieces[at] + pieces[at + 1]
+            cut = random.randrange(len(both))
+            pieces[at : at + 2] = filter(None, [both[:cut], both[cut:]])
+        receiver = read(pieces)
+        assert receiver.ids == [id for run in runs for id in run] + [7]
+        plain += receiver.plain
+    assert plain > 500
+
+
+@pytest.mark.parametrize("id", [1000, -1, 1.5, True, "7", 10**12])
+def test_an_impossible_id_is_refused_among_good_ones(id):
+    with pytest.raises(Interrupted, match="does not have"):
+        read([event(1), event(2), event(3), event(id), event(4, finish_reason="stop")])
+
+
+def test_a_reader_that_is_behind_holds_the_replica_back_and_loses_nothing():
+    batch, most, written = b"".join(event(id) for id in range(1000)), 150, 0
+
+    async def flood(writer):
+        nonlocal written
+        writer.write(OK + b"\r\n")
+        while written < most:
+            writer.write(batch + b":" + b" " * 200_000 + b"\n\n")
+            written += 1
+            await writer.drain()
+        writer.write(event(finish_reason="stop"))
+        writer.close()
+
+    async def run():
+        may_read = asyncio.Event()
+        receiver = Receiver(may_read.wait)
+        inbox = Inbox(receiver, is_watched=True)
+        stream = TokenStream(REQUEST, 1000, inbox, lambda: None)
+        async with replica(flood) as (client, _):
+            socket = await client.acquire()
+            inbox.on_backlog = socket.hold
+            await socket.send(client.head("GET", "/"), None, lambda _: stream.end(), stream.feed)
+            delivery = asyncio.create_task(inbox.deliver())
+            await asyncio.sleep(0.5)
+            assert receiver.steps == 1
+            assert written < most
+            may_read.set()
+            await delivery
+        assert receiver.ids == [*range(1000)] * most
+
+    uvloop.run(run())

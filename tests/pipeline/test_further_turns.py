@@ -1,0 +1,94 @@
+"""A further turn reuses the work on its history, and gets the prompt that a first one would."""
+
+from random import Random
+
+import pytest
+
+from tests.support import families, models
+from tests.support.histories import History, as_sent
+from tests.support.requests import WEATHER, assistant, call, result, user
+from tokenway.config.settings import PipelineSettings
+from tokenway.gateway.callers import Caller
+from tokenway.gateway.catalogue import Catalogue
+from tokenway.gateway.prepare import prepare
+from tokenway.protocols.chat import history
+from tokenway.protocols.decoding import decode_json
+from tokenway.protocols.endpoints import CHAT
+from tokenway.tokens import encoder
+from tokenway.tokens.guard import Guard
+from tokenway.tokens.patterns import Splitter
+
+MODELS = [
+    *(pytest.param(models.model, name, id=name) for name in models.FAMILIES),
+    *(
+        pytest.param(families.on_bytes, name, id=name, marks=pytest.mark.golden)
+        for name in families.NAMES
+    ),
+]
+
+
+def server(model):
+    settings = PipelineSettings(model=model.files.name)
+    catalogue = Catalogue.without_engine(settings, model)
+
+    def render(body):
+        request = prepare(catalogue, CHAT, decode_json(as_sent(body), settings), Caller())
+        return request.prompt(must_fit=False), request.adjustments.causes
+
+    return render
+
+
+@pytest.mark.parametrize(("load", "name"), MODELS)
+def test_warm_ids_equal_cold_ones(load, name, monkeypatch):
+    monkeypatch.setattr(encoder, "_WORTH_CONTINUING", 600)
+    model, random = load(name), Random(name)
+    warm, messages = server(model), [user("Go")] * 3
+    typed = random.choice(list(model.vocabulary.controls))
+    for seed in range(12):
+        body = History(seed, random.choice(["", f" {typed}", typed[:-1]])).chat()
+        messages = messages + body["messages"]
+        if seed % 4 == 3:
+            del messages[random.randrange(3, len(messages))]
+        body |= {"messages": messages, "chat_template_kwargs": {"current_date": "2026-01-02"}}
+        body["continue_final_message"] = seed % 3 == 2
+        (prompt, causes), (cold, cold_causes) = warm(body), server(model)(body)
+        assert (prompt.text, causes) == (cold.text, cold_causes)
+        assert prompt.ids == model.encode(cold.text)
+
+
+@pytest.mark.parametrize(
+    "pair", [({"a": 1, "b": 2}, {"b": 2, "a": 1}), ({"a": 1}, {"a": True}), ({"a": 1}, {"a": 1.0})]
+)
+def test_messages_that_only_python_takes_for_equal_are_kept_apart(pair):
+    model = models.model("v32")
+    warm = server(model)
+    for arguments in (pair[0], pair[0], pair[1]):
+        made = {"id": "a", "function": {"name": "f", "arguments": arguments}}
+        body = {"messages": [*[user("Go")] * 8, assistant(None, made), result("1", "a")]}
+        assert warm(body)[0].text == server(model)(body)[0].text
+
+
+@pytest.mark.parametrize("family", ["v32", "qwen"])
+def test_only_what_is_new_is_converted_guarded_and_split(family, monkeypatch):
+    render, messages = server(models.model(family)), [user(f"Work through {family}.")]
+
+    def turn(steps):
+        for _ in range(steps):
+            id = f"step{len(messages)}"
+            made = call("get_weather", {"city": id}, id)
+            messages.extend([assistant(None, made), result(f"{id} is sunny. " * 30, id)])
+        render({"messages": messages, "tools": [WEATHER]})
+
+    def spy(owner, name):
+        calls, function = [], getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda *given, **more: calls.append(given) or function(*given, **more)
+        )
+        return calls
+
+    turn(60), turn(1)
+    converted, guarded = spy(history, "to_messages"), spy(Guard, "_message")
+    split = spy(Splitter, "split")
+    turn(1)
+    assert len(converted) == len(guarded) == 2
+    assert 0 < sum(len(text) for _, text in split) < 2500
