@@ -29,10 +29,17 @@ def read(model, ids, fields, *, has_passage):
     return re.sub(r"call_[0-9a-f]{24}", "", repr(record)), passed
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+HARMONY = (
+    "<|channel|>analysis<|message|>Two seats.<|end|><|start|>assistant<|channel|>analysis<|message|>"
+    "To Bern.<|end|><|start|>assistant<|channel|>final<|message|>It is booked."
+)
+
+
+@pytest.mark.parametrize("name", [*SAMPLES, "harmony"])
 def test_each_token_makes_the_same_events_with_and_without_it(name):
-    model, random, passed = model_of(name), Random(name), 0
-    marks = re.findall(r"\w+|.", model.vocabulary.to_symbols(SAMPLES[name].output), re.DOTALL)
+    model = model_of(name) if name in SAMPLES else models.model(name)
+    output, random, passed = SAMPLES[name].output if name in SAMPLES else HARMONY, Random(name), 0
+    marks = re.findall(r"\w+|.", model.vocabulary.to_symbols(output), re.DOTALL)
     for _ in range(25):
         pieces = [model.vocabulary.from_symbols(mark) for mark in marks]
         for _ in range(random.randrange(12)):

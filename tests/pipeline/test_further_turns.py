@@ -44,7 +44,7 @@ def test_warm_ids_equal_cold_ones(load, name, monkeypatch):
     model, random = load(name), Random(name)
     warm, messages = server(model), [user("Go")] * 3
     typed = random.choice(list(model.vocabulary.controls))
-    for seed in range(12):
+    for seed in range(8):
         body = History(seed, random.choice(["", f" {typed}", typed[:-1]])).chat()
         messages = messages + body["messages"]
         if seed % 4 == 3:

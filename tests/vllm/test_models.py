@@ -36,9 +36,8 @@ def test_vllms_own_metrics_count_every_token_and_step(llama):
         == client.metric("vllm:iteration_tokens_total_count")
         == output
     )
-    generated = client.metric("vllm:generation_tokens_total")
-    assert client.metric("vllm:inter_token_latency_seconds_count") == generated - 2
-    assert client.metric("vllm:request_generation_tokens_sum") == generated
+    assert client.metric("vllm:inter_token_latency_seconds_count") == output - 2
+    assert client.metric("vllm:request_generation_tokens_sum") == output
     assert client.metric("vllm:time_to_first_token_seconds_count") == 2
     assert client.metric("vllm:prefix_cache_queries_total") == prompt
     wait_for(lambda: client.metric("vllm:num_requests_running") == 0)

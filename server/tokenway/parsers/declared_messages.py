@@ -25,7 +25,7 @@ from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.declarations import PLACEHOLDER, ReasoningFormat
 from tokenway.parsers.markup import fill, tags
 from tokenway.parsers.output import Output
-from tokenway.parsers.reasoning import ReasoningParser, Start
+from tokenway.parsers.reasoning import MessageText, ReasoningParser, Start
 from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
 
 Kind = Literal["thought", "answer", "call"]
@@ -66,7 +66,7 @@ class DeclaredMessages(ReasoningParser):
                 thought_started=start.prefill == "reasoning",
                 answer_started=start.prefill == "content",
             )
-        self._spoken: set[Kind] = set()
+        self._spoken: set[Sink] = set()
         self._times_closed = 0
 
     def parse(self) -> Reading[None]:
@@ -114,19 +114,8 @@ class DeclaredMessages(ReasoningParser):
         return any(whole.strip().startswith(text) for whole in (*headers, *self._between))
 
     def _sink(self, kind: Kind) -> Sink:
-        """A line break joins the message to an earlier one of its kind."""
         answer = self.out.content if self.form.call else self.answer
-        sink = self.out.reasoning if kind == "thought" else answer
-        joiner = "\n" * (kind in self._spoken)
-
-        def write(text: str) -> None:
-            nonlocal joiner
-            if text:
-                self._spoken.add(kind)
-                sink(joiner + text)
-                joiner = ""
-
-        return write
+        return MessageText(self.out.reasoning if kind == "thought" else answer, self._spoken)
 
     def _text(self, kind: Kind, start: str = "") -> Reading[None]:
         write = self._sink(kind)

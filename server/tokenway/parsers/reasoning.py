@@ -24,6 +24,24 @@ class Start:
     tool_parser: type[ToolParser] | None = None
 
 
+class MessageText:
+    """A sink for one of a turn's messages. A line break joins it to an earlier one of its kind."""
+
+    def __init__(self, sink: Sink, spoken: set[Sink]) -> None:
+        """`spoken` has the sinks that earlier messages wrote to."""
+        self.sink = sink
+        self.has_begun = False
+        self._spoken = spoken
+
+    def __call__(self, text: str) -> None:
+        if text and not self.has_begun:
+            text = "\n" * (self.sink in self._spoken) + text
+            self.has_begun = True
+            self._spoken.add(self.sink)
+        if text:
+            self.sink(text)
+
+
 class ReasoningParser(Scanner):
     """Reads the whole output, and hands the answer to `self.answer`."""
 
@@ -48,6 +66,8 @@ class ReasoningParser(Scanner):
         return None
 
     def _passage_to(self, sink: Sink, watched: frozenset[str]) -> Passage | None:
+        if isinstance(sink, MessageText) and sink.has_begun:
+            sink = sink.sink
         if not (self._calls and sink == self._calls.feed):
             return super()._passage_to(sink, watched)
         inner = self._calls.passage()

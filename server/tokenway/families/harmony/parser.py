@@ -25,7 +25,7 @@ from tokenway.core.grammar import (
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.output import Output
-from tokenway.parsers.reasoning import ReasoningParser, Start
+from tokenway.parsers.reasoning import MessageText, ReasoningParser, Start
 from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -140,16 +140,7 @@ class HarmonyParser(ReasoningParser):
         calls.finish(cut_off=False)
 
     def _body(self, sink: Sink, text: str = "", *, closed: bool = False) -> Reading[None]:
-        out = self.out
-        needs_joiner = sink in self._spoken
-
-        def write(text: str) -> None:
-            nonlocal needs_joiner
-            if text:
-                self._spoken.add(sink)
-                sink(f"\n{text}" if needs_joiner else text)
-                needs_joiner = False
-
+        out, write = self.out, MessageText(sink, self._spoken)
         write(text)
         if closed:
             return
