@@ -30,7 +30,8 @@ def read(model, ids, fields, *, has_passage):
 
 
 HARMONY = (
-    "<|channel|>analysis<|message|>Two seats.<|end|><|start|>assistant<|channel|>analysis<|message|>"
+    "<|channel|>analysis<|message|>Two seats.<|end|>"
+    "<|start|>assistant<|channel|>analysis<|message|>"
     "To Bern.<|end|><|start|>assistant<|channel|>final<|message|>It is booked."
 )
 
