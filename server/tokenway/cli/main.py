@@ -1,17 +1,19 @@
 """Parses the command line and runs a command."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
 
-from tokenway.cli import inspect
-from tokenway.cli.batch import run_batch
-from tokenway.cli.export import run_export
 from tokenway.cli.flags import add_flags, add_model
 from tokenway.cli.vllm_line import SortedLine, sort_words
 from tokenway.config.export_options import ExportOptions
@@ -22,8 +24,7 @@ from tokenway.config.settings import MODEL_GROUPS, BatchOptions, FormatSettings,
 from tokenway.config.sources import Config, Sources
 from tokenway.core import logs
 from tokenway.core.errors import TokenwayError
-from tokenway.engines.choose import is_in_process
-from tokenway.http.workers import serve
+from tokenway.tokens.export_process import exporting_early
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,14 @@ _SERVE_EPILOG = (
     "`vllm serve` work too, and any after -- go to the engine as they are."
 )
 _RENDERING_GROUPS = (FormatSettings, RequestSettings)
+
+
+def _imported_when_run(name: str) -> Callable[..., Any]:
+    """Each command takes up to a second to import, and needs little of the others'."""
+    return lambda *arguments: resolve_name(name)(*arguments)
+
+
+serve = _imported_when_run("tokenway.http.workers:serve")
 
 
 def sources_of(arguments: argparse.Namespace) -> Sources:
@@ -47,7 +56,7 @@ def load_config(arguments: argparse.Namespace) -> tuple[Sources, Config]:
     config = sources.load()
     if config.keys or not (key := os.environ.get("VLLM_API_KEY")):
         return sources, config
-    if any(map(is_in_process, config.models)):
+    if any(model.is_in_process for model in config.models):
         flags = {**sources.flags, "api_key": [key]}
         note = "clients must send the key in VLLM_API_KEY"
     else:  # Beside replicas, it is likely theirs.
@@ -57,7 +66,7 @@ def load_config(arguments: argparse.Namespace) -> tuple[Sources, Config]:
     return sources, sources.load()
 
 
-def _serve(arguments: argparse.Namespace) -> int:
+def _serve(arguments: argparse.Namespace) -> Any:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is something to reload.
     if arguments.hub_token:
         os.environ["HF_TOKEN"] = arguments.hub_token
@@ -65,7 +74,11 @@ def _serve(arguments: argparse.Namespace) -> int:
     logs.configure(config.server.log_level, config.server.log_format)
     for note in config.notes:
         logger.info(note)
-    return serve(sources, config)
+    gc.set_threshold(100_000)  # What a start allocates stays. The server lowers this again.
+    with ExitStack() as stack:
+        if config.server.workers == 1:  # On another core, while this process imports the server.
+            stack.enter_context(exporting_early(config.models[0].location))
+        return serve(sources, config)
 
 
 def _add_serve(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -101,7 +114,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_flags(command, (BatchOptions, *MODEL_GROUPS, Limits))
     command.add_argument("input", metavar="IN.jsonl", type=Path)
     command.add_argument("output", metavar="OUT.jsonl", type=Path, help="Resumed if it exists.")
-    command.set_defaults(run=run_batch)
+    command.set_defaults(run=_imported_when_run("tokenway.cli.batch:run_batch"))
 
     command = commands.add_parser(
         "export",
@@ -112,13 +125,13 @@ def build_parser() -> argparse.ArgumentParser:
     )
     command.add_argument("output", metavar="OUT", type=Path, help="A file, or - for stdout.")
     add_flags(command, [ExportOptions])
-    command.set_defaults(run=run_export)
+    command.set_defaults(run=_imported_when_run("tokenway.cli.export:run_export"))
 
     command = commands.add_parser("render", help="show a request's prompt", allow_abbrev=False)
     _add_rendering_flags(command)
     command.add_argument("request", metavar="REQUEST.json", help="A chat request, or - for stdin.")
     command.add_argument("--json", action="store_true", help="Print the ids and the text as JSON.")
-    command.set_defaults(run=inspect.render)
+    command.set_defaults(run=_imported_when_run("tokenway.cli.inspect:render"))
 
     command = commands.add_parser(
         "check", help="say what was detected and what looks wrong", allow_abbrev=False
@@ -127,7 +140,7 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--print-format", action="store_true", help="Print only a file for --format-file."
     )
-    command.set_defaults(run=inspect.check)
+    command.set_defaults(run=_imported_when_run("tokenway.cli.inspect:check"))
     return parser
 
 

@@ -17,6 +17,7 @@ from pydantic import (
 
 from tokenway.config.limits import Limits
 from tokenway.config.values import MIB, Count, FromJson, Listed, Name, Options, Secret, Words
+from tokenway.core.location import Location
 from tokenway.core.text_files import read_text
 
 Truncation = Literal["disabled", "auto", "middle"]
@@ -53,6 +54,10 @@ class FormatSettings(Options):
     """Use a model that generates to embed or to rank."""
     token_cache_bytes: Count = 64 * MIB
     """Memory for the ids of prompt text seen before."""
+
+    @property
+    def location(self) -> Location:
+        return Location(*(getattr(self, name) for name in Location._fields))
 
 
 class SamplingDefaults(Options):
@@ -202,6 +207,11 @@ class PipelineSettings(
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def is_in_process(self) -> bool:
+        """Whether the server runs this model's engine itself."""
+        return not self.upstream and self.engine not in ("none", "remote")
 
     def _name_among_engine_args(self) -> list[str]:
         words = [part for word in self.engine_args for part in word.split("=", 1)]

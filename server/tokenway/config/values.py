@@ -19,6 +19,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(
         frozen=True,
+        defer_build=True,
         extra="forbid",
         use_attribute_docstrings=True,
         hide_input_in_errors=True,

@@ -64,10 +64,6 @@ def _choose(settings: PipelineSettings) -> tuple[str, str]:
     return "vllm", "vLLM is installed and has a device"
 
 
-def is_in_process(settings: PipelineSettings) -> bool:
-    return not settings.upstream and settings.engine not in ("none", "remote")
-
-
 def create_engine(settings: PipelineSettings, model: ModelFormat) -> Engine:
     name, reason = _choose(settings)
     if name in _NEEDS and not find_spec(_NEEDS[name][0]):
@@ -91,7 +87,7 @@ def create_engine(settings: PipelineSettings, model: ModelFormat) -> Engine:
             "replicas list are served."
         )
     if (
-        is_in_process(settings)
+        settings.is_in_process
         and not kind.takes_pairs_as_text
         and _needs_pair_template(settings, model)
     ):

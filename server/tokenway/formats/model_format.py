@@ -34,19 +34,6 @@ def prefill_of(conversation: Conversation) -> Literal["reasoning", "content"] | 
     return "reasoning" if in_thought else "content"
 
 
-def file_arguments(
-    settings: FormatSettings,
-) -> tuple[str, str | None, bool, str | None, str | None]:
-    """For `read_model_files`."""
-    return (
-        settings.model,
-        settings.revision,
-        settings.trust_remote_code,
-        settings.tokenizer,
-        settings.tokenizer_revision,
-    )
-
-
 def _context_length(files: ModelFiles, purpose: Purpose) -> int | None:
     positions = files.setting("max_position_embeddings") or files.setting("n_positions")
     if purpose == "generate":
@@ -57,8 +44,11 @@ def _context_length(files: ModelFiles, purpose: Purpose) -> int | None:
 
 
 class ModelFormat:
-    def __init__(self, settings: FormatSettings, files: ModelFiles | None = None) -> None:
-        self.files = files = files or read_model_files(*file_arguments(settings))
+    def __init__(
+        self, settings: FormatSettings, files: ModelFiles | None = None, *, waits: bool = True
+    ) -> None:
+        """Unless it `waits` for the faster library, prompts take longer to encode at first."""
+        self.files = files = files or read_model_files(*settings.location)
         self.purpose = purpose_of(files, settings)
         self.vocabulary = vocabulary = files.vocabulary
         self.guard = files.guard
@@ -82,6 +72,8 @@ class ModelFormat:
         self.switches_thinking = probes.switches_thinking()
         self.always_thinks = probes.always_thinks(self.reasoning.value)
         self.reasons = self.reasoning.value.reasons
+        if waits:
+            self.encoder.plain.wait_until_loaded()
 
     @property
     def has_template(self) -> bool:

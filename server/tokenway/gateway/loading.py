@@ -17,9 +17,9 @@ from tokenway.config.settings import (
 from tokenway.core import metrics
 from tokenway.core.errors import SetupError
 from tokenway.engines.base import Engine
-from tokenway.engines.choose import create_engine, is_in_process
+from tokenway.engines.choose import create_engine
 from tokenway.formats import report
-from tokenway.formats.model_format import ModelFormat, file_arguments
+from tokenway.formats.model_format import ModelFormat
 from tokenway.gateway.catalogue import Catalogue, ServedModel
 from tokenway.pipeline.pipeline import Pipeline
 from tokenway.tokens.files import ModelFiles, read_model_files
@@ -79,7 +79,7 @@ class Loader:
     def take_unused(self, catalogue: Catalogue) -> list[Engine]:
         """The caller closes them, when the requests that may still use them are over."""
         used = {model.pipeline.engine for model in catalogue.models}
-        unused = [e for e in self._pipelines if e not in used and not is_in_process(e.settings)]
+        unused = [e for e in self._pipelines if e not in used and not e.settings.is_in_process]
         for engine in unused:
             del self._pipelines[engine]
         return unused
@@ -96,10 +96,10 @@ class Loader:
         for settings in models:
             named = [p for p in free if p.settings.name == settings.name]
             # Replicas are known to the metrics by their model's name, so there a name is new.
-            renamed = [p for p in free if p.settings.name not in names and is_in_process(settings)]
+            renamed = [p for p in free if p.settings.name not in names and settings.is_in_process]
             part = _engine_part(settings)
             running = next((p for p in named + renamed if _engine_part(p.settings) == part), None)
-            if running is None and is_in_process(settings):
+            if running is None and settings.is_in_process:
                 if not named:
                     logger.warning(
                         "%s needs a restart: its engine is in this process", settings.name
@@ -119,12 +119,12 @@ class Loader:
     def _formats(
         self, models: Sequence[PipelineSettings], is_one_of_many: bool
     ) -> dict[str, ModelFormat]:
-        files = {file_arguments(p.settings): p.model.files for p in self._pipelines.values()}
-        unread = {file_arguments(s): s for s in models if file_arguments(s) not in files}
+        files = {p.settings.location: p.model.files for p in self._pipelines.values()}
+        unread = {s.location: s for s in models if s.location not in files}
 
         def read(settings: PipelineSettings) -> ModelFiles:
             with _naming(settings, is_needed=is_one_of_many):
-                return read_model_files(*file_arguments(settings))
+                return read_model_files(*settings.location)
 
         # Unlike an executor's, these threads do not keep the process from ending.
         with ThreadPool(min(_MOST_READERS, os.cpu_count() or 1)) as threads:
@@ -132,7 +132,7 @@ class Loader:
         formats = {}
         for settings in models:
             with _naming(settings, is_needed=is_one_of_many):
-                model = ModelFormat(settings, files[file_arguments(settings)])
+                model = ModelFormat(settings, files[settings.location], waits=False)
             facts = {"model": settings.name}
             logger.info(
                 "model: %s", settings.model, extra={"fields": facts | report.findings(model)}
@@ -151,7 +151,7 @@ async def _start(engines: Sequence[Engine], serving: Collection[str], is_one_of_
     started = []
     try:
         for engine in engines:
-            if is_in_process(engine.settings):
+            if engine.settings.is_in_process:
                 started.append(engine)
                 with _naming(engine.settings, is_needed=is_one_of_many):
                     await engine.start()

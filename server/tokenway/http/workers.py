@@ -12,7 +12,6 @@ import tempfile
 from tokenway.config.sources import Config, Sources
 from tokenway.core import logs, metrics
 from tokenway.core.errors import SetupError
-from tokenway.engines.choose import is_in_process
 from tokenway.http.server import bind, run
 
 logger = logging.getLogger(__name__)
@@ -21,7 +20,7 @@ logger = logging.getLogger(__name__)
 def serve(sources: Sources, config: Config) -> int:
     """Returns the exit status."""
     settings = config.server
-    if settings.workers > 1 and any(map(is_in_process, config.models)):
+    if settings.workers > 1 and any(model.is_in_process for model in config.models):
         raise SetupError("--workers needs --upstream: each worker would load the model again.")
     with bind(settings) as listener:
         address, port = listener.getsockname()[:2]

@@ -40,7 +40,7 @@ class Encoder:
         self, vocabulary: Vocabulary, cache_bytes: int, *, allow_fastokens: bool = True
     ) -> None:
         self._vocabulary = vocabulary
-        self.plain = PlainEncoder(vocabulary.tokenizer, allow_fastokens=allow_fastokens)
+        self.plain = PlainEncoder(vocabulary, allow_fastokens=allow_fastokens)
         added = vocabulary.added
         self._ids = {token.content: id for id, token in added.items()}
         self._strip_before = {token.content for token in added.values() if token.lstrip}

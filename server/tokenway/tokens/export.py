@@ -1,16 +1,24 @@
-"""A program that prints a model's tokenizer and configuration, for `files.py`.
+"""A program that prints a model's tokenizer and configuration, for `export_process.py`.
 
 `AutoTokenizer` is the authority on a tokenizer, but importing it also imports torch if that is
 installed: 500 MB and seconds that a gateway has no use for. So it runs here, and then exits.
 """
 
+import gc
 import json
 import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+import orjson
+
+from tokenway.tokens.deferred_packages import defer
+
+_PLAIN = "--plain"
 
 
 def export(
@@ -104,7 +112,7 @@ def _convert(config: dict[str, Any], find: Callable[[str], Path | None]) -> tupl
 def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     # With mistral_common in sight, AutoTokenizer picks a class that has no Jinja template.
     sys.modules["mistral_common"] = None  # type: ignore[assignment]
-    from transformers import AutoTokenizer
+    from transformers.models.auto.tokenization_auto import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(
         name, revision=revision, trust_remote_code=trust_remote_code
@@ -115,16 +123,37 @@ def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
+def with_short_merges(source: str) -> bytes:
+    """A tokenizer.json with each merge as one string, which is read in half the time of a pair."""
+    tokenizer = orjson.loads(source)
+    merges = [" ".join(pair) for pair in tokenizer["model"].get("merges", ())]
+    # `tokenizers` splits such a string at its space, and skips the first line of a merges.txt.
+    if not merges or any(merge.count(" ") > 1 or merge.startswith("#version") for merge in merges):
+        return source.encode()
+    tokenizer["model"]["merges"] = merges
+    return orjson.dumps(tokenizer)
+
+
 def main() -> None:
+    gc.disable()
     arguments = json.loads(sys.argv[1])
     result, sys.stdout = sys.stdout.buffer, sys.stderr
+    is_plain = arguments["trust_remote_code"] or _PLAIN in sys.argv[2:]
     if not arguments["trust_remote_code"]:
         sys.modules["torch"] = None  # type: ignore[assignment]
+    if not is_plain:
+        vars(defer("transformers"))["__version__"] = version("transformers")
+        defer("transformers.models")
     try:
         facts, tokenizer = export(**arguments)
     except (OSError, ValueError) as error:
         sys.exit(" ".join(str(error).split()))
-    result.write(f"{json.dumps(facts)}\n{tokenizer}".encode())
+    except Exception:
+        if is_plain:
+            raise
+        # Another release of transformers may rely on what its `__init__.py` does.
+        os.execv(sys.executable, [*sys.orig_argv, _PLAIN])
+    result.write(b"%b\n%b" % (json.dumps(facts).encode(), with_short_merges(tokenizer)))
     result.flush()
     os._exit(0)  # Tearing down transformers takes a noticeable part of the start-up.
 

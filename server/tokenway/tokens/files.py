@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -12,7 +10,8 @@ from typing import Any
 
 from tokenway.core.conversation import Json
 from tokenway.core.errors import SetupError
-from tokenway.tokens import export
+from tokenway.core.location import Location
+from tokenway.tokens.export_process import run_export
 from tokenway.tokens.guard import Guard
 from tokenway.tokens.sharing import shared, vocabulary_of
 from tokenway.tokens.vocabulary import Vocabulary
@@ -68,21 +67,8 @@ def read_model_files(
 ) -> ModelFiles:
     for name in filter(None, (model, tokenizer)):
         _check_is_somewhere(name)
-    arguments = {
-        "model": model,
-        "revision": revision,
-        "trust_remote_code": trust_remote_code,
-        "tokenizer_name": tokenizer or model,
-        "tokenizer_revision": tokenizer_revision
-        or (revision if tokenizer in (None, model) else None),
-    }
-    # -P keeps this package's modules from shadowing others of the same name.
-    command = [sys.executable, "-P", export.__file__, json.dumps(arguments)]
-    result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    if result.returncode:
-        cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise SetupError(f"Cannot load the tokenizer of {tokenizer or model!r}: {cause}")
-    facts, _, source = result.stdout.partition(b"\n")
+    location = Location(model, revision, trust_remote_code, tokenizer, tokenizer_revision)
+    facts, _, source = run_export(location).partition(b"\n")
     return ModelFiles(model, vocabulary_of(source), **json.loads(facts))
 
 

@@ -1,22 +1,21 @@
 """Encodes text in which nothing is a control token."""
 
-import logging
-import os
 import re
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import islice, pairwise
+from threading import Thread
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from tokenway.tokens.fastokens_loading import load_fastokens
+from tokenway.tokens.vocabulary import Vocabulary
 from tokenway.tokens.windows import WINDOW, Located, by_byte_lengths, joined, windows
-
-logger = logging.getLogger(__name__)
 
 _WORTH_THREADS = 2048
 """Characters; a batch goes to a thread pool, which costs more than a short text does."""
@@ -39,40 +38,40 @@ def _without_added_tokens(tokenizer: Any) -> Any:
 
 
 class PlainEncoder:
-    """Uses `fastokens` where it loads and agrees with `tokenizers`."""
+    """Uses `fastokens` where it loads and agrees with `tokenizers`, and `tokenizers` until then."""
 
-    def __init__(self, tokenizer: Any, *, allow_fastokens: bool = True) -> None:
+    def __init__(self, vocabulary: Vocabulary, *, allow_fastokens: bool = True) -> None:
+        tokenizer = vocabulary.tokenizer
         self._first = self._later = _without_added_tokens(tokenizer)
         self._fast: Any = None
+        self._loading: Thread | None = None
         if "Metaspace" in repr(tokenizer.pre_tokenizer):
             # This scheme puts a space before the start of a prompt, not before each piece of it.
             scheme = '"prepend_scheme":"%s"'
             source = self._first.to_str().replace(scheme % "first", scheme % "never")
             self._later = Tokenizer.from_str(source)
         elif allow_fastokens:
-            self._try_fastokens()
+            probe = dict(zip(PROBE, self.encode(PROBE), strict=True))
+            self._loading = load_fastokens(
+                vocabulary.source or tokenizer.to_str(), probe, self._use_fastokens
+            )
+
+    def _use_fastokens(self, tokenizer: Any) -> None:
+        self._fast = tokenizer
+
+    def wait_until_loaded(self) -> None:
+        if self._loading:
+            self._loading.join()
 
     @property
     def library(self) -> str:
+        if self._loading and self._loading.is_alive():
+            return "tokenizers, while fastokens loads"
         return "fastokens" if self._fast else "tokenizers"
 
     @property
     def start_matters(self) -> bool:
         return self._first is not self._later
-
-    def _try_fastokens(self) -> None:
-        expected = self.encode(PROBE)
-        # Its pool has a thread for each core, and each keeps 34 MB for every tokenizer.
-        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
-        try:
-            import fastokens
-
-            self._fast = fastokens.Tokenizer.from_json_str(self._later.to_str())
-        except (ImportError, ValueError) as error:
-            logger.debug("fastokens is not used: %s", error)
-        if self.encode(PROBE) != expected:
-            logger.warning("fastokens disagrees with tokenizers on this model, and is not used")
-            self._fast = None
 
     def encode(self, texts: Sequence[str], *, at_start: bool = False) -> list["array[int]"]:
         """In batches, and a very long text in windows, so that the memory for it is bounded."""

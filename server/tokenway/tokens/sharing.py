@@ -22,7 +22,7 @@ def vocabulary_of(source: bytes) -> Vocabulary:
     digest = hashlib.sha256(source).digest()
     with _lock:
         if (vocabulary := _vocabularies.get(digest)) is None:
-            vocabulary = _vocabularies[digest] = Vocabulary(Tokenizer.from_buffer(source))
+            vocabulary = _vocabularies[digest] = Vocabulary(Tokenizer.from_buffer(source), source)
         return vocabulary
 
 

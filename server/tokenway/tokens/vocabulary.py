@@ -26,10 +26,12 @@ class Vocabulary:
     Decoded text never holds one, so a marker spelled in ordinary tokens cannot pass for the token.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, source: bytes | None = None) -> None:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.tokenizer = tokenizer
+        self.source = source
+        """The tokenizer.json that it was read from, which is slow to write again."""
         self.size: int = tokenizer.get_vocab_size()
         self.added: dict[int, Any] = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in self.added.items() if token.special)

@@ -1,0 +1,60 @@
+"""Runs `export.py`. It imports little, so that a server can start that before anything else."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tokenway.core.errors import SetupError
+from tokenway.core.location import Location
+
+
+_started: dict[Location, subprocess.Popen[bytes]] = {}
+
+
+@contextmanager
+def exporting_early(location: Location) -> Iterator[None]:
+    """Starts the process that the next `run_export` of this location takes its result from."""
+    with _start(location) as process:
+        _started[location] = process
+        try:
+            yield
+        finally:
+            _started.pop(location, None)
+            process.kill()
+
+
+def run_export(location: Location) -> bytes:
+    with _started.pop(location, None) or _start(location) as process:
+        try:
+            output, errors = process.communicate()
+        finally:
+            process.kill()
+    if process.returncode:
+        cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        name = location.tokenizer or location.model
+        raise SetupError(f"Cannot load the tokenizer of {name!r}: {cause}")
+    return output
+
+
+def _start(location: Location) -> subprocess.Popen[bytes]:
+    model, revision, trust_remote_code, tokenizer, tokenizer_revision = location
+    arguments = {
+        "model": model,
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+        "tokenizer_name": tokenizer or model,
+        "tokenizer_revision": tokenizer_revision
+        or (revision if tokenizer in (None, model) else None),
+    }
+    # -P keeps this package's modules from shadowing others of the same name.
+    return subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).with_name("export.py"), json.dumps(arguments)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's idle threads spin at first.
+    )

@@ -1,0 +1,73 @@
+"""Loads a tokenizer into `fastokens` on a thread, since that takes seconds, mostly without the GIL."""
+
+import logging
+import os
+from array import array
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from threading import Event, Lock, Thread
+from typing import Any
+
+import orjson
+
+from tokenway.core import memory
+
+logger = logging.getLogger(__name__)
+
+_one_at_a_time = Lock()
+"""Loading takes several times the memory of the result."""
+_ONLY_PLAIN_TEXT: dict[str, Any] = {
+    "added_tokens": [],
+    **dict.fromkeys(("truncation", "padding", "post_processor", "decoder")),
+}
+
+
+def load_fastokens(
+    source: bytes | str, probe: Mapping[str, "array[int]"], use: Callable[[Any], None]
+) -> Thread:
+    """`use` gets the tokenizer, without its added tokens, if it gives the ids in `probe`.
+
+    Returns when the part that holds the GIL has begun, so that it cannot stall a first request.
+    """
+    has_begun = Event()
+
+    def load() -> None:
+        try:
+            with _one_at_a_time:
+                if (tokenizer := _parse(source, has_begun)) and _agrees(tokenizer, probe):
+                    use(tokenizer)
+                    logger.info("prompts are now encoded by fastokens")
+                memory.give_back()
+        finally:
+            has_begun.set()
+
+    # Not a daemon: a thread that returns from Rust into a finished interpreter aborts the process.
+    thread = Thread(target=load, name="fastokens", daemon=False)
+    thread.start()
+    has_begun.wait()
+    return thread
+
+
+def _parse(source: bytes | str, has_begun: Event) -> Any:
+    # Its pool has a thread for each core, and each keeps 34 MB for every tokenizer.
+    os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+    try:
+        import fastokens
+
+        plain = orjson.dumps(orjson.loads(source) | _ONLY_PLAIN_TEXT).decode()
+        has_begun.set()
+        return fastokens.Tokenizer.from_json_str(plain)
+    except (ImportError, ValueError) as error:
+        logger.debug("fastokens is not used: %s", error)
+        return None
+
+
+def _agrees(tokenizer: Any, probe: Mapping[str, "array[int]"]) -> bool:
+    # It raises on a byte that the vocabulary lacks, and `tokenizers` then takes such a text.
+    with suppress(ValueError):
+        # The first call builds tables, and this one does so without the GIL.
+        tokenizer.encode_batch_flat(list(probe))
+        if any(tokenizer.encode(text).ids != ids.tolist() for text, ids in probe.items()):
+            logger.warning("fastokens disagrees with tokenizers on this model, and is not used")
+            return False
+    return True
