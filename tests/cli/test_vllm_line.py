@@ -218,6 +218,7 @@ def test_vllms_key_variable_guards_a_server_that_would_be_open(monkeypatch):
 def test_the_hub_token_is_in_force_when_the_server_starts(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "earlier")
     monkeypatch.setattr("tokenway.cli.main.serve", lambda *_: os.environ["HF_TOKEN"])
+    monkeypatch.setattr("tokenway.cli.main.export_early", lambda *_: None)
     monkeypatch.setattr("tokenway.cli.main.signal.signal", lambda *_: None)
     monkeypatch.setattr("tokenway.cli.main.logs.configure", lambda *_: None)
     for flags, token in [("--hf-token", "earlier"), ("--hf-token given", "given")]:

@@ -1,13 +1,11 @@
 """Parses the command line and runs a command."""
 
 import argparse
-import gc
 import logging
 import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -24,7 +22,7 @@ from tokenway.config.settings import MODEL_GROUPS, BatchOptions, FormatSettings,
 from tokenway.config.sources import Config, Sources
 from tokenway.core import logs
 from tokenway.core.errors import TokenwayError
-from tokenway.tokens.export_process import exporting_early
+from tokenway.tokens.export_process import export_early
 
 logger = logging.getLogger(__name__)
 
@@ -74,11 +72,9 @@ def _serve(arguments: argparse.Namespace) -> Any:
     logs.configure(config.server.log_level, config.server.log_format)
     for note in config.notes:
         logger.info(note)
-    gc.set_threshold(100_000)  # What a start allocates stays. The server lowers this again.
-    with ExitStack() as stack:
-        if config.server.workers == 1:  # On another core, while this process imports the server.
-            stack.enter_context(exporting_early(config.models[0].location))
-        return serve(sources, config)
+    # Workers read the files themselves.
+    export_early(config.models[0].location if config.server.workers == 1 else None)
+    return serve(sources, config)
 
 
 def _add_serve(command: argparse.ArgumentParser) -> argparse.ArgumentParser:

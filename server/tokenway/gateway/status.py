@@ -73,6 +73,8 @@ def _facts(served: ServedModel) -> Json:
     pipeline, model = served.pipeline, served.pipeline.model
     if model not in _reports:
         _reports[model] = {"detected": report.findings(model), "warnings": report.warnings(model)}
+    if "encoder" in (detected := _reports[model]["detected"]):  # It changes soon after the start.
+        detected["encoder"] = model.encoder.plain.library
     return {
         "id": served.name,
         "aliases": served.names[1:],

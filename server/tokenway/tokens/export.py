@@ -10,13 +10,12 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.metadata import version
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import orjson
-
-from tokenway.tokens.deferred_packages import defer
+from tokenway.tokens.merges import load_without_merges
+from tokenway.tokens.transformers_import import defer_listing
 
 _PLAIN = "--plain"
 
@@ -27,7 +26,10 @@ def export(
     trust_remote_code: bool,
     tokenizer_name: str,
     tokenizer_revision: str | None,
+    *,
+    is_plain: bool = False,
 ) -> tuple[dict[str, Any], str]:
+    """With `is_plain` it takes no shortcut, and gives the same tokenizer."""
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     def find(name: str, model: str, revision: str | None) -> Path | None:
@@ -64,13 +66,22 @@ def export(
     tokenizer_config = read("tokenizer_config.json", (tokenizer_name, tokenizer_revision))
     if converted := _convert(tokenizer_config, find_optional):
         tokenizer, origin = converted
+        source = tokenizer.backend_tokenizer.to_str()
         path = find("chat_template.jinja", tokenizer_name, tokenizer_revision)
         templates = path.read_text("utf-8") if path else tokenizer_config.get("chat_template")
         if isinstance(templates, list):
             templates = {entry["name"]: entry["template"] for entry in templates}
     else:
-        tokenizer, origin = _load(tokenizer_name, tokenizer_revision, trust_remote_code), ""
-        templates = tokenizer.chat_template
+        # With this key, transformers chooses among several files.
+        is_usual = not (is_plain or "fast_tokenizer_files" in tokenizer_config)
+        load = partial(_load, tokenizer_name, tokenizer_revision, trust_remote_code)
+        path = find_optional("tokenizer.json") if is_usual else None
+        if path and (loaded := load_without_merges(path, lambda file: load(tokenizer_file=file))):
+            tokenizer, source = loaded
+        else:
+            tokenizer = load()
+            source = tokenizer.backend_tokenizer.to_str()
+        templates, origin = tokenizer.chat_template, ""
     config = read("config.json") or (read("params.json") if converted else {})
     if "vision_config" in config:
         templates = read("chat_template.json").get("chat_template") or templates
@@ -95,7 +106,7 @@ def export(
         "sentence_modules": [module["type"].rpartition(".")[2] for module in modules],
         "sentence_config": read("sentence_bert_config.json") if modules else {},
     }
-    return facts, tokenizer.backend_tokenizer.to_str()
+    return facts, source
 
 
 def _convert(config: dict[str, Any], find: Callable[[str], Path | None]) -> tuple[Any, str] | None:
@@ -109,29 +120,18 @@ def _convert(config: dict[str, Any], find: Callable[[str], Path | None]) -> tupl
     return converters.from_tekken(path) if (path := find("tekken.json")) else None
 
 
-def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+def _load(name: str, revision: str | None, trust_remote_code: bool, **files: str) -> Any:
     # With mistral_common in sight, AutoTokenizer picks a class that has no Jinja template.
     sys.modules["mistral_common"] = None  # type: ignore[assignment]
     from transformers.models.auto.tokenization_auto import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(
-        name, revision=revision, trust_remote_code=trust_remote_code
+        name, revision=revision, trust_remote_code=trust_remote_code, **files
     )
     del sys.modules["mistral_common"]
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ValueError("it has no tokenizer.json, tekken.json or tiktoken.model")
     return tokenizer
-
-
-def with_short_merges(source: str) -> bytes:
-    """A tokenizer.json with each merge as one string, which is read in half the time of a pair."""
-    tokenizer = orjson.loads(source)
-    merges = [" ".join(pair) for pair in tokenizer["model"].get("merges", ())]
-    # `tokenizers` splits such a string at its space, and skips the first line of a merges.txt.
-    if not merges or any(merge.count(" ") > 1 or merge.startswith("#version") for merge in merges):
-        return source.encode()
-    tokenizer["model"]["merges"] = merges
-    return orjson.dumps(tokenizer)
 
 
 def main() -> None:
@@ -142,18 +142,17 @@ def main() -> None:
     if not arguments["trust_remote_code"]:
         sys.modules["torch"] = None  # type: ignore[assignment]
     if not is_plain:
-        vars(defer("transformers"))["__version__"] = version("transformers")
-        defer("transformers.models")
+        defer_listing()
     try:
-        facts, tokenizer = export(**arguments)
+        facts, tokenizer = export(**arguments, is_plain=is_plain)
     except (OSError, ValueError) as error:
         sys.exit(" ".join(str(error).split()))
     except Exception:
         if is_plain:
             raise
-        # Another release of transformers may rely on what its `__init__.py` does.
+        # The shortcuts may not suit another release of transformers.
         os.execv(sys.executable, [*sys.orig_argv, _PLAIN])
-    result.write(b"%b\n%b" % (json.dumps(facts).encode(), with_short_merges(tokenizer)))
+    result.write(f"{json.dumps(facts)}\n{tokenizer}".encode())
     result.flush()
     os._exit(0)  # Tearing down transformers takes a noticeable part of the start-up.
 

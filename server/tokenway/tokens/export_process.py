@@ -1,30 +1,28 @@
 """Runs `export.py`. It imports little, so that a server can start that before anything else."""
 
+import atexit
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from tokenway.core.errors import SetupError
 from tokenway.core.location import Location
 
-
 _started: dict[Location, subprocess.Popen[bytes]] = {}
 
 
-@contextmanager
-def exporting_early(location: Location) -> Iterator[None]:
-    """Starts the process that the next `run_export` of this location takes its result from."""
-    with _start(location) as process:
-        _started[location] = process
-        try:
-            yield
-        finally:
-            _started.pop(location, None)
+def export_early(location: Location | None) -> None:
+    """Starts the process for the next `run_export` of this location, and ends any for another."""
+    for other in _started.keys() - {location}:
+        with _started.pop(other) as process:
             process.kill()
+    if location and location not in _started:
+        _started[location] = _start(location)
+
+
+atexit.register(export_early, None)
 
 
 def run_export(location: Location) -> bytes:

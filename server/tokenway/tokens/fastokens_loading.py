@@ -1,4 +1,4 @@
-"""Loads a tokenizer into `fastokens` on a thread, since that takes seconds, mostly without the GIL."""
+"""Loads a tokenizer into `fastokens` on a thread: it takes seconds, mostly without the GIL."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ _ONLY_PLAIN_TEXT: dict[str, Any] = {
 
 
 def load_fastokens(
-    source: bytes | str, probe: Mapping[str, "array[int]"], use: Callable[[Any], None]
+    source: bytes, probe: Mapping[str, "array[int]"], use: Callable[[Any], None]
 ) -> Thread:
     """`use` gets the tokenizer, without its added tokens, if it gives the ids in `probe`.
 
@@ -48,13 +48,16 @@ def load_fastokens(
     return thread
 
 
-def _parse(source: bytes | str, has_begun: Event) -> Any:
+def _parse(source: bytes, has_begun: Event) -> Any:
     # Its pool has a thread for each core, and each keeps 34 MB for every tokenizer.
     os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
     try:
         import fastokens
 
-        plain = orjson.dumps(orjson.loads(source) | _ONLY_PLAIN_TEXT).decode()
+        # `tokenizers` writes the model last, and that part is too large to parse once more.
+        head, key, model = source.partition(b',"model":{')
+        head = orjson.dumps(orjson.loads(head + b"}") | _ONLY_PLAIN_TEXT)
+        plain = (head[:-1] + key + model).decode()
         has_begun.set()
         return fastokens.Tokenizer.from_json_str(plain)
     except (ImportError, ValueError) as error:
@@ -63,11 +66,11 @@ def _parse(source: bytes | str, has_begun: Event) -> Any:
 
 
 def _agrees(tokenizer: Any, probe: Mapping[str, "array[int]"]) -> bool:
-    # It raises on a byte that the vocabulary lacks, and `tokenizers` then takes such a text.
-    with suppress(ValueError):
-        # The first call builds tables, and this one does so without the GIL.
-        tokenizer.encode_batch_flat(list(probe))
-        if any(tokenizer.encode(text).ids != ids.tolist() for text, ids in probe.items()):
-            logger.warning("fastokens disagrees with tokenizers on this model, and is not used")
-            return False
+    for text, ids in probe.items():
+        # It raises on a byte that the vocabulary lacks, and `tokenizers` then takes such a text.
+        with suppress(ValueError):
+            tokenizer.encode_batch_flat([text])  # It builds tables at first, here without the GIL.
+            if tokenizer.encode(text).ids != ids.tolist():
+                logger.warning("fastokens disagrees with tokenizers on this model, and is not used")
+                return False
     return True

@@ -53,7 +53,7 @@ class PlainEncoder:
         elif allow_fastokens:
             probe = dict(zip(PROBE, self.encode(PROBE), strict=True))
             self._loading = load_fastokens(
-                vocabulary.source or tokenizer.to_str(), probe, self._use_fastokens
+                vocabulary.source or tokenizer.to_str().encode(), probe, self._use_fastokens
             )
 
     def _use_fastokens(self, tokenizer: Any) -> None:

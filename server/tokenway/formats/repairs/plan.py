@@ -87,14 +87,19 @@ class Repairs:
         return [r for r in self._all if r.subject in rewrites or r.subject not in _REWRITES]
 
     def _make_plan(self, tried: list[Sample]) -> list[Repair]:
-        texts: dict[str, str] = {}
+        # Plans share most of their steps. `steps` keeps each conversation, and so its id, in use.
+        steps: dict[tuple[int, int], Conversation] = {}
+        texts: dict[int, str] = {}
 
         def loses(plan: Sequence[Repair], case: Sample) -> bool:
-            conversation = _apply(plan, case.conversation)[0]
-            key = repr((conversation.messages, conversation.tools))
-            if key not in texts:
-                texts[key] = self._render(conversation)
-            return not (texts[key] and all(word in texts[key] for word in case.words))
+            conversation = case.conversation
+            for repair in plan:
+                if (step := (id(repair), id(conversation))) not in steps:
+                    steps[step] = repair.apply(conversation)
+                conversation = steps[step]
+            if (text := texts.get(id(conversation))) is None:
+                text = texts[id(conversation)] = self._render(conversation)
+            return not (text and all(word in text for word in case.words))
 
         def losses(plan: Sequence[Repair]) -> int:
             return sum(loses(plan, case) for case in tried)
