@@ -67,7 +67,7 @@ def test_check_warns_of_what_a_template_drops(tmp_path):
     [
         (["--reasoning-parser", "nope"], "There is no reasoning parser 'nope'. Choose from:"),
         (["--chat-template", "missing.jinja"], "Cannot read the template"),
-        (["--workers", "2"], "--workers needs --upstream"),
+        (["--workers", "2", "--engine", "transformers"], "--workers needs vLLM or --upstream"),
         (["--upstream", "nowhere"], "--upstream:"),
         (["--upstream", "http://127.0.0.1:9", "-tp", "2"], "-tp is for an engine in this process"),
     ],

@@ -35,7 +35,7 @@ class ProcessSettings(Options):
     port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on."""
     workers: Count = 1
-    """Processes that share the port. More than one needs --upstream or --engine none."""
+    """Processes that share the port, and any vLLM engine that the server starts."""
     store_password: Secret | None = None
     """Valkey's password, for a --store that has none. It needs no escaping."""
     store: Secret | None = None

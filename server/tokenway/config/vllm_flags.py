@@ -14,6 +14,7 @@ from tokenway.core.errors import SetupError
 FIT_TO_MEMORY = ("auto", "-1")
 """As a `max_model_len`, these leave the choice to vLLM."""
 RENAMED = {
+    "api-server-count": "workers",
     "allowed-origins": "cors_origin",
     "allowed-media-domains": "allowed_image_host",
     "shutdown-timeout": "drain_timeout",
@@ -31,7 +32,6 @@ UNNEEDED = _each(
         "enable-tokenizer-info-endpoint": "that is always on",
         "chat-template-content-format": "the template shows what it takes",
         "sse-keep-alive-interval": "streams get heartbeats (--heartbeat-interval)",
-        "api-server-count": "one process serves an engine, and --workers is for replicas",
         "uvicorn-log-level disable-uvicorn-access-log disable-access-log-for-endpoints "
         "log-error-stack": "--log-level decides what is logged",
         "max-log-len enable-log-outputs enable-log-deltas": "prompts and replies are not logged",

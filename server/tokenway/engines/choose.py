@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS, flag_of
 from tokenway.config.settings import PipelineSettings
@@ -13,7 +14,12 @@ from tokenway.config.vllm_flags import FIT_TO_MEMORY, IMPOSSIBLE, RENAMED, find_
 from tokenway.core.errors import SetupError
 from tokenway.core.registry import Registry
 from tokenway.engines.base import Engine
+from tokenway.engines.vllm.link import EngineLink
 from tokenway.formats.model_format import ModelFormat
+from tokenway.tokens.files import read_model_files
+
+if TYPE_CHECKING:
+    from tokenway.engines.vllm.shared import SharedEngine
 
 logger = logging.getLogger(__name__)
 
@@ -64,13 +70,37 @@ def _choose(settings: PipelineSettings) -> tuple[str, str]:
     return "vllm", "vLLM is installed and has a device"
 
 
-def create_engine(settings: PipelineSettings, model: ModelFormat) -> Engine:
-    name, reason = _choose(settings)
+def _check_is_installed(name: str) -> None:
     if name in _NEEDS and not find_spec(_NEEDS[name][0]):
         raise SetupError(
             f"The {name} engine needs tokenway's `{_NEEDS[name][1]}` extra. "
             "Install it, or give --upstream URL."
         )
+
+
+def create_shared_engine(settings: PipelineSettings, workers: int) -> "SharedEngine":
+    """For the supervisor of several workers, each of which gives a link to `create_engine`."""
+    name, reason = _choose(settings)
+    if name != "vllm":
+        raise SetupError(
+            f"--workers needs vLLM or --upstream: with the {name} engine, each worker would load "
+            f"the model again. That is the engine because {reason}."
+        )
+    _check_is_installed(name)
+    read_model_files(*settings.location)  # For our own errors, which name the cause.
+    try:
+        from tokenway.engines.vllm.shared import SharedEngine
+    except ImportError as error:
+        raise SetupError(f"--workers does not work with this release of vLLM: {error}") from None
+    logger.info("engine: %s for %d workers, because %s", name, workers, reason)
+    return SharedEngine(settings, workers)
+
+
+def create_engine(
+    settings: PipelineSettings, model: ModelFormat, link: EngineLink | None = None
+) -> Engine:
+    name, reason = ("vllm", "the supervisor has started it") if link else _choose(settings)
+    _check_is_installed(name)
     if settings.engine_args and name == "remote":
         raise SetupError(
             f"{settings.engine_args[0]} is for an engine in this process. With --upstream, give it "
@@ -96,6 +126,10 @@ def create_engine(settings: PipelineSettings, model: ModelFormat) -> Engine:
             "server writes. Run `vllm serve` with it, and give its address to --upstream."
         )
     logger.info("engine: %s, because %s", name, reason)
+    if link:
+        from tokenway.engines.vllm.engine import VllmEngine
+
+        return VllmEngine(settings, model, link)
     return kind(settings, model)
 
 

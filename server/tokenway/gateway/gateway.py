@@ -1,7 +1,7 @@
 """What a server or a batch has in force: its models, its keys and its ledger."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from tokenway.config.sources import Config
 from tokenway.core.conversation import Json
 from tokenway.core.errors import StoreFailed
 from tokenway.engines.base import Engine
+from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.callers import Caller, Callers, matches
 from tokenway.gateway.catalogue import Catalogue
 from tokenway.gateway.keeping import Compute
@@ -95,9 +96,11 @@ def _callers(config: Config, catalogue: Catalogue) -> Callers:
 
 
 @asynccontextmanager
-async def open_gateway(config: Config) -> AsyncIterator[Gateway]:
+async def open_gateway(
+    config: Config, links: Mapping[str, EngineLink] | None = None
+) -> AsyncIterator[Gateway]:
     url = config.server.store.get_secret_value() if config.server.store else None
-    ledger, loader = Ledger(create_store(url, config.server.workers)), Loader()
+    ledger, loader = Ledger(create_store(url, config.server.workers)), Loader(links)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(loader.close)
         stack.push_async_callback(ledger.close)

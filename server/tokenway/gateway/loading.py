@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.pool import ThreadPool
 from typing import Any
@@ -18,6 +18,7 @@ from tokenway.core import metrics
 from tokenway.core.errors import SetupError
 from tokenway.engines.base import Engine
 from tokenway.engines.choose import create_engine
+from tokenway.engines.vllm.link import EngineLink
 from tokenway.formats import report
 from tokenway.formats.model_format import ModelFormat
 from tokenway.gateway.catalogue import Catalogue, ServedModel
@@ -35,7 +36,7 @@ def _engine_part(settings: PipelineSettings) -> dict[str, Any]:
 
 
 @contextmanager
-def _naming(settings: PipelineSettings, *, is_needed: bool) -> Iterator[None]:
+def naming(settings: PipelineSettings, *, is_needed: bool) -> Iterator[None]:
     try:
         yield
     except SetupError as error:
@@ -45,7 +46,8 @@ def _naming(settings: PipelineSettings, *, is_needed: bool) -> Iterator[None]:
 class Loader:
     """An engine in this process is started once, and stays until the process ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, links: Mapping[str, EngineLink] | None = None) -> None:
+        self._links = links or {}
         self._pipelines: dict[Engine, Pipeline] = {}
         """The latest one of each running engine."""
 
@@ -61,12 +63,12 @@ class Loader:
             formats = self._formats(new, is_one_of_many)
         served, engines = [], []
         for settings, running in plan:
-            with _naming(settings, is_needed=is_one_of_many):
+            with naming(settings, is_needed=is_one_of_many):
                 if running:
                     pipeline = Pipeline(settings, running.model, running.engine)
                 else:
-                    model = formats[settings.name]
-                    engines.append(engine := create_engine(settings, model))
+                    model, link = formats[settings.name], self._links.get(settings.name)
+                    engines.append(engine := create_engine(settings, model, link))
                     pipeline = Pipeline(settings, model, engine)
                 served.append(ServedModel.of(pipeline))
         serving = {p.settings.name for p in self._pipelines.values() if not p.engine.problem()}
@@ -123,7 +125,7 @@ class Loader:
         unread = {s.location: s for s in models if s.location not in files}
 
         def read(settings: PipelineSettings) -> ModelFiles:
-            with _naming(settings, is_needed=is_one_of_many):
+            with naming(settings, is_needed=is_one_of_many):
                 return read_model_files(*settings.location)
 
         # Unlike an executor's, these threads do not keep the process from ending.
@@ -131,7 +133,7 @@ class Loader:
             files |= zip(unread, threads.imap(read, unread.values()), strict=True)
         formats = {}
         for settings in models:
-            with _naming(settings, is_needed=is_one_of_many):
+            with naming(settings, is_needed=is_one_of_many):
                 model = ModelFormat(settings, files[settings.location], waits=False)
             facts = {"model": settings.name}
             logger.info(
@@ -153,7 +155,7 @@ async def _start(engines: Sequence[Engine], serving: Collection[str], is_one_of_
         for engine in engines:
             if engine.settings.is_in_process:
                 started.append(engine)
-                with _naming(engine.settings, is_needed=is_one_of_many):
+                with naming(engine.settings, is_needed=is_one_of_many):
                     await engine.start()
         remote = [engine for engine in engines if engine not in started]
         started += remote

@@ -8,7 +8,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -19,6 +19,7 @@ from tokenway.config.server_settings import ServerSettings
 from tokenway.config.sources import Config, Sources
 from tokenway.core import memory
 from tokenway.core.errors import SetupError, Unavailable
+from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.availability import watch_models
 from tokenway.gateway.gateway import Gateway, open_gateway
 from tokenway.http.app import create_app
@@ -109,21 +110,14 @@ def _settle() -> None:
 
 
 async def _serve(
-    sources: Sources, config: Config, listener: socket.socket, parent: int | None
+    sources: Sources, config: Config, listener: socket.socket, links: Mapping[str, EngineLink]
 ) -> None:
     loop, hangup = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGHUP, hangup.set)
-    async with open_gateway(config) as gateway:
+    async with open_gateway(config, links) as gateway:
         server = Server(config.server, gateway)
         loop.add_signal_handler(signal.SIGTERM, server.stop)
         loop.add_signal_handler(signal.SIGINT, server.interrupt)
-        if parent is not None:
-
-            def orphaned() -> None:
-                loop.remove_reader(parent)
-                server.stop()
-
-            loop.add_reader(parent, orphaned)
         _settle()
         host, port = listener.getsockname()[:2]
         names = ", ".join(model.name for model in gateway.catalogue.models)
@@ -138,9 +132,12 @@ async def _serve(
 
 
 def run(
-    sources: Sources, config: Config, listener: socket.socket, parent: int | None = None
+    sources: Sources,
+    config: Config,
+    listener: socket.socket,
+    links: Mapping[str, EngineLink] | None = None,
 ) -> None:
-    """`parent` is a descriptor that becomes readable when a supervising process is gone."""
+    """`links` lead to the engines that a supervisor has started, by the name of their model."""
     # A stream takes two descriptors, and the usual soft limit is 1,024.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
@@ -149,4 +146,4 @@ def run(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     # An engine that is told to fork must not keep the port after we are gone.
     os.register_at_fork(after_in_child=listener.close)
-    uvloop.run(_serve(sources, config, listener, parent))
+    uvloop.run(_serve(sources, config, listener, links or {}))

@@ -1,4 +1,4 @@
-"""Starts the server, as one process or as several that share a port."""
+"""Starts the server, as one process or as several that share a port and their engines."""
 
 import ipaddress
 import logging
@@ -8,10 +8,17 @@ import os
 import signal
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from multiprocessing.process import BaseProcess
+from threading import Thread
 
 from tokenway.config.sources import Config, Sources
 from tokenway.core import logs, metrics
-from tokenway.core.errors import SetupError
+from tokenway.core.errors import TokenwayError
+from tokenway.engines.choose import create_shared_engine
+from tokenway.engines.vllm.link import EngineLink
+from tokenway.gateway.loading import naming
 from tokenway.http.server import bind, run
 
 logger = logging.getLogger(__name__)
@@ -20,8 +27,6 @@ logger = logging.getLogger(__name__)
 def serve(sources: Sources, config: Config) -> int:
     """Returns the exit status."""
     settings = config.server
-    if settings.workers > 1 and any(model.is_in_process for model in config.models):
-        raise SetupError("--workers needs --upstream: each worker would load the model again.")
     with bind(settings) as listener:
         address, port = listener.getsockname()[:2]
         if not config.keys and not ipaddress.ip_address(address).is_loopback:
@@ -32,41 +37,76 @@ def serve(sources: Sources, config: Config) -> int:
     return _supervise(sources, config, port)
 
 
-def _work(sources: Sources, config: Config, port: int) -> None:
+def _work(sources: Sources, config: Config, port: int, links: Mapping[str, EngineLink]) -> None:
     logs.configure(config.server.log_level, config.server.log_format)
-    parent = multiprocessing.parent_process()
+    Thread(target=_stop_when_orphaned, daemon=True).start()
     try:
         # With a socket each, the kernel spreads connections evenly; on a shared one it does not.
         listener = bind(config.server.model_copy(update={"port": port}), shared=True)
-        run(sources, config, listener, parent.sentinel if parent else None)
-    except SetupError as error:
+        run(sources, config, listener, links)
+    except TokenwayError as error:
         sys.exit(f"tokenway: {error.message}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _stop_when_orphaned() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _supervise(sources: Sources, config: Config, port: int) -> int:
     """When one worker ends, all drain: restarting is the job of whatever started us."""
-    context, count = multiprocessing.get_context("spawn"), config.server.workers
-    workers = [context.Process(target=_work, args=(sources, config, port)) for _ in range(count)]
-
-    def stop(*_: object) -> None:
-        for worker in workers:
-            if worker.pid:
-                worker.terminate()
+    workers: list[BaseProcess] = []
 
     def pass_on(number: int, frame: object) -> None:
         for worker in workers:
             if worker.pid and worker.is_alive():
-                os.kill(worker.pid, number)
+                os.kill(worker.pid, signal.SIGHUP if number == signal.SIGHUP else signal.SIGTERM)
 
-    with tempfile.TemporaryDirectory(prefix="tokenway-metrics-") as directory:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with ExitStack() as stack:
+        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenway-metrics-"))
         os.environ[metrics.SHARED_DIRECTORY] = directory
-        signal.signal(signal.SIGTERM, stop)
-        signal.signal(signal.SIGINT, stop)
-        for worker in workers:
-            worker.start()
-        signal.signal(signal.SIGHUP, pass_on)  # Only now, so that the workers inherit ignoring it.
+        engines = stack.enter_context(ExitStack())
+        stack.callback(_end, workers)  # Before the engines, which the workers need to drain.
+        _start(sources, config, port, workers, engines)
+        # SIGHUP only now, so that the workers and the engines inherit ignoring it.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, pass_on)
         multiprocessing.connection.wait([worker.sentinel for worker in workers])
-        stop()
-        for worker in workers:
-            worker.join()
     return int(any(worker.exitcode not in (0, -signal.SIGTERM) for worker in workers))
+
+
+def _start(
+    sources: Sources, config: Config, port: int, workers: list[BaseProcess], stack: ExitStack
+) -> None:
+    """Adds the started workers to `workers`, and the engines' ends to `stack`."""
+    count, is_one_of_many = config.server.workers, len(config.models) > 1
+    engines = {}
+    for settings in (model for model in config.models if model.is_in_process):
+        with naming(settings, is_needed=is_one_of_many):
+            engines[settings.name] = stack.enter_context(
+                closing(create_shared_engine(settings, count))
+            )
+    links, loading = {}, None
+    for name, engine in engines.items():
+        if loading:  # In turn, since each measures the memory that is free.
+            loading.wait_until_ready(())
+        links[name], loading = engine.launch(), engine
+    for index in range(count):  # While the last engine loads.
+        own = {name: each[index] for name, each in links.items()}
+        context = multiprocessing.get_context("spawn")
+        worker = context.Process(target=_work, args=(sources, config, port, own))
+        worker.start()
+        workers.append(worker)
+    if loading:
+        loading.wait_until_ready(workers)
+
+
+def _end(workers: Sequence[BaseProcess]) -> None:
+    for worker in workers:
+        worker.terminate()
+    for worker in workers:
+        worker.join()

@@ -12,12 +12,15 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.errors import SetupError
+from tokenway.engines.vllm.link import EngineLink
 
 logger = logging.getLogger(__name__)
 
 # These would change the prompt or the defaults behind the gateway's back, or do nothing.
 _OURS = ("model", "tokenizer", "revision", "generation_config", "override_generation_config")
 _PASSED_ON = ("tokenizer_revision", "runner", "convert")
+_USAGE = UsageContext.OPENAI_API_SERVER
+"""The default batch sizes depend on this: without it an H100 runs an eighth of the sequences."""
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
@@ -60,17 +63,26 @@ def _keep_xgrammar(config: Any) -> None:
         config.backend, config.disable_additional_properties = "auto", False
 
 
-def start_engine(arguments: Namespace) -> Any:
-    """Returns an `AsyncLLM`, once its engine process is up."""
+def engine_config(arguments: Namespace, workers: int = 1, index: int = 0) -> tuple[Any, Any]:
+    """The `AsyncEngineArgs` and the `VllmConfig` of one worker, or with -1, of their supervisor."""
     # A forked engine would inherit our sockets, and whatever has touched CUDA.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    # The default batch sizes depend on this: without it an H100 runs an eighth of the sequences.
-    usage = UsageContext.OPENAI_API_SERVER
     engine_args = AsyncEngineArgs.from_cli_args(arguments)
+    engine_args._api_process_count, engine_args._api_process_rank = workers, index
+    return engine_args, engine_args.create_engine_config(usage_context=_USAGE)
+
+
+def start_engine(arguments: Namespace, link: EngineLink | None = None) -> Any:
+    """Returns an `AsyncLLM`, once its engine process is up. With a link, it starts none."""
+    count, index = (link.count, link.index) if link else (1, 0)
+    engine_args, config = engine_config(arguments, count, index)
     return AsyncLLM.from_vllm_config(
-        engine_args.create_engine_config(usage_context=usage),
-        usage_context=usage,
+        config,
+        usage_context=_USAGE,
         enable_log_requests=engine_args.enable_log_requests,
         aggregate_engine_logging=engine_args.aggregate_engine_logging,
         disable_log_stats=engine_args.disable_log_stats,
+        client_addresses=link.addresses if link else None,
+        client_count=count,
+        client_index=index,
     )

@@ -2,20 +2,24 @@
 
 import asyncio
 import logging
+from argparse import Namespace
 from collections.abc import AsyncGenerator, Sequence
 from importlib.metadata import version
 from typing import Any
 
 from vllm import envs
 
+from tokenway.config.settings import PipelineSettings
 from tokenway.core import metrics
 from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, Step, Vector
 from tokenway.engines.vllm import config as vllm_config
 from tokenway.engines.vllm import pooling
 from tokenway.engines.vllm.adapters import load_adapters
+from tokenway.engines.vllm.link import EngineLink
 from tokenway.engines.vllm.public import DEAD, PublicClient
 from tokenway.engines.vllm.signals import EngineLock
 from tokenway.engines.vllm_params import check_for_vllm
+from tokenway.formats.model_format import ModelFormat
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +31,13 @@ class VllmEngine(Engine):
     _llm: Any = None
     _lock: EngineLock | None = None
     _throughput: asyncio.Task[None] | None = None
+
+    def __init__(
+        self, settings: PipelineSettings, model: ModelFormat, link: EngineLink | None = None
+    ) -> None:
+        """With a link, the engine's processes are those that a supervisor has started."""
+        super().__init__(settings, model)
+        self._link = link
 
     async def start(self) -> None:
         is_tested = version("vllm").partition("+")[0] == TESTED_RELEASE
@@ -44,9 +55,9 @@ class VllmEngine(Engine):
                 version("vllm"),
                 TESTED_RELEASE,
             )
-        self._lock = EngineLock()
-        self._llm = llm = vllm_config.start_engine(arguments)
-        self._lock.hold()
+        self._llm = llm = (
+            self._connect(arguments, self._link) if self._link else self._launch(arguments)
+        )
         metrics.retain("vllm:")
         self.context_length = llm.model_config.max_model_len
         self.takes_images = llm.model_config.is_multimodal_model
@@ -56,6 +67,20 @@ class VllmEngine(Engine):
         self._client.adapters = await load_adapters(llm, self.settings.lora_modules)
         await llm.reset_mm_cache()  # Profiling leaves dummy images in it.
         self._throughput = asyncio.create_task(self._log_throughput())
+
+    def _launch(self, arguments: Namespace) -> Any:
+        self._lock = EngineLock()
+        llm = vllm_config.start_engine(arguments)
+        self._lock.hold()
+        return llm
+
+    def _connect(self, arguments: Namespace, link: EngineLink) -> Any:
+        from tokenway.engines.vllm.shared_gauges import date_gauges_by_step
+
+        llm = vllm_config.start_engine(arguments, link)
+        link.watch(llm)
+        date_gauges_by_step(llm)
+        return llm
 
     async def _log_throughput(self) -> None:
         while True:

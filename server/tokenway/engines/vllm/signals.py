@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,25 @@ class EngineLock:
 
     def release(self) -> None:
         self._file.close()
+
+    def share(self) -> "LockShare":
+        return LockShare(self._file.fileno())
+
+
+class LockShare:
+    """A worker that is started with it keeps the lock held, even if its supervisor is killed."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive_share, (DupFd(self._descriptor),)
+
+
+def _receive_share(duplicate: Any) -> LockShare:
+    os.environ.pop(_VARIABLE, None)  # A worker loads vLLM's plugins too, but must hear signals.
+    os.set_inheritable(descriptor := duplicate.detach(), False)
+    return LockShare(descriptor)
 
 
 def install() -> None:
