@@ -39,7 +39,7 @@ def frontend(name: str, model: str, script: Script) -> Iterator[tuple[Process, i
             vllm_server(model, script, *ENGINE, rust=True) as replica,
             serve(model, "--upstream", replica.wait().client.url) as gateway,
         ):
-            yield gateway.wait(), gateway.popen.pid
+            yield load.wait_until_settled(gateway), gateway.popen.pid
     else:
         flags = [*ENGINE, *PARSERS, "--enable-auto-tool-choice"]
         environment = {"VLLM_USE_FASTOKENS": "1"} if name == FASTOKENS else {}
@@ -86,7 +86,7 @@ def main() -> None:
     report.draw(costs, arguments.output / "costs.png")
     print(report.costs_table(costs), report.growth_table(costs), sep="\n\n", flush=True)
     print()
-    print(report.table(["remote gateway", "measured"], load.measure(arguments.model, ENGINE)))
+    print(report.table(["under load", "measured"], load.measure(arguments.model, ENGINE)))
     print(f"\n{psutil.cpu_count()} cores. The chart and all figures are in {arguments.output}.")
 
 

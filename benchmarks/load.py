@@ -1,4 +1,4 @@
-"""How the remote gateway holds up: large prompts, many streams, many requests, more workers."""
+"""How the gateway holds up: large prompts, many streams, many requests, more workers."""
 
 import asyncio
 import json
@@ -11,10 +11,10 @@ import aiohttp
 import psutil
 
 from benchmarks.frontend_cost import agent_history, prose, source
-from benchmarks.process_stats import peak_rss
+from benchmarks.process_stats import cpu_seconds, peak_rss
 from tests.support.gateway import Process, serve, wait_for
 from tests.support.requests import THINK, user
-from tests.support.vllm import Script, vllm_server
+from tests.support.vllm import Script, gateway_with_vllm, vllm_server
 
 CHAT = "/v1/chat/completions"
 Rows = list[tuple[str, str]]
@@ -108,6 +108,39 @@ async def cores_used(http: aiohttp.ClientSession, gateway: Process, workers: int
     return [(f"`--workers {workers}`, rendering long prompts", figures)]
 
 
+async def one_engine(http: aiohttp.ClientSession, gateway: Process) -> Rows:
+    """The busiest worker is what caps a host that has cores to spare for the engine."""
+    workers = gateway.workers()
+
+    async def client(streams: int) -> None:
+        for _ in range(streams):
+            if not await stream(http, 64):
+                raise RuntimeError("a stream failed")
+
+    await asyncio.gather(*(client(1) for _ in range(128)))
+    before = list(map(cpu_seconds, workers))
+    await asyncio.gather(*(client(8) for _ in range(128)))
+    used = [cpu_seconds(worker) - then for worker, then in zip(workers, before, strict=True)]
+    per_token = 1e6 / (128 * 8 * 64)
+    memory = (
+        sum(member.memory_full_info().pss for member in gateway.family() if member.is_running())
+        >> 20
+    )
+    figures = (
+        f"{max(used) * per_token:.0f} µs a token in the busiest worker, "
+        f"{sum(used) * per_token:.0f} µs in all; {memory} MB with the engine"
+    )
+    return [(f"`--workers {len(workers)}`, vLLM in process, 128 streams", figures)]
+
+
+def wait_until_settled(gateway: Process, workers: int = 1) -> Process:
+    """Each worker serves, and has loaded `fastokens`, whose work is no request's."""
+    gateway.wait()
+    wait_for(lambda: len(gateway.workers()) == workers, 120)
+    wait_for(lambda: all(member.cpu_percent(0.2) < 10 for member in gateway.workers()), 60)
+    return gateway
+
+
 def measure(model: str, engine_flags: list[str]) -> Rows:
     script = Script(logged=False)
     with vllm_server(model, script, *engine_flags, rust=True) as replica:
@@ -116,6 +149,7 @@ def measure(model: str, engine_flags: list[str]) -> Rows:
         with serve(model, *upstream) as gateway:
             process = psutil.Process(gateway.wait().popen.pid)
             rows = [("ready after", f"{time.perf_counter() - start:.1f} s")]
+            wait_until_settled(gateway)
             script.play()
             rows += run(gateway, lambda http: many_requests(http, process))
             script.play(steps_per_second=10)
@@ -125,6 +159,15 @@ def measure(model: str, engine_flags: list[str]) -> Rows:
             rows.append(("highest RSS in all of this", f"{peak_rss(process) >> 20} MB"))
         for workers in (1, 2):
             with serve(model, *upstream, "--workers", workers) as gateway:
-                wait_for(lambda count=workers: gateway.log.count('"serving ') == count, 60)
-                rows += run(gateway.wait(), partial(cores_used, gateway=gateway, workers=workers))
+                wait_until_settled(gateway, workers)
+                rows += run(gateway, partial(cores_used, gateway=gateway, workers=workers))
+    return rows + measure_in_process(model, engine_flags)
+
+
+def measure_in_process(model: str, engine_flags: list[str]) -> Rows:
+    script, rows = Script(logged=False), []
+    script.play(steps_per_second=50)
+    for workers in (1, 2):
+        with gateway_with_vllm(model, script, "--workers", workers, *engine_flags) as gateway:
+            rows += run(wait_until_settled(gateway, workers), partial(one_engine, gateway=gateway))
     return rows

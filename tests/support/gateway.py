@@ -207,6 +207,11 @@ class Process:
 
         return [member for member in self.family() if listens(member)]
 
+    def workers(self):
+        """The processes that serve the port."""
+        ports = {w: [c.laddr.port for c in w.net_connections()] for w in self.listeners()}
+        return [worker for worker in ports if self.client.port in ports[worker]]
+
     def engine_core(self):
         (found,) = (
             p for p in self.family() if p.is_running() and "EngineCore" in "".join(p.cmdline())

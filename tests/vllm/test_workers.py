@@ -58,10 +58,6 @@ class Server(Process):
         wait_for(connect, 60)
         return [found[pid] for pid in sorted(found)]
 
-    def workers(self):
-        ports = {w: [c.laddr.port for c in w.net_connections()] for w in self.listeners()}
-        return [worker for worker in ports if self.client.port in ports[worker]]
-
     def has_ended(self):
         return all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in self.family())
 

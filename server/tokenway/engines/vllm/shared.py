@@ -45,8 +45,7 @@ class SharedEngine:
         args, config = engine_config(self._arguments, self._workers, -1)
         has_traces = config.observability_config.otlp_traces_endpoint is not None
         listeners = bind_engine_zmq_listeners(config, self._workers)
-        for listener in (*listeners.inputs, *listeners.outputs):
-            self._cleanup.callback(listener.cleanup)
+        self._cleanup.callback(listeners.cleanup)
         self._lock = EngineLock()
         self._launch = launch = self._handshake.enter_context(
             launch_core_engines(
