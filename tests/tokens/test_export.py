@@ -6,11 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 from threading import Event
+from types import SimpleNamespace
 
 import fastokens
 import pytest
 
-from tests.support import models
+from tests.support import families, models
 from tokenway.config.settings import FormatSettings
 from tokenway.core.errors import SetupError
 from tokenway.formats.model_format import ModelFormat
@@ -45,6 +46,20 @@ def took_the_shortcut(files):
 def test_a_model_is_read_as_transformers_reads_it(name):
     assert_is_as_plain(files := models.files(name))
     assert took_the_shortcut(files) == (name not in (models.EMBEDDER, models.RANKER))
+
+
+@pytest.mark.external
+@pytest.mark.parametrize("name", families.NAMES)
+def test_a_reference_family_is_read_as_transformers_reads_it(name):
+    for base in ("qwen3", "deepseek-v4"):
+        models.folder(base)
+    folders = SimpleNamespace(
+        bases=models.scratch(),
+        cache=models.scratch() / "families",
+        models=families.FAMILIES / "models",
+    )
+    folder = families.runner().build(families.FAMILIES / name, folders)
+    assert_is_as_plain(read_model_files(str(folder)))
 
 
 def edited(tmp_path, edit=lambda model: None, **config):
@@ -97,9 +112,9 @@ defer_listing()
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 names = ["Qwen2Tokenizer", "PreTrainedTokenizer", "PreTrainedTokenizerFast", "LlamaTokenizer"]
 found = [tokenizer_class_from_name(name) for name in names]
-assert "AutoTokenizer" not in dir(sys.modules["transformers"])
-from transformers import AutoTokenizer
-assert "AutoTokenizer" in dir(sys.modules["transformers"])
+assert "AutoConfig" not in dir(sys.modules["transformers"])
+from transformers import AutoConfig
+assert "AutoConfig" in dir(sys.modules["transformers"])
 assert found == [getattr(sys.modules["transformers"], name) for name in names]
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -20,11 +20,13 @@ from tests.support.gateway import NAME, TOKENWAY, Client, Process, events_of, fr
 from tests.support.replies import joined
 from tests.support.vllm import Script, adapter_folder
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
 MODEL = "llama-3.1"
 TEXT = "One two three four five six seven eight nine ten eleven twelve."
 MOST_QUEUED = 4
+PATIENCE = 540
+"""Seconds, for a start in which four or five processes import vLLM."""
 
 
 class Server(Process):
@@ -41,7 +43,7 @@ class Server(Process):
 
     def clients(self):
         """One for each worker, on a connection that stays open."""
-        self.wait()
+        self.wait(seconds=PATIENCE)
         wait_for(lambda: len(self.workers()) == 2, 200)
         found = {}
 
@@ -78,7 +80,7 @@ def text_of(stream):
 def server(tmp_path_factory):
     entry = {"lora_modules": {"tuned": adapter_folder()}}
     with Server(tmp_path_factory.mktemp("workers"), entry) as server:
-        yield server.wait()
+        yield server.wait(seconds=PATIENCE)
 
 
 def test_each_worker_gets_its_own_replies_and_the_metrics_are_of_both(server):
@@ -181,7 +183,7 @@ def test_of_two_engines_one_may_die_and_the_server_exits_with_the_last(tmp_path)
 @pytest.mark.external
 def test_a_worker_that_cannot_start_ends_the_engine_too(tmp_path):
     with Server(tmp_path, {"reasoning_parser": "nope"}) as server:
-        wait_for(lambda: server.family() and server.popen.poll() is not None, 280)
+        wait_for(lambda: server.family() and server.popen.poll() is not None, PATIENCE)
         assert server.popen.returncode == 1
         assert "tokenway: There is no reasoning parser 'nope'" in server.log
         wait_for(server.has_ended)

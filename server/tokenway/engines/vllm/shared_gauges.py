@@ -12,20 +12,21 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger
 
 def date_gauges_by_step(llm: Any) -> None:
     get_output = llm.engine_core.get_output_async
+    latest: dict[int, float] = {}  # When each engine made the last figures that this worker got.
 
     async def get_dated_output() -> Any:
         batch = await get_output()
         if batch.scheduler_stats:
-            batch.scheduler_stats.step_time = batch.timestamp
+            latest[batch.engine_index] = batch.timestamp
         return batch
 
     llm.engine_core.get_output_async = get_dated_output
     for logger in llm.logger_manager.stat_loggers if llm.logger_manager else ():
         if isinstance(logger, PrometheusStatLogger):
-            _date_after_recording(logger)
+            _date_after_recording(logger, latest)
 
 
-def _date_after_recording(logger: Any) -> None:
+def _date_after_recording(logger: Any, latest: dict[int, float]) -> None:
     record = logger.record
     gauges = [
         logger.gauge_scheduler_running,
@@ -38,6 +39,6 @@ def _date_after_recording(logger: Any) -> None:
         record(stats, *others, engine_idx=engine_idx, **options)
         for by_engine in gauges if stats else ():
             value = by_engine[engine_idx]._value
-            value.set(value.get(), timestamp=stats.step_time)
+            value.set(value.get(), timestamp=latest[engine_idx])
 
     logger.record = record_and_date
