@@ -67,7 +67,8 @@ class Server(Process):
         """Starts a slow one on each worker."""
         self.script.play({1: TEXT}, steps_per_second=4)
         clients, before = self.clients(), len(self.script.added(1))
-        streams = [threads.submit(client.try_chat, seed=1, stream=True) for client in clients]
+        body = {"seed": 1, "stream": True, "stream_options": {"include_usage": True}}
+        streams = [threads.submit(client.try_chat, **body) for client in clients]
         wait_for(lambda: len(self.script.added(1)) == before + 2)
         return streams
 
