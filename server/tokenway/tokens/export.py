@@ -1,16 +1,23 @@
-"""A program that prints a model's tokenizer and configuration, for `files.py`.
+"""A program that prints a model's tokenizer and configuration, for `export_process.py`.
 
 `AutoTokenizer` is the authority on a tokenizer, but importing it also imports torch if that is
 installed: 500 MB and seconds that a gateway has no use for. So it runs here, and then exits.
 """
 
+import gc
 import json
 import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from tokenway.tokens.merges import load_without_merges
+from tokenway.tokens.transformers_import import defer_listing
+
+_PLAIN = "--plain"
 
 
 def export(
@@ -19,7 +26,10 @@ def export(
     trust_remote_code: bool,
     tokenizer_name: str,
     tokenizer_revision: str | None,
+    *,
+    is_plain: bool = False,
 ) -> tuple[dict[str, Any], str]:
+    """With `is_plain` it takes no shortcut, and gives the same tokenizer."""
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     def find(name: str, model: str, revision: str | None) -> Path | None:
@@ -56,13 +66,22 @@ def export(
     tokenizer_config = read("tokenizer_config.json", (tokenizer_name, tokenizer_revision))
     if converted := _convert(tokenizer_config, find_optional):
         tokenizer, origin = converted
+        source = tokenizer.backend_tokenizer.to_str()
         path = find("chat_template.jinja", tokenizer_name, tokenizer_revision)
         templates = path.read_text("utf-8") if path else tokenizer_config.get("chat_template")
         if isinstance(templates, list):
             templates = {entry["name"]: entry["template"] for entry in templates}
     else:
-        tokenizer, origin = _load(tokenizer_name, tokenizer_revision, trust_remote_code), ""
-        templates = tokenizer.chat_template
+        # With this key, transformers chooses among several files.
+        is_usual = not (is_plain or "fast_tokenizer_files" in tokenizer_config)
+        load = partial(_load, tokenizer_name, tokenizer_revision, trust_remote_code)
+        path = find_optional("tokenizer.json") if is_usual else None
+        if path and (loaded := load_without_merges(path, lambda file: load(tokenizer_file=file))):
+            tokenizer, source = loaded
+        else:
+            tokenizer = load()
+            source = tokenizer.backend_tokenizer.to_str()
+        templates, origin = tokenizer.chat_template, ""
     config = read("config.json") or (read("params.json") if converted else {})
     if "vision_config" in config:
         templates = read("chat_template.json").get("chat_template") or templates
@@ -87,7 +106,7 @@ def export(
         "sentence_modules": [module["type"].rpartition(".")[2] for module in modules],
         "sentence_config": read("sentence_bert_config.json") if modules else {},
     }
-    return facts, tokenizer.backend_tokenizer.to_str()
+    return facts, source
 
 
 def _convert(config: dict[str, Any], find: Callable[[str], Path | None]) -> tuple[Any, str] | None:
@@ -101,13 +120,13 @@ def _convert(config: dict[str, Any], find: Callable[[str], Path | None]) -> tupl
     return converters.from_tekken(path) if (path := find("tekken.json")) else None
 
 
-def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+def _load(name: str, revision: str | None, trust_remote_code: bool, **files: str) -> Any:
     # With mistral_common in sight, AutoTokenizer picks a class that has no Jinja template.
     sys.modules["mistral_common"] = None  # type: ignore[assignment]
-    from transformers import AutoTokenizer
+    from transformers.models.auto.tokenization_auto import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(
-        name, revision=revision, trust_remote_code=trust_remote_code
+        name, revision=revision, trust_remote_code=trust_remote_code, **files
     )
     del sys.modules["mistral_common"]
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -116,14 +135,23 @@ def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
 
 
 def main() -> None:
+    gc.disable()
     arguments = json.loads(sys.argv[1])
     result, sys.stdout = sys.stdout.buffer, sys.stderr
+    is_plain = arguments["trust_remote_code"] or _PLAIN in sys.argv[2:]
     if not arguments["trust_remote_code"]:
         sys.modules["torch"] = None  # type: ignore[assignment]
+    if not is_plain:
+        defer_listing()
     try:
-        facts, tokenizer = export(**arguments)
+        facts, tokenizer = export(**arguments, is_plain=is_plain)
     except (OSError, ValueError) as error:
         sys.exit(" ".join(str(error).split()))
+    except Exception:
+        if is_plain:
+            raise
+        # The shortcuts may not suit another release of transformers.
+        os.execv(sys.executable, [*sys.orig_argv, _PLAIN])
     result.write(f"{json.dumps(facts)}\n{tokenizer}".encode())
     result.flush()
     os._exit(0)  # Tearing down transformers takes a noticeable part of the start-up.
