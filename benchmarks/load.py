@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import resource
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -17,6 +18,7 @@ from tests.support.requests import THINK, user
 from tests.support.vllm import Script, gateway_with_vllm, vllm_server
 
 CHAT = "/v1/chat/completions"
+STREAMS = 5000
 Rows = list[tuple[str, str]]
 
 
@@ -65,12 +67,18 @@ async def large_prompts(http: aiohttp.ClientSession) -> Rows:
     ]
 
 
-async def many_streams(http: aiohttp.ClientSession) -> Rows:
-    results = await asyncio.gather(*(stream(http, 100) for _ in range(1000)))
+async def many_streams(http: aiohttp.ClientSession, process: psutil.Process) -> Rows:
+    results = await asyncio.gather(*(stream(http, 40) for _ in range(STREAMS)))
     whole = [times for times in results if times]
     last_start = max(times[0] for times in whole)
     together = sum(times[-1] > last_start for times in whole)
-    return [("errors in 1,000 streams", f"{1000 - len(whole)}, with {together} open at once")]
+    return [
+        (
+            f"errors in {STREAMS:,} streams",
+            f"{STREAMS - len(whole)}, with {together:,} open at once",
+        ),
+        ("highest RSS until then", f"{peak_rss(process) >> 20} MB"),
+    ]
 
 
 async def many_requests(http: aiohttp.ClientSession, process: psutil.Process) -> Rows:
@@ -143,7 +151,11 @@ def wait_until_settled(gateway: Process, workers: int = 1) -> Process:
 
 def measure(model: str, engine_flags: list[str]) -> Rows:
     script = Script(logged=False)
-    with vllm_server(model, script, *engine_flags, rust=True) as replica:
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with vllm_server(
+        model, script, "--max-num-seqs", STREAMS + 100, "--max-num-batched-tokens", 16384, rust=True
+    ) as replica:
         upstream = ("--upstream", replica.wait().client.url)
         start = time.perf_counter()
         with serve(model, *upstream) as gateway:
@@ -152,8 +164,8 @@ def measure(model: str, engine_flags: list[str]) -> Rows:
             wait_until_settled(gateway)
             script.play()
             rows += run(gateway, lambda http: many_requests(http, process))
-            script.play(steps_per_second=10)
-            rows += run(gateway, many_streams)
+            script.play(steps_per_second=1)
+            rows += run(gateway, partial(many_streams, process=process))
             script.play(steps_per_second=20)
             rows += run(gateway, large_prompts)
             rows.append(("highest RSS in all of this", f"{peak_rss(process) >> 20} MB"))

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 PYTHON, RUST = "vLLM Python", "vLLM Rust"
 IN_PROCESS, REMOTE = "tokenway in process", "tokenway remote"
+OURS = (IN_PROCESS, REMOTE)
 ROWS = {
     "per streamed token, 64 streams": ("streams", "cpu_us_per_token", "µs"),
     "per small request": ("small", "cpu_ms_per_request", "ms"),
@@ -31,7 +32,7 @@ def mean_ratio(costs: list[float], baseline: list[float]) -> list[float]:
 
 def ratio(costs: dict, name: str, row: str) -> float:
     workload, figure, _ = ROWS[row]
-    return costs[name][workload][figure] / costs[PYTHON][workload][figure]
+    return costs[name][workload][figure] / costs[RUST][workload][figure]
 
 
 def costs_table(costs: dict) -> str:
@@ -39,7 +40,7 @@ def costs_table(costs: dict) -> str:
         [
             row,
             *(
-                f"{ratio(costs, n, row):.3f} ({costs[n][workload][figure]:.1f} {unit})"
+                f"{ratio(costs, n, row):.2f} ({costs[n][workload][figure]:.3g} {unit})"
                 for n in costs
             ),
         ]
@@ -50,17 +51,17 @@ def costs_table(costs: dict) -> str:
         ("events per token", "events_per_token"),
         ("reasoning characters parsed", "reasoning_chars"),
     ):
-        rows.append([label, *(f"{costs[name]['streams'][figure]:g}" for name in costs)])
-    return table(["CPU, as a ratio to vLLM Python", *costs], rows)
+        rows.append([label, *(f"{costs[name]['streams'][figure]:.4g}" for name in costs)])
+    return table(["CPU, as a ratio to vLLM Rust", *costs], rows)
 
 
 def growth_table(costs: dict) -> str:
     def growth(name: str, kind: str) -> str:
         short, long = (costs[name][f"{kind}_{size}"] for size in ("1k", "16k"))
         change = long["cpu_us_per_token"] / short["cpu_us_per_token"]
-        return f"{change:.2f} ({long['events_per_token']:g} events per token)"
+        return f"{change:.2f} ({long['events_per_token']:.2f} events per token)"
 
-    names = (IN_PROCESS, REMOTE)
+    names = OURS
     rows = [
         ["per reasoning token, 16k against 1k", *(growth(name, "reasoning") for name in names)],
         ["per argument token, 16k against 1k", *(growth(name, "argument") for name in names)],
@@ -79,7 +80,8 @@ def draw(costs: dict, path: Path) -> None:
     for axes, row in zip(figure.subplots(2, 2, sharey=True).flat, ROWS, strict=True):
         bars = axes.barh(names, [ratio(costs, name, row) for name in names], color=colours)
         axes.bar_label(bars, fmt="%.2f", padding=3)
-        axes.set(title=row, xlim=(0, 1.15), xticks=[])
+        axes.set(title=row, xticks=[])
+        axes.margins(x=0.15)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("Frontend CPU as a ratio to vLLM's Python frontend (less is better)")
+    figure.suptitle("Frontend CPU as a ratio to vLLM's Rust frontend (less is better)")
     figure.savefig(path, dpi=110)

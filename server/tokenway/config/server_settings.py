@@ -111,7 +111,7 @@ class ConnectionLimits(Options):
     """The large bodies that one worker is receiving, or has not yet turned into prompts."""
     max_unread_bytes: Count = 512 * MIB
     """The replies that one worker holds for clients that are slow to read them."""
-    max_concurrent_requests: Count = 2048
+    max_concurrent_requests: Count = 8192
     """The POST requests that one worker handles at a time."""
     stall_timeout: PositiveFloat = 300
     """Seconds for which a client may leave a request unsent or a reply unread."""

@@ -15,7 +15,7 @@ from tokenway.gateway.callers import Caller
 
 STATE = "tokenway"
 _SAFE_ID = re.compile(rb"[\w.:-]{1,128}")
-_ALWAYS_ROOM = 128 * 1024
+_ALWAYS_ROOM = 32 * 1024
 """Bytes. Such bodies are bounded by their number, and large ones cannot crowd them out."""
 
 
