@@ -29,6 +29,12 @@ def digest_bytes(data: bytes) -> str:
 
 def message_digest(message: Message) -> str:
     """Leaves out what clients change without meaning to: reasoning, spacing and call ids."""
+    if (known := message.derived.get(message_digest)) is None:
+        known = message.derived[message_digest] = _message_digest(message)
+    return str(known)
+
+
+def _message_digest(message: Message) -> str:
     if message.role != "assistant":
         parts = [[part.url] if isinstance(part, Image) else part for part in message.parts]
         return digest(message.role, parts)

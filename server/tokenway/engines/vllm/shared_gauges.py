@@ -11,16 +11,16 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger
 
 
 def date_gauges_by_step(llm: Any) -> None:
-    get_output = llm.engine_core.get_output_async
+    decode = llm.engine_core.decoder.decode
     latest: dict[int, float] = {}  # When each engine made the last figures that this worker got.
 
-    async def get_dated_output() -> Any:
-        batch = await get_output()
+    def decode_and_note(frames: Any) -> Any:
+        batch = decode(frames)
         if batch.scheduler_stats:
             latest[batch.engine_index] = batch.timestamp
         return batch
 
-    llm.engine_core.get_output_async = get_dated_output
+    llm.engine_core.decoder.decode = decode_and_note
     for logger in llm.logger_manager.stat_loggers if llm.logger_manager else ():
         if isinstance(logger, PrometheusStatLogger):
             _date_after_recording(logger, latest)
