@@ -62,6 +62,8 @@ def test_truncation_leaves_a_quarter_for_a_limit_that_it_cannot_make_room_for(ga
     ("fields", "sampling", "header"),
     [
         ({"top_p": 0, "temperature": 2}, {"top_p": 0, "temperature": 2}, None),
+        ({"seed": 9223372036854776000}, {"seed": -9223372036854775616}, None),
+        ({"seed": 2**63 - 1}, {"seed": 2**63 - 1}, None),
         ({"top_logprobs": 2}, {"logprobs": 2}, None),
         ({"top_logprobs": 2, "logprobs": False}, {"logprobs": None}, "top_logprobs"),
         ({"max_tokens": 0}, {"min_tokens": 0}, "max_tokens"),

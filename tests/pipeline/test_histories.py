@@ -4,7 +4,8 @@ import pytest
 
 from tests.support import families, models
 from tests.support.histories import History, as_sent
-from tokenway.config.settings import PipelineSettings
+from tokenway.config.settings import FormatSettings, PipelineSettings
+from tokenway.formats.model_format import ModelFormat
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue
 from tokenway.gateway.prepare import prepare
@@ -14,6 +15,10 @@ from tokenway.protocols.tokenizer import rendered
 
 ROUTES = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 MAKERS = sorted(path.name.removesuffix(".tar.xz") for path in models.SHARED.glob("models/*.xz"))
+OTHER_TEMPLATES = [
+    *sorted(models.SHARED.glob("golden/templates/*.jinja")),
+    *sorted(models.SHARED.glob("golden/mlc/presets/*.json"))[::8],  # One class reads them all.
+]
 HISTORIES = 40
 
 
@@ -50,9 +55,22 @@ def renderer(model, protocol, *, strict=False):
 
 @pytest.mark.parametrize("protocol", ROUTES)
 def test_no_history_is_refused_and_no_text_is_lost(model, protocol):
+    assert_all_are_whole(model, protocol, f"{protocol} {model.files.vocabulary.size}", HISTORIES)
+
+
+@pytest.mark.golden
+@pytest.mark.parametrize("path", OTHER_TEMPLATES, ids=lambda path: path.stem)
+def test_the_same_holds_under_every_other_template(path):
+    files = models.files("llama")
+    model = ModelFormat(FormatSettings(model=files.name, chat_template=str(path)), files)
+    for protocol in ROUTES:
+        assert_all_are_whole(model, protocol, f"{protocol} {path.stem}", HISTORIES // 8)
+
+
+def assert_all_are_whole(model, protocol, name, count):
     render, strictly = renderer(model, protocol), renderer(model, protocol, strict=True)
-    for seed in range(HISTORIES):
-        history = History(f"{protocol} {model.files.vocabulary.size} {seed}")
+    for seed in range(count):
+        history = History(f"{name} {seed}")
         prompt, adjusted = render(history)
         text = rendered(model, prompt)["prompt"]
         assert [word for word in history.words if word not in text] == [], (seed, text)

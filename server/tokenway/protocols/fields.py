@@ -26,6 +26,13 @@ Texts = Annotated[
 """A text or its ids, or a list of either."""
 MOST_LOGPROBS = 20
 
+_WIDEST_SEED = 9223372036854776000
+"""OpenAI's specification has the bounds of 64 bits as JavaScript rounds them."""
+Seed = Annotated[
+    int,
+    Field(ge=-_WIDEST_SEED, le=_WIDEST_SEED),
+    AfterValidator(lambda seed: (seed + 2**63) % 2**64 - 2**63),
+]
 ReplyLimit = Annotated[int, Field(ge=-1, lt=2**63)]
 """-1 is no limit, as with llama.cpp."""
 Budget = Annotated[ReplyLimit | None, AfterValidator(lambda count: None if count == -1 else count)]
@@ -124,7 +131,7 @@ class GenerationBody(Body):
     frequency_penalty: Penalty | None = None
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     logit_bias: Entries[Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    seed: Seed | None = None
     min_tokens: Count | None = None
     stop_token_ids: Items[TokenId] | None = None
     ignore_eos: bool | None = None

@@ -52,6 +52,9 @@ class JinjaTemplate(Template):
             c for c in self.known_conventions if c.applies(self.source, files.vocabulary)
         ]
         self._pairs_by_id = "tool_call_id" in self.source
+        self._no_tools: list[Json] | None = None
+        if self._needs_a_list_of_tools():
+            self._no_tools = []
         self._shape = find_shape(self._try, files.vocabulary)
         self.thinking = find_controls(names, words, self._ask_with)
         self.takes_images = files.is_vision_model and self._writes_images()
@@ -115,7 +118,7 @@ class JinjaTemplate(Template):
             **self._special_tokens,
             "documents": None,
             "messages": self._messages(conversation.messages, shape),
-            "tools": tools or None,
+            "tools": tools or self._no_tools,
             "add_generation_prompt": conversation.add_generation_prompt,
             "strftime_now": prompt_date(conversation).strftime,
             **self._thinking_variables(conversation),
@@ -138,6 +141,12 @@ class JinjaTemplate(Template):
         # A template that writes the time must not seem to change with the variables.
         options = {"current_date": "2025-01-01", **variables}
         return self._try(Conversation((Message("user", ("a",)),), options=options), self._shape)
+
+    def _needs_a_list_of_tools(self) -> bool:
+        """A template that is meant only for tool use loops over them without a check."""
+        question = Conversation((Message("user", ("a",)),))
+        listed = replace(question, options={"tools": []})
+        return not self._try(question, MessageShape()) and bool(self._try(listed, MessageShape()))
 
     def _writes_documents(self) -> bool:
         return "zqzq" in self._ask_with({"documents": [{"title": "a", "text": "zqzq"}]})
