@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, model_validator
 
-from tokenway.core.conversation import Json
 from tokenway.protocols.long_json import dumps
 
 
@@ -17,60 +16,12 @@ Text = Annotated[str, BeforeValidator(as_text)]
 """Null is empty, and any other value is its JSON."""
 
 
-def as_calls(calls: Any) -> list[Any]:
-    """A past turn's calls, also from one bare call.
-
-    A client that gathers calls by their index leaves holes, and Lua writes no calls as `{}`.
-    """
-    listed = calls if isinstance(calls, list) else [calls]
-    return [call if isinstance(call, dict) else {"arguments": call} for call in listed if call]
-
-
-def as_legacy_call(call: Any) -> Any:
-    """Go writes a `function_call` that is not set as one with empty fields."""
-    return next((each for each in as_calls(call) if any(each.values())), None)
-
-
-def as_thought(value: Any) -> str:
-    """Where a text belongs, some clients keep the thought's parts, or an object with its text."""
-    if isinstance(value, list):
-        return "".join(map(as_thought, value))
-    if isinstance(value, dict):
-        return as_thought(next(filter(None, map(value.get, _THOUGHT_FIELDS)), None))
-    return as_text(value)
-
-
-_THOUGHT_FIELDS = ("thinking", "text", "content", "summary")
-
-
-def calls_of(turn: Json) -> list[Json]:
-    """Those of a chat turn, each with its `name` and `arguments` beside its `id`."""
-    calls = [*as_calls(turn.get("tool_calls")), as_legacy_call(turn.get("function_call"))]
-    return [unnested(call) for call in calls if call]
-
-
-def thought_of(turn: Json) -> str:
-    """That of a chat turn, under whichever name it has."""
-    names = ("reasoning", "reasoning_content", "thinking", "thinking_blocks", "reasoning_details")
-    return next(filter(None, (as_thought(turn.get(name)) for name in names)), "")
-
-
 def as_object(value: Any) -> Any:
     """Lua and PHP write an empty object as `[]`."""
     return {} if value == [] else value
 
 
 Parameters = Annotated[dict[str, Any] | None, BeforeValidator(as_object)]
-_ROLES = {
-    "human": "user",
-    **dict.fromkeys(("ai", "model"), "assistant"),
-    **dict.fromkeys(("ipython", "observation"), "tool"),
-}
-
-
-def as_role(role: Any) -> Any:
-    """Frameworks and models' own formats have other words for the roles."""
-    return _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else role
 
 
 def as_parts(content: Any) -> Any:

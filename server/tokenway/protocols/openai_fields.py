@@ -11,6 +11,8 @@ from tokenway.protocols.loose import Nested
 from tokenway.protocols.vllm_fields import ScoringFields
 from tokenway.schemas.plain import KEYWORDS
 
+_DEFAULT_NAME = "response"
+
 
 class StreamOptions(BaseModel, frozen=True):  # pydantic copies a default that is not frozen.
     include_usage: bool | None = None
@@ -32,10 +34,12 @@ class ChoiceFields(ScoringFields):
         )
 
 
+def _or_default_name(name: Any) -> Any:
+    return _DEFAULT_NAME if name is None else name
+
+
 class NamedSchema(BaseModel):
-    name: Annotated[str, BeforeValidator(lambda name: "response" if name is None else name)] = (
-        "response"
-    )
+    name: Annotated[str, BeforeValidator(_or_default_name)] = _DEFAULT_NAME
     description: str | None = None
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 

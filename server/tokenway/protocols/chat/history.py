@@ -11,16 +11,9 @@ from tokenway.core.conversation import Message, Part, Role, ToolCall
 from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
 from tokenway.protocols.chat.tools import AnyTool
 from tokenway.protocols.fields import Items
-from tokenway.protocols.loose import (
-    Text,
-    as_calls,
-    as_legacy_call,
-    as_output,
-    as_parts,
-    as_role,
-    as_thought,
-)
+from tokenway.protocols.loose import Text, as_output, as_parts
 from tokenway.protocols.tools import INPUT, as_failure
+from tokenway.protocols.turns import as_calls, as_legacy_call, as_role, as_thought
 from tokenway.protocols.unions import OR_FOREIGN, Foreign, by_type
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from tokenway.core.conversation import Json
-from tokenway.protocols.loose import as_parts, as_role, calls_of, thought_of, unnested
+from tokenway.protocols.loose import as_parts, unnested
+from tokenway.protocols.turns import as_role, calls_of, thought_of
 
 _OWN_NAMES = {
     "stop": "stop_sequences",

@@ -15,12 +15,13 @@ from pydantic import (
 
 from tokenway.core.conversation import Json
 from tokenway.protocols.fields import Items
-from tokenway.protocols.loose import Flat, Text, as_role, as_text
+from tokenway.protocols.loose import Flat, Text, as_text
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
 from tokenway.protocols.responses.ids import place_of
 from tokenway.protocols.responses.spellings import with_turn_fields
 from tokenway.protocols.responses.tools import AnyTool, ToolName
 from tokenway.protocols.thinking import AnyEffort
+from tokenway.protocols.turns import as_role
 from tokenway.protocols.unions import NULL_IS_UNSET, Foreign, by_type
 
 

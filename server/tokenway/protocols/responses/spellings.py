@@ -3,7 +3,7 @@
 from typing import Any
 
 from tokenway.core.conversation import Json
-from tokenway.protocols.loose import as_role, as_thought, calls_of, thought_of
+from tokenway.protocols.turns import as_role, as_thought, calls_of, thought_of
 
 _OWN_NAMES = {
     "messages": "input",
