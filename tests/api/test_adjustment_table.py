@@ -25,6 +25,7 @@ TALK = [user("Hi"), assistant("Ho")]
 NAMELESS = {"type": "function_call", "call_id": "1"}
 ON_CHAT = {
     "max_tokens": {"max_tokens": 10**7},
+    "max_completion_tokens": {"max_completion_tokens": 10**7},
     "min_tokens": {"min_tokens": 9, "max_tokens": 3},
     "enable_thinking": {"enable_thinking": False},
     "reasoning_effort": {"reasoning_effort": "max"},

@@ -25,14 +25,13 @@ def adjusted(response):
 
 
 @pytest.mark.parametrize("truncation", ["disabled", "auto"])
-@pytest.mark.parametrize(
-    ("limit", "header"), [(2**40, "max_tokens"), (599, "max_tokens"), (-1, None)]
-)
+@pytest.mark.parametrize("limit", [2**40, 599, -1])
 @pytest.mark.parametrize(("path", "body", "field"), LIMITS)
-def test_a_reply_gets_the_room_that_there_is(gateway, path, body, field, limit, header, truncation):
+def test_a_reply_gets_the_room_that_there_is(gateway, path, body, field, limit, truncation):
     client = gateway("qwen", max_model_len=600)
     if (path, limit, truncation) == (COMPLETIONS, 599, "auto"):
         limit = 600  # A raw prompt can be truncated to one token.
+    header = None if limit == -1 else field
     assert adjusted(client.post(path, **body, **{field: limit}, truncation=truncation)) == header
     (request,) = client.engine.requests
     assert len(request.prompt) > 4
@@ -98,8 +97,8 @@ def test_a_value_is_served_or_adjusted(gateway, fields, sampling, header):
 
 
 def test_a_protocol_without_a_field_of_vllms_says_that_it_left_it_out(gateway):
-    response = gateway("qwen").post("/v1/responses", input="Hi", bad_words=["a"])
-    assert adjusted(response) == "bad_words"
+    response = gateway("qwen").post("/v1/responses", input="Hi", prompt_logprobs=1)
+    assert adjusted(response) == "prompt_logprobs"
     response = gateway("qwen").post(COMPLETIONS, prompt="a", suffix="b", best_of=3)
     assert adjusted(response) == "best_of,suffix"
 

@@ -70,6 +70,10 @@ class ChatBody(ChoiceFields, ThinkingBody):
     def wants_function_call(self) -> bool:
         return bool(self.functions) and not self.declared_tools
 
+    def own_name(self, field: str) -> str:
+        is_renamed = field == "max_tokens" and self.max_completion_tokens
+        return "max_completion_tokens" if is_renamed else field
+
     def forget_input(self) -> None:
         self.tools = self.declared_tools  # The reply's calls take their form from them.
         self.documents = []

@@ -103,7 +103,7 @@ class ToolUse(BaseModel):
     type: Literal["tool_use"]
     id: Text = ""
     name: Text = ""
-    input: dict[str, Any] | Text | None = None
+    input: dict[str, Any] | Text | None = Field(default=None, union_mode="left_to_right")
 
 
 _Shown = TextBlock | ImageBlock | DocumentBlock | SearchResult | ToolReference
