@@ -210,7 +210,8 @@ def test_a_call_that_stops_at_any_token_is_whole_or_cannot_be_run(gateway, by_li
 def test_arguments_that_are_not_json_arrive_wrapped(gateway):
     script = '<tool_call>\n{"name": "get_weather", "arguments": {"city": Oslo}}\n</tool_call>'
     [call] = create(gateway("qwen", script), tools=[TOOL]).content
-    assert call.input == {"INVALID_JSON": '{"city": Oslo}'}
+    # From where it cannot be read, the rest of the call is passed on as it is.
+    assert call.input == {"INVALID_JSON": '{"city": Oslo}}\n'}
 
 
 def test_a_tool_can_ask_for_its_input_as_it_is_written(gateway):

@@ -265,7 +265,8 @@ def test_the_token_limit_makes_a_response_incomplete(gateway):
 @pytest.mark.parametrize("name", ["get_weather", "patch"])
 def test_a_call_that_stops_at_any_token_is_whole_or_cannot_be_run(gateway, name, by_limit):
     client, statuses = gateway("v32"), set()
-    ids = models.encode("v32", dsml(name, input="rm -r build/tmp"))
+    key = "city" if name == "get_weather" else "input"
+    ids = models.encode("v32", dsml(name, **{key: "rm -r build/tmp"}))
     for length in range(1, len(ids) + 1):
         client.engine.play(ids[:length])
         limit = {"max_output_tokens": length} if by_limit else {}
@@ -273,7 +274,7 @@ def test_a_call_that_stops_at_any_token_is_whole_or_cannot_be_run(gateway, name,
         for call in (item for item in folded(events) if "call_id" in item):
             statuses.add(call["status"])
             if call["status"] == "completed":
-                assert text_of(call) in ('{"input": "rm -r build/tmp"}', "rm -r build/tmp")
+                assert text_of(call) in ('{"city": "rm -r build/tmp"}', "rm -r build/tmp")
             else:
                 assert text_of(call).startswith("{")
                 with pytest.raises(json.JSONDecodeError):
