@@ -1,8 +1,10 @@
 // Numbers and times as people read them.
 
-export const NONE = "–";
+const NONE = "–";
 
 export const number = (value) => value?.toLocaleString("en") ?? NONE;
+
+export const rounded = (value) => (value == null ? NONE : String(Number(value.toPrecision(6))));
 
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 

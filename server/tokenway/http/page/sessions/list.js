@@ -2,7 +2,7 @@
 
 import { getJson, urlOf } from "../lib/api.js";
 import { h } from "../lib/dom.js";
-import { NONE, number, time } from "../lib/format.js";
+import { number, rounded, time } from "../lib/format.js";
 import { linkTo } from "../lib/route.js";
 import { empty, Slot } from "../lib/states.js";
 import { button, table } from "../lib/widgets.js";
@@ -23,7 +23,7 @@ const COLUMNS = [
   { name: "Calls", cell: ({ call_count }) => number(call_count), numeric: true },
   { name: "Input", cell: ({ input_tokens }) => number(input_tokens), numeric: true },
   { name: "Output", cell: ({ output_tokens }) => number(output_tokens), numeric: true },
-  { name: "Reward", cell: ({ reward }) => String(reward ?? NONE), numeric: true },
+  { name: "Reward", cell: ({ reward }) => rounded(reward), numeric: true },
   { name: "Last call", cell: ({ updated_at }) => time(updated_at), numeric: true },
 ];
 

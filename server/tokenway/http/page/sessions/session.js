@@ -1,9 +1,9 @@
 // One session: its facts, its calls grouped by trajectory, and the part that is selected.
 
 import { fill, h, onceShown } from "../lib/dom.js";
-import { count, NONE, number, time } from "../lib/format.js";
+import { count, number, rounded, time } from "../lib/format.js";
 import { linkTo } from "../lib/route.js";
-import { empty, failure, Slot } from "../lib/states.js";
+import { failure, Slot } from "../lib/states.js";
 import { badge, button, facts, openDialog } from "../lib/widgets.js";
 import { callPanel } from "./call.js";
 import { exportButton } from "./export.js";
@@ -30,7 +30,7 @@ const overview = (session) =>
     Started: time(session.created_at),
     "Input tokens": number(session.input_tokens),
     "Output tokens": number(session.output_tokens),
-    Reward: String(session.reward ?? NONE),
+    Reward: rounded(session.reward),
     Metadata:
       Object.keys(session.metadata).length > 0 && h("code", JSON.stringify(session.metadata)),
     History: session.starts_midway && badge("Starts midway", "warn"),
@@ -78,8 +78,6 @@ export function sessionPage(name) {
   let links, selection;
 
   function showSelection() {
-    if (!calls.length)
-      return panel.show(empty("No calls", "No call of this session has ended yet."));
     const kind = selection.has("trajectory") ? "trajectory" : "call";
     const index = Number(selection.get(kind) ?? calls.at(-1).index);
     for (const link of links.querySelectorAll("a")) {
