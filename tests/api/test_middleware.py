@@ -21,7 +21,7 @@ CHAT = "/v1/chat/completions"
 KEYS = {"api_key": ["first-key", "second-key"]}
 
 
-def test_every_route_but_the_probes_needs_a_key():
+def test_every_route_but_the_probes_and_the_page_needs_a_key():
     with in_thread("qwen", **KEYS) as client:
         app = client.server.config.app
         app.get("/added/later")(lambda: "secret")
@@ -42,7 +42,7 @@ def test_every_route_but_the_probes_needs_a_key():
                 for method, path in routes
                 if anonymous.request(method, path).status_code != 401
             }
-            assert answered == {"/health", "/live"}
+            assert answered == {"/health", "/live", "/ui", "/ui/{name:path}"}
             for path in (
                 "/health/",
                 "/health/%2e%2e/v1/models",

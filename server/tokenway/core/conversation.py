@@ -124,12 +124,12 @@ class Conversation:
     effort: str | None = None
     options: Json = field(default_factory=dict)
     """Further template arguments."""
-    date: datetime | None = None
-    """What the template takes for the present. None is the clock's."""
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     repairs: Literal["none", "known", "all"] = "none"
     """How it is rearranged for the template: as that is known to need, or in all ways."""
+    date: datetime | None = None
+    """What the template takes for the present. None is the clock's."""
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
