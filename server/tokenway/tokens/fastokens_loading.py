@@ -36,7 +36,6 @@ def load_fastokens(
             with _one_at_a_time:
                 if (tokenizer := _parse(source, has_begun)) and _agrees(tokenizer, probe):
                     use(tokenizer)
-                    logger.info("prompts are now encoded by fastokens")
                 memory.give_back()
         finally:
             has_begun.set()
