@@ -64,12 +64,13 @@ class Server(Process):
         return all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in self.family())
 
     def streams(self, threads):
-        """Starts a slow one on each worker."""
+        """A slow one on each worker, each with its first token sent."""
         self.script.play({1: TEXT}, steps_per_second=4)
-        clients, before = self.clients(), len(self.script.added(1))
+        clients, begun = self.clients(), "tokenway_time_to_first_token_seconds_count"
+        before = self.client.metric(begun)
         body = {"seed": 1, "stream": True, "stream_options": {"include_usage": True}}
         streams = [threads.submit(client.try_chat, **body) for client in clients]
-        wait_for(lambda: len(self.script.added(1)) == before + 2)
+        wait_for(lambda: self.client.metric(begun) == before + 2)
         return streams
 
 
