@@ -21,7 +21,9 @@ def test_an_engine_that_fails_to_start_is_closed(monkeypatch):
         async def close(self):
             closed.append(self)
 
-    monkeypatch.setattr(loading, "create_engine", lambda settings, model, link: Failing(settings, model))
+    monkeypatch.setattr(
+        loading, "create_engine", lambda settings, model, link: Failing(settings, model)
+    )
     with pytest.raises(SetupError, match="Out of memory"):
         asyncio.run(loading.Loader().load([PipelineSettings(model=models.folder("qwen"))]))
     assert len(closed) == 1

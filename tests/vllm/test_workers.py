@@ -39,7 +39,9 @@ class Server(Process):
         self.path.write_text(yaml.safe_dump(self.config))
         command = [*TOKENWAY, "serve", "--config", self.path, "--port", port]
         command += ["--api-server-count", 2, "--max-num-queued-reqs", MOST_QUEUED]
-        super().__init__(command, port, self.script.environment, start_new_session=True)
+        # On a busy machine, an engine needs more than vLLM's five seconds to end by itself.
+        environment = self.script.environment | {"VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS": "50"}
+        super().__init__(command, port, environment, start_new_session=True)
 
     def clients(self):
         """One for each worker, on a connection that stays open."""
