@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from tokenway.cli.session_sources import Source, open_source
-from tokenway.config.export_options import ExportOptions
+from tokenway.config.export_options import EXPORT_VARIABLES, ExportOptions
 from tokenway.config.layers import Layer, flag_of, given_layer, validated
 from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, SetupError
@@ -19,8 +19,6 @@ from tokenway.gateway.sessions.recording import check_id
 from tokenway.gateway.sessions.training_files import JsonLines, Parquet, TrainingFile
 
 _PAGE = 64
-_VARIABLES = ("api_key", "store", "store_password")
-"""Those of the server, so that the command works as it is in the server's container."""
 
 
 async def _items(source: Source, id: str | None, **query: str | None) -> AsyncIterator[Json]:
@@ -88,7 +86,7 @@ def run_export(arguments: argparse.Namespace) -> int:
     if "url" in arguments and "store" in arguments:
         raise SetupError("Give --url or --store, but not both.")
     from_flags = Layer(vars(arguments), flag_of).only(ExportOptions.model_fields)
-    options = validated(ExportOptions, [given_layer({}, _VARIABLES), from_flags])
+    options = validated(ExportOptions, [given_layer({}, EXPORT_VARIABLES), from_flags])
     path: Path = arguments.output
     format = path.suffix.lower().lstrip(".") if options.format == "auto" else options.format
     try:

@@ -108,8 +108,10 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add_model(command)
     add_flags(command, (BatchOptions, *MODEL_GROUPS, Limits))
-    command.add_argument("input", metavar="IN.jsonl", type=Path)
-    command.add_argument("output", metavar="OUT.jsonl", type=Path, help="Resumed if it exists.")
+    command.add_argument("input", metavar="IN.jsonl", type=Path, help="The requests, one a line.")
+    command.add_argument(
+        "output", metavar="OUT.jsonl", type=Path, help="The results. Resumed if it exists."
+    )
     command.set_defaults(run=_imported_when_run("tokenway.cli.batch:run_batch"))
 
     command = commands.add_parser(
@@ -123,14 +125,22 @@ def build_parser() -> argparse.ArgumentParser:
     add_flags(command, [ExportOptions])
     command.set_defaults(run=_imported_when_run("tokenway.cli.export:run_export"))
 
-    command = commands.add_parser("render", help="show a request's prompt", allow_abbrev=False)
+    command = commands.add_parser(
+        "render",
+        help="show a request's prompt",
+        usage="tokenway render MODEL REQUEST.json [flags]",
+        allow_abbrev=False,
+    )
     _add_rendering_flags(command)
     command.add_argument("request", metavar="REQUEST.json", help="A chat request, or - for stdin.")
     command.add_argument("--json", action="store_true", help="Print the ids and the text as JSON.")
     command.set_defaults(run=_imported_when_run("tokenway.cli.inspect:render"))
 
     command = commands.add_parser(
-        "check", help="say what was detected and what looks wrong", allow_abbrev=False
+        "check",
+        help="say what was detected and what looks wrong",
+        usage="tokenway check MODEL [flags]",
+        allow_abbrev=False,
     )
     _add_rendering_flags(command)
     command.add_argument(

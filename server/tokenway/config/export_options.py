@@ -6,6 +6,9 @@ from pydantic import Field, HttpUrl
 
 from tokenway.config.values import Options, Secret
 
+EXPORT_VARIABLES = ("api_key", "store", "store_password")
+"""Those of the server, so that the command works as it is in the server's container."""
+
 
 class ExportOptions(Options):
     """What to export, and from where"""

@@ -71,15 +71,25 @@ def unnamed_keys(settings: AccessSettings) -> list[Key]:
 
 class KeyEntry(Options):
     name: Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\PC{1,128}$")]
+    """What the log, the metrics and the usage call the key, in up to 128 characters."""
     key: Secret | None = None
+    """The key itself."""
     key_env: Name | None = None
+    """A variable that holds the key."""
     key_file: Path | None = None
+    """A file that holds the key."""
     key_sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
+    """The key's hash, as `printf %s "$KEY" | sha256sum` prints it."""
     admin: bool = False
+    """Whether it sees all keys in /v1/usage, /metrics and /sessions, and not only itself."""
     models: Listed[Name] | None = None
+    """The models that it may use; all by default. A name with * or ? is a pattern."""
     requests_per_minute: Count | None = None
+    """Its quota of requests; none by default."""
     tokens_per_minute: Count | None = None
+    """Its quota of prompt and output tokens; none by default."""
     tokens_per_day: Count | None = None
+    """The same, from midnight UTC."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

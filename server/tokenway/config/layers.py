@@ -41,13 +41,17 @@ def flag_of(name: str) -> str:
     return "MODEL" if name == "model" else "--" + name.replace("_", "-")
 
 
+def variable_of(name: str) -> str:
+    return f"TOKENWAY_{name.upper()}"
+
+
 def given_layer(flags: Mapping[str, Any], names: Iterable[str]) -> Layer:
     """Flags win over variables, and an empty variable is not set."""
     variables = {name.upper(): value for name, value in os.environ.items() if value}
-    values = {n: variables[v] for n in names if (v := f"TOKENWAY_{n.upper()}") in variables}
+    values = {n: variables[v] for n in names if (v := variable_of(n)) in variables}
     return Layer(
         values | {name: flags[name] for name in names if name in flags},
-        lambda name: flag_of(name) if name in flags else f"TOKENWAY_{name.upper()}",
+        lambda name: flag_of(name) if name in flags else variable_of(name),
     )
 
 

@@ -106,7 +106,7 @@ class ConnectionLimits(Options):
     max_header_bytes: Count = 64 * 1024
     """The size of a request's first line and headers."""
     header_timeout: PositiveFloat = 30
-    """Seconds in which they must arrive."""
+    """Seconds in which they must arrive, and at most --stall-timeout."""
     max_pending_body_bytes: Count = 512 * MIB
     """The large bodies that one worker is receiving, or has not yet turned into prompts."""
     max_unread_bytes: Count = 512 * MIB

@@ -53,7 +53,8 @@ class FormatSettings(Options):
     convert: Literal["auto", "none", "embed", "classify"] = "auto"
     """Use a model that generates to embed or to rank."""
     token_cache_bytes: Count = 64 * MIB
-    """Memory for the ids of prompt text seen before."""
+    """A worker's memory for the ids of prompt text seen before. The first model's value is used
+    once more, for the chat messages seen before."""
 
     @property
     def location(self) -> Location:
@@ -66,12 +67,15 @@ class SamplingDefaults(Options):
     temperature: float | None = Field(default=None, ge=0, le=2, strict=True)
     top_p: float | None = Field(default=None, ge=0, le=1, strict=True)
     top_k: float | None = Field(default=None, ge=-1, lt=2**31, strict=True)
+    """0 and -1 allow every token."""
     min_p: float | None = Field(default=None, ge=0, le=1, strict=True)
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100, strict=True)
     presence_penalty: float | None = Field(default=None, ge=-2, le=2, strict=True)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2, strict=True)
     max_new_tokens: Count | None = None
+    """The most tokens in any reply."""
     do_sample: bool | None = None
+    """false makes the default temperature 0, unless one is given beside it."""
 
 
 class RequestSettings(Options):
@@ -110,9 +114,13 @@ class ReplaySettings(Options):
 
 class Adapter(Options):
     name: Name
+    """The name that requests use."""
     path: Name
+    """A folder or a Hugging Face name."""
     base_model_name: str | None = None
+    """Accepted as in vLLM, and not used: the parent is the model that it is listed under."""
     is_3d_lora_weight: bool = False
+    """For vLLM: the adapter's MoE weights are fused, with one tensor for each layer."""
 
     @model_validator(mode="before")
     @classmethod
@@ -143,7 +151,7 @@ class EngineSettings(Options):
     lora_modules: Annotated[list[Adapter], BeforeValidator(_adapters)] = []
     """A LoRA adapter to serve, as NAME=PATH."""
     engine_args: Words = []
-    """The engine's own flags."""
+    """The engine's own flags. A variable may hold them as a command line does."""
 
 
 def _key_in(path: Path) -> str:
