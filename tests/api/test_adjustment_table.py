@@ -75,8 +75,6 @@ ON_RESPONSES = {
     "input[3]": {"input": [*TALK, user("Hi"), {"type": "item_reference", "id": "msg_1"}]},
     "text.format.not": {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}},
     "echo": {"echo": True},
-    "include": {"include": ["message.output_text.logprobs"]},
-    "logprobs": {"logprobs": True},
     "n": {"n": 2},
     "context_management": {"context_management": [{"type": "compaction"}]},
     "text.verbosity": {"text": {"verbosity": "low"}},
@@ -105,6 +103,7 @@ EXAMPLES = {
     for field, body in examples.items()
 }
 WITH_OTHER_MODELS_OR_STATE = {
+    "include",
     "query",
     "reasoning",
     "thinking_token_budget",
@@ -128,6 +127,13 @@ def test_a_field_of_the_table_is_reported_and_refused_if_strict(gateway, field):
     adjusted, refused = post(strict=False), post(strict=True)
     assert (adjusted.status_code, adjusted.headers.get("x-tokenway-adjusted")) == (200, field)
     assert refused.status_code == 400
+
+
+def test_a_stored_response_that_is_asked_for_its_logprobs_reports_include(gateway):
+    client = gateway("harmony")
+    path = "/v1/responses/" + client.ok("/v1/responses", input="Hi")["id"]
+    reply = client.http.get(path, params={"include": "message.output_text.logprobs"})
+    assert (reply.status_code, reply.headers.get("x-tokenway-adjusted")) == (200, "include")
 
 
 def test_each_field_that_the_source_reports_by_name_is_in_the_table():

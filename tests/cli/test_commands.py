@@ -49,17 +49,20 @@ def test_check_says_what_was_chosen_and_why():
     assert "llama3_json: it reads back the calls that the template writes" in output
     assert "a plain encode() would double it" in output
     assert "<|eot_id|> (tokenizer)" in output
-    assert "warning" not in output
+    (warning,) = (line for line in output.splitlines() if line.startswith("warning"))
+    assert "cannot write: several calls in a turn; text beside calls." in warning
 
 
 def test_check_warns_of_what_a_template_drops(tmp_path):
-    assert ["drops tools" in warning for warning in report.warnings(models.model("r1"))] == [True]
+    dropped, rearranged = report.warnings(models.model("r1"))
+    assert "drops tools" in dropped
+    assert "cannot write: tools." in rearranged
     (tmp_path / "last.jinja").write_text("{{ messages[-1].content }}")
     warnings = " ".join(
         report.warnings(models.model("qwen", chat_template=str(tmp_path / "last.jinja")))
     )
     assert "drops system text" in warnings
-    assert "requests with tools are refused" in warnings
+    assert "No call format is known, so the model is told how to write them" in warnings
 
 
 @pytest.mark.parametrize(
