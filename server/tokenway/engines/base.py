@@ -1,6 +1,7 @@
 """What every engine is."""
 
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -120,9 +121,7 @@ class Receiver(Protocol):
         """Takes a step of one token and nothing else, if that is quick. Returns whether it did."""
 
 
-class Engine:
-    """It has to have `generate`, or else its own `push`."""
-
+class Engine(ABC):
     takes_images = False
     takes_adapters = False
     """Whether it loads those of `--lora-modules`."""
@@ -135,13 +134,13 @@ class Engine:
         self.model = model
         self.context_length = settings.max_model_len or model.context_length
 
-    async def start(self) -> None:
+    async def start(self) -> None:  # noqa: B027
         """Loads the weights, or finds the replicas."""
 
-    async def wait_until_known(self) -> None:
+    async def wait_until_known(self) -> None:  # noqa: B027
         """Returns when `problem` can be trusted, where `start` does not wait that long."""
 
-    async def close(self) -> None:
+    async def close(self) -> None:  # noqa: B027
         """Releases what `start` took. It is also called after a `start` that raised."""
 
     @property
@@ -158,9 +157,9 @@ class Engine:
         """False if only a restart can help. The server exits when that holds for all engines."""
         return self.problem() is None
 
+    @abstractmethod
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         """Ends with a step that has `finish`, or raises. Closing it aborts the generation."""
-        raise NotImplementedError
 
     async def push(self, request: EngineRequest, receiver: Receiver) -> None:
         """Hands over the steps. Cancelling it aborts, and so does what the receiver raises."""
@@ -169,6 +168,16 @@ class Engine:
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
         """One vector for each input, if the model's purpose is to embed or to rank."""
         raise Unavailable("This engine can neither embed nor rank.")
+
+
+class PushingEngine(Engine):
+    """An engine whose own loop calls the receiver."""
+
+    @abstractmethod
+    async def push(self, request: EngineRequest, receiver: Receiver) -> None: ...
+
+    def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+        raise TypeError("this engine is driven by `push`")
 
 
 async def push_all(steps: AsyncGenerator[Step, None], receiver: Receiver) -> None:

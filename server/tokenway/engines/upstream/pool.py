@@ -18,9 +18,9 @@ from tokenway.core.errors import (
     Unavailable,
 )
 from tokenway.engines.base import (
-    Engine,
     EngineRequest,
     PoolingRequest,
+    PushingEngine,
     Receiver,
     RequestGroup,
     Vector,
@@ -39,7 +39,7 @@ from tokenway.engines.xgrammar.structural_tag import structural_tag
 T = TypeVar("T")
 
 
-class Pool(Engine):
+class Pool(PushingEngine):
     takes_images = True
     takes_pairs_as_text = True
     """vLLM's server takes no ids for a pair."""

@@ -11,7 +11,7 @@ from vllm import envs
 
 from tokenway.config.settings import PipelineSettings
 from tokenway.core import metrics
-from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, Receiver, Vector
+from tokenway.engines.base import EngineRequest, PoolingRequest, PushingEngine, Receiver, Vector
 from tokenway.engines.vllm import config as vllm_config
 from tokenway.engines.vllm import pooling
 from tokenway.engines.vllm.adapters import load_adapters
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 TESTED_RELEASE = "0.35.0"
 
 
-class VllmEngine(Engine):
+class VllmEngine(PushingEngine):
     takes_adapters = True
     _llm: Any = None
     _lock: EngineLock | None = None
