@@ -47,8 +47,8 @@ def test_parse_reads_the_sampled_ids_as_the_server_does(gateway, fields, output,
     assert reply_of(models.chat_format("qwen"), request, ids) == served == expected
 
 
-def test_tools_for_a_model_with_no_call_format_are_refused_as_by_the_server(gateway):
-    request = {"messages": [user("Hi")], "tools": [WEATHER]}
+def test_a_demanded_call_from_a_model_with_no_call_format_is_refused_as_by_the_server(gateway):
+    request = {"messages": [user("Hi")], "tools": [WEATHER], "tool_choice": "required"}
     response = gateway("qwen", tool_call_parser="none").try_chat(**request)
     with pytest.raises(tokenway.InvalidRequest) as refusal:
         models.chat_format("qwen", tool_call_parser="none").parse(request, [1])
