@@ -240,7 +240,7 @@ def test_messages_takes_stop_and_reports_what_it_cannot_follow(gateway):
     assert client.ok(MESSAGES, **ask, stop=". ")["content"][0]["text"] == "One"
     response = client.post(MESSAGES, **ask, stop=". ", stop_sequences=["!"], n=2, logprobs=True)
     assert response.json()["content"][0]["text"] == "One. Two"
-    assert response.headers[ADJUSTED] == "logprobs,n,stop"
+    assert response.headers[ADJUSTED] == "n,stop"
 
 
 @EACH_PROTOCOL

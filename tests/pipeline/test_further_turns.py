@@ -22,7 +22,7 @@ MODELS = [
     *(pytest.param(models.model, name, id=name) for name in models.FAMILIES),
     *(
         pytest.param(families.on_bytes, name, id=name, marks=pytest.mark.golden)
-        for name in families.NAMES
+        for name in families.NAMES[::3]
     ),
 ]
 

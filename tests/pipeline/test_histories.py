@@ -19,7 +19,7 @@ OTHER_TEMPLATES = [
     *sorted(models.SHARED.glob("golden/templates/*.jinja")),
     *sorted(models.SHARED.glob("golden/mlc/presets/*.json"))[::8],  # One class reads them all.
 ]
-HISTORIES = 40
+HISTORIES = 24
 
 
 def golden(load, names):

@@ -140,7 +140,8 @@ def test_every_protocol_reports_an_adjusted_effort(gateway, path, body):
     assert "Reasoning: high\n" in client.engine.model.vocabulary.decode(
         client.engine.requests[-1].prompt
     )
-    assert response.headers["x-tokenway-adjusted"] == "reasoning_effort"
+    names = {"/v1/responses": "reasoning.effort", "/v1/messages": "output_config.effort"}
+    assert response.headers["x-tokenway-adjusted"] == names.get(path, "reasoning_effort")
 
 
 def test_a_request_overrides_a_default_in_the_templates_own_spelling(gateway, tmp_path):

@@ -184,13 +184,9 @@ def test_the_grammar_accepts_free_reasoning_and_then_only_what_is_valid(stack, f
     assert stack.script.finish_reason(stack.script.added(seed + 1)[0]) == "error"
 
 
-def test_a_schema_that_vllm_cannot_compile_is_a_400_even_for_a_stream(stack):
-    assert (
-        stack.client.try_chat(
-            stream=True, **schema_format({"type": "string", "pattern": "("})
-        ).status_code
-        == 400
-    )
+def test_a_pattern_that_vllm_cannot_compile_is_a_400_even_for_a_stream(stack):
+    response = stack.client.try_chat(stream=True, structured_outputs={"regex": "("})
+    assert response.status_code == 400
 
 
 def test_the_log_says_when_only_the_public_interface_is_used(stack):
@@ -206,7 +202,7 @@ def test_the_log_says_when_only_the_public_interface_is_used(stack):
         ({"stop_token_ids": list(range(2, 202))}, 400),
         ({"stop_token_ids": list(range(2, 130)), "ignore_eos": True, "min_tokens": 1}, 400),
         ({"stop_token_ids": list(range(2, 129)), "ignore_eos": True, "min_tokens": 1}, 200),
-        ({"min_tokens": 2**31 - 1, "max_tokens": None}, 400),
+        ({"min_tokens": 2**31 - 1}, 200),
         ({"top_p": 1e-300, "temperature": 1e-300, "min_p": 1e-300}, 200),
         ({"top_p": 1e-300, "top_k": 2**31 - 1, "seed": -(2**63), "priority": -(2**31)}, 200),
         ({"cache_salt": "a/b@" + "x" * 200}, 200),

@@ -201,7 +201,7 @@ def _validated(schema: type[B], fields: Json) -> B:
         refusal = _explain(error, given)
     # Lua and PHP have one value for an empty object and an empty list.
     name = refusal.param or ""
-    field = schema.model_fields.get(name)
+    field = schema.model_fields.get(name) if issubclass(schema, Body) else None
     if field and not field.is_required() and fields.get(name) in ([], {}):
         return _validated(schema, {key: value for key, value in fields.items() if key != name})
     raise refusal
