@@ -68,6 +68,15 @@ def test_messages_that_only_python_takes_for_equal_are_kept_apart(pair):
         assert warm(body)[0].text == server(model)(body)[0].text
 
 
+def test_an_item_that_is_a_message_and_a_tool_is_each_in_its_place():
+    model = models.model("v32")
+    warm, both = server(model), user("Go") | WEATHER
+    body = {"messages": [both] * 8, "tools": [both]}
+    cold = server(model)(body)[0].text
+    assert "get_weather" in cold
+    assert [warm(body)[0].text for _ in range(3)] == [cold] * 3
+
+
 @pytest.mark.parametrize("family", ["v32", "qwen"])
 def test_only_what_is_new_is_converted_guarded_and_split(family, monkeypatch):
     render, messages = server(models.model(family)), [user(f"Work through {family}.")]
@@ -88,7 +97,8 @@ def test_only_what_is_new_is_converted_guarded_and_split(family, monkeypatch):
 
     turn(60), turn(1)
     converted, guarded = spy(history, "to_messages"), spy(Guard, "_message")
-    split = spy(Splitter, "split")
+    split, guarded_tools = spy(Splitter, "split"), spy(Guard, "_tool")
     turn(1)
     assert len(converted) == len(guarded) == 2
+    assert not guarded_tools
     assert 0 < sum(len(text) for _, text in split) < 2500

@@ -76,7 +76,10 @@ class Message:
     """Results that depend on this message alone, for the next turn that has the same object."""
 
     def text(self, separator: str = "\n") -> str:
-        return separator.join([part for part in self.parts if isinstance(part, str)])
+        parts = self.parts
+        if len(parts) == 1 and type(only := parts[0]) is str:
+            return only
+        return separator.join([part for part in parts if isinstance(part, str)])
 
     def with_more(self, parts: tuple[Part, ...], separator: str = "") -> Self:
         """Adds parts whose first text goes on from the last one."""
@@ -95,6 +98,8 @@ class Tool:
     definition: Json
     """Name, description and parameters, in the client's order: templates print it as it is."""
     strict: bool = False
+    derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """As a message's."""
 
     @property
     def name(self) -> str:
@@ -137,7 +142,9 @@ class Conversation:
     def callable_tools(self) -> tuple[Tool, ...]:
         if self.tool_choice == "none":
             return ()
-        return tuple(tool for tool in self.tools if self.forced_tool in (None, tool.name))
+        if self.forced_tool is None:
+            return self.tools
+        return tuple(tool for tool in self.tools if tool.name == self.forced_tool)
 
     @property
     def needs_grammar(self) -> bool:
@@ -146,11 +153,11 @@ class Conversation:
 
     @property
     def images(self) -> list[Image]:
-        return [p for message in self.messages for p in message.parts if isinstance(p, Image)]
+        return [p for message in self.messages for p in message.parts if type(p) is Image]
 
     @property
     def documents(self) -> list[Document]:
-        return [p for message in self.messages for p in message.parts if isinstance(p, Document)]
+        return [p for message in self.messages for p in message.parts if type(p) is Document]
 
     @property
     def last_user_index(self) -> int:

@@ -19,7 +19,7 @@ from tokenway.templates.missing import MissingTemplate
 from tokenway.tokens.encoder import Encoder, Ids, to_ids
 from tokenway.tokens.files import ModelFiles, read_model_files
 from tokenway.tokens.guard import inline_thought
-from tokenway.tokens.marks import CUT, OWN, unguard
+from tokenway.tokens.marks import CUT, OWN, unguard, without
 from tokenway.tokens.provenance import Defuser, keep_as_text
 from tokenway.tokens.sharing import shared
 
@@ -131,7 +131,7 @@ class ModelFormat:
     def _render_as_text(self, conversation: Conversation) -> str:
         render = self.template.value.render
         if self.template.value.keeps_text:
-            return render(conversation).replace(OWN, "")
+            return without(OWN, render(conversation))
         return keep_as_text(
             self.guard,
             render(conversation),

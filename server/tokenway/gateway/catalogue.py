@@ -14,7 +14,7 @@ from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.purpose import PURPOSES, Purpose
 from tokenway.gateway.callers import Caller, matches
 from tokenway.pipeline.pipeline import Pipeline
-from tokenway.protocols.seen_messages import SeenMessages
+from tokenway.protocols.seen_items import SeenItems
 from tokenway.protocols.thinking import thinking_fields
 from tokenway.protocols.writer import ReplyContext
 
@@ -78,7 +78,7 @@ class Catalogue:
         self.models = models
         self.limits: Limits = models[0].pipeline.settings
         """They are the same for all models, since a body is read before its model is known."""
-        self.seen_messages = SeenMessages(models[0].pipeline.settings.token_cache_bytes)
+        self.seen_items = SeenItems(models[0].pipeline.settings.token_cache_bytes)
         self._by_name = {n: model for model in models for n in model.names if not is_pattern(n)}
 
     @classmethod

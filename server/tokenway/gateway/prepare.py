@@ -105,7 +105,7 @@ def prepare(
     catalogue: Catalogue, protocol: Protocol, raw: Any, caller: Caller, notes: Json | None = None
 ) -> Prepared:
     """`notes` gets the model's name as soon as that is known, so that a refusal has it too."""
-    body = validate(protocol.schema, raw, catalogue.limits, catalogue.seen_messages)
+    body = validate(protocol.schema, raw, catalogue.limits, catalogue.seen_items)
     served = catalogue.find(body.model, caller, protocol.purposes)
     if notes is not None:
         notes["model"] = served.name
@@ -125,5 +125,6 @@ def convert(request: Prepared) -> None:
         defaults = served.template_defaults
         source = with_defaults(task.source, defaults) if defaults else task.source
         source = fit(source, adjustments, sees=served.pipeline.sees_images)
-        task = replace(task, source=with_known_effort(source, served.pipeline.model, adjustments))
+        source = with_known_effort(source, served.pipeline.model, adjustments)
+        task = task if source is task.source else replace(task, source=source)
     request.task = task

@@ -24,10 +24,12 @@ def fit(conversation: Conversation, adjustments: Adjustments, *, sees: bool) -> 
         cause = "Only a final assistant message without tool calls can be continued."
         adjustments.add("continue_final_message", cause)
         conversation = _not_continued(conversation)
-    if not all(call.name.strip() for message in messages for call in message.calls):
+    calls = [call for message in messages for call in message.calls]
+    if not all(call.name.strip() for call in calls):
         adjustments.add("messages", "A past tool call has no name.")
         messages = tuple(map(_with_names, messages))
-    if not adjustments.is_strict and any(map(_lacks_an_id, messages)):
+    ids = [call.id for call in calls] + [m.call_id or "" for m in messages if m.role == "tool"]
+    if not adjustments.is_strict and not all(ids):
         messages = tuple(_with_ids(messages))
     if not sees and conversation.images:
         adjustments.add("messages", "This model takes no images.")
@@ -68,12 +70,6 @@ def _not_continued(conversation: Conversation) -> Conversation:
 def _with_names(message: Message) -> Message:
     calls = (call if call.name.strip() else replace(call, name=_NO_NAME) for call in message.calls)
     return replace(message, calls=tuple(calls))
-
-
-def _lacks_an_id(message: Message) -> bool:
-    if message.role == "tool":
-        return not message.call_id
-    return bool(message.calls) and not all(call.id for call in message.calls)
 
 
 def _with_ids(messages: Sequence[Message]) -> Iterator[Message]:

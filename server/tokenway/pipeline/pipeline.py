@@ -39,6 +39,7 @@ class Pipeline:
         self.settings = settings
         self.model = model
         self.engine = engine
+        self._name = settings.name
         self._defaults = sampling_defaults(model.files, settings)
         self.documents = DocumentReader(settings)
         self.builder = PromptBuilder(model)
@@ -90,7 +91,7 @@ class Pipeline:
         shared = self._shared_sampling(task, adjustments)
         if scope.is_recorded and shared.logprobs is None:
             shared = replace(shared, logprobs=0)
-        group = _group(task, prompts, (self.settings.name, salt, constraint and constraint.size))
+        group = _group(task, prompts, (self._name, salt, constraint and constraint.size))
         generations: list[Generation] = []
         for prompt in prompts:
             sampling, images = self._within_context(shared, prompt, adjustments), prompt.images

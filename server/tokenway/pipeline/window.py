@@ -40,7 +40,7 @@ class Window:
         """The windows to try in turn, each with a smaller claim for the reply."""
         if self.is_firm:
             return [self]
-        least = replace(self, max_tokens=None, truncation="disabled")
+        least = type(self)(self.length)
         if self.truncation == "disabled":
             return [least]
         return list(dict.fromkeys([self, self.with_flexible_reply(), least]))

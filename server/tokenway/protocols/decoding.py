@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
@@ -15,7 +16,7 @@ from tokenway.core.errors import InvalidRequest
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.fields import Body
-from tokenway.protocols.seen_messages import SeenMessages
+from tokenway.protocols.seen_items import SeenItems
 
 B = TypeVar("B", bound=BaseModel)
 _SLICE = 1 << 20
@@ -118,8 +119,9 @@ def _count(data: bytes, limits: Limits) -> tuple[int, int]:
     """At least the values and the fields, and exactly where either may be over its limit."""
 
     def count(text: bytes) -> tuple[int, int]:
-        containers = text.count(b"{") + text.count(b"[")
-        return containers + text.count(b","), containers + text.count(b":")
+        view = np.frombuffer(text, np.uint8)  # `bytes.count` takes ten times as long.
+        objects, lists, commas, colons = (int(np.count_nonzero(view == c)) for c in b"{[,:")
+        return objects + lists + commas, objects + lists + colons
 
     values, fields = count(data)
     if values <= limits.max_json_values and fields <= limits.max_json_fields:
@@ -147,23 +149,20 @@ def _measure(value: Any) -> tuple[int, int, list[str]]:
     """Its depth, the values in it, and its calls' arguments, which are JSON inside strings."""
     depth, size, arguments, level = 0, 0, [], [value]
     while level:
-        depth += 1
-        size += sum(map(len, level))
-        arguments += [
-            text
-            for node in level
-            if type(node) is dict and type(text := node.get("arguments")) is str
-        ]
-        level = [
-            item
-            for container in level
-            for item in (container.values() if type(container) is dict else container)
-            if type(item) in _CONTAINERS
-        ]
+        depth, containers, level = depth + 1, level, []
+        for node in containers:
+            size += len(node)
+            if type(node) is dict:
+                if type(text := node.get("arguments")) is str:
+                    arguments.append(text)
+                node = node.values()
+            for item in node:
+                if (kind := type(item)) is dict or kind is list:
+                    level.append(item)
     return depth, size, arguments
 
 
-def validate(schema: type[B], raw: Any, limits: Limits, seen: SeenMessages | None = None) -> B:
+def validate(schema: type[B], raw: Any, limits: Limits, seen: SeenItems | None = None) -> B:
     if not isinstance(raw, dict):
         raise InvalidRequest("The body must be a JSON object.")
     fields = 0
@@ -185,11 +184,11 @@ def validate(schema: type[B], raw: Any, limits: Limits, seen: SeenMessages | Non
                 check_limit(fields, limits, "max_json_fields", field)
     # Clients send null for "not set".
     given = {key: value for key, value in raw.items() if value is not None}
-    if not (seen and schema is ChatBody and "messages" in given):
+    if not (seen and schema is ChatBody):
         return _validated(schema, given)
-    given["messages"], unseen = seen.replace(given["messages"])
+    unseen = seen.replace(given)
     body = _validated(schema, given)
-    seen.remember(unseen, cast(ChatBody, body).messages)
+    seen.remember(unseen, body)
     return body
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from tokenway.core.conversation import Message, ToolCall
 from tokenway.tokens.guard import inline_thought
@@ -13,15 +12,25 @@ def result_runs(
 ) -> Iterator[tuple[list[Message], Sequence[ToolCall] | None]]:
     """Runs of tool results with the calls before them, and runs of other messages with None."""
     calls: Sequence[ToolCall] = ()
-    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
-        run = list(group)
-        yield run, calls if is_result else None
-        calls = next((m.calls for m in reversed(run) if m.role == "assistant"), calls)
+    run: list[Message] = []
+    has_results = False
+    for message in messages:
+        if (message.role == "tool") != has_results:
+            if run:
+                yield run, calls if has_results else None
+            run, has_results = [], not has_results
+        if message.role == "assistant":
+            calls = message.calls
+        run.append(message)
+    if run:
+        yield run, calls if has_results else None
 
 
 def in_call_order(results: list[Message], calls: Sequence[ToolCall]) -> list[Message]:
+    if len(results) < 2:
+        return results
     places: dict[str | None, int] = {call.id: place for place, call in enumerate(calls)}
-    if len(results) < 2 or any(result.call_id not in places for result in results):
+    if any(result.call_id not in places for result in results):
         return results
     return sorted(results, key=lambda result: places[result.call_id])
 

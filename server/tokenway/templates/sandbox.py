@@ -8,10 +8,18 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 _ESCAPED_IN_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]+")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_HARMLESS_ATTRIBUTES: dict[type, frozenset[str]] = {
+    dict: frozenset({"get", "items", "keys", "values"}),
+    str: frozenset({"endswith", "lstrip", "replace", "rstrip", "split", "startswith", "strip"}),
+    LoopContext: frozenset({"first", "index", "index0", "last", "length"}),
+}
+"""Templates read these for every message, and the sandbox takes long to allow each."""
 
 
 class _GenerationTag(Extension):
@@ -75,6 +83,13 @@ class ChatEnvironment(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Jinja would first try `message.role` as an attribute, at the price of an exception.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        if (kind := type(obj)) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _HARMLESS_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        if kind is Namespace and not attribute.startswith("_"):  # It has only the template's own.
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                return self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)

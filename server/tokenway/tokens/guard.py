@@ -135,33 +135,43 @@ class Guard:
         return replace(
             conversation,
             messages=tuple(messages),
-            tools=tuple(Tool(self.value(t.definition), t.strict) for t in conversation.tools),
+            tools=tuple(
+                [tool.derived.get(self) or self._tool(tool) for tool in conversation.tools]
+            ),
             forced_tool=self.value(conversation.forced_tool),
             response_format=wanted
             and ResponseFormat(*self.value([wanted.schema, wanted.name, wanted.description])),
             options=self.value(conversation.options),
         )
 
+    def _tool(self, tool: Tool) -> Tool:
+        guarded = tool.derived[self] = Tool(self.value(tool.definition), tool.strict)
+        return guarded
+
     def _finished(self, message: Message) -> Message:
         guarded = message.derived[self] = self._message(message, continued=False)
         return guarded
 
     def _message(self, message: Message, *, continued: bool) -> Message:
-        parts = [self.value(part) for part in message.parts]
+        text = self.text
+        parts = [text(part) if isinstance(part, str) else part for part in message.parts]
         if (thought := inline_thought(message)) and (thought[3] or continued):
             opening, reasoning, closing, answer = thought.groups("")
-            parts[0] = opening + self.text(reasoning) + closing + self.text(answer)
-        text = self.text
+            parts[0] = opening + text(reasoning) + closing + text(answer)
+        calls = message.calls and tuple(map(self._call, message.calls))
         return Message(
             message.role,
             tuple(parts),
             message.reasoning and text(message.reasoning),
-            tuple(
-                ToolCall(text(c.id), text(c.name), text(c.arguments), self.value(c.values))
-                for c in message.calls
-            ),
+            calls,
             message.call_id and text(message.call_id),
             message.name and text(message.name),
+        )
+
+    def _call(self, call: ToolCall) -> ToolCall:
+        text = self.text
+        return ToolCall(
+            text(call.id), text(call.name), text(call.arguments), self.value(call.values)
         )
 
 

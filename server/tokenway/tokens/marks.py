@@ -26,9 +26,13 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def unguard(text: str) -> str:
-    if len(text) <= SLICE or GUARD not in text:
-        return text.replace(GUARD, "")
-    return "".join(text[at : at + SLICE].replace(GUARD, "") for at in range(0, len(text), SLICE))
+    return without(GUARD, text)
+
+
+def without(mark: str, text: str) -> str:
+    if mark not in text:  # Which is found several times faster than `replace` finds it.
+        return str(text)
+    return "".join(text[at : at + SLICE].replace(mark, "") for at in range(0, len(text), SLICE))
 
 
 def enclose(text: str, start: str, end: str = "") -> str:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from tokenway.core.conversation import Conversation, Message, ResponseFormat, Tool, ToolCall
 from tokenway.core.errors import InvalidRequest
 from tokenway.tokens.guard import Guard
-from tokenway.tokens.marks import GUARD, OWN
+from tokenway.tokens.marks import GUARD, OWN, without
 from tokenway.tokens.vocabulary import Vocabulary
 
 _TOOL = Tool({"name": "f", "description": "x", "parameters": {"type": "object", "properties": {}}})
@@ -30,7 +30,7 @@ def keep_as_text(guard: Guard, text: str, render_harmless: Callable[[], str]) ->
                     "messages",
                 )
             text = text.replace(control, control[0] + GUARD + control[1:])
-    return text.replace(OWN, "")
+    return without(OWN, text)
 
 
 def without_typed_text(conversation: Conversation) -> Conversation:

@@ -53,6 +53,20 @@ def _steps(messages: Sequence[Message]) -> list[_Step]:
     return steps
 
 
+def _is_well_paired(messages: Sequence[Message]) -> bool:
+    """Whether all calls have their results at once and in order, and there is no other result."""
+    due: list[str] = []
+    for message in messages:
+        if message.role == "tool":
+            if not due or due.pop() != message.call_id:
+                return False
+        elif due:
+            return False
+        elif message.calls:
+            due = [call.id for call in reversed(message.calls)]
+    return not due
+
+
 def _no_result(call: ToolCall) -> Message:
     return Message("tool", (_NO_RESULT,), call_id=call.id, name=call.name)
 
@@ -75,6 +89,8 @@ def results_as_user(conversation: Conversation) -> Conversation:
 
 def stray_results_as_user(conversation: Conversation) -> Conversation:
     """A stray result does not follow its call at once, or is the second for it."""
+    if _is_well_paired(conversation.messages):
+        return conversation
     names: dict[str | None, str] = {}
     messages: list[Message] = []
     for step in _steps(conversation.messages):
@@ -87,6 +103,8 @@ def stray_results_as_user(conversation: Conversation) -> Conversation:
 
 
 def add_missing_results(conversation: Conversation) -> Conversation:
+    if _is_well_paired(conversation.messages):
+        return conversation
     steps, messages = _steps(conversation.messages), []
     for step in steps:
         messages += [*step.head, *step.results]

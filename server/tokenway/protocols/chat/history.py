@@ -151,8 +151,12 @@ def to_messages(message: ChatMessage, index: int, adjustments: Adjustments) -> I
     at = f"messages[{index}]"
     content = message.refusal if message.content is None else message.content
     role = "tool" if message.role == "function" else message.role
-    blocks = content if isinstance(content, list) else []
-    results = [block for block in blocks if isinstance(block, ResultPart)]
+    results, calls = [], []
+    for block in content if isinstance(content, list) else ():
+        if isinstance(block, ResultPart):
+            results.append(block)
+        elif isinstance(block, UsePart):
+            calls.append(_call(block.id, block.name, block.input))
     for block in results:
         shown = _parts(block.content, f"{at}.content", adjustments)
         result = Message("tool", shown, call_id=block.tool_use_id or message.tool_call_id)
@@ -161,7 +165,6 @@ def to_messages(message: ChatMessage, index: int, adjustments: Adjustments) -> I
     parts = _parts(content, f"{at}.content", adjustments, hides_thoughts=role == "assistant")
     if message.audio:
         parts += (unseen("audio", None, f"{at}.audio", adjustments),)
-    calls = [_call(use.id, use.name, use.input) for use in blocks if isinstance(use, UsePart)]
     for call in message.tool_calls or ():
         if call.is_hosted:
             item = call.model_dump(exclude_unset=True)
@@ -193,8 +196,8 @@ def _reasoning(message: ChatMessage, at: str, adjustments: Adjustments) -> str |
         )
     if text := message.reasoning or message.reasoning_content or message.thinking:
         return text
-    content = message.content if isinstance(message.content, list) else ()
-    text = "".join(part.joined() for part in content if isinstance(part, ThinkingPart))
+    if isinstance(message.content, list):
+        text = "".join(part.joined() for part in message.content if isinstance(part, ThinkingPart))
     return text or message.thinking_blocks or message.reasoning_details or None
 
 
