@@ -53,6 +53,4 @@ def configure(level: str, style: str = "auto") -> None:
     handler.setFormatter(TextFormatter() if is_text else JsonFormatter())
     # Libraries stay at warning: at lower levels some of them log URLs and bodies.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    # No line shows these, and finding them is a good part of a record's cost.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.getLogger("tokenway").setLevel(level.upper())
