@@ -137,9 +137,10 @@ class Receiver:
         self.steps += 1
         return self.pending
 
-    def receive_plain(self, token_id):
-        if self.pending:
-            return False
+    def shortcut(self):
+        return self
+
+    def take(self, token_id):
         self.ids.append(token_id)
         self.plain += 1
         return True

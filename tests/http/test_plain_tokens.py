@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from tests.support.requests import WEATHER, user
-from tokenway.pipeline.generation import Generation
+from tokenway.pipeline.generation import _Shortcut
 
 CHAT = {"messages": [user("Hi")], "enable_thinking": True}
 REQUESTS = {
@@ -30,17 +30,17 @@ VARYING = re.compile(r'[0-9a-f]{16,}|"(created|created_at|completed_at)":\d+')
 
 def both_ways(client, monkeypatch, path, body, script):
     """The stream with and without the short way, and how many tokens took that."""
-    taken, receive_plain = [], Generation.receive_plain
+    taken, take = [], _Shortcut.take
 
     def stream(receive):
-        monkeypatch.setattr(Generation, "receive_plain", receive)
+        monkeypatch.setattr(_Shortcut, "take", receive)
         client.engine.play(script)
         response = client.post(path, stream=True, **body)
         assert response.status_code == 200, response.text
         return VARYING.sub("", response.text)
 
     def counting(self, token_id):
-        taken.append(receive_plain(self, token_id))
+        taken.append(take(self, token_id))
         return taken[-1]
 
     streams = stream(counting), stream(lambda self, token_id: False)

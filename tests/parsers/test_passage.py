@@ -19,8 +19,8 @@ def read(model, ids, fields, *, has_passage):
     record, passed = [], 0
     for id in ids:
         if not has_passage:
-            reader.passage = None
-        passed += reader.passage is not None
+            reader.plain = None
+        passed += reader.plain is not None
         is_over = reader.feed(id)
         record.append((reader.out.take(), reader.reasoning_tokens, reader.has_thought))
         if is_over:

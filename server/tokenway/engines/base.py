@@ -114,11 +114,16 @@ Pending = Callable[[], Awaitable[None]] | None
 """What a receiver could not do at once. It is to be run and awaited before it gets more."""
 
 
+class Shortcut(Protocol):
+    def take(self, token_id: int) -> bool:
+        """Takes a step of one token and nothing else, if that is quick. Returns whether it did."""
+
+
 class Receiver(Protocol):
     def receive(self, step: Step) -> Pending: ...
 
-    def receive_plain(self, token_id: int) -> bool:
-        """Takes a step of one token and nothing else, if that is quick. Returns whether it did."""
+    def shortcut(self) -> Shortcut | None:
+        """It can be asked for after a `receive`, and holds until the next."""
 
 
 class Engine(ABC):
@@ -181,13 +186,15 @@ class PushingEngine(Engine):
 
 
 async def push_all(steps: AsyncGenerator[Step, None], receiver: Receiver) -> None:
+    shortcut = None
     async with aclosing(steps):
         async for step in steps:
             is_lone = len(step.token_ids) == 1 and step == Step(step.token_ids)
-            if is_lone and receiver.receive_plain(step.token_ids[0]):
+            if is_lone and shortcut and shortcut.take(step.token_ids[0]):
                 continue
             if pending := receiver.receive(step):
                 await pending()
+            shortcut = receiver.shortcut()
 
 
 class NoEngine(Engine):

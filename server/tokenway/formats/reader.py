@@ -1,17 +1,17 @@
 """Reads one generation, token by token, so that no chunking can change the result."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenway.core.conversation import Conversation
-from tokenway.core.events import Finish
+from tokenway.core.events import Finish, TextKind
 from tokenway.formats.content_tokens import ContentTokens
 from tokenway.formats.model_format import ModelFormat, prefill_of
-from tokenway.parsers.output import Output, Passage
+from tokenway.parsers.output import Output, Sink
 from tokenway.parsers.reasoning import NoReasoning, ReasoningParser, Start
 from tokenway.parsers.stops import StopStrings
 from tokenway.tokens.decoder import Decoder
-from tokenway.tokens.encoder import to_ids
+from tokenway.tokens.encoder import Ids, to_ids
 
 _TAIL_TOKENS = 16
 
@@ -23,6 +23,32 @@ class TextRules:
     stop: Sequence[str] = ()
     include_stop: bool = False
     keep_special: bool = False
+
+
+@dataclass(slots=True)
+class PlainTokens:
+    """Takes the tokens that would only add their text to a `Passage`. That text makes no event."""
+
+    kind: TextKind
+    watched: frozenset[str]
+    note: Sink | None
+    texts: Mapping[int, str]
+    stop_ids: Collection[int]
+    token_ids: Ids
+    thinker: "Reader | None"
+
+    def take(self, token_id: int) -> str | None:
+        text = self.texts.get(token_id)
+        if not (text and text.isprintable() and self.watched.isdisjoint(text)):
+            return None
+        if token_id in self.stop_ids:
+            return None
+        self.token_ids.append(token_id)
+        if self.thinker:
+            self.thinker.reasoning_tokens += 1
+        if self.note:
+            self.note(text)
+        return text
 
 
 class Reader:
@@ -71,30 +97,17 @@ class Reader:
         self.stop_id: int | None = None
         self._content_tokens: ContentTokens | None = None
         self._whole_texts = vocabulary.whole_texts
-        self.passage: Passage | None = None
+        self.plain: PlainTokens | None = None
 
     def follow_content(self) -> ContentTokens:
         """Call it before the first token."""
         self._content_tokens = ContentTokens(self.out, self.token_ids)
         return self._content_tokens
 
-    def take_plain(self, token_id: int) -> str | None:
-        """Takes a token if it only adds its text to the `passage`. That text makes no event."""
-        passage, text = self.passage, self._whole_texts.get(token_id)
-        if not (passage and text and text.isprintable() and passage.watched.isdisjoint(text)):
-            return None
-        if token_id in self._stop_ids:
-            return None
-        self.token_ids.append(token_id)
-        self.reasoning_tokens += self.parser.thinking
-        if passage.note:
-            passage.note(text)
-        return text
-
     def feed(self, token_id: int) -> bool:
         """Returns whether the turn is over."""
-        if self.passage and (text := self.take_plain(token_id)):
-            self.out.add(self.passage.kind, text)
+        if self.plain and (text := self.plain.take(token_id)):
+            self.out.add(self.plain.kind, text)
             return False
         self.token_ids.append(token_id)
         may_stop = len(self.token_ids) > self._min_tokens
@@ -112,9 +125,15 @@ class Reader:
         if parser.thinking:
             self.has_thought = True
             self.reasoning_tokens += was_thinking
-        may_pass = self.decoder.gives_whole_texts and not self._content_tokens
-        self.passage = parser.passage() if may_pass else None
+        self.plain = self._plain_tokens()
         return self.out.closed
+
+    def _plain_tokens(self) -> PlainTokens | None:
+        may_pass = self.decoder.gives_whole_texts and not self._content_tokens
+        if not (may_pass and (passage := self.parser.passage())):
+            return None
+        thinker = self if self.parser.thinking else None
+        return PlainTokens(*passage, self._whole_texts, self._stop_ids, self.token_ids, thinker)
 
     def finish(self, *, cut_off: bool, forced: Sequence[int] = ()) -> Finish:
         out, stop_id = self.out, self.stop_id

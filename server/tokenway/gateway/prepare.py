@@ -9,7 +9,7 @@ from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue, ServedModel
 from tokenway.gateway.keeping import Keeper
 from tokenway.pipeline.fitting import fit
-from tokenway.pipeline.generation import Timings
+from tokenway.pipeline.pace import Timings
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.samples import SentTurn
 from tokenway.pipeline.task import PoolingTask, Scope, Task

@@ -10,6 +10,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core import metrics
 from tokenway.core.errors import HeadersTooLarge, InvalidRequest, RequestTimeout, TokenwayError
+from tokenway.http.outbox import Outbox
 from tokenway.protocols.endpoints import error_body
 from tokenway.protocols.long_json import dumps
 
@@ -41,8 +42,13 @@ class SlowReaders:
 
 
 class LimitedConnection(HttpToolsProtocol):
-    def __init__(self, settings: ServerSettings, slow_readers: SlowReaders, **uvicorn: Any) -> None:
+    def __init__(
+        self, settings: ServerSettings, slow_readers: SlowReaders, outbox: Outbox, **uvicorn: Any
+    ) -> None:
         super().__init__(**uvicorn)
+        self.outbox = outbox
+        self.on_pause: Callable[[], None] | None = None
+        """Learns when the client has fallen behind."""
         self._settings = settings
         self._slow_readers = slow_readers
         self._head_timer: asyncio.TimerHandle | None = None
@@ -61,11 +67,6 @@ class LimitedConnection(HttpToolsProtocol):
             on_lost()
         elif on_lost:
             self.flow.resume_reading()  # A large body may have paused it.
-
-    def write_chunk(self, data: bytes) -> None:
-        """More of a response that has started without a length."""
-        if data and not self.transport.is_closing():
-            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -156,6 +157,8 @@ class LimitedConnection(HttpToolsProtocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         self._watch_reader()
+        if self.on_pause:
+            self.on_pause()
 
     def resume_writing(self) -> None:
         super().resume_writing()

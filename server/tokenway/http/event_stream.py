@@ -1,6 +1,7 @@
 """Writes a job's deltas to the client as they come, and heartbeats while none do."""
 
 import asyncio
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
@@ -8,10 +9,11 @@ from tokenway.core.events import TextKind
 from tokenway.engines.base import Pending
 from tokenway.gateway.run import Run
 from tokenway.http.connection import LimitedConnection
+from tokenway.http.outbox import Outbox
 from tokenway.http.request_state import RequestState
 from tokenway.http.threads import run_by_size
 from tokenway.pipeline.generation import Delta, Outlet
-from tokenway.protocols.writer import Writer
+from tokenway.protocols.writer import TextWriter, Writer
 
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -20,6 +22,17 @@ _HEADERS = [
 ]
 _MOST_QUICK_LOGPROBS = 4
 """A delta with more can take milliseconds to write, and many choices can have one at a time."""
+
+
+@dataclass(slots=True)
+class _TextSink:
+    frame: TextWriter
+    outbox: Outbox
+    transport: asyncio.Transport
+    is_open: bool = True
+
+    def write(self, text: str) -> None:
+        self.outbox.add(self.transport, self.frame(text))
 
 
 class EventStream(Outlet):
@@ -43,15 +56,19 @@ class EventStream(Outlet):
         self._is_open = False
         self._is_direct = False
         """Whether a delta can be written at once: nothing else is using the writer."""
+        self._sinks: dict[tuple[int, TextKind], _TextSink] = {}
         self._quiet_ticks = 0
         self._beat: asyncio.Task[None] | None = None
 
     async def send(self) -> None:
-        run, writer = self._run, self._writer
+        run, writer, connection = self._run, self._writer, self._connection
+        connection.on_pause = self._close_sinks
         self._schedule_tick()
         try:
             await writer.job.run(self)
         finally:
+            connection.on_pause = None
+            connection.outbox.flush()
             self._timer.cancel()
             if self._beat:
                 self._beat.cancel()
@@ -66,17 +83,29 @@ class EventStream(Outlet):
         is_quick = self._is_direct and len(delta.logprobs) <= _MOST_QUICK_LOGPROBS
         if not is_quick or delta.finish or self._connection.flow.write_paused:
             return partial(self._write_in_turn, delta)
-        self.takes_text = not self._writer.shows_tokens
-        if frames := self._writer.write(delta):
-            self._quiet_ticks = 0
-            self._connection.write_chunk(frames)
+        self._write(self._writer.write(delta))
         return None
 
-    def deliver_text(self, index: int, kind: TextKind, text: str) -> None:
-        self._quiet_ticks = 0
-        self._connection.write_chunk(self._writer.write_text(index, kind, text))
-        if self._connection.flow.write_paused:
-            self.takes_text = False
+    def text_sink(self, index: int, kind: TextKind) -> _TextSink | None:
+        connection, writer = self._connection, self._writer
+        is_free = self._is_direct and not (connection.flow.write_paused or writer.shows_tokens)
+        if not is_free or self._quiet_ticks:
+            return None
+        if (sink := self._sinks.get((index, kind))) is None:
+            frame = writer.text_writer(index, kind)
+            sink = self._sinks[index, kind] = _TextSink(
+                frame, connection.outbox, connection.transport
+            )
+        return sink
+
+    def _close_sinks(self) -> None:
+        while self._sinks:
+            self._sinks.popitem()[1].is_open = False
+
+    def _write(self, frames: bytes) -> None:
+        if frames:
+            self._quiet_ticks = 0
+            self._connection.outbox.add(self._connection.transport, frames)
 
     async def _write_in_turn(self, delta: Delta | None) -> None:
         """None stands for a heartbeat."""
@@ -84,7 +113,8 @@ class EventStream(Outlet):
         if delta and delta.finish:
             await self._run.keep([delta], run_by_size)
         async with self._turn:
-            self._is_direct = self.takes_text = False
+            self._is_direct = False
+            self._close_sinks()
             if len(writer.job.generations) > 1:
                 await asyncio.sleep(0)  # Other requests get their turns between two choices.
             await self._connection.flow.drain()
@@ -94,11 +124,9 @@ class EventStream(Outlet):
                 frames += await run_by_size(size, partial(writer.write, delta))
             else:
                 frames += writer.heartbeat()
-            if frames:
-                self._quiet_ticks = 0
-                self._connection.write_chunk(frames)
+            self._write(frames)
+            self._connection.outbox.flush()  # So that the next `drain` knows of these bytes.
             self._is_direct = not writer.has_large_deltas
-            self.takes_text = self._is_direct and not writer.shows_tokens
 
     async def _open(self) -> bytes:
         await self._state.send(
@@ -114,6 +142,7 @@ class EventStream(Outlet):
 
     def _tick(self) -> None:
         self._quiet_ticks += 1
+        self._close_sinks()  # They write unseen, so the next token has to come through `deliver`.
         if self._quiet_ticks >= 2 and not self._turn.locked():
             self._beat = asyncio.create_task(self._write_in_turn(None))
         self._schedule_tick()

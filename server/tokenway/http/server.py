@@ -24,6 +24,7 @@ from tokenway.gateway.availability import watch_models
 from tokenway.gateway.gateway import Gateway, open_gateway
 from tokenway.http.app import create_app
 from tokenway.http.connection import LimitedConnection, SlowReaders
+from tokenway.http.outbox import Outbox
 from tokenway.http.reloading import Reloader
 from tokenway.http.request_state import ActiveRequests
 
@@ -57,9 +58,10 @@ class Server(uvicorn.Server):
         self._drain_timeout = settings.drain_timeout
         self._drain: asyncio.Task[None] | None = None
         self._was_interrupted = False
+        slow_readers = SlowReaders(settings.max_unread_bytes)
         config = uvicorn.Config(
             create_app(settings, gateway, self.active),
-            http=partial(LimitedConnection, settings, SlowReaders(settings.max_unread_bytes)),  # type: ignore[arg-type]
+            http=partial(LimitedConnection, settings, slow_readers, Outbox()),  # type: ignore[arg-type]
             ws="none",
             log_config=None,
             access_log=False,

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, TextKind
@@ -21,6 +22,13 @@ class Passage(NamedTuple):
     watched: frozenset[str]
     note: Sink | None = None
     """It does need to see that text."""
+
+    def also_watching(self, characters: frozenset[str]) -> "Passage":
+        return Passage(self.kind, _union(self.watched, characters), self.note)
+
+
+_union = lru_cache(256)(frozenset[str].union)
+"""Streams then share a set, which stays in the processor's cache."""
 
 
 class _Edges:
@@ -102,8 +110,8 @@ class Output:
         ):
             return None
         else:
-            watched = watched | self.stops.firsts if self.stops else watched
             edges, passage = self._answer_edges, Passage(Content, watched)
+            passage = passage.also_watching(self.stops.firsts) if self.stops else passage
         return None if self.closed or (edges and not edges.is_inside) else passage
 
     def reasoning(self, text: str) -> None:

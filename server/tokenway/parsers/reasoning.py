@@ -71,7 +71,7 @@ class ReasoningParser(Scanner):
         if not (self._calls and sink == self._calls.feed):
             return super()._passage_to(sink, watched)
         inner = self._calls.passage()
-        return inner and Passage(inner.kind, inner.watched | watched, inner.note)
+        return inner and inner.also_watching(watched)
 
     def closing(self) -> str:
         """What to write for the model when its thinking budget is spent."""

@@ -5,7 +5,6 @@ budget, or after losing a replica, the next request simply starts where the last
 """
 
 import asyncio
-import time
 from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -16,8 +15,9 @@ from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import Logprob, PackedLogprobs
 from tokenway.core.spans import Span, spans_of
 from tokenway.engines.base import Engine, EngineRequest, Pending, Step
-from tokenway.formats.reader import Reader
+from tokenway.formats.reader import PlainTokens, Reader
 from tokenway.parsers.constraint import Constraint
+from tokenway.pipeline.pace import Pace, Timings
 from tokenway.pipeline.task import Task
 
 _MOST_IDLE_TRIES = 3
@@ -25,8 +25,6 @@ _MOST_IDLE_TRIES = 3
 _ROOM_TRIES, _ROOM_SECONDS = 60, 0.25
 """A generation that has begun waits for room on a full engine, rather than be lost."""
 _LONGEST_CHARACTER = 4
-_GAPS_PER_RECORD = 64
-"""Recording many in one go is several times cheaper than one with each token."""
 
 
 @dataclass(slots=True)
@@ -41,29 +39,42 @@ class Delta:
     prompt_logprobs: Sequence[Logprob] | None = None
 
 
+class TextSink(Protocol):
+    """Takes the place of deltas that have nothing but text."""
+
+    is_open: bool
+
+    def write(self, text: str) -> None: ...
+
+
 class Outlet:
     """Where a job's deltas go. The loop that reads the engine calls it, so it cannot wait."""
-
-    takes_text = False
-    """Whether a delta that has nothing but text can go to `deliver_text` just now."""
 
     def deliver(self, delta: Delta) -> Pending:
         raise NotImplementedError
 
-    def deliver_text(self, index: int, kind: TextKind, text: str) -> None:
-        raise NotImplementedError
+    def text_sink(self, index: int, kind: TextKind) -> TextSink | None:
+        return None
+
+
+@dataclass(slots=True)
+class _Shortcut:
+    """With many streams, a token pays for each object on its way: none is in the CPU's cache."""
+
+    plain: PlainTokens
+    pace: Pace
+    sink: TextSink
+
+    def take(self, token_id: int) -> bool:
+        if not (self.sink.is_open and (text := self.plain.take(token_id))):
+            return False
+        self.pace.note()
+        self.sink.write(text)
+        return True
 
 
 class _RequestOver(Exception):
     """Ends an engine request: the choice has finished, or goes on with another."""
-
-
-class Timings(Protocol):
-    """Takes note of how quickly a request's tokens come."""
-
-    def first_token(self, at: float) -> None: ...
-
-    def between_tokens(self, gaps: Sequence[float]) -> None: ...
 
 
 class Generation:
@@ -84,16 +95,14 @@ class Generation:
         self._budget = task.thinking_budget
         self._task = task
         self._constraint = constraint
-        self._timings = timings
+        self._pace = Pace(timings)
         self._outlet: Outlet
         self._needs_deltas = True
         self._length_before = 0
         """Of the output, when the running request was made."""
         self._is_first_try = True
-        self._last_step = 0.0
         self.has_started = False
         self.finish: Finish | None = None
-        self._gaps: list[float] = []
         self._delta = Delta(index, [], [], [])
         self._forced: list[int] = []
         self._closings = 0
@@ -197,29 +206,17 @@ class Generation:
     def receive(self, step: Step) -> Pending:
         if step.prompt_tokens or step.cached_tokens or step.prompt_logprobs is not None:
             self._note_prompt(step)
-        self._note_arrival(len(step.token_ids) or 1)
+        self._pace.note(len(step.token_ids) or 1)
+        self.has_started = True
         if not self._read(step):
             raise _RequestOver
         return self._outlet.deliver(self._take())
 
-    def receive_plain(self, token_id: int) -> bool:
-        reader, outlet = self.reader, self._outlet
-        if self._needs_deltas or not (outlet.takes_text and (passage := reader.passage)):
-            return False
-        if text := reader.take_plain(token_id):
-            self._note_arrival(1)
-            outlet.deliver_text(self.index, passage.kind, text)
-        return bool(text)
-
-    def _note_arrival(self, tokens: int) -> None:
-        now = time.monotonic()
-        if self.has_started:
-            self._gaps.append((now - self._last_step) / tokens)
-            if len(self._gaps) >= _GAPS_PER_RECORD:
-                self._record_gaps()
-        else:
-            self._timings.first_token(now)
-        self.has_started, self._last_step = True, now
+    def shortcut(self) -> _Shortcut | None:
+        if self._needs_deltas or not (plain := self.reader.plain):
+            return None
+        sink = self._outlet.text_sink(self.index, plain.kind)
+        return _Shortcut(plain, self._pace, sink) if sink else None
 
     def _note_prompt(self, step: Step) -> None:
         if not self._length_before:
@@ -279,12 +276,8 @@ class Generation:
         if self._tokens_left() == 0:
             self._finish(cut_off=True)
 
-    def _record_gaps(self) -> None:
-        self._timings.between_tokens(self._gaps)
-        self._gaps.clear()
-
     def _finish(self, *, cut_off: bool) -> None:
-        self._record_gaps()
+        self._pace.record()
         self._delta.finish = self.finish = self.reader.finish(cut_off=cut_off, forced=self._forced)
 
     def _take(self) -> Delta:

@@ -19,8 +19,9 @@ from tokenway.pipeline.checks import check_generation, check_limit, check_readab
 from tokenway.pipeline.conflicts import check_allowed_ids, without_conflicts, without_late_grammar
 from tokenway.pipeline.defaults import sampling_defaults
 from tokenway.pipeline.documents import DocumentReader
-from tokenway.pipeline.generation import Generation, Timings
+from tokenway.pipeline.generation import Generation
 from tokenway.pipeline.job import Job
+from tokenway.pipeline.pace import Timings
 from tokenway.pipeline.pooling import PoolingJob
 from tokenway.pipeline.pooling_inputs import InputBuilder
 from tokenway.pipeline.prompts import Prompt, PromptBuilder
@@ -172,7 +173,9 @@ class Pipeline:
         # Special tokens leave no text to match, so a stop string that spells one stops on its id.
         named = vocabulary.special_ids.intersection(map(vocabulary.controls.get, task.rules.stop))
         asked = named.union(task.sampling.get("stop_token_ids", ()))
-        return asked if task.sampling.get("ignore_eos") else asked | self.model.stop_ids
+        if task.sampling.get("ignore_eos"):
+            return asked
+        return asked | self.model.stop_ids if asked else self.model.stop_ids
 
     def _shared_sampling(self, task: Task, adjustments: Adjustments) -> Sampling:
         values = {**self._defaults, **task.sampling}

@@ -3,6 +3,8 @@
 import secrets
 from typing import ClassVar, TypeVar
 
+import orjson
+
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
 from tokenway.core.events import Finish
@@ -12,7 +14,7 @@ from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.completions.request import CompletionBody
 from tokenway.protocols.long_json import LargeItems, dumps_long
 from tokenway.protocols.prompt_logprobs import prompt_logprob_rows
-from tokenway.protocols.writer import ReplyContext, Writer, data_frame, openai_error
+from tokenway.protocols.writer import ReplyContext, TextWriter, Writer, data_frame, openai_error
 from tokenway.tokens.vocabulary import Vocabulary
 
 B = TypeVar("B", bound=ChatBody | CompletionBody)
@@ -78,9 +80,10 @@ class ChoicesWriter(Writer[B]):
     def chunk(self, *choices: Json, **fields: object) -> bytes:
         return data_frame({**self.head, "choices": choices, **fields})
 
-    def frame_pieces(self, choice: Json) -> list[bytes]:
-        """Joined by a JSON string, they are the choice's frame with that string in each slot."""
-        return self.chunk(choice).split(rb'"\u0000"')
+    def slot_filler(self, choice: Json) -> TextWriter:
+        """It gives the choice's frame with a text in each slot."""
+        pieces = tuple(self.chunk(choice).split(rb'"\u0000"'))
+        return lambda text: orjson.dumps(text).join(pieces)
 
     def usage(self) -> Json:
         usage = self.job.usage()

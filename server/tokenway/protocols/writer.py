@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tokenway.config.limits import Limits
@@ -16,6 +17,7 @@ from tokenway.protocols.long_json import dumps
 from tokenway.tokens.vocabulary import Vocabulary
 
 B = TypeVar("B", bound=GenerationBody)
+TextWriter = Callable[[str], bytes]
 _OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -69,9 +71,9 @@ class Writer(ABC, Generic[B]):
     @abstractmethod
     def write(self, delta: Delta) -> bytes: ...
 
-    def write_text(self, index: int, kind: TextKind, text: str) -> bytes:
-        """As `write`, for a delta of this one event."""
-        return self.write(Delta(index, [kind(text)], [], []))
+    def text_writer(self, index: int, kind: TextKind) -> TextWriter:
+        """It does what `write` does for a delta of one such event."""
+        return lambda text: self.write(Delta(index, [kind(text)], [], []))
 
     @abstractmethod
     def closing(self) -> bytes: ...

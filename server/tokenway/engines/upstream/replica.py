@@ -36,8 +36,8 @@ class _TokenCounter:
     def receive(self, step: Step) -> None:
         self.tokens += len(step.token_ids)
 
-    def receive_plain(self, token_id: int) -> bool:
-        return False
+    def shortcut(self) -> None:
+        return None
 
 
 class Replica:

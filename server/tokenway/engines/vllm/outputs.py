@@ -35,27 +35,26 @@ class Running:
         inbox: Inbox,
         translate: Callable[[Exception], TokenwayError],
     ) -> None:
+        self.inbox = inbox
+        self.is_decoding = False
+        """Whether its first output has come."""
         self._sampling = request.sampling
         self._prompt_tokens = prompt_tokens if request.images else None
-        self._inbox = inbox
         self._translate = translate
-        self.state: Any
+        self.stats: Any
         """The output processor's."""
+        self.adapter: str | None
         self.is_done = False
         """Whether the engine has finished with the request."""
 
     def receive(self, output: Any, may_merge: bool) -> None:
-        ids = output.new_token_ids
-        is_lone = len(ids) == 1 and output.finish_reason is None and output.new_logprobs is None
-        if is_lone and not may_merge and self._inbox.offer(ids[0]):
-            return
-        step = Step(ids)
+        step = Step(output.new_token_ids)
         if output.new_logprobs is not None and (count := self._sampling.logprobs) is not None:
             step.logprobs = _Logprobs.of(output.new_logprobs, count)
         if (scores := output.new_prompt_logprobs_tensors) is not None:
             count, ranks = self._sampling.prompt_logprobs or 0, scores.selected_token_ranks
             step.prompt_logprobs = _Logprobs.of(scores, count, np.asarray(ranks))
-        if self.state.is_prefilling:
+        if not self.is_decoding:
             step.prompt_tokens = self._prompt_tokens
         if output.prefill_stats is not None:
             step.cached_tokens = output.prefill_stats.num_cached_tokens
@@ -64,15 +63,15 @@ class Running:
             try:
                 step.finish = check_finish(str(output.finish_reason))
             except TokenwayError as error:
-                self._inbox.fail(error)
+                self.inbox.fail(error)
                 return
-        self._inbox.put(step, may_merge=may_merge)
+        self.inbox.put(step, may_merge=may_merge)
 
     def put(self, final: Any) -> None:
         """Called by vLLM's output processor, with an error or with a last output that we have."""
         if isinstance(final, Exception):
             self.is_done = True
-            self._inbox.fail(self._translate(final))
+            self.inbox.fail(self._translate(final))
 
 
 class _Logprobs(Sequence[Logprob]):
@@ -126,7 +125,8 @@ class OutputLoop:
         processor, core_id = self._llm.output_processor, core_request.request_id
         running = Running(request, len(core_request.prompt_token_ids), inbox, translate)
         processor.add_request(core_request, None, None, 0, running)
-        running.state, self._running[core_id] = processor.request_states[core_id], running
+        state, self._running[core_id] = processor.request_states[core_id], running
+        running.stats, running.adapter = state.stats, state.lora_name
         return running
 
     def remove(self, core_id: str) -> None:
@@ -142,16 +142,22 @@ class OutputLoop:
         llm, now = self._llm, batch.timestamp
         processor, for_processor = llm.output_processor, []
         stats = IterationStats() if batch.outputs and llm.collect_stats else None
+        loras = processor.lora_states
         for output in batch.outputs:
-            running = self._running.get(output.request_id)
+            running, ids = self._running.get(output.request_id), output.new_token_ids
             if running and output.error is None:
-                running.receive(output, is_behind)
-                if not (running.is_done or (state := running.state).is_prefilling):
+                is_lone = (
+                    len(ids) == 1 and output.finish_reason is None and output.new_logprobs is None
+                )
+                if not (is_lone and not is_behind and running.inbox.offer(ids[0])):
+                    running.receive(output, is_behind)
+                if running.is_decoding and not running.is_done:
                     if stats:
                         stats.update_from_output(
-                            output, now, False, state.stats, processor.lora_states, state.lora_name
+                            output, now, False, running.stats, loras, running.adapter
                         )
                     continue
+                running.is_decoding = True
             if output.mm_cache_miss_hashes:
                 llm.renderer.queue_mm_cache_invalidations(output.mm_cache_miss_hashes)
             # We have them; the processor would only build its own copy.

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-import orjson
-
 from tokenway.core.conversation import Json
 from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, TextKind, fold
 from tokenway.core.sampling import Logprob
@@ -14,7 +12,7 @@ from tokenway.protocols.chat.calls import CallForms
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
-from tokenway.protocols.writer import ReplyContext
+from tokenway.protocols.writer import ReplyContext, TextWriter
 from tokenway.tokens.vocabulary import Vocabulary
 
 
@@ -51,7 +49,7 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         self.has_large_deltas = body.prompt_logprobs is not None
         check_limit(len(job.echo) * job.n, context.limits, "max_reply_bytes", "echo")
         self._calls = CallForms(body)
-        self._pieces: dict[tuple[int, type], list[bytes]] = {}
+        self._fillers: dict[tuple[int, type], TextWriter] = {}
 
     def opening(self) -> bytes:
         # The OpenAI SDK needs the choices opened in order, and the role only once.
@@ -86,20 +84,20 @@ class ChatWriter(ChoicesWriter[ChatBody]):
 
     def _frame(self, index: int, event: Event) -> bytes:
         if isinstance(event, CallStart):
-            self._pieces.pop((index, CallArguments), None)
+            self._fillers.pop((index, CallArguments), None)
             (change,) = self._calls.changes(index, event)
             return self.chunk(_choice(index, change))
         if not isinstance(event, CallArguments):
-            return self.write_text(index, type(event), event.text)
-        if (pieces := self._pieces.get(key := (index, CallArguments))) is None:
+            return self.text_writer(index, type(event))(event.text)
+        if (fill := self._fillers.get(key := (index, CallArguments))) is None:
             change = self._calls.arguments(event.index, SLOT)
-            pieces = self._pieces[key] = self.frame_pieces(_choice(index, change))
-        return orjson.dumps(event.text).join(pieces)
+            fill = self._fillers[key] = self.slot_filler(_choice(index, change))
+        return fill(event.text)
 
-    def write_text(self, index: int, kind: TextKind, text: str) -> bytes:
-        if (pieces := self._pieces.get(key := (index, kind))) is None:
-            pieces = self._pieces[key] = self.frame_pieces(_choice(index, _said(kind(SLOT))))
-        return orjson.dumps(text).join(pieces)
+    def text_writer(self, index: int, kind: TextKind) -> TextWriter:
+        if (fill := self._fillers.get(key := (index, kind))) is None:
+            fill = self._fillers[key] = self.slot_filler(_choice(index, _said(kind(SLOT))))
+        return fill
 
     def _finish_fields(self, delta: Delta) -> Json:
         fields = finish_fields(delta.finish)

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, count
 
-import orjson
-
 from tokenway.config.limits import Limits
 from tokenway.core.conversation import Json
 from tokenway.core.events import Content
@@ -17,7 +15,7 @@ from tokenway.pipeline.sizes import TOKEN_BYTES
 from tokenway.protocols.completions.request import CompletionBody
 from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields
-from tokenway.protocols.writer import ReplyContext
+from tokenway.protocols.writer import ReplyContext, TextWriter
 from tokenway.tokens.decoder import Decoder
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -84,7 +82,7 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         super().__init__(body, job, context)
         self._is_plain = body.logprobs is None and not (body.echo or body.return_token_ids)
         self._started: dict[int, _Logprobs] = {}
-        self._pieces: dict[int, list[bytes]] = {}
+        self._fillers: dict[int, TextWriter] = {}
         self._echoed: tuple[Prompt, str, list[int]] | None = None
         self.has_large_deltas = (
             body.echo or body.return_token_ids or body.prompt_logprobs is not None
@@ -119,9 +117,9 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
             return self.chunk(self._choice(delta))
         if not delta.events:
             return b""
-        if (pieces := self._pieces.get(delta.index)) is None:
-            pieces = self._pieces[delta.index] = self.frame_pieces(_bare(delta.index, SLOT))
-        return orjson.dumps(_text(delta)).join(pieces)
+        if (fill := self._fillers.get(delta.index)) is None:
+            fill = self._fillers[delta.index] = self.slot_filler(_bare(delta.index, SLOT))
+        return fill(_text(delta))
 
     def heartbeat(self) -> bytes:
         return self.chunk(_bare(0, ""))
