@@ -43,7 +43,8 @@ class Mended(dict[str, Any]):
 
 def decode_json(data: bytes, limits: Limits) -> Any:
     """Each lone surrogate becomes U+FFFD. The guard relies on none getting through."""
-    if len(data) > min(limits.max_json_values, limits.max_json_fields):
+    most = len(data) // 2  # With its comma or its closing bracket, a value takes two bytes.
+    if most > min(limits.max_json_values, limits.max_json_fields):
         # Parsed, a value takes many times the bytes that it took to write, so count first.
         values, fields = _count(data, limits)
         check_limit(values, limits, "max_json_values", "body")
