@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import frontends, load, report
+from benchmarks import frontends, load, report, stages
 
-PARTS = [*frontends.PARSERS, "growth", "load"]
+PARTS = [*frontends.PARSERS, "stages", "growth", "load"]
 
 
 def main() -> None:
@@ -33,6 +33,8 @@ def main() -> None:
             table = report.table(
                 ["under load", "measured"], load.measure(PARTS[0], frontends.ENGINE)
             )
+        elif part == "stages":
+            table = stages.measure(PARTS[0])
         elif part == "growth":
             costs = frontends.measure(PARTS[0], report.OURS, frontends.LENGTHS, arguments.rounds)
             table = report.growth_table(costs)
