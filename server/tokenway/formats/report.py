@@ -31,7 +31,10 @@ def findings(model: ModelFormat) -> dict[str, str]:
 
 
 def _bos_writer(model: ModelFormat) -> str:
-    if not template_writes_bos(model.template.value):
+    template, text = model.template.value, model.files.special_tokens.get("bos_token")
+    if model.bos.value is None and text and Probes(template).two_turns().count(text) > 1:
+        return f"nobody: {text} opens every turn"
+    if not template_writes_bos(template):
         return "nobody" if model.bos.value is None else "tokenway, as the template leaves it out"
     if tokenizer_adds_bos(model.files):
         return "the template; a plain encode() would double it"
