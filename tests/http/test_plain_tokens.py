@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from tests.support.requests import WEATHER, user
+from tokenway.core.errors import GenerationFailed
 from tokenway.pipeline.generation import _Shortcut
 
 CHAT = {"messages": [user("Hi")], "enable_thinking": True}
@@ -71,3 +72,20 @@ def test_a_request_that_needs_more_than_text_gets_it(gateway, monkeypatch, field
     script = next(scripts(0))
     quick, slow, _ = both_ways(gateway("qwen"), monkeypatch, path, body | fields, script)
     assert quick == slow
+
+
+def test_heartbeats_come_in_a_pause_and_not_between_plain_tokens(gateway):
+    client = gateway("qwen", heartbeat_interval=0.6)
+    client.engine.play([" word" * 100, 1.5, " more" * 3], delay=0.015)
+    changes = [chunk["choices"][0]["delta"] for chunk in client.chunks() if chunk["choices"]]
+    kinds = "".join("t" if change.get("content") else "-" for change in changes[1:-1])
+    assert re.fullmatch("t{100}-+t{3}", kinds)
+
+
+def test_an_error_follows_the_tokens_before_it_and_leaves_the_connection_usable(gateway):
+    client = gateway("qwen")
+    for _ in range(2):
+        client.engine.play([" word" * 5, GenerationFailed("It broke.")])
+        *chunks, last = client.chunks()
+        assert "".join(c["choices"][0]["delta"].get("content", "") for c in chunks) == " word" * 5
+        assert last["error"]["message"] == "It broke."
