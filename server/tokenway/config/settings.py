@@ -54,7 +54,7 @@ class FormatSettings(Options):
     """Use a model that generates to embed or to rank."""
     token_cache_bytes: Count = 64 * MIB
     """A worker's memory for the ids of prompt text seen before. The first model's value is used
-    once more, for the chat messages seen before."""
+    once more, for the chat messages and tools seen before."""
 
     @property
     def location(self) -> Location:
