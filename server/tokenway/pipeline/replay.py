@@ -21,8 +21,8 @@ from tokenway.pipeline.samples import (
     Origin,
     Sample,
     answer_digest,
+    checksum,
     digest,
-    digest_bytes,
     history_of,
     newest_chain,
     next_key,
@@ -98,7 +98,7 @@ class Replay:
         key = next_key(origin.history, answer_digest(answer))
         return Sample(
             key,
-            digest_bytes(b"".join([key.encode(), prompt, body])),
+            next_key(key, checksum(prompt + body)),
             origin,
             has_thought or bool(origin.opener),
             reasoning_digest(answer.reasoning),
@@ -119,7 +119,7 @@ class Replay:
         model, sample, origin = self._model, chain[-1], chain[-1].origin
         text = model.write_guarded(replace(guarded, messages=_marked(guarded.messages, chain)))
         earliest = max(text.find(BEFORE_TURN), 0)
-        text = text.replace(BEFORE_TURN, "")
+        text = text[:earliest] + text[earliest:].replace(BEFORE_TURN, "")
         is_last = origin.position == len(guarded.messages) - 1
         following = len(text) if is_last else text.find(MESSAGE)
         ends = list(self._turn_end.finditer(text, earliest, max(following, 0)))
@@ -130,7 +130,7 @@ class Replay:
         is_kept = (
             origin.follows_template
             and end.start() >= origin.head_length
-            and _text_digest(text[: origin.head_length]) == origin.head
+            and _text_checksum(text[: origin.head_length]) == origin.head
             and (
                 not sample.has_thought
                 or THOUGHT in turn
@@ -150,20 +150,21 @@ class Replay:
         link = Link(sample.name, span, len(ids))
         ids += to_ids([end_id])
         # With its end token in front, the rest is encoded just as it is in a whole prompt.
-        ids += model.encoder.encode(text[end.start() :].replace(MESSAGE, ""), at_start=False)[1:]
-        new = _origin(history, len(guarded.messages), text.replace(MESSAGE, ""))
+        rest = text[end.start() :].replace(MESSAGE, "")
+        ids += model.encoder.encode(rest, at_start=False)[1:]
+        new = _origin(history, len(guarded.messages), text[: end.start()] + rest)
         spans = [each.origin.link.span for each in chain if each.origin.link]
         return Built(ids, new._replace(link=link, follows_template=is_kept), [*spans, span])
 
 
-def _text_digest(text: str) -> str:
-    return digest_bytes(text.encode(errors="surrogatepass"))
+def _text_checksum(text: str) -> str:
+    return checksum(text.encode("utf-16-le", "surrogatepass"))
 
 
 def _origin(history: str, position: int, text: str) -> Origin:
     empty = _EMPTY_THOUGHT.search(text, max(0, len(text) - 64))
     head = text[: empty.start()] if empty else text
-    return Origin(history, position, len(head), _text_digest(head), text[len(head) :])
+    return Origin(history, position, len(head), _text_checksum(head), text[len(head) :])
 
 
 def _marked(messages: Sequence[Message], chain: Sequence[Sample]) -> tuple[Message, ...]:
@@ -171,10 +172,7 @@ def _marked(messages: Sequence[Message], chain: Sequence[Sample]) -> tuple[Messa
     marked, last = list(messages), chain[-1].origin.position
     for sample in chain:
         position = sample.origin.position
-        message = lift_inline_thought(messages[position])
-        calls = tuple(ToolCall(call.id, call.name, "{}", {}) for call in message.calls)
-        thought = THOUGHT if sample.has_thought else None
-        marked[position] = Message("assistant", (message.text("").strip(),), thought, calls)
+        marked[position] = _replayed(messages[position], sample.has_thought)
         restore_ids(marked, position, sample.written_ids)
     for position in reversed(range(last)):
         message = marked[position]
@@ -190,3 +188,13 @@ def _marked(messages: Sequence[Message], chain: Sequence[Sample]) -> tuple[Messa
             ]
             marked[position] = replace(message, parts=tuple(parts))
     return tuple(marked)
+
+
+def _replayed(message: Message, has_thought: bool) -> Message:
+    known: Message | None = message.derived.get(key := (_replayed, has_thought))
+    if known is None:
+        calls = tuple(ToolCall(call.id, call.name, "{}", {}) for call in message.calls)
+        text = lift_inline_thought(message).text("").strip()
+        known = Message("assistant", (text,), THOUGHT if has_thought else None, calls)
+        message.derived[key] = known
+    return known

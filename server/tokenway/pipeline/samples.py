@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_128_hexdigest
+
 from tokenway.core.conversation import Conversation, Image, Message, ToolCall
 from tokenway.core.events import Answer
 from tokenway.core.spans import Span
@@ -25,6 +27,11 @@ def digest(*values: Any) -> str:
 
 def digest_bytes(data: bytes) -> str:
     return blake2b(data, digest_size=16).hexdigest()
+
+
+def checksum(data: bytes | Ids) -> str:
+    """For whole prompts, as it is far quicker. It only tells apart those of one history's key."""
+    return xxh3_128_hexdigest(data)
 
 
 def message_digest(message: Message) -> str:
@@ -78,11 +85,23 @@ def history_of(conversation: Conversation, owner: str) -> History:
     key = digest(owner, tools, conversation.thinking, conversation.effort, conversation.options)
     finished, turns = len(conversation.messages) - conversation.continue_final_message, []
     for position, message in enumerate(conversation.messages):
-        key = next_key(key, message_digest(message))
+        before, turn = message.derived.get(SentTurn, (None, None))
+        if before != key:
+            turn = _sent(message, position, key)
+            message.derived[SentTurn] = (key, turn)
+        key = turn.key
         if message.role == "assistant" and position < finished:
-            reasoning = reasoning_digest(lift_inline_thought(message).reasoning)
-            turns.append(SentTurn(position, key, reasoning, frozenset(c.id for c in message.calls)))
+            turns.append(turn)
     return History(key, turns)
+
+
+def _sent(message: Message, position: int, before: str) -> SentTurn:
+    return SentTurn(
+        position,
+        next_key(before, message_digest(message)),
+        reasoning_digest(lift_inline_thought(message).reasoning),
+        frozenset(call.id for call in message.calls),
+    )
 
 
 class Link(NamedTuple):

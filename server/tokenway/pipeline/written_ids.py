@@ -8,6 +8,8 @@ from tokenway.core.conversation import Message
 
 def restore_ids(messages: list[Message], position: int, written: Sequence[str | None]) -> None:
     """The sampled tokens hold those ids, so the results must name them too."""
+    if not any(written):
+        return
     turn = messages[position]
     renamed = {call.id: id for call, id in zip(turn.calls, written, strict=False) if id}
     if not renamed or len(set(renamed.values())) != len(turn.calls):

@@ -7,6 +7,8 @@ tree, so a history that has grown adds only its new end, and a request names one
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import orjson
+
 from tokenway.core.conversation import Json
 from tokenway.protocols.long_json import dumps
 
@@ -23,12 +25,19 @@ class Growth(NamedTuple):
     nodes: Sequence[Node] = ()
 
 
+def _json(value: object) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:  # Such as an integer beyond 64 bits.
+        return dumps(value)
+
+
 def _cut(name: str, value: object) -> list[bytes]:
-    opening = dumps(name) + b":"
+    opening = _json(name) + b":"
     if isinstance(value, list) and value and isinstance(value[0], dict):
-        texts = [opening + b"[", *(dumps(item) + b"," for item in value)]
+        texts = [opening + b"[", *[_json(item) + b"," for item in value]]
     else:
-        texts = [opening + dumps(value)]
+        texts = [opening + _json(value)]
     return [
         text[start : start + _LONGEST_PIECE]
         for text in texts

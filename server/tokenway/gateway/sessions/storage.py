@@ -6,6 +6,7 @@ one that it read, so calls that end side by side on two gateways are both kept, 
 
 import asyncio
 import random
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ _CALLS_PER_READ = 256
 _CACHE_BYTES, _CACHE_SECONDS = 128 << 20, 600
 _CALL_OVERHEAD = 4096
 """About what a call's objects take in memory, beyond its bytes in the store."""
+_FRESH_SECONDS = 10
+"""Renewing is a write, and does next to nothing for a session that was written so lately."""
 _MOST_TRIES = 100
 _CONTENDED = "Too many gateways write to this session at once."
 
@@ -62,6 +65,12 @@ class _Copy:
     """The summary as the store had it."""
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
+    @property
+    def is_whole(self) -> bool:
+        """False after a catching up that was cut short."""
+        summary = self.session.summary
+        return summary is not None and summary.last_call == self.session.last_call
+
     def size(self) -> int:
         return _CALL_OVERHEAD * (1 + len(self.session.calls)) + self.session.size
 
@@ -78,7 +87,9 @@ class Storage:
         """One that does not exist has no summary."""
         copy = self._copies.setdefault(name, _Copy())
         async with copy.lock:
-            await self._refresh(name, copy, compute, renews=renews)
+            age = time.time() - (summary.updated_at if (summary := copy.session.summary) else 0)
+            is_fresh = age < min(_FRESH_SECONDS, self._collection.seconds / 100)
+            await self._refresh(name, copy, compute, renews=renews and not is_fresh)
             return copy.session
 
     async def append(
@@ -157,6 +168,8 @@ class Storage:
     ) -> None:
         for _ in range(_MOST_TRIES):
             stamp = (await self.read(name, [SUMMARY], renews=renews)).get(SUMMARY, b"")
+            if stamp and stamp == copy.stamp and copy.is_whole:
+                return None
             summary = read_summary(stamp) if stamp else None
             if await self._catch_up(name, copy.session, summary, compute):
                 return self._settle(name, copy, summary, stamp)

@@ -1,5 +1,6 @@
 """The store in Valkey, which any number of gateways share."""
 
+import asyncio
 import json
 import re
 import secrets
@@ -35,9 +36,7 @@ def _client_for(url: str) -> Valkey:
         parts = urlsplit(url)
         is_split_right = "@" not in parts.query and not parts.fragment
         if parts.hostname and is_split_right and re.fullmatch(r"/?[0-9]*", parts.path):
-            client: Valkey = Valkey.from_url(
-                url, decode_responses=True, socket_timeout=_SECONDS, socket_connect_timeout=_SECONDS
-            )
+            client: Valkey = Valkey.from_url(url, decode_responses=True)
             # This does not connect, but checks the options.
             client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
             return client
@@ -53,6 +52,9 @@ class ValkeyStore(Store):
 
     def __init__(self, url: str) -> None:
         self._client = _client_for(url)
+        # One timer for a call costs far less than the client's own, which starts a task to write.
+        options = self._client.get_connection_kwargs()
+        self._seconds, options["socket_timeout"] = options.get("socket_timeout", _SECONDS), None
         source = files("tokenway.gateway.store").joinpath("valkey.lua").read_text()
         self._script = self._client.register_script(source)
         self._writer, self._number = secrets.token_hex(8), 0
@@ -69,7 +71,8 @@ class ValkeyStore(Store):
 
     async def _result(self, call: Awaitable[Any]) -> Any:
         try:
-            version, *result = await call
+            async with asyncio.timeout(self._seconds):
+                version, *result = await call
         except (AuthenticationError, NoPermissionError):
             raise SetupError("Valkey refuses the user or the password of --store.") from None
         except (ValkeyError, OSError) as error:
