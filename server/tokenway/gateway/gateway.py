@@ -50,11 +50,12 @@ class Gateway:
         return request
 
     def needs_keeper(self, request: Prepared) -> bool:
-        return self._turns.covers(request) or self.recording.covers(request)
+        is_covered = self._turns.covers(request) or self.recording.covers(request)
+        return is_covered and not request.keeper
 
     async def give_keeper(self, request: Prepared, compute: Compute, *, runs: bool = True) -> None:
         """Call it once the attachments are loaded. `runs` is false if it is only rendered."""
-        if self.recording.covers(request):
+        if not request.keeper and self.recording.covers(request):
             try:
                 request.keeper = await self.recording.recorder(request, compute)
             except StoreFailed:

@@ -15,6 +15,7 @@ from tokenway.core.errors import InvalidRequest, RequestTimeout, TooLarge, Unsup
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.prepare import Prepared
 from tokenway.gateway.run import load_attachments
+from tokenway.gateway.sessions.recording import continue_session
 from tokenway.http.request_state import STATE, RequestState
 from tokenway.http.threads import SMALL, run_by_size
 from tokenway.protocols.decoding import decode_json
@@ -94,8 +95,10 @@ class ReceivedBody(HeldBytes):
     ) -> T:
         """Both steps take one turn on a thread if they can, so waiting bodies stay unparsed.
 
-        `runs` says that the request goes on to an engine.
+        `runs` says that the request goes on to generate.
         """
+        caller = self._state.caller
+        recorder = await gateway.recording.named_by(caller, self.compute) if runs else None
 
         def is_heavy(request: Prepared) -> bool:
             return bool(request.images or request.documents) or (
@@ -103,7 +106,11 @@ class ReceivedBody(HeldBytes):
             )
 
         def go_on(request: Prepared) -> list[T] | Prepared:
-            if request.needs_recall or gateway.needs_keeper(request) or is_heavy(request):
+            if request.needs_recall:
+                return request
+            if recorder:
+                continue_session(request, recorder)
+            if gateway.needs_keeper(request) or is_heavy(request):
                 return request
             return [finish(request)]
 

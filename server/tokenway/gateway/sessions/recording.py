@@ -10,6 +10,7 @@ from typing import Any, cast
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.conversation import Conversation
 from tokenway.core.errors import InvalidRequest, NotFound
+from tokenway.gateway.callers import Caller
 from tokenway.gateway.keeping import Compute
 from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.prepare import Prepared
@@ -41,6 +42,18 @@ def check_id(id: str) -> None:
         )
 
 
+def continue_session(request: Prepared, recorder: Recorder) -> None:
+    """Makes its prompt extend the last one's ids."""
+    request.keeper = recorder
+    if conversation := request.conversation:
+        task = cast(Task, request.task)
+        request.task = replace(
+            task,
+            source=replace(conversation, date=recorder.date),
+            append_only=task.append_only or "replay" not in request.body.model_fields_set,
+        )
+
+
 class Recording:
     def __init__(self, ledger: Ledger, settings: ServerSettings) -> None:
         access = StoreAccess(ledger, "session")
@@ -58,9 +71,16 @@ class Recording:
         return is_asked and "generate" in request.protocol.purposes
 
     async def recorder(self, request: Prepared, compute: Compute) -> Recorder:
-        if request.caller.session is None:
-            return await self._for_conversation(request, compute)
-        name = Name(request.caller.name, request.caller.session)
+        if recorder := await self.named_by(request.caller, compute):
+            continue_session(request, recorder)
+            return recorder
+        return await self._for_conversation(request, compute)
+
+    async def named_by(self, caller: Caller, compute: Compute) -> Recorder | None:
+        """For the session in the caller's base URL, which is known before the body is parsed."""
+        if caller.session is None:
+            return None
+        name = Name(caller.name, caller.session)
         session = await self.storage.load(name, compute, renews=True)
         if session.size >= (limit := self._settings.max_session_bytes):
             raise SessionFull(
@@ -68,13 +88,6 @@ class Recording:
             )
         recorder = Recorder(self.storage, name, session, self._spawn)
         recorder.memory = session
-        if conversation := request.conversation:
-            task = cast(Task, request.task)
-            request.task = replace(
-                task,
-                source=replace(conversation, date=recorder.date),
-                append_only=task.append_only or "replay" not in request.body.model_fields_set,
-            )
         return recorder
 
     async def close(self) -> None:

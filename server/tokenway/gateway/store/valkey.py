@@ -53,7 +53,7 @@ class ValkeyStore(Store):
     def __init__(self, url: str) -> None:
         self._client = _client_for(url)
         # One timer for a call costs far less than the client's own, which starts a task to write.
-        options = self._client.get_connection_kwargs()
+        options = self._client.connection_pool.connection_kwargs
         self._seconds, options["socket_timeout"] = options.get("socket_timeout", _SECONDS), None
         source = files("tokenway.gateway.store").joinpath("valkey.lua").read_text()
         self._script = self._client.register_script(source)

@@ -35,7 +35,7 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> dict
                     notes=state.notes,
                     responses=gateway.responses,
                 ),
-                runs=True,
+                runs="generate" in protocol.purposes,
             )
             # Images are kept for a failover, documents for the reply, and an input for the store.
             kept = body.image_bytes + (len(run.storing.input) if run.storing else 0)
