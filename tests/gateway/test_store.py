@@ -173,6 +173,20 @@ def test_what_waiting_will_not_mend_in_valkey_is_a_fault_of_the_setup(valkey, co
 
 
 @pytest.mark.deploy
+def test_the_address_can_give_a_slow_valkey_longer(valkey, run, connect):
+    hasty, patient = connect(valkey.url), connect(f"{valkey.url}?socket_timeout=60")
+
+    async def both():
+        with valkey.frozen():
+            waiting = asyncio.create_task(patient.count([]))
+            with pytest.raises(StoreFailed):
+                await hasty.count([])
+        return await waiting, await hasty.count([])
+
+    assert run(both()) == ([], [])
+
+
+@pytest.mark.deploy
 def test_usage_whose_reply_was_lost_counts_once(valkey, run, connect):
     store, rows, now = connect(valkey.url), {PAIR: Totals(1)}, int(time.time())
     with valkey.frozen(), pytest.raises(StoreFailed):

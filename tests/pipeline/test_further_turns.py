@@ -1,5 +1,6 @@
 """A further turn reuses the work on its history, and gets the prompt that a first one would."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -8,9 +9,11 @@ from tests.support import families, models
 from tests.support.histories import History, as_sent
 from tests.support.requests import WEATHER, assistant, call, result, user
 from tokenway.config.settings import PipelineSettings
+from tokenway.core.conversation import Conversation, Message
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue
 from tokenway.gateway.prepare import prepare
+from tokenway.pipeline.samples import history_of
 from tokenway.protocols.chat import history
 from tokenway.protocols.decoding import decode_json
 from tokenway.protocols.endpoints import CHAT
@@ -66,6 +69,15 @@ def test_messages_that_only_python_takes_for_equal_are_kept_apart(pair):
         made = {"id": "a", "function": {"name": "f", "arguments": arguments}}
         body = {"messages": [*[user("Go")] * 8, assistant(None, made), result("1", "a")]}
         assert warm(body)[0].text == server(model)(body)[0].text
+
+
+def test_a_message_that_comes_again_elsewhere_gets_the_key_of_that_place():
+    random = Random(0)
+    seen = [Message(role, (text,)) for role in ("user", "assistant") for text in "ab"]
+    for _ in range(200):
+        messages, owner = random.choices(seen, k=random.randint(1, 4)), random.choice("xy")
+        unseen = Conversation(tuple(map(replace, messages)))
+        assert history_of(Conversation(tuple(messages)), owner) == history_of(unseen, owner)
 
 
 def test_an_item_that_is_a_message_and_a_tool_is_each_in_its_place():

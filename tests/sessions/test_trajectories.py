@@ -45,6 +45,13 @@ def test_a_tool_loop_and_the_turns_after_it_are_one_trajectory(gateway, family):
     assert episode.reply["choices"][0]["logprobs"] is None
 
 
+def test_a_request_is_kept_with_every_digit(client):
+    schema = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 10**30 + 1}}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    episode = Episode(client, tools=[tool]).ask("One")
+    assert episode.get("/calls/0")["request"] == episode.sent[0]
+
+
 def test_a_call_keeps_what_it_was_made_from(client):
     episode = Episode(client, tools=[WEATHER]).ask(CALL)
     bias = {"5": 1.5}

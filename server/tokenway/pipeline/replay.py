@@ -86,7 +86,9 @@ class Replay:
         ids = model.encode(text)
         pairs = enumerate(zip(ids, memory.ids(chain[-1]) if chain else (), strict=False))
         diverged_at = next((index for index, (new, old) in pairs if new != old), None)
-        return Built(ids, _origin(history.key, len(guarded.messages), text), (), diverged_at)
+        return Built(
+            ids, _Written(text).origin(history.key, len(guarded.messages)), (), diverged_at
+        )
 
     def sample(
         self, origin: Origin, prompt: Ids, output: Ids, answer: Answer, has_thought: bool
@@ -126,11 +128,15 @@ class Replay:
         if not ends:
             return None
         end = ends[-1]
-        turn = text[origin.head_length : end.start()]
+        turn, rest = (
+            text[origin.head_length : end.start()],
+            text[end.start() :].replace(MESSAGE, ""),
+        )
+        written = _Written(text[: end.start()] + rest)
         is_kept = (
             origin.follows_template
             and end.start() >= origin.head_length
-            and _text_checksum(text[: origin.head_length]) == origin.head
+            and written.checksum(origin.head_length) == origin.head
             and (
                 not sample.has_thought
                 or THOUGHT in turn
@@ -150,21 +156,27 @@ class Replay:
         link = Link(sample.name, span, len(ids))
         ids += to_ids([end_id])
         # With its end token in front, the rest is encoded just as it is in a whole prompt.
-        rest = text[end.start() :].replace(MESSAGE, "")
         ids += model.encoder.encode(rest, at_start=False)[1:]
-        new = _origin(history, len(guarded.messages), text[: end.start()] + rest)
+        new = written.origin(history, len(guarded.messages))
         spans = [each.origin.link.span for each in chain if each.origin.link]
         return Built(ids, new._replace(link=link, follows_template=is_kept), [*spans, span])
 
 
-def _text_checksum(text: str) -> str:
-    return checksum(text.encode("utf-16-le", "surrogatepass"))
+class _Written:
+    """A prompt's text, encoded once for the checksums of its starts."""
 
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._data = memoryview(text.encode("utf-32-le", "surrogatepass")).cast("I")
 
-def _origin(history: str, position: int, text: str) -> Origin:
-    empty = _EMPTY_THOUGHT.search(text, max(0, len(text) - 64))
-    head = text[: empty.start()] if empty else text
-    return Origin(history, position, len(head), _text_checksum(head), text[len(head) :])
+    def checksum(self, length: int) -> str:
+        return checksum(self._data[:length])
+
+    def origin(self, history: str, position: int) -> Origin:
+        text = self._text
+        empty = _EMPTY_THOUGHT.search(text, max(0, len(text) - 64))
+        head = empty.start() if empty else len(text)
+        return Origin(history, position, head, self.checksum(head), text[head:])
 
 
 def _marked(messages: Sequence[Message], chain: Sequence[Sample]) -> tuple[Message, ...]:

@@ -29,7 +29,7 @@ def digest_bytes(data: bytes) -> str:
     return blake2b(data, digest_size=16).hexdigest()
 
 
-def checksum(data: bytes | Ids) -> str:
+def checksum(data: memoryview | Ids) -> str:
     """For whole prompts, as it is far quicker. It only tells apart those of one history's key."""
     return xxh3_128_hexdigest(data)
 
@@ -121,7 +121,7 @@ class Origin(NamedTuple):
     head_length: int
     head: str
     opener: str
-    """The prompt's text is its head, of which this has the digest, and the opener."""
+    """The prompt's text is its head, of which this has the checksum, and the opener."""
     link: Link | None = None
     follows_template: bool = True
 
