@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 import valkey
+from transformers import AutoTokenizer
 
 from tests.deploy.kubelet import Pod, secret_value
 from tests.deploy.tools import DASHBOARD, QUERIES, of_kind, render, tool
@@ -21,7 +22,8 @@ from tests.support.vllm import Script, adapter_folder
 pytestmark = pytest.mark.deploy
 
 KEY = "second"
-SERVERS = ("gpu", "gateway", "team", "vllm")
+SERVERS = ("gpu", "vllm", "gateway", "team")
+"""The replica is before its gateways, so that its failure to start is reported as its own."""
 VALUES = {
     "model": SMOL,
     "servedModelName": NAME,
@@ -71,6 +73,10 @@ def pods(team, tmp_path_factory):
 
         def add(name, objects, component, **overrides):
             pod = pods[name] = Pod(objects, component, tmp_path_factory.mktemp(name), addresses)
+            if name == "vllm":
+                # If a mirror of the hub cannot list a commit's files, vLLM takes whatever is
+                # in the cache for the whole repository, and so would find no tokenizer.
+                AutoTokenizer.from_pretrained(SMOL, cache_dir=f"{pod.environment['HF_HOME']}/hub")
             port = stack.enter_context(pod.start(**overrides)).client.port
             pod.component, pod.user = component, Client(port, KEY)
             return f"127.0.0.1:{port}"
