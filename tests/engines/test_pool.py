@@ -1,17 +1,21 @@
 import asyncio
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
 from yarl import URL
 
+from tests.support import models
 from tests.support.gateway import events_of, free_port, in_thread, wait_for
+from tests.support.pauses import despite_a_pause
 from tests.support.replica import FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import THINK, assistant, schema_format, system, user
+from tokenway.config.settings import PipelineSettings
 from tokenway.engines.upstream import members
+from tokenway.engines.upstream.replica import Replica
 from tokenway.engines.upstream.routing import pick
 
 THOUGHT, ANSWER = "One two 🦉 three four five six seven", '{"numbers": [1, 2, 3, 4, 5, 6, 7]}'
@@ -189,6 +193,18 @@ def test_a_name_with_many_addresses_is_many_replicas_and_may_change(monkeypatch)
         one.fault = "silence"
         assert {reply.result()["choices"][0]["message"]["content"] for reply in replies} == {ANSWER}
         wait_for(lambda: one.url not in client.http.get("/metrics").text)
+
+
+def test_a_pause_of_the_gateway_does_not_make_a_replica_look_frozen():
+    settings, model = PipelineSettings(model="v32", health_timeout=1), models.model("v32")
+
+    async def fault_of(url):
+        with closing(Replica(settings, model, URL(url), "127.0.0.1")) as replica:
+            await despite_a_pause(replica.check(), 1.2)
+            return replica.fault
+
+    with FakeReplica("v32") as fake:
+        assert asyncio.run(fault_of(fake.url)) is None
 
 
 def test_a_host_with_both_kinds_of_address_is_one_replica():

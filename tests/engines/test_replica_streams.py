@@ -11,6 +11,7 @@ import pytest
 import uvloop
 from yarl import URL
 
+from tests.support.pauses import despite_a_pause
 from tokenway.core.errors import Interrupted
 from tokenway.core.sampling import Sampling
 from tokenway.engines.base import EngineRequest
@@ -121,6 +122,23 @@ def test_tls_checks_the_certificate_against_the_name(tmp_path, monkeypatch):
     assert ask(answer, url="https://replica.test", tls=tls)[0] == [(200, b"Hello")]
     with pytest.raises(NotConnected):
         ask(answer, url="https://other.test", tls=tls)
+
+
+def test_a_pause_of_the_gateway_does_not_fail_a_connection(monkeypatch):
+    monkeypatch.setattr(http_client, "_CONNECT_SECONDS", 0.5)
+
+    async def run():
+        async with replica(saying(REPLIES["a length"])) as (client, _):
+            return await despite_a_pause(client.request("/route"), 0.7)
+
+    assert uvloop.run(run()) == (200, b"Hello")
+
+
+def test_a_handshake_without_an_answer_times_out(monkeypatch):
+    monkeypatch.setattr(http_client, "_CONNECT_SECONDS", 0.2)
+    with pytest.raises(NotConnected) as raised:
+        ask(saying(b""), url="https://replica.test")
+    assert isinstance(raised.value.__cause__, TimeoutError)
 
 
 def event(*ids, **fields):

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.gateway import wait_for
+from tests.support.pauses import despite_a_pause
 from tests.support.valkey import PASSWORD
 from tokenway.core import metrics
 from tokenway.core.errors import SetupError, StoreFailed
@@ -184,6 +185,12 @@ def test_the_address_can_give_a_slow_valkey_longer(valkey, run, connect):
         return await waiting, await hasty.count([])
 
     assert run(both()) == ([], [])
+
+
+@pytest.mark.deploy
+def test_a_pause_of_the_gateway_is_not_held_against_valkey(valkey, run, connect):
+    store = connect(valkey.url)
+    assert outcomes(run(despite_a_pause(store.count([Change([add(3)])]), 1.2))) == [(True, [3])]
 
 
 @pytest.mark.deploy

@@ -231,17 +231,20 @@ def test_the_thinking_budget_needs_no_engine_set_up(stack):
 
 
 def test_a_thousand_clients_that_leave_leave_nothing_running(stack):
-    seed = stack.play(steps_per_second=10)
+    seed = stack.play(steps_per_second=2)
 
     async def leave(http, number):
         body = {"messages": [user(str(number))], "seed": seed, "stream": bool(number % 2)}
         async with http.post(f"{stack.client.url}/v1/chat/completions", json=body) as response:
-            await response.read()
+            return response.status, (await response.read())[-300:]
 
     async def crowd():
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
             clients = [asyncio.create_task(leave(http, number)) for number in range(1000)]
-            await asyncio.to_thread(wait_for, lambda: len(stack.script.added(seed)) == 1000, 90)
+            async with asyncio.timeout(180):
+                while len(stack.script.added(seed)) < 1000:
+                    ended, _ = await asyncio.wait(clients, timeout=0.5)
+                    assert not ended, ended.pop().result()
             for client in clients:
                 client.cancel()
             await asyncio.wait(clients)
@@ -249,6 +252,7 @@ def test_a_thousand_clients_that_leave_leave_nothing_running(stack):
     asyncio.run(crowd())
     wait_for(lambda: stack.script.running() == 0, 60)
     ids = {added["request_id"] for added in stack.script.added(seed)}
+    assert len(ids) == 1000
     assert {r["reason"] for r in stack.script.records("finish") if r["request_id"] in ids} == {
         "abort"
     }

@@ -15,6 +15,8 @@ from typing import NamedTuple, cast
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from yarl import URL
 
+from tokenway.core.peer_timeout import peer_timeout
+
 _CONNECT_SECONDS = 5
 _KEEP_ALIVE_SECONDS = 2
 """vLLM closes idle connections after five."""
@@ -228,7 +230,7 @@ class HttpClient:
     async def _connect(self) -> Socket:
         is_tls = self._url.scheme == "https"
         try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with peer_timeout(_CONNECT_SECONDS):
                 _, socket = await asyncio.get_running_loop().create_connection(
                     Socket,
                     self._address,

@@ -13,6 +13,7 @@ from tokenway.config.settings import PipelineSettings
 from tokenway.core import metrics
 from tokenway.core.conversation import Json
 from tokenway.core.errors import Aborted, Overloaded, TokenwayError, Unavailable
+from tokenway.core.peer_timeout import peer_timeout
 from tokenway.core.sampling import Sampling
 from tokenway.engines.base import EngineRequest, PoolingInput, PoolingRequest, Step
 from tokenway.engines.inbox import Inbox
@@ -144,11 +145,12 @@ class Replica:
 
     async def _find_fault(self) -> str | None:
         seconds = self._settings.health_timeout
+        deadline = asyncio.get_running_loop().time() + seconds
         try:
-            async with asyncio.timeout(seconds) as deadline:
+            async with peer_timeout(seconds):
                 await self._identify()
                 if time.monotonic() >= self._excluded_until:
-                    self.is_paused = await self._sign_of_life(deadline.when() or 0)
+                    self.is_paused = await self._sign_of_life(deadline)
             return self.fault if time.monotonic() < self._excluded_until else None
         except TokenwayError as error:
             return error.message

@@ -1,6 +1,5 @@
 """The store in Valkey, which any number of gateways share."""
 
-import asyncio
 import json
 import re
 import secrets
@@ -14,6 +13,7 @@ from valkey.asyncio import Valkey
 from valkey.exceptions import AuthenticationError, NoPermissionError, ValkeyError
 
 from tokenway.core.errors import SetupError, StoreFailed
+from tokenway.core.peer_timeout import peer_timeout
 from tokenway.gateway.store.base import (
     VERSION,
     Change,
@@ -71,7 +71,7 @@ class ValkeyStore(Store):
 
     async def _result(self, call: Awaitable[Any]) -> Any:
         try:
-            async with asyncio.timeout(self._seconds):
+            async with peer_timeout(self._seconds):
                 version, *result = await call
         except (AuthenticationError, NoPermissionError):
             raise SetupError("Valkey refuses the user or the password of --store.") from None
