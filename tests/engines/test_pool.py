@@ -207,6 +207,18 @@ def test_a_pause_of_the_gateway_does_not_make_a_replica_look_frozen():
         assert asyncio.run(fault_of(fake.url)) is None
 
 
+def test_a_connection_that_closes_as_it_is_reused_loses_no_replica():
+    with (
+        FakeReplica("v32", "Hello.") as replica,
+        in_thread("v32", upstream=[replica.url], health_interval=60) as client,
+    ):
+        replica.drops_reused = True
+        replies = [client.chat()["choices"][0]["message"]["content"] for _ in range(4)]
+        assert replies == ["Hello."] * 4
+        assert replica.dropped
+        assert len(replica.requests) == 4
+
+
 def test_a_host_with_both_kinds_of_address_is_one_replica():
     assert asyncio.run(members.resolve(URL("http://localhost:1"))) == ["127.0.0.1"]
 

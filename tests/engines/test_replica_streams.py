@@ -141,6 +141,21 @@ def test_a_handshake_without_an_answer_times_out(monkeypatch):
     assert isinstance(raised.value.__cause__, TimeoutError)
 
 
+def test_a_request_is_sent_again_if_its_idle_connection_turns_out_closed():
+    turns = iter([saying(REPLIES["chunks"]), saying(b"", closes=True), saying(REPLIES["chunks"])])
+    replies, connections = ask(lambda writer: next(turns)(writer), times=2)
+    assert replies == [(200, b"Hello")] * 2
+    assert list(map(len, connections)) == [2, 1]
+
+
+@pytest.mark.parametrize("last_words", [[OK], [b"", b""]], ids=["begun", "twice"])
+def test_a_request_that_the_server_may_have_died_of_is_not_sent_again(last_words):
+    answers = [saying(words, closes=True) for words in last_words]
+    turns = iter([saying(REPLIES["chunks"]), *answers, saying(REPLIES["chunks"])])
+    with pytest.raises(ConnectionResetError):
+        ask(lambda writer: next(turns)(writer), times=2)
+
+
 def event(*ids, **fields):
     choice = {"index": 0, "token_ids": ids, **fields}
     return f"data: {json.dumps({'choices': [choice]}, separators=(',', ':'))}\n\n".encode()
@@ -221,9 +236,8 @@ def test_a_reader_that_is_behind_holds_the_replica_back_and_loses_nothing():
         inbox = Inbox(receiver, is_watched=True)
         stream = TokenStream(REQUEST, 1000, inbox, lambda: None)
         async with replica(flood) as (client, _):
-            socket = await client.acquire()
+            socket = await client.send("/", None, lambda _: stream.end(), stream.feed)
             inbox.on_backlog = socket.hold
-            await socket.send(client.head("GET", "/"), None, lambda _: stream.end(), stream.feed)
             delivery = asyncio.create_task(inbox.deliver())
             await asyncio.sleep(0.5)
             assert receiver.steps == 1

@@ -26,6 +26,8 @@ class FakeReplica:
         self.pause = None
         """As vLLM's modes, "keep" and "abort"; or "loading", when the engine answers nothing."""
         self._open = set()
+        self.drops_reused, self.dropped = False, 0
+        """As if each connection's time for idling ended just as its second request came."""
         self.script = self._ids(script)
         self.next_scripts = []
         """Each request takes one of these texts for the script, while there are any."""
@@ -57,7 +59,9 @@ class FakeReplica:
         async def check_key(request, handler):
             if request.headers.get("Authorization") != (self.key and f"Bearer {self.key}"):
                 raise web.HTTPUnauthorized
-            if self.is_dead:
+            is_dropped = self.drops_reused and request.transport in self._open
+            self.dropped += is_dropped
+            if self.is_dead or is_dropped:
                 request.transport.abort()
                 raise web.HTTPServiceUnavailable
             self._open.add(request.transport)

@@ -15,6 +15,7 @@ _TICKS = 20
 async def peer_timeout(seconds: float) -> AsyncIterator[None]:
     """Raises TimeoutError, as `asyncio.timeout` does."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def tick(left: int) -> None:
         nonlocal timer

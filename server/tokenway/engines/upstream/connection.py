@@ -11,7 +11,8 @@ import orjson
 from tokenway.core.errors import TokenwayError
 from tokenway.engines.base import EngineRequest, PoolingRequest, Step, Vector
 from tokenway.engines.inbox import Inbox
-from tokenway.engines.upstream.http_client import Body, HttpClient, Reply
+from tokenway.engines.upstream.http_client import HttpClient
+from tokenway.engines.upstream.http_socket import Body, Reply
 from tokenway.engines.upstream.pooling_wire import pooling_calls, vectors_in
 from tokenway.engines.upstream.token_stream import TokenStream
 from tokenway.engines.upstream.wire import (
@@ -65,13 +66,12 @@ class Connection:
                 stream.end()
 
         try:
-            socket = await self._http.acquire()
+            socket = await self._http.send(route, body, end, stream.feed)
         except OSError as error:
             raise broken(error) from error
+        del body  # The stream may run for minutes.
         try:
             inbox.on_backlog = socket.hold
-            await socket.send(self._http.head("POST", route), body, end, stream.feed)
-            del body  # The stream may run for minutes.
             await inbox.deliver()
         finally:
             inbox.on_backlog = None

@@ -16,7 +16,8 @@ from tokenway.core.errors import (
 )
 from tokenway.core.sampling import Logprob, PackedLogprobs
 from tokenway.engines.base import EngineRequest, Step
-from tokenway.engines.upstream.http_client import Body, NotConnected
+from tokenway.engines.upstream.http_client import NotConnected
+from tokenway.engines.upstream.http_socket import Body
 from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
 
 TOKEN_ROUTE = "/inference/v1/generate"
