@@ -231,7 +231,7 @@ def test_the_thinking_budget_needs_no_engine_set_up(stack):
 
 
 def test_a_thousand_clients_that_leave_leave_nothing_running(stack):
-    seed = stack.play(steps_per_second=2)
+    seed = stack.play(steps_per_second=10)
 
     async def leave(http, number):
         body = {"messages": [user(str(number))], "seed": seed, "stream": bool(number % 2)}
@@ -241,7 +241,7 @@ def test_a_thousand_clients_that_leave_leave_nothing_running(stack):
     async def crowd():
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
             clients = [asyncio.create_task(leave(http, number)) for number in range(1000)]
-            async with asyncio.timeout(180):
+            async with asyncio.timeout(90):
                 while len(stack.script.added(seed)) < 1000:
                     ended, _ = await asyncio.wait(clients, timeout=0.5)
                     assert not ended, ended.pop().result()
