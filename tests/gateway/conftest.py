@@ -23,17 +23,15 @@ def replica(shared_replica):
     shared_replica.delay = 0
 
 
-@pytest.fixture(scope="session")
-def team(shared_replica, tmp_path_factory):
+def start_team(folder, replica, **options):
     """One gateway with models of each kind, and a key from each source."""
-    folder = tmp_path_factory.mktemp("team")
     (folder / "key").write_text("# The second quarter's\nsk-secret-in-a-file\n")
     config = {
         "api_key": "sk-secret-without-a-name",
         "log_level": "debug",
         "models": [
-            model_entry([NAME, "claude-*"], shared_replica),
-            model_entry("other", shared_replica),
+            model_entry([NAME, "claude-*"], replica),
+            model_entry("other", replica),
             model_entry(["private", "its-alias"], lora_modules={"tuned": "/adapters/tuned"}),
             model_entry("embed", runner="pooling"),
         ],
@@ -45,7 +43,19 @@ def team(shared_replica, tmp_path_factory):
         ],
     }
     environment = {"TEAM_KEY": "sk-secret-in-a-variable\n"}
-    with Deployment(folder / "team.yaml", config, environment=environment) as deployment:
+    return Deployment(folder / "team.yaml", config | options, environment=environment)
+
+
+@pytest.fixture(scope="session")
+def team(shared_replica, tmp_path_factory):
+    with start_team(tmp_path_factory.mktemp("team"), shared_replica) as deployment:
+        yield deployment.wait()
+
+
+@pytest.fixture(scope="module")
+def team_with_file(shared_replica, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("team")
+    with start_team(folder, shared_replica, store=f"sqlite:///{folder}/store.db") as deployment:
         yield deployment.wait()
 
 

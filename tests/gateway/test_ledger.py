@@ -21,12 +21,12 @@ class HeldStore(SqliteStore):
         self.answers.set()
         self.error, self.visits = None, 0
 
-    async def count(self, changes):
+    async def count(self, changes, usage=None):
         self.visits += 1
         await self.answers.wait()
         if self.error:
             raise self.error
-        return await super().count(changes)
+        return await super().count(changes, usage)
 
 
 @pytest.fixture
@@ -35,8 +35,8 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setattr(ledger_module, "_FRESH_SECONDS", 600)
     monkeypatch.setattr(ledger_module, "_RETRY_SECONDS", 0.01)
 
-    async def around(scenario):
-        ledger = Ledger(store := HeldStore(tmp_path / "store.db"))
+    async def around(scenario, is_shared):
+        ledger = Ledger(store := HeldStore(tmp_path / "store.db" if is_shared else None))
         await ledger.open()
         try:
             async with asyncio.timeout(30):
@@ -45,11 +45,11 @@ def run(tmp_path, monkeypatch):
             store.answers.set()
             await ledger.close()
 
-    return lambda scenario: asyncio.run(around(scenario))
+    return lambda scenario, is_shared=True: asyncio.run(around(scenario, is_shared))
 
 
-def take(amount, limit=1000):
-    return Change([Increment("a", amount, limit, 600)], is_conditional=amount > 0)
+def take(amount, limit=1000, seconds=600):
+    return Change([Increment("a", amount, limit, seconds)], is_conditional=amount > 0)
 
 
 async def stored_usage(store, until=END_OF_TIME):
@@ -62,6 +62,57 @@ def test_small_changes_share_a_visit_to_the_store_and_none_is_lost(run):
             await ledger.count(take(1, 10**6))
         assert store.visits == 1
         assert (await ledger.count(take(10**5, 10**6))).readings[0].value == 10**5 + 500
+
+    run(scenario)
+
+
+def test_counts_and_usage_go_to_the_store_together(run):
+    async def scenario(ledger, store):
+        await ledger.count(take(1))
+        await ledger.count(take(2))
+        ledger.add_usage(*PAIR, Totals(1))
+        while not await stored_usage(store):
+            await asyncio.sleep(0.01)
+        assert store.visits == 2
+        assert (await store.count([take(0)]))[0].readings[0].value == 3
+
+    run(scenario)
+
+
+def test_a_store_that_nobody_shares_is_not_asked_about_quotas(run):
+    async def scenario(ledger, store):
+        results = [await ledger.count(take(amount, 3)) for amount in (2, 2, 1, -3, 1)]
+        assert [each.is_added for each in results] == [True, True, False, True, True]
+        assert results[-1].readings[0].value == 2
+        await ledger.usage()
+        assert store.visits == 0
+
+    run(scenario, is_shared=False)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_spent_quota_starts_afresh_when_its_time_is_over(run, is_shared):
+    async def scenario(ledger, store):
+        await ledger.count(take(3, 3, seconds=0.05))
+        while not (counted := await ledger.count(take(1, 3))).is_added:
+            await asyncio.sleep(0.01)
+        assert counted.readings[0].value == 1
+
+    run(scenario, is_shared)
+
+
+def test_what_an_outage_held_back_is_not_charged_to_the_next_minute(run):
+    async def scenario(ledger, store):
+        store.error = StoreFailed("It is down.")
+        await ledger.count(take(7, seconds=0.05))
+        while (await ledger.count(take(0))).readings[0].value:
+            await asyncio.sleep(0.01)
+        await ledger.count(take(2))
+        ledger.add_usage(*PAIR, Totals(1))
+        store.error = None
+        while not await stored_usage(store):
+            await asyncio.sleep(0.01)
+        assert (await store.count([take(0)]))[0].readings[0].value == 2
 
     run(scenario)
 

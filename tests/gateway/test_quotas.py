@@ -17,6 +17,12 @@ from tokenway.http.rate_limits import rate_limit_headers
 CHAT = {"model": NAME, "messages": [user("Hi")]}
 
 
+@pytest.fixture(scope="module", params=["in memory", "in a file"])
+def team(request, team, team_with_file):
+    """Only a store that others may share is asked about quotas."""
+    return team if request.param == "in memory" else team_with_file
+
+
 @pytest.fixture(scope="module")
 def prompt_tokens(team):
     return len(team.admin.render()["token_ids"])
@@ -118,16 +124,17 @@ def test_refused_and_failed_requests_cost_nothing(team, prompt_tokens):
 
 def test_nothing_is_given_back_to_a_later_minute():
     key = Key("web", "", quota=Quota(requests_per_minute=5, tokens_per_day=100))
-    allowances = [
-        quotas.Allowance("requests_per_minute", 5, 4, 60),
-        quotas.Allowance("tokens_per_day", 100, 90, 3600),
-    ]
+    requests, tokens = quotas.limits(key.name, key.quota)
+    allowances = [quotas.Allowance(requests, 4, 60), quotas.Allowance(tokens, 90, 3600)]
     refund = quotas.refund(key, quotas.Admission(10, allowances, time.monotonic() - 61))
     assert [each[:2] for each in refund.increments] == [("tokens_per_day:web", -10)]
 
 
 def test_the_headers_show_the_token_quota_with_less_left():
-    minute = quotas.Allowance("tokens_per_minute", 100, 90, 59.2)
-    day = quotas.Allowance("tokens_per_day", 1000, 80, 3661)
+    limits = quotas.limits("web", Quota(tokens_per_minute=100, tokens_per_day=1000))
+    minute, day = quotas.Allowance(limits[0], 90, 59.2), quotas.Allowance(limits[1], 80, 3661)
     assert list(rate_limit_headers([minute]).values()) == ["100", "90", "1m0s"]
     assert list(rate_limit_headers([minute, day]).values()) == ["1000", "80", "1h1m1s"]
+    assert list(rate_limit_headers([minute._replace(remaining=79), day]).values())[1] == "79"
+    # With as much left of both, the one that holds the key up for longer.
+    assert list(rate_limit_headers([minute._replace(remaining=80), day]).values())[2] == "1h1m1s"

@@ -10,7 +10,15 @@ from tests.support.pauses import despite_a_pause
 from tests.support.valkey import PASSWORD
 from tokenway.core import metrics
 from tokenway.core.errors import SetupError, StoreFailed
-from tokenway.gateway.store.base import END_OF_TIME, HOUR, VERSION, Change, Increment, Totals
+from tokenway.gateway.store.base import (
+    END_OF_TIME,
+    HOUR,
+    VERSION,
+    Change,
+    DatedUsage,
+    Increment,
+    Totals,
+)
 from tokenway.gateway.store.choose import create_store
 
 PAIR = ("web", "coder")
@@ -22,6 +30,10 @@ async def together(calls):
 
 def add(amount, name="a", limit=10, seconds=600):
     return Increment(name, amount, limit, seconds)
+
+
+def add_usage(store, rows, second):
+    return store.count([], DatedUsage(rows, second))
 
 
 def outcomes(results):
@@ -61,7 +73,7 @@ def test_stores_side_by_side_hold_one_limit_and_one_sum(url, run, connect):
     results = run(together(store.count([Change([add(1)], True)]) for store in stores))
     assert sum(counted.is_added for (counted,) in results) == 10
     for _ in range(5):
-        run(together(s.add_usage({PAIR: Totals(1, 2)}, int(time.time())) for s in stores[:3]))
+        run(together(add_usage(s, {PAIR: Totals(1, 2)}, int(time.time())) for s in stores[:3]))
     assert run(connect(url).usage_before(END_OF_TIME)) == {PAIR: Totals(15, 30)}
 
 
@@ -70,7 +82,7 @@ def test_odd_names_and_large_numbers_come_back_as_they_were(url, run, connect):
     pairs = [("a:b", "c"), ("a", "b:c"), ("1", "1.0"), ("größe 🙂", "\"]' \\ %s /")]
     rows = {pair: Totals(place + 1, large) for place, pair in enumerate(pairs)}
     for _ in range(2):
-        run(store.add_usage(rows, int(time.time())))
+        run(add_usage(store, rows, int(time.time())))
         (counted,) = run(store.count([Change([add(large // 100, "größe 🙂", 10**30)], True)]))
     assert run(store.usage_before(END_OF_TIME)) == {p: t.plus(t) for p, t in rows.items()}
     assert counted.readings[0].value == large // 100 * 2
@@ -84,7 +96,7 @@ def test_usage_is_kept_by_the_second_for_two_hours_and_then_by_the_hour(url, run
     store, hour = connect(url), int(time.time()) // HOUR * HOUR
     old, last = hour - 5 * HOUR, hour - HOUR
     for second in (old + 10, old + 20, last, last + 20, hour):
-        run(store.add_usage({PAIR: Totals(1)}, second))
+        run(add_usage(store, {PAIR: Totals(1)}, second))
     expected = {old: 0, old + 15: 0, old + HOUR: 2, last: 2, last + 1: 3, last + 20: 3}
     expected |= {last + 21: 4, hour: 4, hour + 1: 5}
     assert {second: requests_before(run, store, second) for second in expected} == expected
@@ -93,7 +105,7 @@ def test_usage_is_kept_by_the_second_for_two_hours_and_then_by_the_hour(url, run
 def test_a_clock_that_is_wrong_loses_no_usage(url, run, connect):
     store, now = connect(url), int(time.time())
     for second in (now, now - 3 * HOUR, now + 1000 * HOUR):
-        run(store.add_usage({PAIR: Totals(1)}, second))
+        run(add_usage(store, {PAIR: Totals(1)}, second))
     assert [requests_before(run, store, second) for second in (now, now + HOUR)] == [0, 3]
 
 
@@ -197,9 +209,9 @@ def test_a_pause_of_the_gateway_is_not_held_against_valkey(valkey, run, connect)
 def test_usage_whose_reply_was_lost_counts_once(valkey, run, connect):
     store, rows, now = connect(valkey.url), {PAIR: Totals(1)}, int(time.time())
     with valkey.frozen(), pytest.raises(StoreFailed):
-        run(store.add_usage(rows, now))
+        run(add_usage(store, rows, now))
     wait_for(lambda: valkey.client.exists("tokenway:usage"))
-    run(store.add_usage(rows, now))
+    run(add_usage(store, rows, now))
     assert requests_before(run, store, END_OF_TIME) == 1
-    run(store.add_usage(rows, now))
+    run(add_usage(store, rows, now))
     assert requests_before(run, store, END_OF_TIME) == 2

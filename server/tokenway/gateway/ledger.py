@@ -2,17 +2,16 @@
 
 A change that is under a hundredth of what a counter has left is counted here, and written a moment
 later. So the nearer a limit is, the more exactly it is held. While the store is down, every change
-is counted here, and written when it is back.
+is counted here, and written when it is back. Counters that no other process sees never leave here.
 """
 
 import asyncio
 import logging
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tokenway.core import metrics
 from tokenway.core.errors import SetupError, StoreFailed
@@ -20,7 +19,10 @@ from tokenway.gateway.store.base import (
     END_OF_TIME,
     Change,
     Counted,
+    Counter,
+    DatedUsage,
     Increment,
+    Reading,
     Store,
     Totals,
     UsageRows,
@@ -36,9 +38,25 @@ _RETRY_SECONDS = 1
 _SHARE = 100
 
 
-class _Unwritten(NamedTuple):
-    amount: int
-    end: float
+@dataclass(slots=True)
+class _Copy(Counter):
+    """A counter as it was last read, with what this process has added since."""
+
+    sent: int = 0
+    """The part of its value that the store has, or is getting."""
+    waiting: int = 0
+    """What the changes that wait for the store would add."""
+    fresh_until: float = 0
+
+    def restart(self, end: float) -> None:
+        self.value, self.sent, self.end = 0, 0, end
+
+    def update(self, reading: Reading, now: float) -> None:
+        """What belongs to a minute or a day that is over no longer counts."""
+        unsent = self.value - self.sent if now < self.end else 0
+        self.value, self.sent = reading.value + unsent, reading.value
+        self.end = now + reading.seconds_left
+        self.fresh_until = min(self.end, now + _FRESH_SECONDS)
 
 
 @dataclass
@@ -52,12 +70,9 @@ class _UsageBatch:
 class Ledger:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._counters: dict[str, tuple[int, float]] = {}
-        """Each one's value and end, as last read and with what this process has added since."""
-        self._read_at: dict[str, float] = {}
-        self._unwritten: dict[str, _Unwritten] = {}
+        self._counters: defaultdict[str, _Copy] = defaultdict(_Copy)
+        self._changed: set[str] = set()
         self._waiting: list[tuple[Change, asyncio.Future[Counted]]] = []
-        self._waiting_amounts: Counter[str] = Counter()
         self._usage: deque[_UsageBatch] = deque()
         self._is_usage_due = False
         self._is_up: bool | None = None
@@ -95,12 +110,13 @@ class Ledger:
     def count(self, change: Change) -> Awaitable[Counted]:
         """The change is made whether or not the result is awaited."""
         result: asyncio.Future[Counted] = asyncio.get_running_loop().create_future()
-        if not self._is_up or self._can_tell(change):
-            result.set_result(self._count_here(change))
+        now = time.monotonic()
+        if not (self._is_up and self._store.is_shared) or self._can_tell(change, now):
+            result.set_result(self._count_here(change, now))
         else:
             self._waiting.append((change, result))
             for name, amount, _, _ in change.increments:
-                self._waiting_amounts[name] += amount
+                self._counters[name].waiting += amount
             self._is_due.set()
         return result
 
@@ -126,33 +142,26 @@ class Ledger:
         rows = {pair: t.plus(before.get(pair, Totals()), -1) for pair, t in sorted(rows.items())}
         return {pair: totals for pair, totals in rows.items() if totals.requests > 0}
 
-    def _can_tell(self, change: Change) -> bool:
+    def _can_tell(self, change: Change, now: float) -> bool:
         """Whether the store would give the same answer, short of a very sudden burst elsewhere."""
-        now, is_small, is_spent = time.monotonic(), True, False
+        is_small, is_spent = True, False
         for name, amount, limit, _ in change.increments:
-            value, end = self._counters.get(name, (0, 0))
-            if now >= min(end, self._read_at.get(name, 0) + _FRESH_SECONDS):
+            counter = self._counters[name]
+            if now >= counter.fresh_until:
                 return False
-            amount += self._unwritten[name].amount if name in self._unwritten else 0
-            waiting = self._waiting_amounts[name]
-            is_small &= abs(amount) * _SHARE <= limit - value - max(0, waiting)
-            is_spent |= value + min(0, waiting) >= limit
+            left, waiting = limit - counter.value, counter.waiting
+            if abs(amount + counter.value - counter.sent) * _SHARE > left - max(0, waiting):
+                is_small = False
+                is_spent |= left <= min(0, waiting)
         return is_small or (is_spent and change.is_conditional)
 
-    def _count_here(self, change: Change) -> Counted:
-        now = time.monotonic()
+    def _count_here(self, change: Change, now: float) -> Counted:
         counted = apply(change, self._counters, now)
-        if counted.is_added and change.increments:
-            for name, amount, _, _ in change.increments:
-                self._defer(name, _Unwritten(amount, self._counters[name][1]), now)
+        if counted.is_added and self._store.is_shared:
+            for increment in change.increments:
+                self._changed.add(increment.counter)
             self._write_soon()
         return counted
-
-    def _defer(self, name: str, more: _Unwritten, now: float) -> None:
-        """What belongs to a minute or a day that is over no longer counts."""
-        parts = [part for part in (self._unwritten.get(name), more) if part and now < part.end]
-        if parts:
-            self._unwritten[name] = _Unwritten(sum(part.amount for part in parts), parts[0].end)
 
     def _write_soon(self) -> None:
         if self._timer is None:
@@ -174,9 +183,13 @@ class Ledger:
             try:
                 if not self._is_up:  # So that what is counted while this waits is written too.
                     await self._store.count([])
-                await self._write_counts()
-                if with_usage:
-                    await self._write_usage()
+                batches = list(self._usage) if with_usage else []
+                for batch in batches:
+                    batch.is_sent = True
+                    await self._visit_store(DatedUsage(batch.rows, batch.second))
+                    self._usage.popleft()
+                if not batches:
+                    await self._visit_store(None)
             except (StoreFailed, SetupError) as error:
                 self._note_state(error.message)
             except Exception as error:  # Requests would wait for ever if this task ended.
@@ -184,35 +197,33 @@ class Ledger:
             else:
                 self._note_state(None)
 
-    async def _write_usage(self) -> None:
-        for batch in list(self._usage):
-            batch.is_sent = True
-            await self._store.add_usage(batch.rows, batch.second)
-            self._usage.popleft()
-
-    async def _write_counts(self) -> None:
+    async def _visit_store(self, usage: DatedUsage | None) -> None:
         now, waiting = time.monotonic(), list(self._waiting)
-        unwritten = {name: part for name, part in self._unwritten.items() if now < part.end}
-        self._unwritten = {}
-        if not (waiting or unwritten):
-            return
+        counters = {name: self._counters[name] for name in self._changed}
+        self._changed.clear()
         earlier = [
-            Increment(name, part.amount, 0, part.end - now) for name, part in unwritten.items()
+            Increment(name, counter.value - counter.sent, 0, counter.end - now)
+            for name, counter in counters.items()
+            if now < counter.end
         ]
+        if not (waiting or earlier or usage):
+            return
+        for counter in counters.values():
+            counter.sent = counter.value
         changes = [Change(earlier), *(change for change, _ in waiting)]
         try:
-            results = await self._store.count(changes)
+            results = await self._store.count(changes, usage)
         except Exception:
-            for name, part in unwritten.items():
-                self._defer(name, part, now)
+            for name, amount, _, seconds in earlier:
+                if time.monotonic() < now + seconds:
+                    counters[name].sent -= amount
+                    self._changed.add(name)
             raise
         self._take_waiting(len(waiting))
         now = time.monotonic()
         for change, counted in zip(changes, results, strict=True):
-            for (name, *_), reading in zip(change.increments, counted.readings, strict=True):
-                since = self._unwritten[name].amount if name in self._unwritten else 0
-                self._counters[name] = (reading.value + since, now + reading.seconds_left)
-                self._read_at[name] = now
+            for increment, reading in zip(change.increments, counted.readings, strict=True):
+                self._counters[increment.counter].update(reading, now)
         for (_, result), counted in zip(waiting, results[1:], strict=True):
             _resolve(result, counted)
 
@@ -220,7 +231,7 @@ class Ledger:
         taken, self._waiting = self._waiting[:count], self._waiting[count:]
         for change, _ in taken:
             for name, amount, _, _ in change.increments:
-                self._waiting_amounts[name] -= amount
+                self._counters[name].waiting -= amount
         return taken
 
     def _note_state(self, failure: str | None) -> None:
@@ -233,7 +244,7 @@ class Ledger:
                 logger.info("the store is back")
         if failure:
             for change, result in self._take_waiting(len(self._waiting)):
-                _resolve(result, self._count_here(change))
+                _resolve(result, self._count_here(change, time.monotonic()))
             self._write_soon()
 
 

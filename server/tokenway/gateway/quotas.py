@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from tokenway.config.keys import Key, Quota
@@ -12,17 +13,22 @@ from tokenway.gateway.store.base import Change, Counted, Increment
 _MINUTE, _DAY = 60, 86_400
 
 
+class Limit(NamedTuple):
+    """One of a key's quotas."""
+
+    quota: str
+    amount: int
+    unit: str
+    is_daily: bool
+    counter: str
+
+
 class Allowance(NamedTuple):
     """Where a key stands with one of its quotas."""
 
-    quota: str
-    limit: int
+    limit: Limit
     remaining: int
     seconds_left: float
-
-    @property
-    def unit(self) -> str:
-        return self.quota.partition("_")[0]
 
 
 class Admission(NamedTuple):
@@ -39,33 +45,37 @@ class OverQuota(Overloaded):
         self.allowances = allowances
         self.retry_after = math.ceil(spent.seconds_left)
         super().__init__(
-            f"The key {key.name!r} has reached its limit of {spent.limit} "
-            f"{spent.quota.replace('_', ' ')}. Try again in {self.retry_after}s."
+            f"The key {key.name!r} has reached its limit of {spent.limit.amount} "
+            f"{spent.limit.quota.replace('_', ' ')}. Try again in {self.retry_after}s."
         )
 
 
-def _limits(key: Key) -> list[tuple[str, int]]:
-    return [(quota, limit) for quota, limit in zip(Quota._fields, key.quota, strict=True) if limit]
+@lru_cache(maxsize=16_384)  # Every request asks, and a reload may bring new keys.
+def limits(name: str, quota: Quota) -> Sequence[Limit]:
+    return tuple(
+        Limit(field, amount, field.partition("_")[0], field.endswith("day"), f"{field}:{name}")
+        for field, amount in quota._asdict().items()
+        if amount
+    )
 
 
-def _increment(key: Key, quota: str, limit: int, amount: int) -> Increment:
-    seconds = _DAY - time.time() % _DAY if quota.endswith("day") else _MINUTE
-    return Increment(f"{quota}:{key.name}", amount, limit, seconds)
+def _increments(key: Key, requests: int, tokens: int) -> list[Increment]:
+    increments = []
+    for _, limit, unit, is_daily, counter in limits(key.name, key.quota):
+        seconds = _DAY - time.time() % _DAY if is_daily else _MINUTE
+        amount = tokens if unit == "tokens" else requests
+        increments.append(Increment(counter, amount, limit, seconds))
+    return increments
 
 
 def charge(key: Key, prompt_tokens: int) -> Change:
     """A request gets in while anything is left: how long its reply will be is not known."""
-    increments = [
-        _increment(key, quota, limit, prompt_tokens if quota.startswith("tokens") else 1)
-        for quota, limit in _limits(key)
-    ]
-    return Change(increments, is_conditional=True)
+    return Change(_increments(key, 1, prompt_tokens), True)
 
 
 def correction(key: Key, tokens: int) -> Change:
     """For what a request used beyond its admission."""
-    limits = [(quota, limit) for quota, limit in _limits(key) if quota.startswith("tokens")]
-    return Change([_increment(key, quota, limit, tokens) for quota, limit in limits if tokens])
+    return Change([each for each in _increments(key, 0, tokens) if each.amount])
 
 
 def refund(key: Key, admission: Admission) -> Change:
@@ -80,9 +90,10 @@ def refund(key: Key, admission: Admission) -> Change:
 
 def allowances(key: Key, admitted: Counted) -> list[Allowance]:
     """Raises `OverQuota` if the request was not let in."""
+    pairs = zip(limits(key.name, key.quota), admitted.readings, strict=True)
     found = [
-        Allowance(quota, limit, max(0, limit - reading.value), reading.seconds_left)
-        for (quota, limit), reading in zip(_limits(key), admitted.readings, strict=True)
+        Allowance(limit, max(0, limit.amount - value), seconds_left)
+        for limit, (value, seconds_left) in pairs
     ]
     if not admitted.is_added:
         raise OverQuota(key, found)

@@ -1,7 +1,8 @@
 """What every store is. Its methods raise `StoreFailed` while it cannot be used."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenway.core.errors import SetupError
@@ -38,6 +39,15 @@ class Counted(NamedTuple):
     readings: Sequence[Reading]
 
 
+@dataclass(slots=True)
+class Counter:
+    value: int = 0
+    end: float = 0
+
+    def restart(self, end: float) -> None:
+        self.value, self.end = 0, end
+
+
 class Totals(NamedTuple):
     requests: int = 0
     input_tokens: int = 0
@@ -50,6 +60,13 @@ class Totals(NamedTuple):
 
 UsageRows = Mapping[tuple[str, str], Totals]
 """By the key's name and the model's."""
+
+
+class DatedUsage(NamedTuple):
+    """Totals only grow with time, so a row that comes after a later one takes that one's second."""
+
+    rows: UsageRows
+    second: int
 
 
 class Store(ABC):
@@ -68,14 +85,12 @@ class Store(ABC):
     async def close(self) -> None: ...
 
     @abstractmethod
-    async def count(self, changes: Sequence[Change]) -> list[Counted]:
-        """Applies the changes in order, with no other process in between."""
+    async def count(
+        self, changes: Sequence[Change], usage: DatedUsage | None = None
+    ) -> list[Counted]:
+        """Applies the changes in order and adds the usage, with no other process in between.
 
-    @abstractmethod
-    async def add_usage(self, rows: UsageRows, second: int) -> None:
-        """After a failure, the next call must have the same rows. They then count once.
-
-        Totals only grow with time, so a row that comes after a later one takes that one's second.
+        After a failure, the next usage must be the same. It then counts once.
         """
 
     @abstractmethod
@@ -90,17 +105,23 @@ def check_version(found: object, where: str) -> None:
         )
 
 
-def apply(change: Change, counters: MutableMapping[str, tuple[int, float]], now: float) -> Counted:
-    """`counters` has each one's value and the time at which it ends."""
-    states = []
-    for increment in change.increments:
-        value, end = counters.get(increment.counter, (0, 0))
-        states.append((value, end) if now < end else (0, now + increment.seconds))
-    pairs = list(zip(change.increments, states, strict=True))
-    if change.is_conditional and any(value >= each.limit for each, (value, _) in pairs):
-        return Counted(False, [Reading(value, end - now) for value, end in states])
+def apply(change: Change, counters: Mapping[str, Counter], now: float) -> Counted:
+    increments, is_conditional = change
+    for name, _, limit, _ in increments if is_conditional else ():
+        if counters[name].value >= limit and now < counters[name].end:
+            return Counted(False, [_read(each, counters, now) for each in increments])
     readings = []
-    for increment, (value, end) in pairs:
-        counters[increment.counter] = (value := max(0, value + increment.amount), end)
-        readings.append(Reading(value, end - now))
+    for name, amount, _, seconds in increments:
+        counter = counters[name]
+        if now >= counter.end:
+            counter.restart(now + seconds)
+        counter.value = max(0, counter.value + amount)
+        readings.append(Reading(counter.value, counter.end - now))
     return Counted(True, readings)
+
+
+def _read(increment: Increment, counters: Mapping[str, Counter], now: float) -> Reading:
+    counter = counters[increment.counter]
+    if now >= counter.end:
+        return Reading(0, increment.seconds)
+    return Reading(counter.value, counter.end - now)

@@ -15,6 +15,8 @@ from tokenway.gateway.store.base import (
     VERSION,
     Change,
     Counted,
+    Counter,
+    DatedUsage,
     Store,
     Totals,
     UsageRows,
@@ -109,39 +111,40 @@ class SqliteStore(Store):
         except sqlite3.Error as error:
             raise StoreFailed(f"The store failed: {error}.") from None
 
-    async def count(self, changes: Sequence[Change]) -> list[Counted]:
+    async def count(
+        self, changes: Sequence[Change], usage: DatedUsage | None = None
+    ) -> list[Counted]:
         def work() -> list[Counted]:
-            run, now = self._database.execute, time.time()
-            counters = {
-                name: row
-                for name in {each.counter for change in changes for each in change.increments}
-                for row in run("SELECT value, end FROM counters WHERE name = ?", [name])
-            }
-            results = [apply(change, counters, now) for change in changes]
-            for name, row in counters.items():
-                run("REPLACE INTO counters VALUES (?, ?, ?)", (name, *row))
-            return results
+            if usage:
+                self._add_usage(*usage)
+            return self._apply(changes)
 
         return await self._run(work)
 
-    async def add_usage(self, rows: UsageRows, second: int) -> None:
+    def _apply(self, changes: Sequence[Change]) -> list[Counted]:
+        run, now = self._database.execute, time.time()
+        query = "SELECT value, end FROM counters WHERE name = ?"
+        names = {each.counter for change in changes for each in change.increments}
+        counters = {name: Counter(*run(query, [name]).fetchone() or ()) for name in names}
+        results = [apply(change, counters, now) for change in changes]
+        for name, counter in counters.items():
+            run("REPLACE INTO counters VALUES (?, ?, ?)", (name, counter.value, counter.end))
+        return results
+
+    def _add_usage(self, rows: UsageRows, second: int) -> None:
+        run, dated = self._database.execute, min(second, int(time.time()))
         query = f"SELECT second, {_AMOUNTS} FROM totals WHERE key = ? AND model = ?"
-
-        def work() -> None:
-            run, dated = self._database.execute, min(second, int(time.time()))
-            for pair, more in rows.items():
-                last, *old = run(query, pair).fetchone() or (0, *Totals())
-                now, totals = max(dated, last), more.plus(old)
-                run("REPLACE INTO totals VALUES (?, ?, ?, ?, ?, ?, ?)", (*pair, now, *totals))
-                for step in (1, HOUR):
-                    row = (*pair, step, now // step, now, *totals)
-                    run("REPLACE INTO history VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-                run(
-                    "DELETE FROM history WHERE key = ? AND model = ? AND step = 1 AND slot < ?",
-                    (*pair, now - now % HOUR - HOUR),
-                )
-
-        await self._run(work)
+        for pair, more in rows.items():
+            last, *old = run(query, pair).fetchone() or (0, *Totals())
+            now, totals = max(dated, last), more.plus(old)
+            run("REPLACE INTO totals VALUES (?, ?, ?, ?, ?, ?, ?)", (*pair, now, *totals))
+            for step in (1, HOUR):
+                row = (*pair, step, now // step, now, *totals)
+                run("REPLACE INTO history VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            run(
+                "DELETE FROM history WHERE key = ? AND model = ? AND step = 1 AND slot < ?",
+                (*pair, now - now % HOUR - HOUR),
+            )
 
     async def usage_before(self, second: int) -> UsageRows:
         query = (

@@ -11,9 +11,7 @@ local function digits(number)
   return string.format('%.0f', number)
 end
 
-local operations = {}
-
-function operations.count(changes)
+local function apply(changes)
   local results = {}
   for _, change in ipairs(changes) do
     local increments, is_conditional = change[1], change[2]
@@ -40,10 +38,10 @@ function operations.count(changes)
 end
 
 -- Each key and model has two sorted sets of running totals, scored by the time of the change.
-function operations.add_usage(batch)
+local function add_usage(batch)
   local writer = 'tokenway:writer:' .. batch.writer
   if (tonumber(redis.call('GET', writer)) or -1) >= batch.number then
-    return {} -- Its reply was lost, so it has come again.
+    return -- Its reply was lost, so it has come again.
   end
   -- One gateway whose clock runs ahead must not move everyone's usage into the future.
   local dated = math.min(batch.second, tonumber(redis.call('TIME')[1]))
@@ -66,7 +64,15 @@ function operations.add_usage(batch)
     redis.call('ZADD', seconds, now, member)
   end
   redis.call('SET', writer, digits(batch.number), 'EX', 24 * HOUR)
-  return {}
+end
+
+local operations = {}
+
+function operations.count(argument)
+  if argument.usage then
+    add_usage(argument.usage)
+  end
+  return apply(argument.changes)
 end
 
 function operations.usage_before(second)

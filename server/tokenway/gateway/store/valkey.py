@@ -18,6 +18,7 @@ from tokenway.gateway.store.base import (
     VERSION,
     Change,
     Counted,
+    DatedUsage,
     Reading,
     Store,
     Totals,
@@ -61,7 +62,7 @@ class ValkeyStore(Store):
         self.records = ValkeyRecords(self._client, self._result)
 
     async def open(self) -> None:
-        await self._call("count", [])
+        await self.count([])
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -83,17 +84,23 @@ class ValkeyStore(Store):
         check_version(found, "The store in Valkey")
         return result[0]
 
-    async def count(self, changes: Sequence[Change]) -> list[Counted]:
+    async def count(
+        self, changes: Sequence[Change], usage: DatedUsage | None = None
+    ) -> list[Counted]:
+        argument: dict[str, Any] = {"changes": changes}
+        if usage:
+            argument["usage"] = {
+                "writer": self._writer,
+                "number": self._number,
+                "second": usage.second,
+                "rows": [(json.dumps(pair), totals) for pair, totals in usage.rows.items()],
+            }
+        results = await self._call("count", argument)
+        self._number += usage is not None
         return [
             Counted(bool(is_added), [Reading(value, left / 1000) for value, left in readings])
-            for is_added, readings in await self._call("count", changes)
+            for is_added, readings in results
         ]
-
-    async def add_usage(self, rows: UsageRows, second: int) -> None:
-        listed = [(json.dumps(pair), totals) for pair, totals in rows.items()]
-        batch = {"writer": self._writer, "number": self._number, "second": second, "rows": listed}
-        await self._call("add_usage", batch)
-        self._number += 1
 
     async def usage_before(self, second: int) -> UsageRows:
         rows: dict[tuple[str, str], Totals] = {}
