@@ -1,4 +1,5 @@
 import re
+import sys
 from random import Random
 
 import pytest
@@ -82,6 +83,19 @@ def test_history_is_not_tokenised_again(monkeypatch):
     monkeypatch.setattr(encoder.plain, "encode", lambda gaps: seen.extend(gaps) or encode(gaps))
     encoder.encode(history + "New")
     assert seen == ["New"]
+
+
+def test_caches_of_two_sizes_share_one_copy_of_the_tokenizer():
+    vocabulary = models.files("qwen").vocabulary
+    assert Encoder(vocabulary, 1 << 10).plain is Encoder(vocabulary, 1 << 20).plain
+
+
+def test_a_vocabulary_lets_go_of_its_file_once_it_has_an_encoder():
+    source = tiny().to_str().encode()
+    holders = sys.getrefcount(source)
+    encoder = Encoder(Vocabulary(Tokenizer.from_buffer(source), source), 1 << 10)
+    encoder.plain.wait_until_loaded()
+    assert sys.getrefcount(source) == holders
 
 
 def test_the_cache_is_bounded_in_bytes():

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from threading import Event
 from types import SimpleNamespace
@@ -14,10 +15,13 @@ import pytest
 from tests.support import families, models
 from tokenway.config.settings import FormatSettings
 from tokenway.core.errors import SetupError
+from tokenway.core.location import Location
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens import export
+from tokenway.tokens.export_process import run_export
 from tokenway.tokens.files import read_model_files
 from tokenway.tokens.plain import PROBE
+from tokenway.tokens.vocabulary import Vocabulary
 
 ON_THE_HUB = [getattr(models, n) for n in "SMOL SMOL3 SMOL_VLM BASE EMBEDDER RANKER".split()]
 MAKERS = "deepseek-r1 deepseek-v3.2 deepseek-v4 gpt-oss llama-3.1 mistral-7b-instruct-v0.3 qwen3"
@@ -31,8 +35,8 @@ def assert_is_as_plain(files):
     assert is_same  # pytest would take minutes to show the difference.
 
 
-def took_the_shortcut(files):
-    return b'"merges":["' in files.vocabulary.source
+def takes_the_shortcut(name):
+    return '"merges":["' in export.export(name, None, False, name, None)[1]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +49,11 @@ def took_the_shortcut(files):
 )
 def test_a_model_is_read_as_transformers_reads_it(name):
     assert_is_as_plain(files := models.files(name))
-    assert took_the_shortcut(files) == (name not in (models.EMBEDDER, models.RANKER))
+    assert takes_the_shortcut(files.name) == (name not in (models.EMBEDDER, models.RANKER))
+
+
+def test_the_exporting_process_takes_the_shortcut_too():
+    assert b'"merges":["' in run_export(Location(models.folder("qwen"), None, False, None, None))
 
 
 @pytest.mark.external
@@ -89,7 +97,7 @@ def add_merge(left, right):
 )
 def test_merges_that_one_string_cannot_hold_go_through_transformers(tmp_path, edit):
     assert_is_as_plain(files := read_model_files(edited(tmp_path, edit)))
-    assert not took_the_shortcut(files)
+    assert not takes_the_shortcut(files.name)
 
 
 @pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "LlamaTokenizerFast", "GemmaTokenizer", "New"])
@@ -131,7 +139,8 @@ def test_prompts_get_the_same_ids_before_fastokens_has_loaded(monkeypatch):
 
     files, text = models.files("qwen"), "".join(PROBE) * 100 + Path(__file__).read_text()
     monkeypatch.setattr(fastokens, "Tokenizer", Slow)
-    # A cache of this size holds nothing, and makes it an encoder of its own.
+    files = replace(files, vocabulary=Vocabulary(files.vocabulary.tokenizer))  # Not yet loaded.
+    # A cache of this size holds nothing.
     settings = FormatSettings(model=files.name, token_cache_bytes=2)
     model = ModelFormat(settings, files, waits=False)
     before, library = model.encode(text), model.encoder.plain.library

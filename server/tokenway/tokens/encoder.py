@@ -12,6 +12,7 @@ from tokenway.core.recent import Recent
 from tokenway.tokens.marks import GUARD, unguard
 from tokenway.tokens.patterns import SLICE, Splitter
 from tokenway.tokens.plain import PlainEncoder
+from tokenway.tokens.sharing import shared
 from tokenway.tokens.vocabulary import Vocabulary
 from tokenway.tokens.windows import WINDOW, Located, joined, windows
 
@@ -48,7 +49,7 @@ class Encoder:
         self, vocabulary: Vocabulary, cache_bytes: int, *, allow_fastokens: bool = True
     ) -> None:
         self._vocabulary = vocabulary
-        self.plain = PlainEncoder(vocabulary, allow_fastokens=allow_fastokens)
+        self.plain = shared(PlainEncoder, vocabulary, allow_fastokens)
         added = vocabulary.added
         self._ids = {token.content: id for id, token in added.items()}
         self._strip_before = {token.content for token in added.values() if token.lstrip}

@@ -40,21 +40,19 @@ def _without_added_tokens(tokenizer: Any) -> Any:
 class PlainEncoder:
     """Uses `fastokens` where it loads and agrees with `tokenizers`, and `tokenizers` until then."""
 
-    def __init__(self, vocabulary: Vocabulary, *, allow_fastokens: bool = True) -> None:
-        tokenizer = vocabulary.tokenizer
+    def __init__(self, vocabulary: Vocabulary, allow_fastokens: bool) -> None:
+        tokenizer, source = vocabulary.tokenizer, vocabulary.take_source()
         self._first = self._later = _without_added_tokens(tokenizer)
         self._fast: Any = None
         self._loading: Thread | None = None
         if "Metaspace" in repr(tokenizer.pre_tokenizer):
             # This scheme puts a space before the start of a prompt, not before each piece of it.
             scheme = '"prepend_scheme":"%s"'
-            source = self._first.to_str().replace(scheme % "first", scheme % "never")
-            self._later = Tokenizer.from_str(source)
+            later = self._first.to_str().replace(scheme % "first", scheme % "never")
+            self._later = Tokenizer.from_str(later)
         elif allow_fastokens:
             probe = dict(zip(PROBE, self.encode(PROBE), strict=True))
-            self._loading = load_fastokens(
-                vocabulary.source or tokenizer.to_str().encode(), probe, self._use_fastokens
-            )
+            self._loading = load_fastokens(source, probe, self._use_fastokens)
 
     def _use_fastokens(self, tokenizer: Any) -> None:
         self._fast = tokenizer

@@ -30,8 +30,7 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self.tokenizer = tokenizer
-        self.source = source
-        """The tokenizer.json that it was read from, which is slow to write again."""
+        self._source = source
         self.size: int = tokenizer.get_vocab_size()
         self.added: dict[int, Any] = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in self.added.items() if token.special)
@@ -60,6 +59,11 @@ class Vocabulary:
 
     def __contains__(self, control: str) -> bool:
         return control in self.controls
+
+    def take_source(self) -> bytes:
+        """Its tokenizer.json, which is slow to write again, but too large to keep for long."""
+        source, self._source = self._source, None
+        return source or str(self.tokenizer.to_str()).encode()
 
     def _decode_pieces(self, pieces: list[str]) -> str:
         decoder = self.tokenizer.decoder
