@@ -3,7 +3,6 @@
 import asyncio
 import json
 import ssl
-import subprocess
 from contextlib import asynccontextmanager
 from random import Random
 
@@ -11,6 +10,7 @@ import pytest
 import uvloop
 from yarl import URL
 
+from tests.support.certificates import self_signed
 from tests.support.pauses import despite_a_pause
 from tokenway.core.errors import Interrupted
 from tokenway.core.sampling import Sampling
@@ -110,10 +110,7 @@ def test_the_head_follows_the_url_and_the_key(options, expected):
 
 
 def test_tls_checks_the_certificate_against_the_name(tmp_path, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=replica.test -addext".split()
-    command += ["subjectAltName=DNS:replica.test", "-keyout", key, "-out", certificate]
-    subprocess.run(command, check=True, capture_output=True)
+    certificate, key = self_signed(tmp_path, "replica.test")
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(certificate, key)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
@@ -122,6 +119,27 @@ def test_tls_checks_the_certificate_against_the_name(tmp_path, monkeypatch):
     assert ask(answer, url="https://replica.test", tls=tls)[0] == [(200, b"Hello")]
     with pytest.raises(NotConnected):
         ask(answer, url="https://other.test", tls=tls)
+
+
+def test_a_server_that_dies_on_a_reused_connection_may_have_got_the_request():
+    async def run():
+        async def serve(reader, writer):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(REPLIES["a length"])
+            await reader.readuntil(b"\r\n\r\n")
+            server.close()
+            writer.close()
+
+        server = await asyncio.start_server(serve, "127.0.0.1", 0)
+        url = URL("http://127.0.0.1").with_port(server.sockets[0].getsockname()[1])
+        client = HttpClient(url, "127.0.0.1", None)
+        assert await client.request("/route") == (200, b"Hello")
+        with pytest.raises(ConnectionResetError):
+            await client.request("/route")
+        with pytest.raises(NotConnected):
+            await client.request("/route")
+
+    uvloop.run(run())
 
 
 def test_a_pause_of_the_gateway_does_not_fail_a_connection(monkeypatch):

@@ -1,3 +1,4 @@
+import asyncio
 import re
 import time
 from collections import Counter
@@ -12,6 +13,8 @@ from tests.support.gateway import NAME, wait_for
 from tests.support.requests import user
 from tokenway.config.keys import Key, Quota
 from tokenway.gateway import quotas
+from tokenway.gateway.ledger import Ledger
+from tokenway.gateway.store.choose import create_store
 from tokenway.http.rate_limits import rate_limit_headers
 
 CHAT = {"model": NAME, "messages": [user("Hi")]}
@@ -120,6 +123,26 @@ def test_refused_and_failed_requests_cost_nothing(team, prompt_tokens):
     assert client.post("/v1/embeddings", model="embed", input="Hi").status_code == 503
     assert usage_of(client) == {}
     assert remaining(client.try_chat().raise_for_status(), "tokens") == 1
+
+
+def test_a_days_quota_starts_afresh_at_midnight(url, run, monkeypatch):
+    key, clock = Key("web", "", quota=Quota(tokens_per_day=100)), time.time
+
+    async def scenario():
+        await (ledger := Ledger(create_store(url))).open()
+        to_midnight = 86_400 - clock() % 86_400
+        monkeypatch.setattr(time, "time", lambda: clock() + to_midnight - 2)
+        (spent,) = quotas.allowances(key, await ledger.count(quotas.charge(key, 100)))
+        async with asyncio.timeout(30):
+            while not (counted := await ledger.count(quotas.charge(key, 30))).is_added:
+                await asyncio.sleep(0.05)
+        await ledger.close()
+        return spent, *quotas.allowances(key, counted), time.time() % 86_400
+
+    spent, fresh, time_of_day = run(scenario())
+    assert (spent.remaining, fresh.remaining) == (0, 70)
+    assert time_of_day < 60
+    assert fresh.seconds_left > 86_400 - 60
 
 
 def test_nothing_is_given_back_to_a_later_minute():

@@ -5,9 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.gateway import wait_for
+from tests.support.certificates import self_signed
+from tests.support.gateway import free_port, wait_for
 from tests.support.pauses import despite_a_pause
-from tests.support.valkey import PASSWORD
+from tests.support.valkey import PASSWORD, ValkeyServer
 from tokenway.core import metrics
 from tokenway.core.errors import SetupError, StoreFailed
 from tokenway.gateway.store.base import (
@@ -157,6 +158,7 @@ def test_only_a_path_makes_a_file(tmp_path, monkeypatch, connect):
         ("sqlite:///no/such/store.db", "four slashes"),
         ("postgres://u:secret@127.0.0.1/db", "valkey://HOST"),
         ("valkey://:secret@127.0.0.1:port", "HOST:PORT"),
+        ("valkeys://:secret@127.0.0.1/0?ssl_cert_reqs=perhaps", "only options"),
         ("valkey://:secret@127.0.0.1:1/zero", "PORT/DB"),
         ("valkey://:secret@127.0.0.1:1/0?colour=red", "options"),
         ("valkey://", "HOST"),
@@ -183,6 +185,22 @@ def test_what_waiting_will_not_mend_in_valkey_is_a_fault_of_the_setup(valkey, co
     assert valkey.client.getset("tokenway:version", VERSION + 1) == str(VERSION)
     with pytest.raises(SetupError, match=f"has the format {VERSION + 1}"):
         connect(valkey.url)
+
+
+@pytest.mark.deploy
+def test_valkey_over_tls_must_have_a_trusted_certificate_for_its_name(tmp_path, run, connect):
+    (certificate, key), port = self_signed(tmp_path, "localhost"), free_port()
+    flags = ["--tls-port", str(port), "--tls-auth-clients", "no"]
+    with ValkeyServer(*flags, "--tls-cert-file", certificate, "--tls-key-file", key) as server:
+        server.start()
+        url, trust = f"valkeys://:{PASSWORD}@localhost:{port}/0", f"?ssl_ca_certs={certificate}"
+        assert outcomes(run(connect(url + trust).count([Change([add(3)])]))) == [(True, [3])]
+        other_name = url.replace("localhost", "127.0.0.1") + trust
+        for wrong in (url, other_name, other_name.replace("valkeys:", "rediss:")):
+            with pytest.raises(StoreFailed, match="certificate"):
+                connect(wrong)
+        for lax in (f"{other_name}&ssl_check_hostname=false", f"{url}?ssl_cert_reqs=none"):
+            assert outcomes(run(connect(lax).count([Change([add(0)])]))) == [(True, [3])]
 
 
 @pytest.mark.deploy

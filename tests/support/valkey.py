@@ -15,7 +15,8 @@ PASSWORD = "correct-horse"
 class ValkeyServer:
     """It keeps nothing on disk, so it starts empty each time. Call `start()` on it."""
 
-    def __init__(self):
+    def __init__(self, *flags):
+        self._flags = flags
         self.port = free_port()
         self.url = f"valkey://:{PASSWORD}@127.0.0.1:{self.port}/0"
         self.client = valkey.Valkey.from_url(self.url, decode_responses=True)
@@ -29,9 +30,8 @@ class ValkeyServer:
 
         if self._popen is None:
             flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", PASSWORD]
-            self._popen = subprocess.Popen(
-                [tool("valkey-server"), *flags, "--save", ""], stdout=subprocess.DEVNULL
-            )
+            command = [tool("valkey-server"), *flags, "--save", "", *self._flags]
+            self._popen = subprocess.Popen(command, stdout=subprocess.DEVNULL)
             wait_for(answers, 60)
         return self
 

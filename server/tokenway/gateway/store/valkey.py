@@ -29,15 +29,20 @@ from tokenway.gateway.store.valkey_records import ValkeyRecords
 
 _SECONDS = 1
 """How long requests wait for a server that has stopped answering, before they go on without it."""
+_TLS_SCHEMES = ("valkeys", "rediss")
 
 
 def _client_for(url: str) -> Valkey:
     """The client takes a password with a / or a # for an address, which would then be logged."""
-    with suppress(ValueError, TypeError):  # Their messages may quote the password.
+    with suppress(ValueError, TypeError, ValkeyError):  # Their messages may quote the password.
         parts = urlsplit(url)
         is_split_right = "@" not in parts.query and not parts.fragment
         if parts.hostname and is_split_right and re.fullmatch(r"/?[0-9]*", parts.path):
             client: Valkey = Valkey.from_url(url, decode_responses=True)
+            options = client.connection_pool.connection_kwargs
+            if parts.scheme in _TLS_SCHEMES and options.get("ssl_cert_reqs") != "none":
+                # Left to itself, the client takes a trusted certificate for any other name too.
+                options.setdefault("ssl_check_hostname", True)
             # This does not connect, but checks the options.
             client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
             return client
