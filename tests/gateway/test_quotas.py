@@ -11,9 +11,10 @@ import pytest
 from tests.support.deployment import new_key, open_stream, usage_of
 from tests.support.gateway import NAME, wait_for
 from tests.support.requests import user
-from tokenway.config.keys import Key, Quota
+from tokenway.config.keys import Quota
 from tokenway.gateway import quotas
 from tokenway.gateway.ledger import Ledger
+from tokenway.gateway.store.base import Reading
 from tokenway.gateway.store.choose import create_store
 from tokenway.http.rate_limits import rate_limit_headers
 
@@ -126,38 +127,50 @@ def test_refused_and_failed_requests_cost_nothing(team, prompt_tokens):
 
 
 def test_a_days_quota_starts_afresh_at_midnight(url, run, monkeypatch):
-    key, clock = Key("web", "", quota=Quota(tokens_per_day=100)), time.time
+    limits, clock = quotas.limits_of("web", Quota(tokens_per_day=100)), time.time
 
     async def scenario():
         await (ledger := Ledger(create_store(url))).open()
         to_midnight = 86_400 - clock() % 86_400
         monkeypatch.setattr(time, "time", lambda: clock() + to_midnight - 2)
-        (spent,) = quotas.allowances(key, await ledger.count(quotas.charge(key, 100)))
+        spent = await ledger.count(quotas.charge(limits, 100))
         async with asyncio.timeout(30):
-            while not (counted := await ledger.count(quotas.charge(key, 30))).is_added:
+            while not (fresh := await ledger.count(quotas.charge(limits, 30))).is_added:
                 await asyncio.sleep(0.05)
         await ledger.close()
-        return spent, *quotas.allowances(key, counted), time.time() % 86_400
+        return *spent.readings, *fresh.readings, time.time() % 86_400
 
     spent, fresh, time_of_day = run(scenario())
-    assert (spent.remaining, fresh.remaining) == (0, 70)
+    assert (spent.value, fresh.value) == (100, 30)
     assert time_of_day < 60
     assert fresh.seconds_left > 86_400 - 60
 
 
+def admission(quota, *readings, at=0):
+    return quotas.Admission(10, quotas.limits_of("web", quota), [Reading(*r) for r in readings], at)
+
+
 def test_nothing_is_given_back_to_a_later_minute():
-    key = Key("web", "", quota=Quota(requests_per_minute=5, tokens_per_day=100))
-    requests, tokens = quotas.limits(key.name, key.quota)
-    allowances = [quotas.Allowance(requests, 4, 60), quotas.Allowance(tokens, 90, 3600)]
-    refund = quotas.refund(key, quotas.Admission(10, allowances, time.monotonic() - 61))
+    quota = Quota(requests_per_minute=5, tokens_per_day=100)
+    refund = quotas.refund(admission(quota, (1, 60), (10, 3600), at=time.monotonic() - 61))
     assert [each[:2] for each in refund.increments] == [("tokens_per_day:web", -10)]
 
 
-def test_the_headers_show_the_token_quota_with_less_left():
-    limits = quotas.limits("web", Quota(tokens_per_minute=100, tokens_per_day=1000))
-    minute, day = quotas.Allowance(limits[0], 90, 59.2), quotas.Allowance(limits[1], 80, 3661)
-    assert list(rate_limit_headers([minute]).values()) == ["100", "90", "1m0s"]
-    assert list(rate_limit_headers([minute, day]).values()) == ["1000", "80", "1h1m1s"]
-    assert list(rate_limit_headers([minute._replace(remaining=79), day]).values())[1] == "79"
-    # With as much left of both, the one that holds the key up for longer.
-    assert list(rate_limit_headers([minute._replace(remaining=80), day]).values())[2] == "1h1m1s"
+@pytest.mark.parametrize(
+    ("this_minute", "today", "expected"),
+    [
+        (30, 920, ["100", "70", "1m0s"]),
+        (10, 920, ["1000", "80", "1h1m1s"]),
+        (150, 1000, ["1000", "0", "1h1m1s"]),
+    ],
+)
+def test_the_headers_show_the_token_quota_with_less_left(this_minute, today, expected):
+    quota = Quota(tokens_per_minute=100, tokens_per_day=1000)
+    headers = rate_limit_headers(admission(quota, (this_minute, 59.2), (today, 3661)))
+    assert list(headers.values()) == expected
+
+
+@pytest.mark.parametrize(("today", "wait"), [(99, 30), (100, 3600)])
+def test_a_refusal_says_when_every_spent_quota_has_started_afresh(today, wait):
+    refused = admission(Quota(requests_per_minute=5, tokens_per_day=100), (5, 29.5), (today, 3600))
+    assert quotas.OverQuota("web", refused).retry_after == wait

@@ -68,6 +68,9 @@ class _UsageBatch:
 
 
 class Ledger:
+    _loop: asyncio.AbstractEventLoop
+    """Kept, since asking for it is a system call."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._counters: defaultdict[str, _Copy] = defaultdict(_Copy)
@@ -90,6 +93,7 @@ class Ledger:
         return bool(self._is_up)
 
     async def open(self) -> None:
+        self._loop = asyncio.get_running_loop()
         try:
             await self._store.open()
             self._note_state(None)
@@ -109,7 +113,7 @@ class Ledger:
 
     def count(self, change: Change) -> Awaitable[Counted]:
         """The change is made whether or not the result is awaited."""
-        result: asyncio.Future[Counted] = asyncio.get_running_loop().create_future()
+        result: asyncio.Future[Counted] = self._loop.create_future()
         now = time.monotonic()
         if not (self._is_up and self._store.is_shared) or self._can_tell(change, now):
             result.set_result(self._count_here(change, now))
@@ -166,7 +170,7 @@ class Ledger:
     def _write_soon(self) -> None:
         if self._timer is None:
             seconds = _WRITE_SECONDS if self._is_up else _RETRY_SECONDS
-            self._timer = asyncio.get_running_loop().call_later(seconds, self._on_timer)
+            self._timer = self._loop.call_later(seconds, self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer, self._is_usage_due = None, True

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from tokenway.config.keys import Key, Quota
+from tokenway.config.keys import Quota
 from tokenway.core.errors import Overloaded
-from tokenway.gateway.store.base import Change, Counted, Increment
+from tokenway.gateway.store.base import Change, Increment, Reading
 
 _MINUTE, _DAY = 60, 86_400
 
@@ -22,79 +22,60 @@ class Limit(NamedTuple):
     is_daily: bool
     counter: str
 
-
-class Allowance(NamedTuple):
-    """Where a key stands with one of its quotas."""
-
-    limit: Limit
-    remaining: int
-    seconds_left: float
+    def increment(self, amount: int) -> Increment:
+        seconds = _DAY - time.time() % _DAY if self.is_daily else _MINUTE
+        return Increment(self.counter, amount, self.amount, seconds)
 
 
 class Admission(NamedTuple):
-    """What a request was charged, and where that left its key at the monotonic time `at`."""
+    """What a request asked for, and where that left its key at the monotonic time `at`."""
 
     prompt_tokens: int
-    allowances: list[Allowance]
+    limits: Sequence[Limit]
+    readings: Sequence[Reading]
+    """One for each limit."""
     at: float
 
 
 class OverQuota(Overloaded):
-    def __init__(self, key: Key, allowances: Sequence[Allowance]) -> None:
-        spent = max((a for a in allowances if not a.remaining), key=lambda a: a.seconds_left)
-        self.allowances = allowances
-        self.retry_after = math.ceil(spent.seconds_left)
+    def __init__(self, key_name: str, refused: Admission) -> None:
+        pairs = zip(refused.limits, refused.readings, strict=True)
+        seconds, spent = max((r.seconds_left, each) for each, r in pairs if r.value >= each.amount)
+        self.refused = refused
+        self.retry_after = math.ceil(seconds)
         super().__init__(
-            f"The key {key.name!r} has reached its limit of {spent.limit.amount} "
-            f"{spent.limit.quota.replace('_', ' ')}. Try again in {self.retry_after}s."
+            f"The key {key_name!r} has reached its limit of {spent.amount} "
+            f"{spent.quota.replace('_', ' ')}. Try again in {self.retry_after}s."
         )
 
 
 @lru_cache(maxsize=16_384)  # Every request asks, and a reload may bring new keys.
-def limits(name: str, quota: Quota) -> Sequence[Limit]:
+def limits_of(key_name: str, quota: Quota) -> Sequence[Limit]:
     return tuple(
-        Limit(field, amount, field.partition("_")[0], field.endswith("day"), f"{field}:{name}")
-        for field, amount in quota._asdict().items()
+        Limit(name, amount, name.partition("_")[0], name.endswith("day"), f"{name}:{key_name}")
+        for name, amount in quota._asdict().items()
         if amount
     )
 
 
-def _increments(key: Key, requests: int, tokens: int) -> list[Increment]:
-    increments = []
-    for _, limit, unit, is_daily, counter in limits(key.name, key.quota):
-        seconds = _DAY - time.time() % _DAY if is_daily else _MINUTE
-        amount = tokens if unit == "tokens" else requests
-        increments.append(Increment(counter, amount, limit, seconds))
-    return increments
-
-
-def charge(key: Key, prompt_tokens: int) -> Change:
+def charge(limits: Sequence[Limit], prompt_tokens: int) -> Change:
     """A request gets in while anything is left: how long its reply will be is not known."""
-    return Change(_increments(key, 1, prompt_tokens), True)
+    increments = [each.increment(prompt_tokens if each.unit == "tokens" else 1) for each in limits]
+    return Change(increments, True)
 
 
-def correction(key: Key, tokens: int) -> Change:
-    """For what a request used beyond its admission."""
-    return Change([each for each in _increments(key, 0, tokens) if each.amount])
+def correction(admission: Admission, tokens: int) -> Change:
+    """For a request that used this many tokens in all."""
+    more = tokens - admission.prompt_tokens
+    limits = admission.limits if more else ()
+    return Change([each.increment(more) for each in limits if each.unit == "tokens"])
 
 
-def refund(key: Key, admission: Admission) -> Change:
+def refund(admission: Admission) -> Change:
     """Nothing goes back to a later minute or day than the one that was charged."""
-    charged = charge(key, admission.prompt_tokens).increments
-    pairs = zip(charged, admission.allowances, strict=True)
+    charged = charge(admission.limits, admission.prompt_tokens).increments
+    pairs = zip(charged, admission.readings, strict=True)
     seconds_ago = time.monotonic() - admission.at
     return Change(
-        [each._replace(amount=-each.amount) for each, a in pairs if seconds_ago < a.seconds_left]
+        [each._replace(amount=-each.amount) for each, r in pairs if seconds_ago < r.seconds_left]
     )
-
-
-def allowances(key: Key, admitted: Counted) -> list[Allowance]:
-    """Raises `OverQuota` if the request was not let in."""
-    pairs = zip(limits(key.name, key.quota), admitted.readings, strict=True)
-    found = [
-        Allowance(limit, max(0, limit.amount - value), seconds_left)
-        for limit, (value, seconds_left) in pairs
-    ]
-    if not admitted.is_added:
-        raise OverQuota(key, found)
-    return found

@@ -79,14 +79,17 @@ class Run:
         if self.storing:
             self.storing.start(cast(ResponsesWriter, self.writer))
 
-    async def admit(self) -> list[quotas.Allowance]:
+    async def admit(self) -> quotas.Admission | None:
         """Charges the prompt now, so that requests which run side by side cannot all get in."""
-        if not any(self._key.quota):
-            return []
+        if not (limits := quotas.limits_of(self._key.name, self._key.quota)):
+            return None
         tokens, now = self.writer.job.usage().prompt_tokens, time.monotonic()
-        counted = await self._ledger.count(quotas.charge(self._key, tokens))
-        self._admission = quotas.Admission(tokens, quotas.allowances(self._key, counted), now)
-        return self._admission.allowances
+        is_admitted, readings = await self._ledger.count(quotas.charge(limits, tokens))
+        admission = quotas.Admission(tokens, limits, readings, now)
+        if not is_admitted:
+            raise quotas.OverQuota(self._key.name, admission)
+        self._admission = admission
+        return admission
 
     async def keep(self, finished: Iterable[Delta], compute: Compute) -> None:
         """Await it before the client learns that these choices are over."""
@@ -126,6 +129,6 @@ class Run:
         if self._admission is None:
             return None
         if not counts:
-            return self._ledger.count(quotas.refund(self._key, self._admission))
-        more = usage.prompt_tokens + usage.output_tokens - self._admission.prompt_tokens
-        return self._ledger.count(quotas.correction(self._key, more))
+            return self._ledger.count(quotas.refund(self._admission))
+        used = usage.prompt_tokens + usage.output_tokens
+        return self._ledger.count(quotas.correction(self._admission, used))

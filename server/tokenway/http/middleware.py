@@ -149,7 +149,7 @@ def _route_of(scope: Scope) -> str:
 def error_response(path: str, error: TokenwayError) -> Response:
     headers = {"retry-after": "1"} if error.status in (429, 503) else {}
     if isinstance(error, OverQuota):
-        headers = {"retry-after": str(error.retry_after), **rate_limit_headers(error.allowances)}
+        headers = {"retry-after": str(error.retry_after), **rate_limit_headers(error.refused)}
     if not error.should_retry:  # OpenAI's and Anthropic's SDKs obey this header.
         headers = {"x-should-retry": "false"}
     if error.status == 401:

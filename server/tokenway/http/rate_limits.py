@@ -1,23 +1,27 @@
-"""A key's allowances as OpenAI's headers."""
+"""Where a key stands with its quotas, as OpenAI's headers."""
 
 import math
-from collections.abc import Sequence
 
-from tokenway.gateway.quotas import Allowance
+from tokenway.gateway.quotas import Admission
+
+_NAMES = {
+    unit: [f"x-ratelimit-{part}-{unit}" for part in ("limit", "remaining", "reset")]
+    for unit in ("requests", "tokens")
+}
 
 
-def rate_limit_headers(allowances: Sequence[Allowance]) -> dict[str, str]:
-    """Of two quotas on tokens, they show the one with less left."""
-    shown: dict[str, Allowance] = {}
-    for each in allowances:
-        other = shown.setdefault(each.limit.unit, each)
-        if (each.remaining, other.seconds_left) < (other.remaining, each.seconds_left):
-            shown[each.limit.unit] = each
+def rate_limit_headers(admission: Admission) -> dict[str, str]:
+    """Of two quotas on tokens, they show the one with less left, or else the later reset."""
+    shown: dict[str, tuple[int, float, int]] = {}
+    for limit, (value, seconds_left) in zip(admission.limits, admission.readings, strict=True):
+        state = (max(0, limit.amount - value), -seconds_left, limit.amount)
+        if state < shown.setdefault(limit.unit, state):
+            shown[limit.unit] = state
     headers = {}
-    for unit, (limit, remaining, seconds_left) in shown.items():
-        headers[f"x-ratelimit-limit-{unit}"] = f"{limit.amount}"
-        headers[f"x-ratelimit-remaining-{unit}"] = f"{remaining}"
-        headers[f"x-ratelimit-reset-{unit}"] = _duration(math.ceil(seconds_left))
+    for unit, (left, minus_seconds, amount) in shown.items():
+        limit_name, remaining_name, reset_name = _NAMES[unit]
+        headers[limit_name], headers[remaining_name] = f"{amount}", f"{left}"
+        headers[reset_name] = _duration(math.ceil(-minus_seconds))
     return headers
 
 

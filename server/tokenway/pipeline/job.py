@@ -73,14 +73,17 @@ class Job:
 
     def usage(self) -> Usage:
         """A prompt counts once, however many choices share it."""
-        choices, n = self.generations, self.n
-        groups = [choices[start : start + n] for start in range(0, len(choices), n)]
-        return Usage(
-            sum(max(choice.prompt_tokens for choice in group) for group in groups),
-            sum(min(choice.cached_tokens for choice in group) for group in groups),
-            sum(len(choice.reader.token_ids) for choice in choices),
-            sum(choice.reader.reasoning_tokens for choice in choices),
-        )
+        prompt = cached = output = reasoning = 0
+        for start in range(0, len(self.generations), self.n):
+            choices = self.generations[start : start + self.n]
+            longest, least_cached = 0, choices[0].cached_tokens
+            for choice in choices:
+                longest = max(longest, choice.prompt_tokens)
+                least_cached = min(least_cached, choice.cached_tokens)
+                output += len(choice.reader.token_ids)
+                reasoning += choice.reader.reasoning_tokens
+            prompt, cached = prompt + longest, cached + least_cached
+        return Usage(prompt, cached, output, reasoning)
 
 
 class _Collector(Outlet):

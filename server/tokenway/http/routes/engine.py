@@ -41,7 +41,8 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> dict
             kept = body.image_bytes + (len(run.storing.input) if run.storing else 0)
             kept += run.keeper.held_bytes if run.keeper else 0
             state.hold(body.size if "rank" in protocol.purposes else kept)
-            state.headers |= rate_limit_headers(await run.admit())
+            if admission := await run.admit():
+                state.headers |= rate_limit_headers(admission)
             return JobResponse(run, state, settings)
 
         return generate
