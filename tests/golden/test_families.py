@@ -2,7 +2,6 @@
 
 import json
 from functools import lru_cache
-from types import SimpleNamespace
 
 import pytest
 
@@ -33,14 +32,7 @@ def read_in_this_process(name, *_):
 @pytest.mark.parametrize("name", families.NAMES)
 def test_the_runner_passes(name, monkeypatch):
     monkeypatch.setattr(model_format, "read_model_files", read_in_this_process)
-    for base in ("qwen3", "deepseek-v4"):
-        models.folder(base)
-    folders = SimpleNamespace(
-        bases=models.scratch(),
-        cache=models.scratch() / "families",
-        models=families.FAMILIES / "models",
-    )
-    results = list(families.runner().run(families.FAMILIES / name, folders))
+    results = list(families.runner().run(families.FAMILIES / name, families.places()))
     assert {kind for kind, *_ in results} == {"prompts", "outputs"}
     assert [result for result in results if result[1] != "ok"] == []
 

@@ -6,16 +6,28 @@ import tarfile
 from functools import cache
 from types import SimpleNamespace
 
+from tests.support import models
 from tests.support.byte_models import byte_model
-from tests.support.models import SHARED
 
-FAMILIES = SHARED / "families"
+FAMILIES = models.SHARED / "families"
 NAMES = sorted(spec.parent.name for spec in FAMILIES.glob("*/spec.json")) or ["missing"]
 
 
 @cache
 def runner():
     return SimpleNamespace(**runpy.run_path(str(FAMILIES / "run.py")))
+
+
+def places():
+    """Where the runner finds tokenizers, and builds the families' folders."""
+    for base in ("qwen3", "deepseek-v4"):
+        models.folder(base)
+    scratch = models.scratch()
+    return SimpleNamespace(bases=scratch, cache=scratch / "families", models=FAMILIES / "models")
+
+
+def folder(name):
+    return runner().build(FAMILIES / name, places())
 
 
 def spec(name):
@@ -28,7 +40,10 @@ def cases(name, kind):
 
 @cache
 def added_tokens(name):
-    (path,) = (*FAMILIES.glob(f"models/{name}.tar.xz"), *SHARED.glob(f"models/{name}.tar.xz"))
+    (path,) = (
+        *FAMILIES.glob(f"models/{name}.tar.xz"),
+        *models.SHARED.glob(f"models/{name}.tar.xz"),
+    )
     with tarfile.open(path) as archive:
         tokenizer = json.load(archive.extractfile(f"{name}/tokenizer.json"))
     return {token["content"]: token["special"] for token in tokenizer["added_tokens"]}

@@ -7,7 +7,6 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
-from types import SimpleNamespace
 
 import fastokens
 import pytest
@@ -59,15 +58,7 @@ def test_the_exporting_process_takes_the_shortcut_too():
 @pytest.mark.external
 @pytest.mark.parametrize("name", families.NAMES)
 def test_a_reference_family_is_read_as_transformers_reads_it(name):
-    for base in ("qwen3", "deepseek-v4"):
-        models.folder(base)
-    folders = SimpleNamespace(
-        bases=models.scratch(),
-        cache=models.scratch() / "families",
-        models=families.FAMILIES / "models",
-    )
-    folder = families.runner().build(families.FAMILIES / name, folders)
-    assert_is_as_plain(read_model_files(str(folder)))
+    assert_is_as_plain(read_model_files(str(families.folder(name))))
 
 
 def edited(tmp_path, edit=lambda model: None, **config):
