@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from itertools import compress
+from random import Random
 
 import pytest
 
@@ -170,6 +172,32 @@ def test_nobody_waits_for_a_store_that_is_down_and_it_gets_all_counts_on_its_ret
         while not await stored_usage(store):
             await asyncio.sleep(0)
         assert (await store.count([take(0)]))[0].readings[0].value == 1000
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_two_ledgers_lose_and_repeat_nothing_through_outages(run, tmp_path, seed):
+    async def scenario(ledger, store):
+        random, other_store = Random(seed), HeldStore(tmp_path / "store.db")
+        await (other := Ledger(other_store)).open()
+        amounts, results = [random.choice([1, 3, 20_000]) for _ in range(300)], []
+        for amount in amounts:
+            if random.random() < 0.1:
+                error = random.choice([None, None, StoreFailed("It is down.")])
+                random.choice([store, other_store]).error = error
+            (each := random.choice([ledger, other])).add_usage(*PAIR, Totals(1))
+            results.append(each.count(take(amount, 10**6)))
+            await asyncio.sleep(random.choice([0, 0, 0.003]))
+        is_added = [(await result).is_added for result in results]
+        store.error = other_store.error = None
+        await other.close()
+        while (requests := await stored_usage(store)) < len(amounts):
+            await asyncio.sleep(0.01)
+        assert requests == len(amounts)
+        assert not all(is_added)
+        total = (await store.count([take(0)]))[0].readings[0].value
+        assert total == sum(compress(amounts, is_added))
 
     run(scenario)
 

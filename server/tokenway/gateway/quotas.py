@@ -61,7 +61,7 @@ def limits_of(key_name: str, quota: Quota) -> Sequence[Limit]:
 def charge(limits: Sequence[Limit], prompt_tokens: int) -> Change:
     """A request gets in while anything is left: how long its reply will be is not known."""
     increments = [each.increment(prompt_tokens if each.unit == "tokens" else 1) for each in limits]
-    return Change(increments, True)
+    return Change(increments, is_conditional=True)
 
 
 def correction(admission: Admission, tokens: int) -> Change:
