@@ -75,15 +75,20 @@ async def cost(gateway: Process, key: str, load: Load) -> float:
 
 
 def measure(plain: Process, stores: dict[str, Process], load: Load, rounds: int) -> dict:
-    """Each variant's cost in each round. They take turns, so a busy machine slows all alike."""
+    """Each variant's cost in each round.
+
+    A machine's speed drifts within seconds, so a gateway's two keys come right after each other.
+    """
     costs = defaultdict(list)
     for number in range(rounds):
         limited = f"near-{number}" if load.is_near_limit else "ample"
-        variants = [("plain", plain, "unused")]
+        turns = [[("plain", plain, "unused")]]
         for store, gateway in stores.items():
-            variants += [((store, "free"), gateway, "free"), ((store, "limited"), gateway, limited)]
-        for variant, gateway, key in random.sample(variants, len(variants)):
-            costs[variant].append(asyncio.run(cost(gateway, key, load)))
+            pair = [((store, "free"), gateway, "free"), ((store, "limited"), gateway, limited)]
+            turns.append(pair[::-1] if number % 2 else pair)
+        for turn in random.sample(turns, len(turns)):
+            for variant, gateway, key in turn:
+                costs[variant].append(asyncio.run(cost(gateway, key, load)))
     return costs
 
 
@@ -105,13 +110,13 @@ def start(running: ExitStack, rounds: int) -> tuple[Process, dict[str, Process]]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=120)
     rounds, rows, is_met = parser.parse_args().rounds, [], True
     with ExitStack() as running:
         plain, stores = start(running, rounds)
         measure(plain, stores, BUSY, 2)  # Warm up.
         for load in (BUSY, NEAR, QUIET):
-            costs = measure(plain, stores, load, rounds if load is BUSY else max(2, rounds // 3))
+            costs = measure(plain, stores, load, rounds if load is BUSY else max(2, rounds // 6))
             for store in stores:
                 limited = costs[store, "limited"]
                 ratios = [mean_ratio(limited, costs[base]) for base in ((store, "free"), "plain")]
