@@ -12,7 +12,7 @@ from packaging.version import Version
 from benchmarks import frontend_cost, load
 from benchmarks.report import IN_PROCESS, OURS, PYTHON, REMOTE, RUST
 from tests.support.gateway import NAME, Process, serve
-from tests.support.vllm import Script, gateway_with_vllm, vllm_server
+from tests.support.vllm import START_METHOD, Script, gateway_with_vllm, vllm_server
 
 FASTOKENS = "vLLM Python with fastokens"
 ENGINE = ["--max-num-seqs", "1024", "--max-model-len", "131072"]
@@ -36,6 +36,7 @@ def start(name: str, model: str, script: Script, replica: Process | None) -> Pro
     flags = ["--reasoning-parser", reasoning, "--tool-call-parser", calls]
     flags += [*ENGINE, "--enable-auto-tool-choice"]
     environment = {"VLLM_USE_FASTOKENS": "1"} if name == FASTOKENS else {}
+    environment[START_METHOD] = "spawn"  # A peer is measured as `vllm serve` runs by default.
     return vllm_server(model, script, *flags, rust=name == RUST, environment=environment)
 
 

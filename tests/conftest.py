@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 
@@ -8,6 +9,8 @@ from tests.support.gateway import in_thread
 
 # Test processes run side by side, and torch's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# As in the gateway. At the default, reading one tokenizer's merges starts many full passes.
+gc.set_threshold(20_000)
 
 settings.register_profile(
     "seeded",

@@ -8,6 +8,8 @@ from pathlib import Path
 from tests.support import models
 from tests.support.gateway import NAME, Process, free_port, serve
 
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
 
 class Script:
     """An engine's script file and its log."""
@@ -56,8 +58,9 @@ def vllm_server(model, script, *flags, rust=False, port=None, token_route=True, 
     command = [Path(sys.executable).with_name("vllm"), "serve", models.folder(model)]
     command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", NAME]
     command += ["--enable-prompt-tokens-details", *(["--enable-scale-out"] if token_route else [])]
-    frontend = {"VLLM_USE_RUST_FRONTEND": "1"} if rust else {}
-    return Process([*command, *flags], port, script.environment | frontend | (environment or {}))
+    variables = script.environment | ({"VLLM_USE_RUST_FRONTEND": "1"} if rust else {})
+    variables[START_METHOD] = "fork"  # A spawned engine imports vLLM again: a third of the start.
+    return Process([*command, *flags], port, variables | (environment or {}))
 
 
 def gateway_with_vllm(model, script, *flags):
