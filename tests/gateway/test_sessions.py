@@ -1,6 +1,5 @@
 """Sessions and replay in the store: across keys, workers, gateways, restarts and failures."""
 
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
@@ -16,7 +15,7 @@ from aiohttp import web
 
 from tests.support import models
 from tests.support.deployment import ADMIN, Deployment, model_entry, new_key
-from tests.support.gateway import NAME, events_of, in_thread, wait_for
+from tests.support.gateway import NAME, events_of, in_thread, signal_each, wait_for
 from tests.support.replica import FakeReplica
 from tests.support.requests import WEATHER, user
 from tests.support.sessions import CALL, Episode, sunset, trained
@@ -165,12 +164,11 @@ def test_a_reply_that_was_finished_survives_sigkill_and_a_new_secret(engine, url
     with Deployment(tmp_path / "first", config) as first:
         episode = Episode(first.wait().client(ANN)).ask().ask().ask()
         body = {"model": NAME, "messages": episode.messages, "stream": True}
-        pids = [process.pid for process in first.process.family()]
+        family = first.process.family()
         path = f"{episode.prefix}/v1/chat/completions"
         with episode.client.http.stream("POST", path, json=body) as reply:
             next(line for line in reply.iter_lines() if '"finish_reason":"stop"' in line)
-            for pid in pids:
-                os.kill(pid, signal.SIGKILL)
+            signal_each(family, signal.SIGKILL)
     changed = ANN | {"key": "sk-another"}
     with Deployment(tmp_path / "second", config | {"workers": 1, "keys": [changed]}) as second:
         episode.client, episode.outputs = second.wait().client(changed), []

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -170,6 +171,13 @@ def in_thread(family, **options):
         thread.join(10)
 
 
+def signal_each(processes, number):
+    """Some may have ended: a helper of the start, or a child whose parent had the signal first."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 class Process:
     """A server that is ended, with its children, when the `with` block is left."""
 
@@ -229,9 +237,7 @@ class Process:
         return self
 
     def kill(self):
-        for process in self.family():
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        signal_each(self.family(), signal.SIGKILL)
         self.popen.wait()
 
     def __enter__(self):

@@ -11,7 +11,15 @@ import psutil
 import pytest
 
 from tests.support import models
-from tests.support.gateway import NAME, TOKENWAY, Process, events_of, free_port, wait_for
+from tests.support.gateway import (
+    NAME,
+    TOKENWAY,
+    Process,
+    events_of,
+    free_port,
+    signal_each,
+    wait_for,
+)
 from tests.support.replies import joined
 from tests.support.vllm import Script
 
@@ -72,8 +80,7 @@ def test_signals_to_the_whole_group_drain_the_streams_and_then_end_the_engine():
         stream = threads.submit(gateway.wait().client.chunks, seed=1)
         wait_for(lambda: script.added(1))
         os.killpg(gateway.popen.pid, signal.SIGINT)
-        for process in gateway.family():  # As systemd does.
-            process.terminate()
+        signal_each(gateway.family(), signal.SIGTERM)  # As systemd does.
         assert joined(stream.result())["choices"][0]["content"] == TEXT
         assert gateway.popen.wait(30) == 0
         wait_for(lambda: not still_running(gateway))

@@ -16,7 +16,16 @@ import yaml
 
 from tests.support import models
 from tests.support.deployment import open_stream
-from tests.support.gateway import NAME, TOKENWAY, Client, Process, events_of, free_port, wait_for
+from tests.support.gateway import (
+    NAME,
+    TOKENWAY,
+    Client,
+    Process,
+    events_of,
+    free_port,
+    signal_each,
+    wait_for,
+)
 from tests.support.replies import joined
 from tests.support.vllm import Script, adapter_folder
 
@@ -147,8 +156,7 @@ def test_signals_to_the_whole_group_drain_every_worker_and_then_end_the_engine(s
     with ThreadPoolExecutor() as threads:
         streams = server.streams(threads)
         os.killpg(server.popen.pid, signal.SIGINT)
-        for process in server.family():  # As systemd does.
-            process.terminate()
+        signal_each(server.family(), signal.SIGTERM)  # As systemd does.
         assert list(map(text_of, streams)) == [TEXT, TEXT]
     assert server.popen.wait(60) == 0
     wait_for(server.has_ended)
