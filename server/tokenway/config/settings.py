@@ -21,6 +21,7 @@ from tokenway.core.location import Location
 from tokenway.core.text_files import read_text
 
 Truncation = Literal["disabled", "auto", "middle"]
+ToolStrictLevel = Literal["auto", "function", "parameter"]
 
 
 def is_pattern(name: str) -> bool:
@@ -92,7 +93,10 @@ class RequestSettings(Options):
     truncation: Truncation = "disabled"
     """What to do with a prompt that does not fit, unless the request says."""
     strict: bool = False
-    """Refuse a request that would otherwise be adjusted."""
+    """Refuse a request that would otherwise be adjusted, and repair no output."""
+    tool_strict_level: ToolStrictLevel = "auto"
+    """What a grammar enforces of every call: what the request asks for, also the call's markup and
+    the tool's name (function), or also its arguments (parameter)."""
     enable_force_include_usage: bool = False
     """End every stream with the usage, even if the request does not ask."""
     open_responses: bool = False

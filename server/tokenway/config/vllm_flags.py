@@ -93,7 +93,6 @@ IMPOSSIBLE = _each(
         "response-role": "Leave it out: replies have the role `assistant`.",
         "return-tokens-as-token-ids": "Have requests set `return_token_ids`.",
         "exclude-tools-when-tool-choice-none": "Have such requests leave out `tools`.",
-        "tool-strict-level": "Have requests set `strict` on their tools.",
     }
 )
 _ALWAYS = {"response-role": "assistant", "ssl-cert-reqs": "0"}

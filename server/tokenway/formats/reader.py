@@ -62,6 +62,8 @@ class Reader:
         rules: TextRules,
         stop_ids: Collection[int],
         min_tokens: int = 0,
+        *,
+        repairs: bool = True,
     ) -> None:
         vocabulary = model.vocabulary
         strings = [*rules.stop, *(model.stop_strings if conversation else ())]
@@ -74,7 +76,7 @@ class Reader:
             stops=self._stops,
             keep_special=rules.keep_special,
             one_call=one_call,
-            may_drift=conversation is not None and not conversation.needs_grammar,
+            may_drift=repairs and conversation is not None and not conversation.needs_grammar,
         )
         self.parser: ReasoningParser
         if conversation is None:

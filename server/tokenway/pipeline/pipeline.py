@@ -77,7 +77,13 @@ class Pipeline:
             check_generation(task, task.source, self.model, adjustments)
         stop_ids, min_tokens = self._stop_ids(task), task.sampling.get("min_tokens", 0)
         return lambda prompt: Reader(
-            self.model, prompt.conversation, prompt.ids, task.rules, stop_ids, min_tokens
+            self.model,
+            prompt.conversation,
+            prompt.ids,
+            task.rules,
+            stop_ids,
+            min_tokens,
+            repairs=not self.settings.strict,
         )
 
     def job(self, task: Task, scope: Scope, adjustments: Adjustments, timings: Timings) -> Job:
