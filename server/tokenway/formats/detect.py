@@ -56,6 +56,18 @@ def tokenizer_adds_bos(files: ModelFiles) -> bool:
     return bool(files.vocabulary.tokenizer.encode("").ids[:1] == [files.special_id("bos_token")])
 
 
+def spaces_after_controls(files: ModelFiles) -> bool:
+    """Whether the tokenizer starts a text after a control token with a space, as it does the first.
+
+    A model that was trained so writes that space, which is no part of what it says.
+    """
+    vocabulary, end = files.vocabulary, files.special_tokens.get("eos_token")
+    if not (vocabulary.hides_first_space and isinstance(end, str)):
+        return False
+    ids = vocabulary.tokenizer.encode(f"a{end}b", add_special_tokens=False).ids
+    return vocabulary.decode(ids).endswith(f"{end} b")
+
+
 def template_writes_bos(template: Template) -> bool:
     bos = template.files.special_tokens.get("bos_token")
     in_prefix = template.files.special_id("bos_token") in template.prefix_ids

@@ -5,7 +5,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import TypeVar
 
+from tokenway.formats.pieces import THOUGHT_TAG
 from tokenway.formats.read_back import Calls, Reasoning
+from tokenway.formats.turns import Turns
 from tokenway.parsers.declarations import CallFormat, ReasoningFormat
 from tokenway.parsers.declared_calls import call_formats, call_parser
 from tokenway.parsers.declared_reasoning import reasoning_format, reasoning_parser
@@ -29,6 +31,23 @@ def respaced(declared: Form, inferred: Form | None) -> Form:
     if isinstance(inferred, CallFormat) and inferred.lead:
         patterns["lead"] = inferred.lead
     return declared.but(**patterns)
+
+
+def reasoning_by_opening(parser: Reasoning, turns: Turns) -> dict[str, Reasoning]:
+    """For efforts whose prompts open the thought with a tag of their own, by that tag."""
+    form = reasoning_format(parser)
+    usual = form.thought.partition("{reasoning}")[0].strip() if form else ""
+    if not (form and THOUGHT_TAG.fullmatch(usual)):
+        return {}
+    prompts = (turns.prompt(thinking=True, effort=e) for e in turns.template.thinking.efforts)
+    openings = {turns.pieces.from_last_tag(prompt).strip() for prompt in prompts}
+    if usual not in openings:
+        return {}
+    return {
+        tag: reasoning_parser(form.but(thought=form.thought.replace(usual[1:-1], tag[1:-1])))
+        for tag in openings
+        if THOUGHT_TAG.fullmatch(tag) and tag not in form.thought
+    }
 
 
 def _up_to_stop(form: Form, stops: Collection[str]) -> Form:

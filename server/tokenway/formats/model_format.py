@@ -59,6 +59,7 @@ class ModelFormat:
         self.stop_sources = detect.choose_stop_ids(files, template.value)
         self.stop_ids = frozenset(id for id in self.stop_sources if id < self.vocabulary_size)
         self.stop_strings = [s for s in template.value.stop_strings if s not in vocabulary]
+        self.spaces_after_controls = detect.spaces_after_controls(files)
         self.context_length: int | None = _context_length(files, self.purpose)
         probes = Probes(template.value)
         if probes.writes_nothing():

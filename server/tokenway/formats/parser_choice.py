@@ -75,7 +75,7 @@ class ReasoningChooser:
             reason = "--reasoning-parser names it" if wanted else "it belongs to the template"
             return Choice(parser, name, reason)
         fitting = (choice for choice in self._candidates() if self._fits(choice.value))
-        none = Choice[Reasoning](NoReasoning, "none", "no reasoning markers were found")
+        none = Choice[Reasoning](NoReasoning, "none", "the template shows no reasoning")
         return next(fitting, None) or next(iter(self._recognised), none)
 
     def _candidates(self) -> Iterator[Choice[Reasoning]]:
@@ -94,10 +94,12 @@ class ReasoningChooser:
 
     @cached_property
     def _recognised(self) -> list[Choice[Reasoning]]:
+        # A model goes on reasoning under a template that is not its own.
+        source = "\n".join((self._template.source, *self._template.files.templates.values()))
         return [
             Choice(parser, name, evidence)
             for parser, name in _distinct(registries.REASONING_PARSERS).items()
-            if (evidence := parser.recognise(self._template.source, self._turns.vocabulary))
+            if (evidence := parser.recognise(source, self._turns.vocabulary))
         ]
 
     @cached_property

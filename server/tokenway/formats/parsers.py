@@ -6,7 +6,7 @@ from pathlib import Path
 from tokenway.config.settings import FormatSettings
 from tokenway.core.errors import SetupError
 from tokenway.formats.detect import Choice
-from tokenway.formats.fitting import calls_up_to_stop, reasoning_up_to_stop
+from tokenway.formats.fitting import calls_up_to_stop, reasoning_by_opening, reasoning_up_to_stop
 from tokenway.formats.format_file import Declared, read_format_file
 from tokenway.formats.inference.response_template import THOUGHT_FIELDS
 from tokenway.formats.parser_choice import INFERRED, CallChooser, ReasoningChooser
@@ -74,6 +74,10 @@ class Parsers:
         turns = Turns(template, stops)
         self.reasoning, self.calls = _choose(settings, turns)
         reasoning, calls = self.reasoning.value, self.calls.value
+        self._by_opening = {
+            turns.vocabulary.to_symbols(tag): parser
+            for tag, parser in reasoning_by_opening(reasoning, turns).items()
+        }
         has_no_format = not (calls or settings.tool_call_parser or turns.call)
         is_told_how = has_no_format and not Probes(template).shows_tools()
         self.call_parser = _PLAIN_PARSER if is_told_how else calls
@@ -98,3 +102,10 @@ class Parsers:
             and turns.answer_and_call
             and not finds_calls(turns, turns.answer_and_call, reasoning, calls)
         )
+
+    def reasoning_after(self, tail: str) -> Reasoning:
+        """The parser for a prompt that ends so, with its control tokens as symbols."""
+        for opening, parser in self._by_opening.items():
+            if tail.rstrip().endswith(opening):
+                return parser
+        return self.reasoning.value

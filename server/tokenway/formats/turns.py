@@ -64,10 +64,10 @@ class Turns:
         starts = [Conversation((), t, thinking=on) for t in ((), (TOOL,)) for on in (True, None)]
         self._start = next((s for s in starts if self._after_question(s) is not None), starts[0])
 
-    def prompt(self, *, thinking: bool) -> str:
+    def prompt(self, *, thinking: bool, effort: str | None = None) -> str:
         """What follows the question in a prompt."""
         start = self._start if thinking else replace(self._start, thinking=False)
-        return self._after_question(start) or ""
+        return self._after_question(replace(start, effort=effort)) or ""
 
     @cached_property
     def answer(self) -> Turn | None:
