@@ -77,6 +77,8 @@ class PoolingRequest:
     affinity: bytes = b""
     group: RequestGroup = field(default_factory=RequestGroup)
     adapter: str | None = None
+    dimensions: int | None = None
+    """An engine shortens the embeddings to this, refuses with `InvalidRequest`, or ignores it."""
 
 
 Vector = NDArray[np.float32]

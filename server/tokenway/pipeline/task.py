@@ -99,6 +99,8 @@ class PoolingTask:
     dimensions: int | None = None
     cache_salt: str | None = None
     priority: int = 0
+    truncation: Truncation | None = None
+    """None leaves it to the server."""
 
     @property
     def is_light(self) -> bool:
