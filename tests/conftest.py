@@ -5,8 +5,6 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from tests.support.gateway import in_thread
-
 # Test processes run side by side, and torch's threads spin while they wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # As in the gateway. At the default, reading one tokenizer's merges starts many full passes.
@@ -26,6 +24,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def gateway():
     """`gateway(family, *scripts, **settings)`: a shared server whose engine plays the scripts."""
+    from tests.support.gateway import in_thread  # Not for the process that only hands out tests.
+
     running = {}
     with ExitStack() as stack:
 
@@ -37,6 +37,23 @@ def gateway():
             return running[key]
 
         yield get
+
+
+@pytest.fixture(scope="module", autouse=True)
+def settled_heap():
+    """Libraries, tokenizers and shared servers stay, so the garbage collector can pass them by."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)

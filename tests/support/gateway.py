@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -14,9 +15,7 @@ import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-import anthropic
 import httpx
-import openai
 import psutil
 import uvloop
 import yaml
@@ -38,6 +37,8 @@ from tokenway.pipeline.pipeline import Pipeline
 
 NAME = "test-model"
 TOKENWAY = [sys.executable, "-m", "tokenway"]
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+"""For clients of plain HTTP, each of which would otherwise read all the system's certificates."""
 
 
 def free_port():
@@ -65,17 +66,24 @@ class Client:
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.key = key
-        self.http = httpx.Client(
-            base_url=self.url, timeout=120, headers={"Authorization": f"Bearer {key}"}
-        )
+        headers = {"Authorization": f"Bearer {key}"}
+        self.http = httpx.Client(base_url=self.url, timeout=120, headers=headers, verify=NO_TLS)
 
     @property
     def openai(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+        import openai  # Either SDK takes seconds to import.
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", **self._options_for(openai))
 
     @property
     def anthropic(self):
-        return anthropic.Anthropic(base_url=self.url, api_key=self.key, max_retries=0)
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, **self._options_for(anthropic))
+
+    def _options_for(self, sdk):
+        http = sdk.DefaultHttpxClient(verify=NO_TLS)
+        return {"api_key": self.key, "max_retries": 0, "http_client": http}
 
     def status(self, path):
         with suppress(httpx.TransportError):

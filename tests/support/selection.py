@@ -1,0 +1,27 @@
+"""A pytest plugin that chooses the tests for a run without `-m`."""
+
+import re
+
+import pytest
+
+NEED_SETUP = ["golden", "vllm", "deploy", "browser", "external"]
+_LEFT_OUT = re.compile(r"not \(?([a-z]+(?: or [a-z]+)*)\)?")
+_MARKS_OF_A_FILE = re.compile(r"^pytestmark = .*", re.MULTILINE)
+
+
+def pytest_configure(config):
+    """Whoever names a file or a folder gets its slow tests too."""
+    if not config.option.markexpr:
+        is_named = config.args_source == pytest.Config.ArgsSource.ARGS
+        markers = NEED_SETUP if is_named else [*NEED_SETUP, "slow"]
+        config.option.markexpr = f"not ({' or '.join(markers)})"
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file whose tests are all left out is not imported, as its libraries can take seconds."""
+    left_out = _LEFT_OUT.fullmatch(config.option.markexpr)
+    if not (left_out and collection_path.match("test_*.py")):
+        return None
+    line = _MARKS_OF_A_FILE.search(collection_path.read_text(encoding="utf-8"))
+    marks = re.findall(r"pytest\.mark\.(\w+)", line[0]) if line else []
+    return True if set(marks) & set(left_out[1].split(" or ")) else None
