@@ -14,7 +14,9 @@ from tokenway.tokens.marks import GUARD, OWN
 from tokenway.tokens.patterns import SLICE, any_of, prefixes
 from tokenway.tokens.vocabulary import Vocabulary
 
-INLINE_THOUGHT = re.compile(r"(\s*<think>)(.*?)(?:(</think>)(.*))?", re.DOTALL)
+INLINE_THOUGHT = re.compile(r"(\s*<think>)(.*?)(?:(</think>)(?!\s*<think>)(.*))?", re.DOTALL)
+_BETWEEN_THOUGHTS = re.compile(r"</think>\s*<think>")
+"""An agent's stored answer can start with the thought of each of its steps. They count as one."""
 
 
 def _bare(text: str) -> str:
@@ -157,6 +159,7 @@ class Guard:
         parts = [text(part) if isinstance(part, str) else part for part in message.parts]
         if (thought := inline_thought(message)) and (thought[3] or continued):
             opening, reasoning, closing, answer = thought.groups("")
+            reasoning = _BETWEEN_THOUGHTS.sub("\n", reasoning)
             parts[0] = opening + text(reasoning) + closing + text(answer)
         calls = message.calls and tuple(map(self._call, message.calls))
         return Message(
