@@ -8,6 +8,7 @@ one together, as in `'<|' + role + '|>'`. Those that it writes for harmless text
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from tokenway.core.conversation import Conversation, Message, ResponseFormat, Tool, ToolCall
 from tokenway.core.errors import InvalidRequest
@@ -39,13 +40,21 @@ def without_typed_text(conversation: Conversation) -> Conversation:
     def blank(text: str) -> str:
         return "x" if text.strip() else ""
 
+    def value(typed: Any) -> Any:
+        """Of the same shape, since a template may put tags together for each key and item."""
+        if isinstance(typed, dict):
+            return {f"x{place}": value(item) for place, item in enumerate(typed.values())}
+        if isinstance(typed, list):
+            return list(map(value, typed))
+        return blank(typed) if isinstance(typed, str) else typed
+
     def message(typed: Message) -> Message:
         parts = tuple(blank(part) if isinstance(part, str) else part for part in typed.parts)
         return Message(
             typed.role,
             parts,
             typed.reasoning and "x",
-            tuple(ToolCall.of("a1B2c3D4e", "f", {"x": "x"}) for _ in typed.calls),
+            tuple(ToolCall.of("a1B2c3D4e", "f", value(call.values)) for call in typed.calls),
             typed.call_id and "a1B2c3D4e",
             typed.name and "f",
         )
