@@ -55,7 +55,7 @@ def test_a_request_is_kept_with_every_digit(client):
 def test_a_call_keeps_what_it_was_made_from(client):
     episode = Episode(client, tools=[WEATHER]).ask(CALL)
     bias = {"5": 1.5}
-    episode.ask("Warm", temperature=0.5, seed=7, logit_bias=bias, top_logprobs=2, best_of=3)
+    episode.ask("Warm", temperature=0.5, seed=7, logit_bias=bias, top_logprobs=2, typical_p=0.5)
     call, (prompt, output) = episode.get("/calls/1"), (episode.prompts[1], episode.outputs[1])
     assert [episode.get(f"/calls/{index}")["request"] for index in (0, 1)] == episode.sent
     assert (call["prompt_token_ids"], call["token_ids"]) == (prompt, output)
@@ -68,7 +68,7 @@ def test_a_call_keeps_what_it_was_made_from(client):
     assert call["spans"] == {"replayed": [[start, end]], "cached": [], "forced": []}
     assert {"temperature": 0.5, "seed": 7, "logit_bias": bias}.items() <= call["sampling"].items()
     assert 0 < call["timings"]["first_token_seconds"] <= call["timings"]["total_seconds"]
-    facts = {"model": NAME, "adapter": None, "adjusted": ["best_of"], "finish_reason": "stop"}
+    facts = {"model": NAME, "adapter": None, "adjusted": ["typical_p"], "finish_reason": "stop"}
     facts |= {"route": "/v1/chat/completions", "parent": 0, "shared_tokens": end}
     assert (facts | {"diverged_at": None, "trajectory": 0}).items() <= call.items()
     session = episode.get()
