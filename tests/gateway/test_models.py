@@ -48,11 +48,12 @@ def answer(client, model):
     return reply["model"], reply["choices"][0]["message"]["content"]
 
 
-def test_a_name_wins_over_a_pattern_and_the_first_model_is_the_default(served):
+def test_a_name_wins_over_a_pattern_and_no_name_is_no_model(served):
     client, *_ = served
-    for name in ("coder", "claude-sonnet-5", "opus[1m]", None):
+    for name in ("coder", "claude-sonnet-5", "opus[1m]"):
         assert answer(client, name) == ("coder", "From qwen.")
     assert answer(client, "claude-x") == ("claude-x", "From llama.")
+    assert client.try_chat(model=None).status_code == 400
     response = client.try_chat(model="opus1")
     assert (response.status_code, "'coder', 'claude-x', 'base'" in response.text) == (404, True)
     names = [model.id for model in client.openai.models.list()]

@@ -22,7 +22,8 @@ class Caller:
     owner: str = "anonymous"
     """Whose records in the store it may use. On a server without keys, all callers are one."""
     session: str | None = None
-    """The one that its base URL names."""
+    model: str | None = None
+    """The session and the model that its base URL names."""
 
     @property
     def name(self) -> str:

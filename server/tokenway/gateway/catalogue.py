@@ -1,9 +1,12 @@
 """The served models, by name. A reload makes a new catalogue, while requests hold the old one."""
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
+from operator import attrgetter
 from typing import Any, Self
+from urllib.parse import quote
 
 from tokenway.config.limits import Limits
 from tokenway.config.settings import PipelineSettings, is_pattern
@@ -55,6 +58,9 @@ class ServedModel:
     def purpose(self) -> Purpose:
         return self.pipeline.model.purpose
 
+    def matches(self, name: str) -> bool:
+        return any(matches(name, own) for own in self.names)
+
     def adapters(self) -> Iterator[Self]:
         """Those that the engine has just now. Replicas gain and lose them while they run."""
         for name, path in self.pipeline.engine.adapters.items():
@@ -89,6 +95,8 @@ class Catalogue:
 
     def visible(self, caller: Caller) -> list[ServedModel]:
         """A key that may use a model may not for that use its adapters, which others trained."""
+        if caller.model:
+            return [model] if (model := self._named(caller.model, caller)) else []
         adapters: dict[str, ServedModel] = {}
         for model in self.models:
             for adapter in model.adapters():
@@ -97,16 +105,30 @@ class Catalogue:
         return [m for m in (*self.models, *adapters.values()) if caller.may_use(m.names)]
 
     def find(
-        self, name: str | None, caller: Caller, purposes: Collection[Purpose] = PURPOSES
+        self,
+        name: str | None,
+        caller: Caller,
+        purposes: Collection[Purpose] = PURPOSES,
+        *,
+        depends_on: Callable[[ServedModel], object] = attrgetter("name"),
     ) -> ServedModel:
-        """Without a name, the caller's first model that has one of the purposes."""
-        model = self._named(name, caller) if name else self._default(caller, purposes)
+        """The model that the request or its base URL names, or else the only one that can answer.
+
+        Several count as one if they are equal in what the answer `depends_on`.
+        """
+        wanted = caller.model or name
+        model = self._named(wanted, caller) if wanted else self._only(caller, purposes, depends_on)
         if model is None:
             # The same for one that others may use, whose name is no business of this caller's.
-            names = [repr(model.name) for model in self.visible(caller)]
-            listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
-            lack = f"The model {name!r} does not exist here. " if name else ""
-            raise UnknownModel(f"{lack}You can use: {listed or 'no model'}.", "model")
+            lack = f"The model {wanted!r} does not exist here. " if wanted else ""
+            usable = _listed(self.visible(replace(caller, model=None))) or "no model"
+            raise UnknownModel(f"{lack}You can use: {usable}.", "model")
+        if caller.model and name and not self._answers_to(model, name):
+            raise InvalidRequest(
+                f"The URL names the model {model.name!r}, but `model` is {name!r}. "
+                "Make them agree, or leave one out.",
+                "model",
+            )
         if model.purpose not in purposes:
             raise InvalidRequest(
                 f"The model {model.name!r} cannot serve this route. Use {_ROUTES[model.purpose]}.",
@@ -115,18 +137,51 @@ class Catalogue:
         return model
 
     def _named(self, name: str, caller: Caller) -> ServedModel | None:
-        if model := self._by_name.get(name) or self._adapter(name):
+        if model := self._exactly_named(name):
             return model if caller.may_use(model.names) else None
         for model in self.models:
-            if any(matches(name, own) for own in model.names) and caller.may_use(model.names):
+            if model.matches(name) and caller.may_use(model.names):
                 return model
         return None
+
+    def _exactly_named(self, name: str) -> ServedModel | None:
+        return self._by_name.get(name) or self._adapter(name)
 
     def _adapter(self, name: str) -> ServedModel | None:
         bases = (model for model in self.models if name in model.pipeline.engine.adapters)
         return next((a for base in bases for a in base.adapters() if a.name == name), None)
 
-    def _default(self, caller: Caller, purposes: Collection[Purpose]) -> ServedModel | None:
+    def _answers_to(self, model: ServedModel, name: str) -> bool:
+        owner = self._exactly_named(name)
+        return owner.name == model.name if owner else model.matches(name)
+
+    def _only(
+        self,
+        caller: Caller,
+        purposes: Collection[Purpose],
+        depends_on: Callable[[ServedModel], object],
+    ) -> ServedModel | None:
+        """If none has one of the purposes, the first, so that the caller learns its route."""
         models = self.visible(caller)
-        fitting = (model for model in models if model.purpose in purposes)
-        return next(fitting, models[0] if models else None)
+        # An adapter is asked for by name, so loading one does not break its model's clients.
+        bases = {model.pipeline for model in models if not model.adapter}
+        fitting = [
+            model
+            for model in models
+            if model.purpose in purposes and not (model.adapter and model.pipeline in bases)
+        ]
+        if any(depends_on(model) != depends_on(fitting[0]) for model in fitting[1:]):
+            raise InvalidRequest(
+                f"The request names no model, and several could answer: {_listed(fitting)}. "
+                "Send one as `model`, or put /models/NAME/ before the route, as in "
+                f"/models/{quote(fitting[0].name)}/v1.",
+                "model",
+            )
+        # A reply may state the context's length, and the shortest holds for all.
+        shortest = min(fitting, key=lambda m: m.pipeline.context_length or inf, default=None)
+        return shortest or next(iter(models), None)
+
+
+def _listed(models: Sequence[ServedModel]) -> str:
+    names = [repr(model.name) for model in models[:_MOST_LISTED]]
+    return ", ".join(names) + ", ..." * (len(models) > _MOST_LISTED)

@@ -1,7 +1,6 @@
 """What happens to every request, on any route: its id, its key, its slot, its errors, its log."""
 
 import logging
-import re
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -17,6 +16,7 @@ from tokenway.core.errors import Overloaded, TokenwayError, Unavailable
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.quotas import OverQuota
 from tokenway.gateway.sessions.recording import check_id
+from tokenway.http.base_url import address_of
 from tokenway.http.rate_limits import rate_limit_headers
 from tokenway.http.request_state import STATE, ActiveRequests, PendingBodies, RequestState
 from tokenway.http.routes import page
@@ -30,7 +30,6 @@ PROBES = frozenset({"/health", "/live"})
 """These and the page's files are the only paths that need no key."""
 _POLLED = frozenset({"/metrics", "/status", page.FILE_ROUTE})
 """They are logged only when they fail."""
-_IN_SESSION = re.compile(r"/sessions/(?P<id>.*?)(?P<route>/v1/.*)", re.DOTALL)
 _CLIENT_LEFT = 499
 
 
@@ -74,17 +73,19 @@ class RequestMiddleware:
             logs.request_id.reset(token)
 
     async def _serve(self, state: RequestState, scope: Scope, receive: Receive) -> None:
-        if in_session := _IN_SESSION.fullmatch(scope["path"]):
-            # First, so that errors have the route's shape. For a slash at the end the router would
-            # redirect the client to the route outside the session, where nothing is recorded.
-            scope["path"] = in_session["route"].rstrip("/")
-        if scope["path"] not in PROBES and not page.has_path(scope["path"]):
+        route, model, session = address_of(scope)
+        scope["path"] = route  # First, so that errors have the route's shape.
+        # Without a key, a model's own probe would tell anyone which models there are.
+        if model or (route not in PROBES and not page.has_path(route)):
             state.caller = self._gateway.callers.identify(_offered_keys(scope))
             state.notes["key"] = state.caller.name
-        if in_session:
+        if model:
+            state.notes["model"] = name = self._gateway.catalogue.find(model, state.caller).name
+            state.caller = replace(state.caller, model=name)
+        if session is not None:
             self._gateway.recording.check_is_on()
-            check_id(in_session["id"])
-            state.caller = replace(state.caller, session=in_session["id"])
+            check_id(session)
+            state.caller = replace(state.caller, session=session)
         if scope["method"] != "POST":
             return await self._app(scope, receive, state.send)
         states = self._active.states

@@ -9,20 +9,23 @@ from pydantic.json_schema import models_json_schema
 
 _BODIES = "x-bodies"
 _SCHEMAS: dict[str, type[BaseModel]] = {}
-_SERVERS = [
-    {"url": "/"},
-    {
-        "url": "/sessions/{id}",
-        "description": "With --record, it is recorded in this session. The first use creates it.",
-        "variables": {"id": {"default": "run-1"}},
-    },
-]
+_ROOT = {"url": "/"}
+_MODEL = {
+    "url": "/models/{name}",
+    "description": "For this model alone, so that a request needs no `model`.",
+    "variables": {"name": {"default": "NAME"}},
+}
+_SESSION = {
+    "url": "/sessions/{id}",
+    "description": "With --record, it is recorded in this session. The first use creates it.",
+    "variables": {"id": {"default": "run-1"}},
+}
 
 
 def takes(*schemas: type[BaseModel], generates: bool = False) -> dict[str, Any]:
     """A route's arguments, for a body that is one of the schemas."""
     content: dict[str, Any] = {"text/event-stream": {}} if generates else {}
-    servers = {"servers": _SERVERS} if generates else {}
+    servers = {"servers": [_ROOT, _SESSION, _MODEL]} if generates else {}
     _SCHEMAS.update({schema.__name__: schema for schema in schemas})
     return {
         "openapi_extra": {_BODIES: [schema.__name__ for schema in schemas], **servers},
@@ -54,6 +57,7 @@ def describe(app: FastAPI) -> dict[str, Any]:
     components = document.setdefault("components", {})
     components.setdefault("schemas", {}).update(definitions["$defs"])
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["servers"] = [_ROOT, _MODEL]
     document["security"] = [{"key": []}, {}]
     for operations in document["paths"].values():
         for operation in operations.values():

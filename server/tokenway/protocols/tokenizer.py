@@ -46,6 +46,13 @@ def encoded(model: ModelFormat, body: TokenizeBody) -> Ids:
     return frame.before + model.encoder.encode(body.prompt) + frame.after
 
 
+def encoding_of(model: ModelFormat, *, add_special_tokens: bool) -> object:
+    """Equal for models for which `encoded` gives the same ids."""
+    if not add_special_tokens:
+        return model.vocabulary
+    return model.vocabulary, model.bos.value if model.purpose == "generate" else "framed"
+
+
 def rendered(model: ModelFormat, prompt: Prompt) -> Json:
     text = (
         model.vocabulary.decode_text(prompt.ids)

@@ -16,7 +16,7 @@ from tokenway.gateway.catalogue import ServedModel
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.status import Running, status_of
 from tokenway.http.json_response import json_response
-from tokenway.http.request_state import STATE, ActiveRequests
+from tokenway.http.request_state import STATE, ActiveRequests, RequestState
 
 
 def _card(model: ServedModel, name: str) -> Json:
@@ -55,9 +55,16 @@ def add_routes(
         return json_response({"version": app.version, "draining": active.draining, **reply})
 
     @app.get("/health")
-    async def health() -> Response:
-        """200 only while some model can be served."""
-        if problem := "The server is shutting down." if active.draining else gateway.problem():
+    async def health(request: Request) -> Response:
+        """200 only while some model can be served, or under `/models/{name}`, that one."""
+        state: RequestState = request.scope[STATE]
+        if active.draining:
+            problem: str | None = "The server is shutting down."
+        elif name := state.notes.get("model"):
+            problem = gateway.catalogue.find(name, state.caller).pipeline.engine.problem()
+        else:
+            problem = gateway.problem()
+        if problem:
             raise Unavailable(problem)
         return json_response({"status": "ok"})
 
@@ -73,7 +80,7 @@ def add_routes(
         """A named key that is no admin's sees nothing of other keys, or of their models."""
         caller: Caller = request.scope[STATE].caller
         sees_all = caller.key.is_admin or not caller.key.is_named
-        viewer = Caller() if sees_all else caller
+        viewer = Caller(model=caller.model) if sees_all else caller
         # Workers' shared files cannot drop a series, so a removed model's are left out here.
         models = {"", *(model.name for model in gateway.catalogue.visible(viewer))}
 

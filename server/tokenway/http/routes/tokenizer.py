@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Query, Request, Response
@@ -48,11 +50,26 @@ def _explanation(prepared: Prepared) -> Json:
     }
 
 
+def _encoding(served: ServedModel, *, is_framed: bool = False) -> object:
+    return tokenizer.encoding_of(served.pipeline.model, add_special_tokens=is_framed)
+
+
+def _description(served: ServedModel) -> object:
+    return _encoding(served), tokenizer.tokenizer_info(served.pipeline.model, None)
+
+
 def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
     async def respond(
         request: Request, protocol_of: Callable[[Any], Protocol], answer: Callable[[Prepared], Json]
     ) -> Response:
         state: RequestState = request.scope[STATE]
+
+        def prepare(raw: Any) -> Prepared:
+            protocol, caller = protocol_of(raw), state.caller
+            if protocol is TOKENIZE and isinstance(raw, dict) and not raw.get("model"):
+                encoding = partial(_encoding, is_framed=raw.get("add_special_tokens") is not False)
+                caller = replace(caller, model=find(request, None, encoding).name)
+            return gateway.prepare(protocol, raw, caller, state.notes)
 
         def finish(prepared: Prepared) -> Response:
             reply = answer(prepared)
@@ -60,15 +77,13 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
             return json_response(reply)
 
         body = await read_body(request, settings)
-        return await body.process(
-            gateway,
-            lambda raw: gateway.prepare(protocol_of(raw), raw, state.caller, state.notes),
-            finish,
-        )
+        return await body.process(gateway, prepare, finish)
 
-    def find(request: Request, name: str | None) -> ServedModel:
+    def find(
+        request: Request, name: str | None, depends_on: Callable[[ServedModel], object]
+    ) -> ServedModel:
         state: RequestState = request.scope[STATE]
-        served = gateway.catalogue.find(name, state.caller)
+        served = gateway.catalogue.find(name, state.caller, depends_on=depends_on)
         state.notes["model"] = served.name
         return served
 
@@ -122,7 +137,7 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     async def detokenize(request: Request) -> Response:
         def answer() -> Response:
             body = validate(tokenizer.DetokenizeBody, received.json(), settings)
-            model = find(request, body.model).pipeline.model
+            model = find(request, body.model, _encoding).pipeline.model
             return json_response(tokenizer.detokenized(model, body, settings))
 
         received = await read_body(request, settings)
@@ -130,5 +145,5 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
 
     @app.get("/tokenizer_info")
     async def tokenizer_info(request: Request, model: str | None = None) -> Response:
-        pipeline = find(request, model).pipeline
+        pipeline = find(request, model, _description).pipeline
         return json_response(tokenizer.tokenizer_info(pipeline.model, pipeline.context_length))

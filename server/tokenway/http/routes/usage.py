@@ -61,5 +61,6 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
             {"key": key, "model": model, **totals._asdict()}
             for (key, model), totals in rows.items()
             if state.caller.key.is_admin or key == state.caller.name
+            if state.caller.model in (None, model)
         ]
         return json_response({"object": "list", "data": data})
