@@ -1,11 +1,15 @@
 """What the two routes take and refuse. tests/engines/test_pooling.py has their numbers."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 
 from tests.support import models
 
 EMBED, RERANK = "/v1/embeddings", "/v1/rerank"
 POOLING = {"runner": "pooling", "max_model_len": 50, "max_inputs": 4}
+LONG = "word " * 60
 
 
 @pytest.mark.parametrize(
@@ -19,6 +23,9 @@ POOLING = {"runner": "pooling", "max_model_len": 50, "max_inputs": 4}
         (EMBED, {"input": "a", "dimensions": 0}, "dimensions", "dimensions"),
         (EMBED, {"input": "a", "encoding_format": "hex"}, "encoding_format", "base64"),
         (EMBED, {"input": "a", "embed_dtype": "float16"}, "embed_dtype", "embed_dtype"),
+        (EMBED, {"input": "a", "output_dimension": 4}, "output_dimension", "`dimensions`"),
+        (EMBED, {"input": "a", "prompt_name": "query"}, "prompt_name", "before each text"),
+        (EMBED, {"input": "a", "truncation": "middle"}, "truncation", "auto"),
         (RERANK, {"query": "a", "documents": []}, "documents", "empty"),
         (RERANK, {"query": "a", "documents": ["a"] * 5}, "documents", "--max-inputs"),
         (RERANK, {"documents": ["a"]}, "query", "query"),
@@ -47,11 +54,72 @@ def test_a_long_text_is_cut_on_the_side_that_is_asked_for(gateway, side):
     assert input.ids.tolist() == (ids[-50:] if side == "left" else ids[:50])
 
 
-def test_a_strict_model_refuses_to_cut_unasked(gateway):
-    client = gateway("qwen", strict=True, **POOLING)
-    response = client.post(EMBED, input="word " * 60)
-    assert (response.status_code, "truncate_prompt_tokens" in response.text) == (400, True)
-    assert client.ok(EMBED, input="word " * 60, truncate_prompt_tokens=50)
+TOO_LONG = [
+    (EMBED, {"input": LONG}, "input", "`input[0]`"),
+    (EMBED, {"input": ["a", LONG]}, "input", "`input[1]`"),
+    (EMBED, {"input": [7] * 51}, "input", "`input[0]`"),
+    (EMBED, {"input": LONG, "truncate_prompt_tokens": 8192}, "input", "`input[0]`"),
+    (RERANK, {"query": LONG, "documents": ["a"]}, "query", "`query`"),
+    (RERANK, {"query": "a", "documents": ["a", LONG]}, "documents", "`documents[1]`"),
+    (RERANK, {"query": "a", "documents": LONG, "max_tokens_per_doc": 55}, "documents", "[0]"),
+]
+
+
+@pytest.mark.parametrize(("path", "body", "param", "words"), TOO_LONG)
+def test_nothing_is_cut_unasked(gateway, path, body, param, words):
+    client = gateway("qwen", **POOLING)
+    response = client.post(path, **body)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"], client.engine.requests) == (400, param, [])
+    assert error["code"] == "context_length_exceeded"
+    assert words in error["message"] and "truncate_prompt_tokens" in error["message"]
+
+
+@pytest.mark.parametrize(("path", "body", "param", "_"), TOO_LONG)
+def test_the_request_may_ask_for_the_cut(gateway, path, body, param, _):
+    client = gateway("qwen", **POOLING)
+    for asking in ({"truncate_prompt_tokens": -1}, {"truncation": "auto"}, {"truncation": True}):
+        response = client.post(path, **body | asking)
+        assert (response.status_code, response.headers.get("x-tokenway-adjusted")) == (200, None)
+        assert max(len(input.ids) for input in client.engine.requests[-1].inputs) == 50
+
+
+def test_what_just_fits_is_embedded_whole_under_any_limit_that_allows_it(gateway):
+    client = gateway("qwen", **POOLING)
+    for fields in ({}, {"truncate_prompt_tokens": 8192}):
+        response = client.post(EMBED, input=[7] * 50, **fields)
+        assert response.json()["usage"]["prompt_tokens"] == 50
+        assert "x-tokenway-adjusted" not in response.headers
+
+
+@pytest.mark.parametrize(
+    ("overrides", "served"),
+    [
+        ([], {8}),
+        (["--hf-overrides", '{"is_matryoshka": false}'], {8}),
+        (["--hf-overrides", '{"is_matryoshka": true}'], {2, 3, 8}),
+        (['--hf_overrides={"matryoshka_dimensions": [2, 4]}'], {2, 8}),
+        (["--hf-overrides.matryoshka_dimensions+", "3,4"], {3, 8}),
+    ],
+)
+def test_only_a_model_that_was_trained_for_it_gives_shorter_vectors(gateway, overrides, served):
+    client = gateway("qwen", **POOLING)
+    with mock.patch.dict(client.engine.settings.__dict__, engine_args=overrides):
+        replies = {size: client.post(EMBED, input="a", dimensions=size) for size in (2, 3, 8, 9)}
+    whole = np.array(replies[8].json()["data"][0]["embedding"])
+    for size, reply in replies.items():
+        if size in served:
+            expected = whole[:size] / np.linalg.norm(whole[:size])
+            assert reply.json()["data"][0]["embedding"] == pytest.approx(expected, abs=1e-6)
+        else:
+            assert (reply.status_code, reply.json()["error"]["param"]) == (400, "dimensions")
+
+
+def test_a_models_own_config_may_list_its_dimensions(gateway):
+    client = gateway("qwen", **POOLING)
+    with mock.patch.dict(client.engine.model.files.config, matryoshka_dimensions=[4]):
+        assert len(client.ok(EMBED, input="a", dimensions=4)["data"][0]["embedding"]) == 4
+        assert "[4]" in client.post(EMBED, input="a", dimensions=5).json()["error"]["message"]
 
 
 @pytest.mark.parametrize("path", [RERANK, "/v2/rerank", "/rerank"])

@@ -4,6 +4,7 @@ import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import permutations, product
 
 import httpx
 import openai
@@ -206,6 +207,7 @@ def test_a_replica_with_another_model_is_kept_out_and_the_log_says_why(caplog):
     [
         ("Qwen/Qwen3-8B", ["Qwen/Qwen3-0.6B"], [], []),
         ("Qwen/Qwen3-8B", ["Qwen/Qwen3-8B-FP8"], [], [0]),
+        ("Qwen/Qwen3-8B", ["Qwen/Qwen3-8B-Base"], ["Qwen/Qwen3-8B-Base"], [0]),
         ("Qwen/Qwen3-8B", ["Qwen/Qwen3-8B-Base", "/data/qwen3-8b/"], [], [1]),
         ("Qwen/Qwen3-8B", ["/c/models--Qwen--Qwen3-8B/snapshots/1f", "Qwen/Qwen3-8B"], [], [0, 1]),
         ("/tokenizer", ["/runs/a", "/runs/b", "/other/b"], [], [1, 2]),
@@ -216,6 +218,79 @@ def test_which_model_the_replicas_are_to_serve(model, roots, named, admitted):
     choice = ModelChoice(PipelineSettings(model=model, upstream_model=named))
     choice.update(served := [Served("alias", root) for root in roots])
     assert [place for place, one in enumerate(served) if not choice.objection(one)] == admitted
+
+
+def objection(model, root, id="alias", served_name="alias"):
+    choice = ModelChoice(PipelineSettings(model=model, served_model_name=[served_name]))
+    choice.update([served := Served(id, root)])
+    return choice.objection(served)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "Qwen3-8B Qwen3-8B-Base",
+        "Qwen3-8B Qwen3-8B-Base-FP8",
+        "Qwen3-8B-FP8 Qwen3-14B-FP8",
+        "Qwen3-8B Qwen3-VL-8B",
+        "Qwen3-1.7B Qwen3-17B",
+        "Qwen3-4B-Instruct-2507 Qwen3-4B-Thinking-2507",
+        "Qwen3-30B-A3B Qwen3-30B-A3B-Instruct-2507",
+        "Qwen2.5-7B DeepSeek-R1-Distill-Qwen-7B",
+        "Qwen3-32B QwQ-32B",
+        "Llama-3.1-70B-Instruct Llama-3.3-70B-Instruct",
+        "Mistral-7B-Instruct-v0.2 Mistral-7B-Instruct-v0.3",
+        "gemma-3-4b-it gemma-3-4b-pt",
+        "DeepSeek-V3 DeepSeek-V3-0324",
+        "DeepSeek-V3 DeepSeek-V3.2",
+        "GLM-4.5 GLM-4.5-Air",
+        "phi-4 phi-4-reasoning",
+    ],
+)
+def test_a_relative_is_kept_out_under_any_served_name(names):
+    places = ("org/{}", "/data/{}/", "/c/models--org--{}/snapshots/1f")
+    for ours, theirs in permutations(names.split()):
+        for here, there, id in product(places, places, ("alias", "theirs")):
+            assert "--upstream-model" in objection(here.format(ours), there.format(theirs), id)
+
+
+@pytest.mark.parametrize(
+    ("model", "root", "id"),
+    [
+        ("Qwen/Qwen3-8B", "RedHatAI/Qwen3-8B-quantized.w4a16", "theirs"),
+        ("Qwen/Qwen3-8B", "RedHatAI/Qwen3-8B-FP8-dynamic", "theirs"),
+        ("Qwen/Qwen3-8B", "unsloth/Qwen3-8B-unsloth-bnb-4bit", "theirs"),
+        ("Qwen/Qwen3-8B", "Qwen/Qwen3-8B-GGUF:Q4_K_M", "theirs"),
+        ("Qwen/Qwen3-8B", "/data/Qwen3-8B-Q8_0.gguf", "theirs"),
+        ("Qwen/Qwen3-8B-AWQ", "Qwen/Qwen3-8B", "theirs"),
+        ("Qwen/Qwen2.5-7B", "Qwen/Qwen2.5-7B-GPTQ-Int4", "theirs"),
+        ("Qwen/Qwen2.5-7B", "/cache/Qwen/Qwen2___5-7B", "theirs"),
+        ("Qwen/Qwen3-8B", "/data/Qwen_Qwen3-8B", "theirs"),
+        ("deepseek-ai/DeepSeek-V3", "/data/deepseek-ai--DeepSeek-V3", "theirs"),
+        ("meta-llama/Llama-3.1-8B", "RedHatAI/Meta-Llama-3.1-8B-FP8", "theirs"),
+        ("meta-llama/Llama-3.1-8B", "/data/llama3_1-8b-hf", "theirs"),
+        ("meta-llama/Llama-3.3-70B-Instruct", "/data/llama-70b", "theirs"),
+        ("/c/models--Qwen--Qwen3-8B/snapshots/1f", "Qwen/Qwen3-8B", "theirs"),
+        ("Qwen/Qwen3-8B", "/data/qwen3", "theirs"),
+        ("Qwen/Qwen3-8B", "/mnt/models", "qwen-prod"),
+        ("Qwen/Qwen3-8B", "models/current", "theirs"),
+        ("Qwen/Qwen3-8B", "s3://weights/Qwen3-8B/", "theirs"),
+        ("Qwen/Qwen3-8B", "/runs/7/checkpoint-500", "alias"),
+        ("Qwen/Qwen3-8B", "alias", "alias"),
+        ("Qwen/Qwen3-4B-Instruct-2507", "/data/qwen3-4b", "Qwen/Qwen3-4B-Instruct-2507"),
+        ("/tokenizer", "Qwen/Qwen3-8B", "theirs"),
+    ],
+)
+def test_copies_quantisations_and_folders_that_name_no_model_are_admitted(model, root, id):
+    assert objection(model, root, id) is None
+
+
+def test_a_served_hub_name_or_the_folder_above_tells_where_the_last_part_does_not():
+    ours, base = "Qwen/Qwen3-8B", "Qwen/Qwen3-8B-Base"
+    assert f"(as {base!r})" in objection(ours, "/mnt/models", base)
+    assert objection("/mnt/models", base, served_name=ours)
+    assert objection(ours, base, ours)
+    assert objection(ours, "/data/Qwen3-8B-Base/main")
 
 
 @pytest.mark.parametrize("id", [-1, None, 1.5, "7", True, "one too high"])
@@ -285,3 +360,16 @@ def test_embeddings_move_to_another_replica_and_one_input_kills_two_at_most():
             assert [item["embedding"] for item in reply["data"]] == [[1, 1], [3, 1]]
         statuses = [client.post("/v1/embeddings", input=[POISON]).status_code for _ in range(4)]
         assert (statuses, dead(replicas)) == ([503, 422, 422, 422], 2)
+
+
+def test_a_replica_decides_on_dimensions_since_only_it_knows_its_overrides():
+    with fleet(1, runner="pooling") as (client, (replica,)):
+
+        def embed(dimensions):
+            return client.post("/v1/embeddings", input=[5, 6, 7], dimensions=dimensions)
+
+        error = embed(1).json()["error"]
+        assert (error["param"], "--hf-overrides" in error["message"]) == ("dimensions", True)
+        assert embed(2).json()["data"][0]["embedding"] == [3, 1]
+        replica.is_matryoshka = True
+        assert embed(1).json()["data"][0]["embedding"] == [3]

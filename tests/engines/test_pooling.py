@@ -33,12 +33,13 @@ def client(request, tmp_path_factory):
         {"model": model, "served_model_name": name, "engine": engine}
         for model, name in ((EMBEDDER, "embed"), (RANKER, "rank"))
     ]
+    entries[0]["engine_args"] = ["--hf-overrides", '{"matryoshka_dimensions": [32]}']
     with ExitStack() as running:
         replicas = []
         for entry in entries if engine == "remote" else ():
-            replicas.append(
-                running.enter_context(vllm_server(entry["model"], script, token_route=False))
-            )
+            flags = entry.pop("engine_args", ())
+            replica = vllm_server(entry["model"], script, *flags, token_route=False)
+            replicas.append(running.enter_context(replica))
             entry |= {"upstream": replicas[-1].client.url, "health_interval": 0.5}
         for replica in replicas:
             replica.wait()
@@ -93,14 +94,32 @@ def test_more_inputs_than_one_batch_keep_their_order(client, embedder):
 def test_dimensions_gives_the_first_ones_at_length_one(client, embedder):
     expected = embedder.encode(TEXTS[:2], truncate_dim=32, normalize_embeddings=True)
     assert np.abs(embed(client, TEXTS[:2], dimensions=32) - expected).max() < 1e-4
-    error = client.post("/v1/embeddings", model="embed", input="a", dimensions=385).json()["error"]
-    assert (error["param"], "384" in error["message"]) == ("dimensions", True)
+    assert embed(client, "a", dimensions=384) == pytest.approx(embed(client, "a"), abs=1e-6)
+    for size, words in ((385, "384"), (64, "[32]")):
+        response = client.post("/v1/embeddings", model="embed", input="a", dimensions=size)
+        error = response.json()["error"]
+        assert (error["param"], words in error["message"]) == ("dimensions", True)
 
 
-def test_a_text_that_is_too_long_is_cut_where_sentence_transformers_cuts_it(client, embedder):
-    response = client.post("/v1/embeddings", model="embed", input=LONG)
-    assert response.headers["x-tokenway-adjusted"] == "input"
-    assert np.abs(response.json()["data"][0]["embedding"] - embedder.encode(LONG)).max() < 1e-4
+def test_texts_that_differ_only_beyond_the_models_length_get_no_equal_results(client):
+    contracts = [f"{LONG}The buyer pays.", f"{LONG}The seller pays."]
+    half = LONG[: len(LONG) // 3]
+    for path, body in [
+        ("/v1/embeddings", {"model": "embed", "input": contracts}),
+        ("/v1/rerank", {"model": "embed", "query": "Who pays?", "documents": contracts}),
+        ("/v1/rerank", {"model": "rank", "query": "Who pays?", "documents": contracts}),
+        ("/v1/rerank", {"model": "rank", "query": LONG, "documents": ["a"]}),
+        ("/v1/rerank", {"model": "rank", "query": half, "documents": [half]}),
+    ]:
+        response = client.post(path, **body)
+        assert response.status_code == 400
+        assert response.json()["error"]["code"] == "context_length_exceeded"
+    assert client.ok("/v1/rerank", model="rank", query="a", documents=[half])
+
+
+def test_a_cut_that_is_asked_for_is_that_of_sentence_transformers(client, embedder):
+    cut = embed(client, LONG, truncate_prompt_tokens=-1)
+    assert np.abs(cut - embedder.encode(LONG)).max() < 1e-4
     asked = client.post("/v1/embeddings", model="embed", input=LONG, truncate_prompt_tokens=20)
     assert "x-tokenway-adjusted" not in asked.headers
     assert asked.json()["usage"]["prompt_tokens"] == 20
@@ -117,13 +136,13 @@ def test_scores_are_those_of_sentence_transformers(client, ranker, query, docume
     def as_text(text):
         return text.replace("[", "[ ")
 
-    reply = client.ok("/v1/rerank", model="rank", query=query, documents=documents)
+    reply = client.ok("/v1/rerank", model="rank", query=query, documents=documents, truncation=True)
     expected = ranker.predict([(as_text(query), as_text(document)) for document in documents])
     assert scores(reply) == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_best_documents_come_first(client):
-    reply = client.ok("/v1/rerank", model="rank", query=QUERY, documents=DOCUMENTS, top_n=2)
+    reply = client.ok("/v1/rerank", model="rank", query=QUERY, documents=DOCUMENTS[:3], top_n=2)
     assert [(r["index"], r["document"]["text"]) for r in reply["results"]] == [
         (1, DOCUMENTS[1]),
         (0, DOCUMENTS[0]),

@@ -23,6 +23,7 @@ class FakeReplica:
         self.dies_after, self.is_dead, self.fails_on = 0, False, None
         self.context = 2000
         self.adapters = []
+        self.is_matryoshka = False
         self.pause = None
         """As vLLM's modes, "keep" and "abort"; or "loading", when the engine answers nothing."""
         self._open = set()
@@ -85,13 +86,17 @@ class FakeReplica:
 
     async def _embed(self, request):
         """An input's embedding is its length and a 1."""
-        inputs = (await request.json())["input"]
+        body = await request.json()
+        inputs, size = body["input"], body.get("dimensions")
+        if size and not self.is_matryoshka:
+            message = "Model 'theirs' does not support Matryoshka embeddings."
+            return web.json_response({"error": {"message": message}}, status=400)
         if inputs == [[POISON]]:
             return await self._die(web.Response())
         if self.fault == "reset" and len(inputs) > 1:
             request.transport.abort()
         self.requests += [inputs] * (len(inputs) > 1)
-        items = [{"index": i, "embedding": [len(ids), 1]} for i, ids in enumerate(inputs)]
+        items = [{"index": i, "embedding": [len(ids), 1][:size]} for i, ids in enumerate(inputs)]
         return web.json_response({"data": items[::-1]})
 
     async def _health(self, request):

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tokenway.config.limits import Limits
-from tokenway.core.errors import InvalidRequest, TokenwayError
+from tokenway.core.errors import TokenwayError
 from tokenway.core.events import Finish
 from tokenway.engines.base import Engine, PoolingInput, PoolingRequest, RequestGroup, Vector
 from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.job import Usage
+from tokenway.pipeline.pooling_dimensions import shortened, unit
 from tokenway.pipeline.sizes import NUMBER_BYTES
 from tokenway.pipeline.task import PoolingTask
 
@@ -64,8 +65,7 @@ class PoolingJob:
 
         async def work() -> None:
             for place, request in waiting:
-                vectors = await self._engine.pool(request)
-                results[place] = [self._shortened(vector) for vector in vectors]
+                results[place] = await self._pool(request)
                 size = NUMBER_BYTES * len(results[place][0]) * len(self._inputs)
                 check_limit(size, limits, "max_reply_bytes", self._field)
                 self.has_started = True
@@ -79,23 +79,13 @@ class PoolingJob:
         vectors = [vector for batch in results for vector in batch]
         if not self._ranks_by_similarity:
             return vectors
-        query = _unit(vectors.pop())
-        return [np.atleast_1d(_unit(vector) @ query) for vector in vectors]
+        query = unit(vectors.pop())
+        return [np.atleast_1d(unit(vector) @ query) for vector in vectors]
 
-    def _shortened(self, vector: Vector) -> Vector:
-        """As with OpenAI, a vector of length 1 is scaled to have that length again."""
-        if self._dimensions in (None, len(vector)):
-            return vector
-        if self._dimensions and self._dimensions > len(vector):
-            raise InvalidRequest(
-                f"This model's embeddings have {len(vector)} dimensions.", "dimensions"
-            )
-        head = vector[: self._dimensions].copy()
-        return _unit(head) if abs(np.linalg.norm(vector) - 1) < 0.02 else head
-
-
-def _unit(vector: Vector) -> Vector:
-    return vector / np.float32(max(float(np.linalg.norm(vector)), 1e-12))
+    async def _pool(self, request: PoolingRequest) -> Sequence[Vector]:
+        if self._dimensions is None:
+            return await self._engine.pool(request)
+        return await shortened(self._engine, request, self._dimensions)
 
 
 def _batches(inputs: Sequence[PoolingInput]) -> Iterator[list[PoolingInput]]:

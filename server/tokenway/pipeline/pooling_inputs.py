@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from tokenway.config.settings import Truncation
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.errors import InvalidRequest
+from tokenway.core.errors import ContextOverflow, InvalidRequest
 from tokenway.engines.base import PoolingInput
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.checks import check_ids
@@ -55,6 +56,27 @@ class _Text(NamedTuple):
     """Those of a long text go only a little beyond what can be used."""
 
 
+class _Limit(NamedTuple):
+    tokens: int
+    may_cut: bool
+    reports_cut: bool
+
+
+class _Place(NamedTuple):
+    field: str
+    position: int | None = None
+
+    def __str__(self) -> str:
+        return f"`{self.field}`" if self.position is None else f"`{self.field}[{self.position}]`"
+
+
+_QUERY = _Place("query")
+
+
+class _TooLong(InvalidRequest):
+    code = ContextOverflow.code
+
+
 class InputBuilder:
     """Typed control strings stay text. A caller who wants such tokens sends ids."""
 
@@ -65,29 +87,41 @@ class InputBuilder:
         self._pair = frame_of(model.vocabulary.tokenizer, is_pair=True)
 
     def build(
-        self, task: PoolingTask, context_length: int | None, adjustments: Adjustments
+        self,
+        task: PoolingTask,
+        context_length: int | None,
+        adjustments: Adjustments,
+        truncation: Truncation = "disabled",
     ) -> list[PoolingInput]:
         """For a model that embeds, a query is one more input, the last."""
         length = context_length or 2**31
-        if task.most_tokens and task.most_tokens > length:
-            cause = f"`truncate_prompt_tokens` is more than the model's {length} tokens."
-            adjustments.add("truncate_prompt_tokens", cause)
-        elif task.most_tokens and task.most_tokens > 0:
-            length = task.most_tokens
+        asked = length if task.most_tokens == -1 else task.most_tokens
+        # A request that allows a cut at 8,192 tokens has not allowed one at 256.
+        is_asked = task.truncation == "auto" or bool(asked and asked <= length)
+        may_cut = is_asked or truncation != "disabled"
+        # The operator's cut is news to the caller, but it is no reason for --strict to refuse.
+        reports_cut = not (is_asked or adjustments.is_strict)
+        length = min(length, asked or length)
         is_pair = self._model.purpose == "rank"
+        if is_pair and self._pairs_as_text and not task.add_special_tokens:
+            raise InvalidRequest(
+                "A replica ranks a pair with its special tokens. Leave out `add_special_tokens`.",
+                "add_special_tokens",
+            )
         frame = (self._pair if is_pair else self._single) if task.add_special_tokens else _NO_FRAME
         if length - frame.size < 1 + is_pair:
             raise InvalidRequest(
                 f"{length} tokens leave no room for text.", "truncate_prompt_tokens"
             )
-        batch = _Batch(self._model, task, frame, length, adjustments)
+        batch = _Batch(self._model, task, frame, _Limit(length, may_cut, reports_cut), adjustments)
         if is_pair:
             return batch.pairs(as_text=self._pairs_as_text)
         inputs = [
-            batch.single(input, task.most_document_tokens, task.field) for input in task.inputs
+            batch.single(input, task.most_document_tokens, _Place(task.field, index))
+            for index, input in enumerate(task.inputs)
         ]
         if task.query is not None:
-            inputs.append(batch.single(task.query, task.most_query_tokens, "query"))
+            inputs.append(batch.single(task.query, task.most_query_tokens, _QUERY))
         return inputs
 
 
@@ -97,23 +131,24 @@ class _Batch:
         model: ModelFormat,
         task: PoolingTask,
         frame: Frame,
-        length: int,
+        limit: _Limit,
         adjustments: Adjustments,
     ) -> None:
         self._model = model
         self._task = task
         self._frame = frame
-        self._length = length
-        self._room = length - frame.size
+        self._limit = limit
+        self._room = limit.tokens - frame.size
         self._adjustments = adjustments
 
-    def single(self, input: str | Sequence[int], most: int | None, field: str) -> PoolingInput:
+    def single(self, input: str | Sequence[int], most: int | None, place: _Place) -> PoolingInput:
+        field = place.field
         if isinstance(input, str):
-            ids = self._fitted(self._encode(input, most).ids, self._room, field)
+            ids = self._fitted(self._encode(input, most).ids, self._room, place)
             ids = self._frame.before + ids + self._frame.after
         else:
             check_ids(input, self._model, field)
-            ids = self._fitted(to_ids(input), self._length, field)
+            ids = self._fitted(to_ids(input), self._limit.tokens, place)
         if not ids:
             raise InvalidRequest(f"`{field}` holds an empty input.", field)
         return PoolingInput(ids)
@@ -122,11 +157,11 @@ class _Batch:
         task, frame, inputs = self._task, self._frame, []
         query = self._encode(task.query or "", task.most_query_tokens)
         query_texts: dict[int, str] = {}
-        for text in task.inputs:
+        for index, text in enumerate(task.inputs):
             document = self._encode(str(text), task.most_document_tokens)
             query_room, document_room = _share(len(query.ids), len(document.ids), self._room)
-            query_ids = self._fitted(query.ids, query_room, "query")
-            document_ids = self._fitted(document.ids, document_room, "documents")
+            query_ids = self._fitted(query.ids, query_room, _QUERY)
+            document_ids = self._fitted(document.ids, document_room, _Place("documents", index))
             head = frame.before + query_ids + frame.between
             if not (ids := head + document_ids + frame.after):
                 raise InvalidRequest("The query and a document are both empty.", "documents")
@@ -158,15 +193,23 @@ class _Batch:
     def _cut(self, ids: Ids, room: int) -> Ids:
         return ids[max(0, len(ids) - room) :] if self._task.cut_side == "left" else ids[:room]
 
-    def _fitted(self, ids: Ids, room: int, field: str) -> Ids:
+    def _fitted(self, ids: Ids, room: int, place: _Place) -> Ids:
         if len(ids) <= room:
             return ids
-        if not self._task.most_tokens:
-            self._adjustments.add(
-                field,
-                f"This model's maximum context length is {self._length} tokens, and `{field}` has "
-                "more. Shorten it, or set `truncate_prompt_tokens`.",
+        is_pair = self._model.purpose == "rank"
+        # Clients recognise an overflow by these first words.
+        cause = (
+            f"This model's maximum context length is {self._limit.tokens} tokens"
+            f"{' for a query and a document together' * is_pair}, and {place} does not fit."
+        )
+        if not self._limit.may_cut:
+            raise _TooLong(
+                f"{cause} Split or shorten it, or send `truncate_prompt_tokens: -1` to have it "
+                "cut. A server that runs with --truncation auto cuts for every request.",
+                place.field,
             )
+        if self._limit.reports_cut:
+            self._adjustments.add(place.field, cause)
         return self._cut(ids, room)
 
     def _spelled(self, text: _Text, ids: Ids, field: str) -> str:

@@ -12,6 +12,7 @@ import torch
 from tokenway.config.vllm_flags import find_flag, is_flag
 from tokenway.core.conversation import Json
 from tokenway.core.errors import SetupError
+from tokenway.engines.hf_overrides import MATRYOSHKA_KEYS, hf_overrides
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,8 @@ def read_options(words: Sequence[str]) -> Options:
     for written in (word.partition("=")[0] for word in others if is_flag(word)):
         if not (flag := find_flag(written)):
             raise SetupError(f"The transformers engine does not take {written}.")
+        if flag.name == "hf-overrides" and hf_overrides(others).keys() <= MATRYOSHKA_KEYS:
+            continue
         if flag.name in _CHANGE_RESULTS and not flag.is_off:
             raise SetupError(
                 f"The transformers engine cannot honour {written}. Leave it out, or use vLLM: "

@@ -24,6 +24,8 @@ def pooling_calls(request: PoolingRequest, purpose: Purpose, model: str) -> Iter
     shared: Json = {"model": request.adapter or model, "priority": request.priority}
     if request.cache_salt:
         shared["cache_salt"] = request.cache_salt
+    if request.dimensions:
+        shared["dimensions"] = request.dimensions
     if purpose == "embed":
         inputs = [input.ids.tolist() for input in request.inputs]
         body = {"input": inputs, "encoding_format": "base64", "add_special_tokens": False}

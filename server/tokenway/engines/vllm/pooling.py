@@ -26,7 +26,7 @@ async def check_purpose(llm: Any, purpose: Purpose) -> None:
 
 async def pool(llm: Any, request: PoolingRequest, purpose: Purpose, adapter: Any) -> list[Vector]:
     async def encode(place: int, input: PoolingInput) -> Vector:
-        params = PoolingParams(task=_TASKS[purpose])
+        params = PoolingParams(task=_TASKS[purpose], dimensions=request.dimensions)
         if input.second_start is not None:
             params.extra_kwargs = {
                 "compressed_token_type_ids": (input.second_start, len(input.ids))

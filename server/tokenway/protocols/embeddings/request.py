@@ -11,6 +11,13 @@ from tokenway.pipeline.task import PoolingTask
 from tokenway.protocols.fields import Body, Count, Items, PositiveCount, Texts, as_list
 
 
+def _as_mode(truncation: Any) -> Any:
+    """Voyage's clients send a boolean."""
+    if isinstance(truncation, bool):
+        return "auto" if truncation else "disabled"
+    return truncation
+
+
 class PoolingBody(Body):
     unsupported = {
         "messages": (),
@@ -19,6 +26,10 @@ class PoolingBody(Body):
         "normalize": (True,),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
+        "late_chunking": (False,),
+        "output_dimension": (),
+        "output_dtype": ("float",),
+        "prompt_name": ("",),
         **dict.fromkeys(
             ("instruction", "chat_template", "chat_template_kwargs", "mm_processor_kwargs"),
             ("", {}),
@@ -27,10 +38,14 @@ class PoolingBody(Body):
     advice = {
         "messages": "Send the text as `input`.",
         "instruction": "Put it into the query.",
+        "output_dimension": "Send it as `dimensions`.",
+        "prompt_name": "Put the model's prompt before each text.",
     }
 
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1, lt=2**31)
     """Cut longer inputs to this many tokens; -1 is the model's own length."""
+    truncation: Annotated[Literal["auto", "disabled"] | None, BeforeValidator(_as_mode)] = None
+    """Whether to cut longer inputs to the model's length. By default, --truncation decides."""
     truncation_side: Literal["left", "right"] = "right"
     add_special_tokens: bool = True
     cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
@@ -39,6 +54,7 @@ class PoolingBody(Body):
     def task_fields(self) -> dict[str, Any]:
         return {
             "most_tokens": self.truncate_prompt_tokens,
+            "truncation": self.truncation,
             "cut_side": self.truncation_side,
             "add_special_tokens": self.add_special_tokens,
             "cache_salt": self.cache_salt,
@@ -53,6 +69,7 @@ class EmbeddingBody(PoolingBody):
     """Control strings in a text stay text. Ids pass untouched."""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveCount | None = None
+    """For a model that was trained to give shorter embeddings."""
 
 
 def to_embedding_task(
