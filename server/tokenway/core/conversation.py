@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 Json = dict[str, Any]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+ToolStrictLevel = Literal["auto", "function", "parameter"]
 _BROKEN = "INVALID_JSON"
 
 
@@ -137,6 +138,8 @@ class Conversation:
     """How it is rearranged for the template: as that is known to need, or in all ways."""
     date: datetime | None = None
     """What the template takes for the present. None is the clock's."""
+    tool_strict_level: ToolStrictLevel = "auto"
+    """What the operator has a grammar enforce of every call."""
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
@@ -147,9 +150,14 @@ class Conversation:
         return tuple(tool for tool in self.tools if tool.name == self.forced_tool)
 
     @property
-    def needs_grammar(self) -> bool:
+    def asks_for_grammar(self) -> bool:
         is_strict = any(tool.strict for tool in self.callable_tools)
         return bool(self.response_format) or self.tool_choice == "required" or is_strict
+
+    @property
+    def needs_grammar(self) -> bool:
+        is_imposed = self.tool_strict_level != "auto" and bool(self.callable_tools)
+        return is_imposed or self.asks_for_grammar
 
     @property
     def images(self) -> list[Image]:

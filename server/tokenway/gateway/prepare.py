@@ -126,5 +126,7 @@ def convert(request: Prepared) -> None:
         source = with_defaults(task.source, defaults) if defaults else task.source
         source = fit(source, adjustments, sees=served.pipeline.sees_images)
         source = with_known_effort(source, served.pipeline.model, adjustments)
+        if source.tools and (level := served.pipeline.settings.tool_strict_level) != "auto":
+            source = replace(source, tool_strict_level=level)
         task = task if source is task.source else replace(task, source=source)
     request.task = task
