@@ -141,7 +141,8 @@ class Pipeline:
 
     def pooling_job(self, task: PoolingTask, scope: Scope, adjustments: Adjustments) -> PoolingJob:
         check_limit(len(task.inputs), self.settings, "max_inputs", task.field)
-        inputs = self._input_builder.build(task, self.context_length, adjustments)
+        truncation = task.truncation or self.settings.truncation
+        inputs = self._input_builder.build(task, self.context_length, adjustments, truncation)
         size = 7 * sum(len(input.ids) for input in inputs)
         check_limit(size, self.settings, "max_request_bytes", task.field)
         self._check_engine()
