@@ -24,12 +24,13 @@ def two_free_ports():
             return port
 
 
-def test_the_runner_passes():
-    cases = [json.loads(line) for line in (WILD / "cases.jsonl").read_bytes().splitlines()]
+@pytest.mark.parametrize("file", ["cases.jsonl", "open.jsonl"])
+def test_the_runner_passes(file):
+    cases = [json.loads(line) for line in (WILD / file).read_bytes().splitlines()]
     for name in {case["model"] for case in cases}:
         models.folder(name)
     command = [sys.executable, WILD / "run.py", Path(sys.executable).with_name("tokenway")]
-    command += [models.scratch(), models.SHARED / "golden" / "templates", WILD / "cases.jsonl"]
+    command += [models.scratch(), models.SHARED / "golden" / "templates", WILD / file]
     command += ["--port", str(two_free_ports())]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     others = [line for line in run.stdout.splitlines() if not line.startswith("pass ")]

@@ -8,7 +8,7 @@ import pytest
 from tests.parsers.test_formats import read, work
 from tests.support import models
 from tests.support.formats import CALLS, SAMPLES, TOOLS, model_of
-from tests.support.parsing import parse
+from tests.support.parsing import parse, whole_calls
 from tests.support.requests import tool
 from tests.support.walks import start
 
@@ -19,17 +19,6 @@ PLAIN_TURNS = [name for name in PLAIN_TURNS if not re.match("cohere|inkling|kimi
 """Formats whose answer is bare text, so that anything can follow it."""
 every_format = pytest.mark.parametrize("name", SAMPLES)
 plain_turns = pytest.mark.parametrize("name", PLAIN_TURNS)
-
-
-def whole_calls(reply):
-    """Those that a client could run."""
-    found = []
-    for call in reply.tool_calls:
-        try:
-            found.append((call.name, json.loads(call.arguments)))
-        except ValueError:
-            continue
-    return found
 
 
 def split(name):

@@ -1,4 +1,4 @@
-"""Muse Glimmer's turn: a run of messages, each to itself, to the user or to a tool."""
+"""Muse Glimmer's and Spark's turn: a run of messages, each to itself, the user or a tool."""
 
 from tokenway.parsers.declarations import CallFormat, ReasoningFormat
 from tokenway.parsers.declared_calls import call_parser
@@ -8,6 +8,7 @@ REASONING = reasoning_parser(
     ReasoningFormat(
         thought=" to=self<|message|>{reasoning}",
         answer=" to=user<|message|>{content}",
+        commentary=" to=commentary<|message|>{content}",
         call=" to={name}<|message|>{calls}",
         separator="<|eom|><|start|>assistant",
     )

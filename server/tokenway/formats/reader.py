@@ -76,7 +76,8 @@ class Reader:
             stops=self._stops,
             keep_special=rules.keep_special,
             one_call=one_call,
-            may_drift=repairs and conversation is not None and not conversation.needs_grammar,
+            may_drift=conversation is not None and not conversation.needs_grammar,
+            repairs=repairs,
         )
         self.parser: ReasoningParser
         if conversation is None:
@@ -139,7 +140,8 @@ class Reader:
 
     def finish(self, *, cut_off: bool, forced: Sequence[int] = ()) -> Finish:
         out, stop_id = self.out, self.stop_id
-        if stop_id is not None and self._rules.include_stop:
+        spelled = "" if stop_id is None else self._model.vocabulary.decode([stop_id])
+        if stop_id is not None and (self._rules.include_stop or self.parser.closes_calls(spelled)):
             self.parser.feed(self.decoder.step(stop_id))
         self.parser.feed(self.decoder.flush())
         self.parser.finish(cut_off=cut_off)
@@ -147,7 +149,6 @@ class Reader:
             self._content_tokens.update()
         matched: str | int | None = self._stops.matched if self._stops else None
         if matched is None and stop_id is not None and stop_id not in self._model.stop_ids:
-            spelled = self._model.vocabulary.decode([stop_id])
             matched = spelled if spelled in self._rules.stop else stop_id
         if cut_off and not out.closed:
             return Finish("length", None, out.malformed, forced)

@@ -1,16 +1,14 @@
 """One call's arguments on their way out, as the text of a JSON object."""
 
 import json
-import re
 from json.encoder import encode_basestring
 
 from pydantic_core import from_json
 
+from tokenway.parsers.drift.doubts import ReadValues, keys_in
 from tokenway.parsers.drift.nesting import UNNAMED, WRAPPERS, refitted
 from tokenway.parsers.output import Output
 from tokenway.parsers.places import Place
-
-_KEY_IN_TEXT = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s?[:=><]""")
 
 
 class Arguments:
@@ -23,6 +21,7 @@ class Arguments:
         self.place = place
         self.declared = place.declared
         self.keys: set[str] = set()
+        self.values = ReadValues()
         self.ending: str | None = None
         """The closing brace, once it has been read. More arguments may yet come before it."""
         self.is_repaired = False
@@ -50,22 +49,27 @@ class Arguments:
         )
         if is_object and (types := self.place.member(key).types):
             is_misplaced |= "object" not in types
-        if self._held is None and ((is_misplaced and self._out.may_drift) or key == UNNAMED):
+        if self._held is None and ((is_misplaced and self._out.mends) or key == UNNAMED):
             self._held = []
         if key in self.keys:
-            self._out.flag("tool_arguments")
+            self._out.remark("tool_arguments")
             self._repeats_a_key = True
         self.ending = None
         if not self.keys:
             lead = "{" + lead
         elif "," not in lead:
             lead = ", "
-        self.write(lead + (written or f"{encode_basestring(key)}: "))
+        self._send(lead + (written or f"{encode_basestring(key)}: "))
+        self.values.start(key)
         self.keys.add(key)
         if self._held is None and key in self.declared:
             self._sent_keys.add(key)
 
     def write(self, text: str) -> None:
+        self.values.add(text)
+        self._send(text)
+
+    def _send(self, text: str) -> None:
         self._is_blank &= not text
         if self._held is None:
             self._out.arguments(text)
@@ -86,7 +90,8 @@ class Arguments:
         text = "".join(self._held or ()) + ending
         if self._held and self.ending and not self._repeats_a_key:
             text = self._refitted(text)
-        if self.ending and self._has_lost_one(stray):
+        if self.ending and (self._has_lost_one(stray) or self._is_misread()):
+            self._out.flag("tool_call")
             self.is_broken, text = True, text.removesuffix("}")
         self._out.arguments(text)
         if not self.is_broken:
@@ -113,6 +118,15 @@ class Arguments:
     def _has_lost_one(self, stray: str) -> bool:
         if UNNAMED in self.keys and self.is_repaired:
             return True
-        if any(map(self.awaits, _KEY_IN_TEXT.findall(stray))):
+        keys = keys_in(stray)
+        if keys & {*self.declared, *WRAPPERS} or (keys and self.place.is_open):
             return True
         return (self.is_repaired or bool(stray)) and not self.has_required
+
+    def _is_misread(self) -> bool:
+        if self._repeats_a_key and self._out.mends and self.values.differ_for_a_key():
+            return True
+        missing = self.declared - self.keys
+        return self._out.may_drift and self.values.are_misread(
+            missing, is_repaired=self.is_repaired
+        )

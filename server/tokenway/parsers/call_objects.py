@@ -65,7 +65,8 @@ def survey(
             inner = yield from survey(parser, reader, keys, unmarked=unmarked, is_inner=True)
             return Layout(inner.name, None, at, False, inner)
         elif arguments_at is None and (key in keys.arguments or is_wrapper):
-            arguments_at, is_regular = at, is_regular and key in keys.arguments
+            usual = keys.arguments if parser.out.repairs else (keys.arguments[0], "arguments")
+            arguments_at, is_regular = at, is_regular and key in usual
             if not name:
                 yield from reader.skip_value()
         elif unmarked and key not in keys.others and key not in place.declared:
@@ -82,6 +83,7 @@ def survey(
         yield from parser.peek()
         if unmarked and parser.is_trial:  # An answer may well be just the name of a tool.
             raise Malformed
+        is_regular &= parser.out.repairs
     return Layout(name, name_at, arguments_at, is_regular and not is_flat)
 
 

@@ -106,6 +106,8 @@ class ReasoningFormat(_Declaration):
 
     thought: str = ""
     answer: str = "{content}"
+    commentary: str = ""
+    """A message to the user before or between calls. Its text is content, as the answer's is."""
     call: str = ""
     """A message that holds a call."""
     separator: str = ""
@@ -125,17 +127,20 @@ class ReasoningFormat(_Declaration):
         self._check("ending")
         if self.thought:
             self._check("thought", "{reasoning}")
+        if self.commentary:
+            self._check("commentary", "{content}")
         if self.call:
             self._check("call", "{calls}", optional=("{name}",))
         if not self.separator:
-            if self.call:
-                raise ValueError("`call` is a kind of message, so it needs a `separator`")
+            if self.call or self.commentary:
+                field = "call" if self.call else "commentary"
+                raise ValueError(f"`{field}` is a kind of message, so it needs a `separator`")
             if self.thought and not self.thought.partition("{reasoning}")[2].strip():
                 raise ValueError("`thought` needs a tag after {reasoning}, which ends it")
             return self
         if not (self.thought and self.separator.strip()):
             raise ValueError("messages need a `thought`, and a `separator` that is not blank")
-        for message in filter(None, (self.thought, self.answer, self.call)):
+        for message in filter(None, (self.thought, self.answer, self.commentary, self.call)):
             *_, header, _, rest = PLACEHOLDER.split(message)
             if rest or not header.strip():
                 raise ValueError("a message is a header that ends in a tag, and then its body")

@@ -85,6 +85,11 @@ class DeclaredCalls(CallSearch):
         return one_of(series(first, Without(openers)), cls.calls_grammar(constraint))
 
 
+def _value_markup(form: CallFormat) -> str:
+    """A wrapper that is written at will is there so that a string can hold the other tags."""
+    return form.string or form.argument
+
+
 def call_parser(*forms: CallFormat) -> type[DeclaredCalls]:
     """Raises `ValueError` for a format whose patterns do not suit its shape."""
 
@@ -95,6 +100,8 @@ def call_parser(*forms: CallFormat) -> type[DeclaredCalls]:
         all_closers = tuple(dict.fromkeys(tag for shape in shapes for tag in shape.closers))
         lead_ins = tuple({form.lead[at:] for form in forms for at in range(len(form.lead))})
         hint = forms[0].hint
+        value_markup = "".join(map(_value_markup, forms))
+        call_markup = "".join(form.block + form.call + form.argument for form in forms)
 
     return Parser
 

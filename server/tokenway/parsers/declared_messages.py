@@ -28,7 +28,7 @@ from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import MessageText, ReasoningParser, Start
 from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
 
-Kind = Literal["thought", "answer", "call"]
+Kind = Literal["thought", "answer", "commentary", "call"]
 _LAST_TAG = re.compile(r"[<\[][^<\[]*$")
 _FIRST_TAG = re.compile(r"[<\[][^>\]]*[>\]]")
 
@@ -42,6 +42,7 @@ class DeclaredMessages(ReasoningParser):
         patterns: dict[Kind, str] = {
             "thought": form.thought,
             "answer": form.answer,
+            "commentary": form.commentary,
             "call": form.call,
         }
         self._headers: dict[Kind, str] = {
@@ -97,7 +98,12 @@ class DeclaredMessages(ReasoningParser):
     def _kind(self, text: str, marker: str) -> tuple[Kind, str]:
         """With the name that the header holds, if any."""
         header = (self.out.vocabulary.from_symbols(text) + marker).strip()
+        to_tools = (
+            self._headers.get("call", "").replace("{name}", t.name) for t in self.start.tools
+        )
         for kind, pattern in self._headers.items():
+            if kind == "commentary" and pattern in to_tools:  # A tool may have that name.
+                continue
             parts = map(re.escape, pattern.strip().split("{name}"))
             if found := re.fullmatch(r"([^\s<]*)".join(parts), header):
                 return kind, found[1] if found.groups() else ""
@@ -105,7 +111,8 @@ class DeclaredMessages(ReasoningParser):
             self.out.flag("header")
             self._sink("thought")(text.strip())
         kinds = [kind for kind, end in self._header_ends.items() if end == marker]
-        return kinds[0] if len(kinds) == 1 else "answer", ""
+        is_clear = len(kinds) == 1 and not (kinds == ["call"] and self.out.rejects)
+        return kinds[0] if is_clear else "answer", ""
 
     def _could_start_header(self, text: str) -> bool:
         text = self.out.vocabulary.from_symbols(text).strip()

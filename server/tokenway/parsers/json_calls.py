@@ -25,6 +25,9 @@ class JsonToolParser(ToolParser):
     def call_ends(self) -> tuple[str, ...]:
         return (*self.closers, *self.starts)
 
+    def is_closed_by(self, marker: str) -> bool:
+        return self.in_block and marker in self.closers
+
     @property
     def json(self) -> JsonReader:
         return JsonReader(self, closers=self.call_ends)
@@ -115,7 +118,7 @@ class JsonToolParser(ToolParser):
         first, call = (yield from self.peek()), self.call
         self.unclaimed.clear()
         call.start(key, lead=lead, written=written, is_object=first == "{")
-        types = call.place.member(key).types if first == '"' and self.out.may_drift else set()
+        types = call.place.member(key).types if first == '"' and self.out.mends else set()
         if types & {"array", "object"} and "string" not in types:
             self.out.flag("tool_arguments")
             yield from read_quoted(self, self.json, (yield from self.expect('"')))
@@ -144,8 +147,9 @@ class JsonToolParser(ToolParser):
         if not (yield from self.look(*self.call_ends)):
             yield from self.json.value(pieces.append)
         written = "".join(pieces)
+        self.tolerate("tool_arguments")
         inner = from_json(written) if written.startswith('"') and is_json(written) else ""
-        if inner.lstrip().startswith("{") and to_json(inner, self.out.vocabulary):
+        if self.out.repairs and inner.lstrip()[:1] == "{" and to_json(inner, self.out.vocabulary):
             self.unclaimed[:] = [inner.strip()]
             self.rewind()
             yield from self._members()

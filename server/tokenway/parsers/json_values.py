@@ -74,4 +74,7 @@ class JsonReader(LiteralReader):
         if scanner.cut_off and (yield from scanner.is_at_end()):
             return "\\"
         self._not_json()
-        return (yield from scanner.accept("'")) or "\\\\"
+        if (yield from scanner.accept("'")):
+            return "'"
+        scanner.doubt("unknown_escape")
+        return "\\\\"

@@ -5,6 +5,7 @@
 """
 
 import math
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from json.encoder import encode_basestring
@@ -21,6 +22,8 @@ DEEPEST = 64
 _QUOTES = ("'", '"', "'''", '"""')
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _AFTER_VALUE = ",)]}"
+_PADDED = re.compile(r"[+-]?0[\d_]")
+_EXPRESSION = re.compile(r"""[(\[{"]|^\w{1,2}'.*'$""")
 _ESCAPES = dict(zip("\\'\"/abfnrtv0", "\\'\"/\a\b\f\n\r\t\v\0", strict=True)) | {"\n": ""}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
@@ -39,9 +42,13 @@ def _unquoted(string: str) -> str:
 
 
 def word_as_json(text: str) -> str | None:
-    """A number or a constant."""
+    """A number or a constant. Digits after a zero may be a code, which needs that zero."""
     if is_json(word := PYTHON_WORDS.get(text, text)):
         return word
+    if _PADDED.match(text):
+        return None
+    with suppress(ValueError):
+        return str(int(text))
     with suppress(ValueError):
         if math.isfinite(number := float(text)):
             return repr(number)
@@ -86,7 +93,7 @@ class LiteralReader:
         def read_item(lead: str) -> Reading[None]:
             write(lead)
             if opening == "{":
-                write((yield from self.key())[1])
+                write((yield from self._member_key()))
             yield from self.value(write, depth)
 
         if opening == "(":
@@ -95,6 +102,15 @@ class LiteralReader:
         space = yield from self.items(_BRACKETS[opening], read_item)
         yield from self._scanner.accept(_BRACKETS[opening])
         write(space + ("}" if opening == "{" else "]"))
+
+    def _member_key(self) -> Reading[str]:
+        is_quoted = yield from self._scanner.look(*self.quotes)
+        key, written = yield from self.key()
+        if not (is_quoted or self._raw_opening):
+            self._scanner.tolerate("tool_arguments")
+        if self._raw_opening and self._raw_opening in key and not is_quoted:
+            raise Malformed
+        return written
 
     def items(
         self, closing: str, read_item: Callable[[str], Reading[None]], *, is_outermost: bool = False
@@ -170,20 +186,22 @@ class LiteralReader:
         except Ended:
             if scanner.cut_off:
                 raise
-        word = scanner.out.vocabulary.from_symbols("".join(scanner.unclaimed[start:])).strip()
+        word = scanner.spell_value("".join(scanner.unclaimed[start:])).strip()
         if not word:
             raise Malformed
         return word
 
     def _word(self, write: Sink) -> Reading[None]:
-        """One that is neither a number nor a constant arrives as a string."""
+        """One that is no number, no constant and no piece of code arrives as a string."""
         text = yield from self._read_word()
         if (word := word_as_json(text)) is None:
+            if _EXPRESSION.search(text):
+                raise Malformed
             self._scanner.slip("tool_arguments")
         write(word or encode_basestring(text))
 
     def _escaped(self, text: str) -> str:
-        return encode_basestring(self._scanner.out.vocabulary.from_symbols(text))[1:-1]
+        return encode_basestring(self._scanner.spell_value(text))[1:-1]
 
     def string(self, quote: str, write: Sink, *ends: str) -> Reading[None]:
         """What follows an opening quote. Besides what ends any value, `ends` may come next."""
@@ -199,15 +217,26 @@ class LiteralReader:
             yield from scanner.until(self._raw_closing, into=write_text, claim=False)
             write('"')
             return
+        if self._raw_opening:
+            scanner.tolerate("tool_arguments")
         while True:
             if (yield from scanner.until(quote, "\\", into=write_text, claim=False)) == "\\":
                 write((yield from self._escape(quote)))
             elif (yield from self._ends_string(quote, inner_quotes, *ends)):
                 write('"')
                 return
+            elif not inner_quotes and (yield from scanner.ahead(self._operator())):
+                raise Malformed
             else:  # Some templates leave quotes unescaped, and models follow them.
+                scanner.tolerate("tool_arguments")
+                scanner.doubt("inner_quote")
                 inner_quotes += 1
                 write_text(quote)
+
+    def _operator(self) -> Reading[str | None]:
+        """One that makes the string before it part of an expression."""
+        yield from self._scanner.expect("+")
+        return (yield from self._scanner.accept(" ", *self.quotes))
 
     def _ends_string(self, quote: str, inner_quotes: int, *ends: str) -> Reading[bool]:
         scanner = self._scanner
@@ -221,9 +250,11 @@ class LiteralReader:
         if letter in _ESCAPES:
             return self._escaped(_ESCAPES[letter])
         if letter is None:
+            self._scanner.doubt("unknown_escape")
             return "" if self._scanner.cut_off else "\\\\"
         digits = yield from self._hex_digits(_HEX_DIGITS[letter])
         if len(digits) < _HEX_DIGITS[letter] or (code := int(digits, 16)) > 0x10FFFF:
+            self._scanner.doubt("unknown_escape")
             return f"\\\\{letter}{digits}"
         return f"\\u{code:04x}" if 0xD800 <= code < 0xE000 else self._escaped(chr(code))
 

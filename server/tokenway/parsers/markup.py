@@ -53,6 +53,7 @@ class Markup:
             for place, step in enumerate(self.steps)
             if PLACEHOLDER.fullmatch(step)
         }
+        self.placeholders = {self.steps[place] for place in self._ends}
         self.first_tags = self.steps[: min(self._ends, default=len(self.steps))]
         """Those before any placeholder."""
 
@@ -95,7 +96,7 @@ class Markup:
     def _name(
         self, scanner: Scanner, ends: Collection[str], names: Collection[str]
     ) -> Reading[tuple[str, str]]:
-        """A tool's name may hold anything. Any other is one word."""
+        """A tool's name may hold anything. Any other is one word, in a tag that stays open."""
         text = ""
         while True:
             more, end = yield from scanner.read_name(*ends, *_NOT_IN_NAMES)
@@ -104,7 +105,7 @@ class Markup:
             if name in names or not any(known.startswith(name + end) for known in names):
                 break
             text += end
-        is_word = name.isprintable() and len(name.split()) == 1
+        is_word = name.isprintable() and len(name.split()) == 1 and not name.endswith("/")
         if end not in ends or not (name in names or is_word):
             scanner.rewind(-1)
             raise Malformed

@@ -66,11 +66,20 @@ class Output:
         keep_special: bool = False,
         one_call: bool = False,
         may_drift: bool = True,
+        repairs: bool = True,
     ) -> None:
         self.vocabulary = vocabulary
         self.stops = stops
         self.may_drift = may_drift
         """False where the format is sure to hold, so that what looks like a slip is text."""
+        self.repairs = repairs
+        """False where a slip must stay as it was written."""
+        self.mends = may_drift and repairs
+        """Whether slips are looked for, and mended."""
+        self.rejects = may_drift and not repairs
+        """Whether slips are looked for, and make a call text."""
+        self.has_fault = False
+        """Whether something could not be read as it was written."""
         self.events: list[Event] = []
         self.calls = 0
         self.malformed: list[str] = []
@@ -95,7 +104,24 @@ class Output:
 
     def blank(self) -> "Output":
         """For a reading that may be thrown away."""
-        return Output(self.vocabulary, may_drift=self.may_drift)
+        return Output(
+            self.vocabulary,
+            keep_special=self._keep_special,
+            may_drift=self.may_drift,
+            repairs=self.repairs,
+        )
+
+    def adopt(self, other: "Output") -> None:
+        """Takes the content and the calls of a reading that is kept after all."""
+        for event in other.take():
+            match event:
+                case CallStart(name=name, written_id=written_id):
+                    self.written_id = written_id
+                    self.start_call(name)
+                case CallArguments(text=text):
+                    self.arguments(text)
+                case Content(text):
+                    self.content(text)
 
     def take(self) -> list[Event]:
         events, self.events = self.events, []
@@ -165,6 +191,11 @@ class Output:
             self.arguments("{}")
 
     def flag(self, kind: str) -> None:
+        self.has_fault = True
+        self.remark(kind)
+
+    def remark(self, kind: str) -> None:
+        """Reports something odd that is passed on as it was written."""
         if kind not in self.malformed and not self.closed:
             self.malformed.append(kind)
 

@@ -49,6 +49,15 @@ class Place:
             for schema in self._objects
         )
 
+    def allows_text(self, text: str) -> bool:
+        """As far as types, `enum` and `const` tell."""
+        for schema in alternatives(self.schema, self.root, "type"):
+            listed = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
+            types = types_of(schema, self.root)
+            if (not types or "string" in types) and (not listed or text in listed):
+                return True
+        return False
+
     def member(self, key: str) -> "Place":
         objects = self._objects
         declared = [as_object(schema.get("properties")).get(key) for schema in objects]

@@ -73,6 +73,10 @@ class ReasoningParser(Scanner):
         inner = self._calls.passage()
         return inner and inner.also_watching(watched)
 
+    def closes_calls(self, marker: str) -> bool:
+        """A stop token that does is part of their markup."""
+        return self._calls is not None and self._calls.is_closed_by(marker)
+
     def closing(self) -> str:
         """What to write for the model when its thinking budget is spent."""
         return ""

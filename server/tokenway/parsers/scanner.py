@@ -10,6 +10,7 @@ from collections.abc import Generator
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
+from tokenway.parsers.drift.doubts import Doubt
 from tokenway.parsers.output import Output, Passage
 from tokenway.parsers.output import Sink as Sink
 from tokenway.tokens.patterns import any_of, prefixes
@@ -58,6 +59,7 @@ class Scanner(ABC):
         self._buffer, self._at, self._fed = "", 0, 0
         self._passing_on: tuple[Sink, frozenset[str]] | None = None
         """While `until` waits and holds nothing: where text goes, and how its markers start."""
+        self._tape: list[str] | None = None
         self._steps = self._run()
 
     @abstractmethod
@@ -71,9 +73,20 @@ class Scanner(ABC):
     def _append(self, text: str) -> None:
         self._buffer, self._at = self._buffer[self._at :] + text, 0
         self._fed += len(text)
+        if self._tape is not None:
+            self._tape.append(text)
+
+    def start_tape(self) -> None:
+        """Keeps all text from the start of `unclaimed` on, whatever sinks it goes to."""
+        self._tape = [*self.unclaimed, self._buffer[self._at :]]
+
+    def stop_tape(self) -> str:
+        """As much of that text as has been consumed."""
+        text, self._tape = "".join(self._tape or ()), None
+        return text[: len(text) - len(self._buffer) + self._at]
 
     def passage(self) -> Passage | None:
-        sees_all = type(self).feed is not Scanner.feed
+        sees_all = type(self).feed is not Scanner.feed or self._tape is not None
         if self._passing_on is None or self.unclaimed or sees_all:
             return None
         return self._passage_to(*self._passing_on)
@@ -109,6 +122,19 @@ class Scanner(ABC):
     def slip(self, kind: str) -> None:
         """Reports a repair, which may have misread where something ends."""
         self.out.flag(kind)
+
+    def tolerate(self, kind: str) -> None:
+        """For a repair so usual that it is reported only where none may be made."""
+        if not self.out.repairs:
+            self.slip(kind)
+
+    def doubt(self, doubt: Doubt) -> None:
+        """Notes a guess at the value that is being read. Only a call has a use for that."""
+        return
+
+    def spell_value(self, text: str) -> str:
+        """Part of a value, with its control tokens spelled."""
+        return self.out.vocabulary.from_symbols(text)
 
     def until(
         self, *markers: str, into: Sink | None = None, consume: bool = True, claim: bool = True

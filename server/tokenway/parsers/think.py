@@ -80,7 +80,7 @@ class ThinkParser(ReasoningParser):
             self.unclaimed.clear()
 
     def _thought(self) -> Reading[None]:
-        calls = self.tool_parser
+        calls = self.tool_parser if self.out.repairs else None
         markers = calls.opening_markers() if calls else []
         while True:
             marker = yield from self.until(self.end, *markers, into=self.out.reasoning)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import ClassVar
 
 from tokenway.core.conversation import Tool
@@ -9,9 +10,17 @@ from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import Grammar, Until, Without, one_of, series
 from tokenway.parsers.arguments import Arguments
 from tokenway.parsers.constraint import GAP, Constraint
+from tokenway.parsers.drift.doubts import Doubt
 from tokenway.parsers.output import Output
 from tokenway.parsers.places import Place
 from tokenway.parsers.scanner import LONGEST_NAME, Ended, Malformed, Reading, Scanner
+from tokenway.tokens.vocabulary import Vocabulary
+
+
+@lru_cache(maxsize=128)
+def _symbols(vocabulary: Vocabulary, markup: str) -> frozenset[str]:
+    """Those of the control tokens in it."""
+    return frozenset(vocabulary.to_symbols(markup)) - frozenset(markup)
 
 
 class ToolParser(Scanner):
@@ -25,11 +34,15 @@ class ToolParser(Scanner):
     """Text by which a prompt asks for this format, for templates that cannot show a past call."""
     reasoning_parser: ClassVar[str | None] = None
     """The reasoning parser without which these calls cannot be read."""
+    value_markup: ClassVar[str] = ""
+    """What the format puts around a value. No value can hold its control tokens."""
+    call_markup: ClassVar[str] = ""
+    """What it puts around calls. A value may quote that."""
 
     def __init__(self, out: Output, tools: Sequence[Tool]) -> None:
         super().__init__(out)
         self.tools = {tool.name: tool for tool in tools}
-        self.in_call = False
+        self.in_block = self.in_call = False
         self.recipient: str | None = None
         """Set where a message's header says that a call follows. Empty if it names no tool."""
         self.call: Arguments
@@ -68,9 +81,9 @@ class ToolParser(Scanner):
             yield from self.attempt(self.block(marker.lstrip()))
 
     def attempt(self, block: Reading[None]) -> Reading[None]:
-        calls_before = self.out.calls
+        calls_before, self.in_block = self.out.calls, True
         try:
-            yield from block
+            yield from self._unrepaired(block) if self.out.rejects else block
         except Malformed:
             self.out.flag("tool_call")
             self._leave_call()
@@ -83,7 +96,35 @@ class ToolParser(Scanner):
                 self.unclaimed.clear()
             raise
         finally:
+            self.in_block = False
             self._leave_call()
+
+    def is_closed_by(self, marker: str) -> bool:
+        """Whether it is a closing tag of the block that is being read."""
+        return False
+
+    def _unrepaired(self, block: Reading[None]) -> Reading[None]:
+        """Holds calls back until their block is over, since a fault makes all of it text."""
+        out, self.out = self.out, self.out.blank()
+        is_sound = False
+        self.start_tape()
+        try:
+            yield from block
+            is_sound = True
+        except Ended:
+            is_sound = self.cut_off
+            raise
+        finally:
+            self._leave_call()
+            held, self.out, text = self.out, out, self.stop_tape()
+            for kind in held.malformed:
+                out.remark(kind)
+            if is_sound and not held.has_fault:
+                out.adopt(held)
+            else:
+                self.unclaimed[:] = [text]
+        if held.has_fault:
+            self.content(self.give_back())
 
     def _leave_call(self, *, is_whole: bool = False) -> None:
         if self.in_call:
@@ -114,6 +155,19 @@ class ToolParser(Scanner):
         if self.in_call and not self.cut_off:
             super().slip(kind)
             self.call.is_repaired = True
+
+    def doubt(self, doubt: Doubt) -> None:
+        if self.in_call:
+            self.call.values.doubt(doubt)
+
+    def spell_value(self, text: str) -> str:
+        vocabulary = self.out.vocabulary
+        if not text.isascii():
+            if not _symbols(vocabulary, self.value_markup).isdisjoint(text):
+                self.doubt("value_markup")
+            if not _symbols(vocabulary, self.call_markup).isdisjoint(text):
+                self.doubt("call_markup")
+        return vocabulary.from_symbols(text)
 
     def content(self, text: str) -> None:
         self.out.content(text)

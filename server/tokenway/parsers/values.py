@@ -22,20 +22,31 @@ _WORDS = {*PYTHON_WORDS, *PYTHON_WORDS.values()}
 _LONGEST_WORD = max(map(len, _WORDS))
 
 
+def _as_json(parser: ToolParser, text: str, *, may_be_text: bool) -> str | None:
+    """A text such as `+41` or `(1)` is another value only where it has to be."""
+    word = text.strip()
+    if may_be_text and not (word in PYTHON_WORDS or word.startswith(("[", "{")) or is_json(word)):
+        return None
+    if word.isascii() and word.isdigit():
+        return word.lstrip("0") or "0"
+    return to_json(text, parser.out.vocabulary)
+
+
 def _write_typed(
     parser: ToolParser, text: str, types: Collection[str], *, is_python_usual: bool
 ) -> None:
     """Text that should have been another type and is not arrives as a string."""
-    may_be_text = not types or "string" in types
-    if (value := to_json(text, parser.out.vocabulary)) is not None:
+    may_be_text, out = not types or "string" in types, parser.out
+    if (value := _as_json(parser, text, may_be_text=may_be_text)) is not None:
         kinds = {_TYPES_BY_START[value[0]], *["integer"] * value.lstrip("-").isdigit()}
         if not may_be_text or (value[0] != '"' and (not types or not kinds.isdisjoint(types))):
             if not is_python_usual and value[0] in "[{" and not is_json(text):
-                parser.out.flag("tool_arguments")
+                out.remark("tool_arguments")
+                value = value if out.repairs else encode_basestring(text)
             parser.arguments(value)
             return
     if not may_be_text:
-        parser.out.flag("tool_arguments")
+        out.remark("tool_arguments")
     parser.arguments(encode_basestring(text))
 
 
@@ -77,7 +88,7 @@ def read_bare(
 
     def receive(text: str) -> None:
         nonlocal length, is_text
-        text = parser.out.vocabulary.from_symbols(text)
+        text = parser.spell_value(text)
         if not is_text:
             held.append(text)
             was_short, length = length <= _LONGEST_WORD, length + len(text)

@@ -24,6 +24,7 @@ from tokenway.core.grammar import (
 )
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.json_calls import JsonToolParser
+from tokenway.parsers.literals import is_json
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import MessageText, ReasoningParser, Start
 from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
@@ -45,12 +46,14 @@ class _Header(NamedTuple):
     regular: bool
 
 
-def _read_header(text: str) -> _Header:
+def _read_header(text: str, *, repairs: bool) -> _Header:
     recipients = [name for name in _RECIPIENT.findall(text) if name not in ("", "assistant")]
     channels = _CHANNEL.findall(text)
     stray = _FRAMING.sub("", _CHANNEL.sub("", _RECIPIENT.sub("", text)))
     channel = channels[0] if channels else None
-    name = recipients[0].split("to=")[0].rpartition("functions.")[2] if recipients else None
+    name = recipients[0].removeprefix("functions.") if recipients else ""
+    if repairs:
+        name = name.split("to=")[0].rpartition("functions.")[2]
     known = channel in ("analysis", "commentary", "final") and len(channels) == 1
     return _Header(
         channel, name or None, stray, known and len(recipients) < 2 and not stray.strip()
@@ -69,7 +72,9 @@ class HarmonyCalls(JsonToolParser):
 
     def block(self, opener: str) -> Reading[None]:
         self.start_call(opener)
-        if (yield from self.look("{")):
+        if self.out.rejects:
+            yield from self._as_written()
+        elif (yield from self.look("{")):
             yield from self.json_arguments()
             while (yield from self.skip("}")):
                 self.slip("tool_arguments")
@@ -81,6 +86,18 @@ class HarmonyCalls(JsonToolParser):
             if self.cut_off:
                 raise Ended
         self.end_call()
+
+    def _as_written(self) -> Reading[None]:
+        """The header has made it a call, whatever its body is."""
+        with suppress(Ended):
+            yield from self.until()
+        body = self.give_back().strip()
+        self.arguments(body)
+        if self.cut_off:
+            raise Ended
+        if not is_json(self.out.vocabulary.from_symbols(body)):
+            self.out.remark("tool_arguments")
+            self.call.is_broken = True
 
 
 class HarmonyParser(ReasoningParser):
@@ -111,7 +128,7 @@ class HarmonyParser(ReasoningParser):
         except (Ended, Malformed):
             text, marker = self.give_back(), ""
         self.unclaimed.clear()
-        header = _read_header(spell(text))
+        header = _read_header(spell(text), repairs=out.repairs)
         sink = out.reasoning if header.channel == "analysis" else out.content
         if marker != MESSAGE:
             if header.stray.strip():
@@ -122,6 +139,9 @@ class HarmonyParser(ReasoningParser):
             return
         if not header.regular:
             out.flag("header")
+            if header.recipient and not out.repairs:
+                yield from self._body(out.content, text + marker)
+                return
             yield from self._body(out.reasoning, header.stray.strip(), closed=True)
         if header.recipient and self.tool_parser:
             yield from self._call(header.recipient)

@@ -4,6 +4,7 @@
 [book(guests=4), {"name": "now", "arguments": {}}]
 """
 
+from functools import lru_cache
 from string import digits
 
 from tokenway.parsers.call_objects import USUAL_KEYS, survey
@@ -32,6 +33,12 @@ _TAGGED = Tagged(
 )
 _NAME_PREFIXES = ("", "call:", "functions.")
 _FENCES = ("```json", "```python", "```xml", "```")
+
+
+@lru_cache(maxsize=64)
+def _python_beside(own: Shape) -> LiteralCalls:
+    """A model that falls into Python's brackets may keep its own markers around strings."""
+    return LiteralCalls(_PYTHON.form.but(string=own.form.string))
 
 
 def read_tool_name(parser: JsonToolParser) -> Reading[str]:
@@ -154,7 +161,7 @@ def _read_body(parser: JsonToolParser, own: Shape, name: str) -> Reading[None]:
     if isinstance(own, LiteralCalls) and (yield from parser.skip(own.bracket)):
         shape: Shape = own
     elif (yield from parser.skip(_PYTHON.bracket)):
-        shape = _PYTHON
+        shape = _python_beside(own)
     else:
         shape = own if isinstance(own, Tagged) else _TAGGED
     yield from shape.read_body(parser, name, is_sure=True)

@@ -69,7 +69,7 @@ class CallSearch(JsonToolParser):
         self._prose = Prose()
 
     def search(self) -> Reading[None]:
-        hints = _hints(self.out.vocabulary, self.all_starts) if self.out.may_drift else ()
+        hints = _hints(self.out.vocabulary, self.all_starts) if self.out.mends else ()
         markers = [lead + tag for tag in (*self.by_opener, *hints) for lead in ("", *self.lead_ins)]
         self.unclaimed.clear()
         if hints and (yield from self.ahead(read_tool_name(self))):
@@ -90,7 +90,7 @@ class CallSearch(JsonToolParser):
         try:
             yield from self.own_block(opener)
         except (Malformed, Ended):
-            if self.in_call or self.cut_off or not self.out.may_drift:
+            if self.in_call or self.cut_off or not self.out.mends:
                 raise
             failed_at = self.position
             self.rewind()
@@ -115,7 +115,7 @@ class CallSearch(JsonToolParser):
             self.unclaimed.clear()
             if opener := (yield from self.skip(*self.by_opener)):
                 yield from self.block(opener)
-            elif self.out.may_drift:
+            elif self.out.mends:
                 yield from self._drifted(is_opened=False)
             else:
                 raise Malformed

@@ -39,9 +39,17 @@ class ValueText:
         self._inner_arguments = 0
         """How many the value has opened and not closed."""
         self._quotes_a_call = False
+        self._open_keys: list[str] = []
+        """Of the tags in the value that may well have been meant to start an argument."""
 
     def read(self) -> Reading[bool]:
         """Returns whether the format's own closing tag comes next."""
+        is_closed = yield from self._read()
+        if not (self._quotes_a_call or self._markup.has_parents):
+            self._parser.call.values.swallowed.update(self._open_keys)
+        return is_closed
+
+    def _read(self) -> Reading[bool]:
         parser = self._parser
         gaps = [*dict.fromkeys(filter(None, (self._space, "\n")))]
         tags = (self._tag, "</", self._markup.start, *parser.call_ends)
@@ -55,9 +63,14 @@ class ValueText:
                     self._add(gap * (gap != self._space))
                     return True
                 self._inner_arguments = max(0, self._inner_arguments - 1)
+                del self._open_keys[-1:]
             elif (yield from self._is_closed_otherwise(gap, marker.lstrip())):
                 parser.slip("tool_call")
                 return False
+            elif marker.lstrip() == self._markup.start:
+                key = yield from self._key_ahead(is_own=True)
+                if key and (key in parser.call.place.required or not self._is_mention(gap)):
+                    self._open_keys.append(key)
             parser.rewind()
             yield from parser.accept(marker)
             self._add(parser.give_back())

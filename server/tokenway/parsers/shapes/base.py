@@ -81,6 +81,8 @@ class Shape(ABC):
     def read_head(self, parser: JsonToolParser) -> Reading[str]:
         """Returns the name, if the head or the message's header has it."""
         found = yield from self.head.read(parser, parser.tools)
+        if found.keys() != self.head.placeholders and parser.out.rejects:
+            raise Malformed
         parser.out.written_id = self._written_id(found)
         return found.get("{name}", parser.recipient or "")
 
@@ -130,6 +132,8 @@ class Shape(ABC):
         # A call may start with its name, after a separator that is only white space.
         if marker or (not self._starts and (is_separated or (ends and not self._separators))):
             yield from parser.peek()
+            if ends and self._separators and not is_separated and parser.out.rejects:
+                parser.out.flag("tool_call")
             return True
         yield from self._read_closing(parser, self._closing)
         return False

@@ -48,7 +48,7 @@ class LiteralCalls(Shape):
             # Some templates quote every value, so the schema overrules quotes.
             types = parser.call.place.member(key).types
             if (
-                not types
+                not (types and parser.out.repairs)
                 or "string" in types
                 or not (quote := (yield from parser.skip(*reader.quotes)))
             ):
@@ -66,6 +66,8 @@ class LiteralCalls(Shape):
             if key and (is_quoted or key in parser.call.declared or _BARE_KEY.fullmatch(key)):
                 if assignment != self._assignment:
                     parser.slip("tool_call")
+                elif is_quoted and not self.form.string:
+                    parser.tolerate("tool_call")
                 return key
             parser.rewind(start)
         if parser.cut_off:

@@ -21,6 +21,8 @@ _EMPTY = {"array": "[]", "object": "{}", "null": "null"}
 
 
 class NestedTags(Tagged):
+    empty_types = frozenset(_EMPTY)
+
     def read_value(
         self,
         parser: JsonToolParser,
@@ -69,11 +71,14 @@ class NestedTags(Tagged):
         is_list = containers == {"array"} if len(containers) == 1 else key == self.form.item
         ends = (self.end_markup.first_tags[0], *parser.call_ends)
         own = {first, self.form.item} if is_list else place.declared
-        for index in count():
-            opening = ", " if index else "[" if is_list else "{"
-            parser.arguments(opening if is_list else f"{opening}{encode_basestring(key)}: ")
-            child = place.element(index) if is_list else place.member(key)
-            yield from self.read_value(parser, key, None, child, parents)
+        parser.arguments("[" if is_list else "{")
+        places = count()
+        while True:
+            if is_list or not (yield from self.skip_absent(parser, key, None, place)):
+                lead = ", " * bool(index := next(places))
+                parser.arguments(lead if is_list else f"{lead}{encode_basestring(key)}: ")
+                child = place.element(index) if is_list else place.member(key)
+                yield from self.read_value(parser, key, None, child, parents)
             if (yield from parser.skip_to(self.start, *ends)) != self.start:
                 parser.rewind(-1)
                 break

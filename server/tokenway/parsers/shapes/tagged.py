@@ -26,9 +26,13 @@ from tokenway.schemas.parts import Fault
 
 _NOT_TEXT = ("object",)
 """As the types of a value, these let it be any JSON."""
+_NULLS = ("null", "None")
 
 
 class Tagged(Shape):
+    empty_types: frozenset[str] = frozenset()
+    """Those of which the format writes a value as nothing."""
+
     def __init__(self, form: CallFormat) -> None:
         self.opening, self.closing = form.argument.split("{value}")
         self.key_markup, self.end_markup = Markup(self.opening), Markup(self.closing)
@@ -90,9 +94,55 @@ class Tagged(Shape):
     def _read_keyed_value(
         self, parser: JsonToolParser, key: str, label: str | None
     ) -> Reading[None]:
+        if (yield from self.skip_absent(parser, key, label, parser.call.place)):
+            return
         parser.call.start(key)
         parser.unclaimed.clear()
         yield from self.read_value(parser, key, label, parser.call.place.member(key))
+
+    def skip_absent(
+        self,
+        parser: JsonToolParser,
+        key: str,
+        label: str | None,
+        holder: Place,
+        end: Markup | None = None,
+    ) -> Reading[bool]:
+        """Skips an optional value that is written as null or as nothing, and can be neither."""
+        if not parser.out.mends or key in holder.required or key not in holder.declared:
+            return False
+        place = holder.member(key)
+        types, words = place.types, ["", *_NULLS]
+        if "null" in types or self.form.values == "json":
+            words = [""]
+        elif label is not None and label != self.form.types["string"]:
+            words = [""]  # The model has said that its null is JSON's.
+        words = [word for word in words if not place.allows_text(word)]
+        if types & self.empty_types:
+            words = [word for word in words if word]
+        reading = self._read_absent(parser, key, place, words, end or self.end_markup)
+        if not (words and (yield from parser.optional(reading))):
+            return False
+        parser.out.flag("tool_arguments")
+        parser.unclaimed.clear()
+        return True
+
+    def _read_absent(
+        self, parser: JsonToolParser, key: str, place: Place, words: list[str], end: Markup
+    ) -> Reading[bool]:
+        start = len(parser.unclaimed)
+        word = (yield from parser.skip(*_NULLS)) or ""
+        yield from parser.peek()
+        if word not in words or place.allows_text("".join(parser.unclaimed[start:]).strip("\n")):
+            raise Malformed
+        if (closing := (yield from parser.optional(end.read(parser)))) is None:
+            following = parser.closers if self.empty_types else (self.start, *parser.closers)
+            if not (yield from parser.look(*following)):
+                raise Malformed
+            parser.slip("tool_call")
+        elif self.unescaped(parser, closing.get("{key}", key)) != key:
+            raise Malformed
+        return True
 
     def _read_garbled_argument(self, parser: JsonToolParser) -> Reading[None]:
         key = yield from self._garbled.read(parser)
@@ -102,6 +152,8 @@ class Tagged(Shape):
 
     def _read_foreign_argument(self, parser: JsonToolParser, key: str, end: str) -> Reading[None]:
         parser.slip("tool_call")
+        if (yield from self.skip_absent(parser, key, None, parser.call.place, Markup(end))):
+            return
         parser.call.start(key)
         is_laid_out = bool((yield from parser.accept("\n")))
         markup = self._markup(parser, key, "\n" * is_laid_out + end, is_laid_out=False)
@@ -114,7 +166,7 @@ class Tagged(Shape):
         found = yield from self.key_markup.read(parser, after=self.start)
         key = self.unescaped(parser, written := found["{key}"])
         is_closing_tag = (self.start + key).startswith(self.end.strip())
-        is_garbled = is_closing_tag or not is_free_of_markup(written)
+        is_garbled = is_closing_tag or key.endswith("/") or not is_free_of_markup(written)
         if is_garbled and parser.out.may_drift and key not in parser.call.declared:
             raise Malformed
         return key, found.get("{type}")
@@ -155,19 +207,25 @@ class Tagged(Shape):
         space = trailing_space(self.opening)
         is_laid_out = not space or bool((yield from parser.accept(space)))
         if not is_laid_out and not parser.cut_off:
-            parser.out.flag("tool_call")
+            parser.out.remark("tool_call")
         opening, _, closing = form.string.partition("{value}")
-        if opening and (yield from parser.accept(opening)):
+        take = parser.skip if parser.out.may_drift else parser.accept
+        if opening and (yield from take(opening)):
             without_end = (self.start, *parser.closers) * parser.out.may_drift
             ends = (closing + tag for tag in (self.end, *without_end))
             end = yield from self._read_until(parser, types or ("string",), *ends)
             yield from parser.expect(closing)
             if not (is_closed := end == closing + self.end):
                 parser.slip("tool_call")
+            if (value := parser.call.values.last).count(opening) > value.count(closing):
+                parser.doubt("value_markup")
             return is_closed
         end = self.closing.replace("{key}", key).rstrip() if self.ends_by_key else self.end
         markup = self._markup(parser, key, end, is_laid_out=is_laid_out)
-        return (yield from self._read_text(parser, markup, types))
+        is_closed = yield from self._read_text(parser, markup, types)
+        if closing and parser.call.values.last.endswith(closing + '"'):
+            parser.doubt("value_markup")
+        return is_closed
 
     def _markup(
         self, parser: JsonToolParser, key: str, end: str, *, is_laid_out: bool
