@@ -86,9 +86,11 @@ class Reader:
             tail = "".join(map(Decoder(vocabulary).step, prompt[-_TAIL_TOKENS:]))
             tools = conversation.callable_tools
             start = Start(tail, prefill_of(conversation), tools, model.parsers.call_parser)
-            self.parser = model.reasoning.value(self.out, start)
+            self.parser = model.parsers.reasoning_after(tail)(self.out, start)
         at_start = conversation is not None and not conversation.continue_final_message
         self.decoder = Decoder(vocabulary, at_start=at_start)
+        drops_spaces = conversation is not None and model.spaces_after_controls
+        self._before_space = vocabulary.control_ids if drops_spaces else frozenset()
         self._model = model
         self._rules = rules
         self._stop_ids = stop_ids
@@ -125,6 +127,8 @@ class Reader:
             parser.feed(text)
             if self._content_tokens:
                 self._content_tokens.update()
+        if token_id in self._before_space:
+            self.decoder = Decoder(self._model.vocabulary, at_start=True)
         if parser.thinking:
             self.has_thought = True
             self.reasoning_tokens += was_thinking

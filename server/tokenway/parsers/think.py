@@ -40,9 +40,7 @@ class ThinkParser(ReasoningParser):
     def recognise(cls, template: str, vocabulary: Vocabulary) -> str | None:
         if cls.opening in template or cls.end in template:
             return f"the template mentions {cls.opening if cls.opening in template else cls.end}"
-        if cls.opening in vocabulary and cls.end in vocabulary:
-            return f"the vocabulary has {cls.opening} and {cls.end}"
-        return None
+        return None  # Many vocabularies have the tags only for a sibling model that reasons.
 
     def closing(self) -> str:
         return f"\n{self.end}\n\n" if self.trims_newlines else self.end
