@@ -63,4 +63,5 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
             if state.caller.key.is_admin or key == state.caller.name
             if state.caller.model in (None, model)
         ]
-        return json_response({"object": "list", "data": data})
+        covered = {"since": period["since"], "until": None if until is None else period["until"]}
+        return json_response({"object": "list", **covered, "data": data})
