@@ -221,6 +221,10 @@ def test_what_is_no_route_is_none_under_a_model(ask, path):
     assert ask(path).json()["error"]["code"] == "not_found"
 
 
+def test_a_pattern_does_not_take_a_mistyped_route_for_a_name(ask):
+    assert ask("/models/claude-x/v1/tokenize", {"prompt": "a"}).status_code == 404
+
+
 def test_the_description_offers_it_as_a_server_for_every_route(ask):
     document = ask("/openapi.json").json()
     for servers in (document["servers"], document["paths"]["/v1/completions"]["post"]["servers"]):

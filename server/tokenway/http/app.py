@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import MethodNotAllowed, NotFound
 from tokenway.gateway.gateway import Gateway
-from tokenway.http.middleware import RequestMiddleware, error_response
+from tokenway.http.middleware import NO_SUCH_ROUTE, RequestMiddleware, error_response
 from tokenway.http.openapi import describe
 from tokenway.http.request_state import ActiveRequests
 from tokenway.http.routes import engine, page, responses, sessions, status, tokenizer, usage
@@ -27,7 +27,7 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
         response = error_response(path, MethodNotAllowed("This route takes another method."))
         response.headers.update(error.headers or {})
         return response
-    return error_response(path, NotFound("There is no such route. /docs lists them."))
+    return error_response(path, NotFound(NO_SUCH_ROUTE))
 
 
 class _App(FastAPI):

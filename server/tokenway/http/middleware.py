@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core import logs, metrics
-from tokenway.core.errors import Overloaded, TokenwayError, Unavailable
+from tokenway.core.errors import NotFound, Overloaded, TokenwayError, Unavailable
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.quotas import OverQuota
 from tokenway.gateway.sessions.recording import check_id
@@ -30,6 +30,7 @@ PROBES = frozenset({"/health", "/live"})
 """These and the page's files are the only paths that need no key."""
 _POLLED = frozenset({"/metrics", "/status", page.FILE_ROUTE})
 """They are logged only when they fail."""
+NO_SUCH_ROUTE = "There is no such route. /docs lists them."
 _CLIENT_LEFT = 499
 
 
@@ -80,8 +81,12 @@ class RequestMiddleware:
             state.caller = self._gateway.callers.identify(_offered_keys(scope))
             state.notes["key"] = state.caller.name
         if model:
-            state.notes["model"] = name = self._gateway.catalogue.find(model, state.caller).name
-            state.caller = replace(state.caller, model=name)
+            served = self._gateway.catalogue.find(model, state.caller)
+            # In /models/a/v1/tokenize, `a/v1` is a slip, and no name for a model with the alias *.
+            if "/" in model and model not in served.names:
+                raise NotFound(NO_SUCH_ROUTE)
+            state.notes["model"] = served.name
+            state.caller = replace(state.caller, model=served.name)
         if session is not None:
             self._gateway.recording.check_is_on()
             check_id(session)
