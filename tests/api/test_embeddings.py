@@ -84,6 +84,17 @@ def test_the_request_may_ask_for_the_cut(gateway, path, body, param, _):
         assert max(len(input.ids) for input in client.engine.requests[-1].inputs) == 50
 
 
+@pytest.mark.parametrize(("path", "body", "param", "_"), TOO_LONG)
+def test_the_operator_may_ask_for_the_cut_unless_the_request_forbids_it(
+    gateway, path, body, param, _
+):
+    client = gateway("qwen", truncation="auto", **POOLING)
+    response = client.post(path, **body)
+    assert (response.status_code, response.headers["x-tokenway-adjusted"]) == (200, param)
+    assert client.post(path, **body, truncation="disabled").status_code == 400
+    assert gateway("qwen", truncation="auto", strict=True, **POOLING).ok(path, **body)
+
+
 def test_what_just_fits_is_embedded_whole_under_any_limit_that_allows_it(gateway):
     client = gateway("qwen", **POOLING)
     for fields in ({}, {"truncate_prompt_tokens": 8192}):

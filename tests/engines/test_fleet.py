@@ -82,6 +82,7 @@ def test_the_sdk_is_told_not_to_retry_and_the_refusal_ends():
         wait_for(lambda: client.try_chat(seed=POISON).status_code == 200)
 
 
+@pytest.mark.slow
 def test_a_retry_is_refused_by_every_worker():
     with ExitStack() as stack:
         replicas = [stack.enter_context(FakeReplica("qwen")) for _ in range(5)]
@@ -160,6 +161,7 @@ def test_a_stream_that_loses_its_replica_waits_for_room_on_a_full_one():
 
 
 @pytest.mark.parametrize("modes", [["keep"], ["abort"], ["keep", "loading"]], ids=" then ".join)
+@pytest.mark.slow
 def test_streams_and_new_requests_wait_out_a_pause(modes):
     with fleet(1) as (client, (replica,)), ThreadPoolExecutor() as threads:
         replica.delay = 0.05
@@ -294,6 +296,7 @@ def test_a_served_hub_name_or_the_folder_above_tells_where_the_last_part_does_no
 
 
 @pytest.mark.parametrize("id", [-1, None, 1.5, "7", True, "one too high"])
+@pytest.mark.slow
 def test_a_replica_that_sends_impossible_ids_is_kept_out(caplog, id):
     with fleet(2) as (client, (bad, _)):
         size = models.model("qwen").vocabulary_size

@@ -11,7 +11,7 @@ from tests.support.gateway import serve_config, wait_for
 from tests.support.models import EMBEDDER, RANKER
 from tests.support.vllm import Script, vllm_server
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 ON_VLLM = [pytest.param(engine, marks=pytest.mark.vllm) for engine in ("vllm", "remote")]
 LONG = "The river rose in the night, and by morning the bridge was gone. " * 60

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support import models
-from tests.support.gateway import NAME, serve
+from tests.support.gateway import NAME, serve_config
 from tests.support.outside import check, clean_environment, from_pypi
 from tests.support.requests import user
 
@@ -77,8 +77,11 @@ def only(folder, pattern):
 
 
 @pytest.fixture(scope="module")
-def smol():
-    with serve(models.SMOL, "--engine", "transformers", "--strict") as process:
+def smol(tmp_path_factory):
+    """It comes after a model with another tokenizer, which no harness may get instead."""
+    entries = [{"model": models.BASE}, {"model": models.SMOL, "served_model_name": NAME}]
+    config = {"engine": "transformers", "strict": True, "models": entries}
+    with serve_config(tmp_path_factory.mktemp("smol") / "config.yaml", config) as process:
         yield process.wait().client
 
 
@@ -134,7 +137,7 @@ def own_backend(smol, tmp_path_factory):
 def test_lm_eval_gets_the_results_of_its_own_backend(
     smol, own_backend, tmp_path, arguments, batch_size, tokenizer
 ):
-    arguments += f",model={NAME},base_url={smol.url}/v1/completions"
+    arguments += f",model={NAME},base_url={smol.url}/models/{NAME}/v1/completions"
     ours = lm_eval(tmp_path, "local-completions", arguments, "--batch_size", batch_size)
     assert f"Using tokenizer {tokenizer}" in ours["log"]
 

@@ -91,7 +91,7 @@ class InputBuilder:
         task: PoolingTask,
         context_length: int | None,
         adjustments: Adjustments,
-        truncation: Truncation = "disabled",
+        truncation: Truncation,
     ) -> list[PoolingInput]:
         """For a model that embeds, a query is one more input, the last."""
         length = context_length or 2**31
