@@ -37,6 +37,8 @@ def gateway():
             return running[key]
 
         yield get
+        for client in running.values():  # One after another, each would wait for its own tick.
+            client.server.should_exit = True
 
 
 @pytest.fixture(scope="module", autouse=True)

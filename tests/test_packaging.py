@@ -12,6 +12,8 @@ from tests.support.page_files import assert_serves_the_page
 from tests.support.replica import FakeReplica
 from tests.support.requests import WEATHER, user
 
+pytestmark = pytest.mark.slow
+
 UV = Path(sys.executable).with_name("uv")
 
 

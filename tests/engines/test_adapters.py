@@ -14,6 +14,8 @@ from tokenway.config.settings import PipelineSettings
 from tokenway.core.errors import SetupError
 from tokenway.engines.choose import create_engine
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [464, 7850, 8278, 287, 262, 1755, 290]
 
 

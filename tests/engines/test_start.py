@@ -29,6 +29,7 @@ def test_an_engine_that_fails_to_start_is_closed(monkeypatch):
     assert len(closed) == 1
 
 
+@pytest.mark.slow
 def test_looking_for_a_gpu_does_not_touch_cuda_in_this_process(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -15,6 +15,8 @@ from tests.support.sessions import check_recorded_logprobs
 from tokenway.core.sampling import Sampling
 from tokenway.engines.transformers.sampler import Sampler
 
+pytestmark = pytest.mark.slow
+
 QUESTION = [user("What is the capital of France?")]
 
 

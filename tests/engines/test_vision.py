@@ -21,6 +21,8 @@ from tokenway.engines.transformers.generator import Generator
 from tokenway.engines.transformers.options import read_options
 from tokenway.engines.transformers.vision import Processor
 
+pytestmark = pytest.mark.slow
+
 QUESTION = "What colour is this picture? Answer in one word."
 ONE_TILE = {"do_image_splitting": False}
 """By default a picture of any size becomes up to 17 tiles, which takes a CPU a minute."""

@@ -47,9 +47,15 @@ def start_team(folder, replica, **options):
 
 
 @pytest.fixture(scope="session")
-def team(shared_replica, tmp_path_factory):
+def team_in_memory(shared_replica, tmp_path_factory):
     with start_team(tmp_path_factory.mktemp("team"), shared_replica) as deployment:
         yield deployment.wait()
+
+
+@pytest.fixture(scope="module")
+def team(team_in_memory):
+    """A file that gives this name parameters must not thereby restart the shared server."""
+    return team_in_memory
 
 
 @pytest.fixture(scope="module")

@@ -21,10 +21,13 @@ from tokenway.http.rate_limits import rate_limit_headers
 CHAT = {"model": NAME, "messages": [user("Hi")]}
 
 
-@pytest.fixture(scope="module", params=["in memory", "in a file"])
-def team(request, team, team_with_file):
+@pytest.fixture(
+    scope="module",
+    params=["team_in_memory", pytest.param("team_with_file", marks=pytest.mark.slow)],
+)
+def team(request):
     """Only a store that others may share is asked about quotas."""
-    return team if request.param == "in memory" else team_with_file
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="module")

@@ -40,7 +40,11 @@ class SlowToCheck(FakeReplica):
         return await super()._models(request)
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["one process", "two workers"])
+@pytest.fixture(
+    scope="module",
+    params=[1, pytest.param(2, marks=pytest.mark.slow)],
+    ids=["one process", "two workers"],
+)
 def served(request, tmp_path_factory, shared_replica):
     config = {"workers": request.param, "models": [model_entry(NAME, shared_replica)]}
     with Deployment(tmp_path_factory.mktemp("reloads") / "team.yaml", config) as deployment:
@@ -130,6 +134,7 @@ def test_a_quota_holds_across_workers_and_reloads_and_belongs_to_the_name(served
     wait_for(lambda: usage_of(client)[client.name, NAME]["requests"] == 10)
 
 
+@pytest.mark.slow
 def test_keys_defaults_and_replicas_change_under_load_with_no_error(served, replica):
     with SlowToCheck("qwen", "From the new replica") as new, under_load(served.admin) as texts:
         before = wait_for(lambda: texts, PATIENCE)[0]

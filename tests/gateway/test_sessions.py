@@ -159,6 +159,7 @@ def test_a_session_is_its_keys_and_an_admins(fleet):
     assert fleet[0].logged("request", session=episode.id, key=bob.name)
 
 
+@pytest.mark.slow
 def test_a_reply_that_was_finished_survives_sigkill_and_a_new_secret(engine, url, tmp_path):
     config = config_of(engine, url, workers=2)
     with Deployment(tmp_path / "first", config) as first:

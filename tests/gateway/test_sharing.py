@@ -13,6 +13,7 @@ from tests.support.valkey import PASSWORD, ValkeyServer
 DOWN = "the store is down, so quotas apply per process"
 
 
+@pytest.mark.slow
 def test_a_file_keeps_all_through_a_kill_and_is_not_taken_when_spoilt(tmp_path, replica):
     key, file = new_key(tokens_per_day=1), tmp_path / "store.db"
     config = {"store": f"sqlite:///{file}", "models": [model_entry(NAME, replica)], "keys": [key]}

@@ -17,6 +17,7 @@ from tokenway.tokens.sharing import vocabulary_of
 
 pytestmark = pytest.mark.golden
 NEED_A_DECLARATION = {
+    "llama-4": "its template wraps past calls in tokens that the model does not write",
     "smollm3": "its template writes no calls",
 }
 last_vocabulary = lru_cache(1)(vocabulary_of)

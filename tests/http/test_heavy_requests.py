@@ -22,6 +22,7 @@ def server():
             yield process, psutil.Process(process.popen.pid).memory_info().rss, replica
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_served_or_told_of_a_limit_within_a_gigabyte(server, kind):
     process, idle, replica = server
@@ -33,6 +34,7 @@ def test_it_is_served_or_told_of_a_limit_within_a_gigabyte(server, kind):
     assert watch.peak - idle < 10**9
 
 
+@pytest.mark.slow
 def test_truncating_the_middle_takes_tens_of_bytes_a_token(server):
     process, _, _ = server
     path, body = heavy.chat("1 " * 2_000_000, truncation="middle")
@@ -42,6 +44,7 @@ def test_truncating_the_middle_takes_tens_of_bytes_a_token(server):
     assert watch.peak - before < 100 * 4_000_000
 
 
+@pytest.mark.slow
 def test_millions_of_bad_values_are_not_each_explained(server):
     process, _, _ = server
     path, body = heavy.chat(logit_bias=dict.fromkeys(range(2_000_000), "x"))

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import MagicMock
 
 import httpx
+import pytest
 
 from tests.support.gateway import serve, wait_for
 from tests.support.replica import FakeReplica
@@ -50,6 +51,7 @@ def test_workers_share_the_load_and_the_metrics_and_drain_together():
         )
 
 
+@pytest.mark.slow
 def test_workers_do_not_outlive_their_supervisor():
     with serve("qwen", "--engine", "none", "--workers", 2) as process:
         process.wait()

@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -22,10 +23,11 @@ import yaml
 
 from tests.support import models
 from tests.support.engine import ScriptedEngine
+from tests.support.preloaded import Fork
 from tests.support.requests import user
 from tokenway.config.server_settings import ServerSettings
 from tokenway.config.sources import Config, Sources
-from tokenway.engines.upstream.pool import Pool
+from tokenway.engines.choose import create_engine
 from tokenway.gateway.batch import Batch
 from tokenway.gateway.callers import Callers
 from tokenway.gateway.catalogue import Catalogue, ServedModel
@@ -145,13 +147,14 @@ def run_batch(engine, source, target):
 
 @contextmanager
 def in_thread(family, **options):
-    """Yields a `Client`. Options are flags, as fields; the engine is scripted or a pool."""
+    """Yields a `Client`. Options are flags, as fields; without an engine, one is scripted."""
     flags = {"model": models.folder(family), "served_model_name": NAME, "port": 0, **options}
     config = Sources(flags).load()
     (settings,) = config.models
     formats = ("chat_template", "reasoning_parser", "tool_call_parser", "format_file", "runner")
     model = models.model(family, **{name: options[name] for name in formats if name in options})
-    engine = (Pool if settings.upstream else ScriptedEngine)(settings, model)
+    is_real = settings.upstream or settings.engine == "transformers"
+    engine = (create_engine if is_real else ScriptedEngine)(settings, model)
     gateway = gateway_around(engine, config)
     server, listener = Server(config.server, gateway), bind(config.server)
     client = Client(listener.getsockname()[1], *options.get("api_key", ())[:1])
@@ -170,7 +173,8 @@ def in_thread(family, **options):
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
-    wait_for(lambda: server.started)
+    wait_for(lambda: server.started or not thread.is_alive(), 120)
+    assert server.started
     try:
         yield client
     finally:
@@ -187,22 +191,24 @@ def signal_each(processes, number):
 
 
 class Process:
-    """A server that is ended, with its children, when the `with` block is left."""
+    """A server that is ended, with its children, when the `with` block is left.
 
-    def __init__(self, command, port, environment=None, *, inherit=True, **options):
-        inherited = dict(os.environ) if inherit else {}
-        inherited.pop("PYTHONDONTWRITEBYTECODE", None)
+    With `preloaded`, it starts with vLLM imported. That holds only in tests, since a benchmark
+    must measure a process as its users start it.
+    """
+
+    def __init__(
+        self, command, port, environment=None, *, inherit=True, preloaded=False, **options
+    ):
+        variables = dict(os.environ) if inherit else {}
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)
+        variables |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | (environment or {})
+        if preloaded and "PYTEST_VERSION" in os.environ:
+            start = Fork
+        else:
+            start = partial(subprocess.Popen, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT)
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        self.popen = subprocess.Popen(
-            list(map(str, command)),
-            env=inherited
-            | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-            | (environment or {}),
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            **options,
-        )
+        self.popen = start(list(map(str, command)), env=variables, stdout=self._log, **options)
         self.client = Client(port)
         self._family = {psutil.Process(self.popen.pid)}
 
@@ -256,7 +262,7 @@ class Process:
         self.client.http.close()
 
 
-def serve(model, *flags, environment=None):
+def serve(model, *flags, **options):
     """Starts `tokenway serve`. Call `wait()` on the result."""
     port = free_port()
     command = [
@@ -268,13 +274,11 @@ def serve(model, *flags, environment=None):
         "--served-model-name",
         NAME,
     ]
-    return Process([*command, *flags], port, environment)
+    return Process([*command, *flags], port, **options)
 
 
-def serve_config(path, config, *flags, environment=None):
+def serve_config(path, config, *flags, **options):
     """Writes the file, and starts `tokenway serve --config`. Call `wait()` on the result."""
     path.write_text(yaml.safe_dump(config))
     port = free_port()
-    return Process(
-        [*TOKENWAY, "serve", "--config", path, "--port", port, *flags], port, environment
-    )
+    return Process([*TOKENWAY, "serve", "--config", path, "--port", port, *flags], port, **options)

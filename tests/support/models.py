@@ -12,10 +12,12 @@ import tempfile
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, pre_tokenizers, processors
 
+from tests.support.exports import kept_export
 from tokenway.config.settings import FormatSettings
 from tokenway.formats.model_format import ModelFormat
 from tokenway.offline import ChatFormat
@@ -94,19 +96,24 @@ def scratch():
     return path
 
 
-def write_family(path, family):
+@cache
+def _base_tokenizer():
     source = json.loads(Path(hf_hub_download(SMOL, "tokenizer.json")).read_bytes())
     pieces = source["model"]["vocab"]
     for byte in sorted(pre_tokenizers.ByteLevel.alphabet()):  # SmolLM2 lacks a few.
         pieces.setdefault(byte, len(pieces))
-    tokenizer = Tokenizer.from_str(json.dumps(source))
+    return json.dumps(source)
+
+
+def write_family(path, family):
+    tokenizer = Tokenizer.from_str(_base_tokenizer())
     tokenizer.add_special_tokens([*filter(None, family[:2]), *family.special.split()])
     tokenizer.add_tokens(family.plain.split())
     if family.tokenizer_adds_bos:
         bos = (family.bos, tokenizer.token_to_id(family.bos))
         tokenizer.post_processor = processors.TemplateProcessing(f"{bos[0]} $A", None, [bos])
     path.mkdir(parents=True, exist_ok=True)
-    tokenizer.save(str(path / "tokenizer.json"))
+    tokenizer.save(str(path / "tokenizer.json"), pretty=False)
     files = {
         "tokenizer_config": {
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -147,7 +154,12 @@ def folder(name):
 
 @cache
 def files(name):
-    return name.files if isinstance(name, ModelFormat) else read_model_files(folder(name))
+    if isinstance(name, ModelFormat):
+        return name.files
+    if not Path(folder(name)).is_relative_to(scratch()):
+        return read_model_files(folder(name))
+    with patch("tokenway.tokens.files.run_export", kept_export):
+        return read_model_files(folder(name))
 
 
 @cache

@@ -28,7 +28,7 @@ _TEMPLATE = r"""
 {%- endfor %}
 {{- "<|im_start|>assistant\n" if add_generation_prompt }}
 """.strip()
-_LAYERS = {
+LAYERS = {
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_hidden_layers": 2,
@@ -53,13 +53,13 @@ def folder():
                 "model_type": "llama",
                 "vocab_size": image_id + 1,
                 "max_position_embeddings": CONTEXT,
-                **_LAYERS,
+                **LAYERS,
             },
             "vision_config": {
                 "model_type": "clip_vision_model",
                 "image_size": SIDE,
                 "patch_size": PATCH,
-                **_LAYERS,
+                **LAYERS,
             },
         },
         "preprocessor_config": {
@@ -107,7 +107,7 @@ def folder_with_shifted_positions():
     start, image_id, end, video_id = tokenizer.convert_tokens_to_ids(tokens)
     config = transformers.Qwen2VLConfig(
         text_config={
-            **_LAYERS,
+            **LAYERS,
             "num_key_value_heads": 2,
             "vocab_size": len(tokenizer),
             "initializer_range": 0.5,

@@ -22,6 +22,7 @@ from tokenway.tokens.files import read_model_files
 from tokenway.tokens.plain import PROBE
 from tokenway.tokens.vocabulary import Vocabulary
 
+IMITATED = [name for name in models.FAMILIES if name != "qwen"]
 ON_THE_HUB = [getattr(models, n) for n in "SMOL SMOL3 SMOL_VLM BASE EMBEDDER RANKER".split()]
 MAKERS = "deepseek-r1 deepseek-v3.2 deepseek-v4 gpt-oss llama-3.1 mistral-7b-instruct-v0.3 qwen3"
 
@@ -41,8 +42,8 @@ def takes_the_shortcut(name):
 @pytest.mark.parametrize(
     "name",
     [
-        *models.FAMILIES,
-        *ON_THE_HUB,
+        "qwen",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in [*IMITATED, *ON_THE_HUB]),
         *(pytest.param(name, marks=pytest.mark.golden) for name in MAKERS.split()),
     ],
 )
@@ -81,6 +82,7 @@ def add_merge(left, right):
     return edit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "edit",
     [add_merge("a b", "c"), add_merge("#version", "s"), add_merge("h", "e")],
@@ -91,6 +93,7 @@ def test_merges_that_one_string_cannot_hold_go_through_transformers(tmp_path, ed
     assert not takes_the_shortcut(files.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "LlamaTokenizerFast", "GemmaTokenizer", "New"])
 def test_what_a_tokenizer_class_changes_is_kept(tmp_path, kind):
     assert_is_as_plain(read_model_files(edited(tmp_path, tokenizer_class=kind, pad_token="<new>")))
