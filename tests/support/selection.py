@@ -10,8 +10,8 @@ _MARKS_OF_A_FILE = re.compile(r"^pytestmark = .*", re.MULTILINE)
 
 
 def pytest_configure(config):
-    """Whoever names a file or a folder gets its slow tests too."""
-    if not config.option.markexpr:
+    """Whoever names a file or a folder gets its slow tests too. `-m ""` chooses all."""
+    if not config.option.markexpr and "-m" not in config.invocation_params.args:
         is_named = config.args_source == pytest.Config.ArgsSource.ARGS
         markers = NEED_SETUP if is_named else [*NEED_SETUP, "slow"]
         config.option.markexpr = f"not ({' or '.join(markers)})"
