@@ -124,6 +124,7 @@ def _demands(conversation: Conversation) -> Iterator[str]:
 
 class KimiK3(Template):
     keeps_text = True
+    yields_to_jinja = True
     stop_strings = (_END,)
     reasoning_parser = tool_call_parser = "kimi_k3"
     thinking = ThinkingControls(

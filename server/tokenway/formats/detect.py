@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from tokenway.core.errors import SetupError
 from tokenway.core.text_files import read_text
 from tokenway.families.jinja import JinjaWithConventions
+from tokenway.formats.likeness import first_difference
 from tokenway.formats.probes import Probes
 from tokenway.formats.registries import TEMPLATES
 from tokenway.templates.base import Template
@@ -33,9 +34,13 @@ def _from_file(files: ModelFiles, path: Path, reason: str) -> Choice[Template]:
 def _own_template(files: ModelFiles) -> Choice[Template] | None:
     if (path := Path(files.name) / CONFIG_NAME).is_file():
         return _from_file(files, path, "the model's folder holds it")
+    passed_over = ""
     for name in TEMPLATES:
         if reason := TEMPLATES[name].recognise(files):
-            return Choice(TEMPLATES[name](files), name, reason)
+            template = TEMPLATES[name](files)
+            if not (template.yields_to_jinja and (subject := first_difference(template))):
+                return Choice(template, name, reason + passed_over)
+            passed_over = f", and the {name} encoder writes {subject} otherwise"
     return None
 
 

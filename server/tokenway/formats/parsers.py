@@ -82,6 +82,8 @@ class Parsers:
         is_told_how = has_no_format and not Probes(template).shows_tools()
         self.call_parser = _PLAIN_PARSER if is_told_how else calls
         """Also for a template that knows nothing of tools, whose model is told how to call one."""
+        self.loses_calls = not (self.call_parser or settings.tool_call_parser)
+        """Whether every call would arrive as content, though nobody asked for that."""
         # Whoever asks for no parser wants the text as it is.
         is_raw = settings.reasoning_parser == "none"
         self.misses_thought = not is_raw and not reads_thought(turns, reasoning)

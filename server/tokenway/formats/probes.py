@@ -61,10 +61,12 @@ class Probes:
         return self._render(_QUESTION, thinking=True) != self._render(_QUESTION, thinking=False)
 
     def always_thinks(self, parser: type[ReasoningParser]) -> bool:
-        """Whether asking for no thinking fails, or still leaves the model in a thought."""
+        """Whether asking for no thinking fails, or still leaves an open thought or an effort."""
         vocabulary = self._template.files.vocabulary
         if not (text := self._render(_QUESTION, thinking=False)):
             return bool(self._render(_QUESTION))
+        if parser.reasons and self._template.thinking.efforts and not self.switches_thinking():
+            return True
         return parser(Output(vocabulary), Start(vocabulary.to_symbols(text))).thinking
 
     def system_problem(self) -> str | None:

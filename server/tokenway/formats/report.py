@@ -93,10 +93,11 @@ def _unread(model: ModelFormat) -> list[str]:
         found.append("Not all of the tokenizer's response_template can be followed. " + advice)
     if model.calls.value is None:
         cause = "The template writes calls that cannot be read back"
-        outcome = "is told how to write them" if parsers.call_parser else "writes them as text"
+        way = "is told how to write them" if parsers.call_parser else "writes them as text"
+        served = f"the model {way}. Replies name `tools` as adjusted, and a strict model refuses"
+        outcome = "requests with tools are refused" if parsers.loses_calls else served
         found.append(
-            f"{cause if parsers.misreads_calls else 'No call format is known'}, so the model "
-            f"{outcome}. Replies name `tools` as adjusted, and a strict model refuses. "
+            f"{cause if parsers.misreads_calls else 'No call format is known'}, so {outcome}. "
             f"{advice[:-1]}, or name a --tool-call-parser."
         )
     elif parsers.misreads_calls:

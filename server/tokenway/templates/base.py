@@ -1,5 +1,6 @@
 """What every template is."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -33,6 +34,10 @@ class Template(ABC):
     """True if it has a place of its own for the option `documents`."""
     keeps_text = False
     """True if it cannot make a control string out of typed text, which spares checking that."""
+    yields_to_jinja = False
+    """True if it is not chosen for a model whose own Jinja template writes other prompts."""
+    departures: re.Pattern[str] | None = None
+    """Text in which it is meant to differ from its maker's Jinja template."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files

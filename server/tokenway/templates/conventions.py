@@ -10,6 +10,8 @@ from tokenway.tokens.vocabulary import Vocabulary
 class Convention(ABC):
     finding: tuple[str, str]
     """A topic and what holds for it, for `tokenway check`."""
+    stop_strings: Sequence[str] = ()
+    turn_ends: Sequence[str] = ()
 
     @abstractmethod
     def applies(self, source: str, vocabulary: Vocabulary) -> bool:

@@ -6,6 +6,7 @@ they accept, so each is tried at start-up to see which it needs.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from jinja2 import TemplateSyntaxError
 
@@ -17,6 +18,7 @@ from tokenway.templates.dates import prompt_date
 from tokenway.templates.history import fold_late_instructions, sort_results
 from tokenway.templates.message_shapes import MessageShape, find_shape, shape_findings
 from tokenway.templates.sandbox import ChatEnvironment, string_constants, variable_names
+from tokenway.templates.text_switch import TextSwitch, find_text_switch
 from tokenway.templates.thinking import find_controls
 from tokenway.tokens.files import ModelFiles
 from tokenway.tokens.guard import inline_thought
@@ -51,12 +53,17 @@ class JinjaTemplate(Template):
         self._conventions = [
             c for c in self.known_conventions if c.applies(self.source, files.vocabulary)
         ]
+        self.stop_strings = [stop for c in self._conventions for stop in c.stop_strings]
+        self.turn_ends = [end for c in self._conventions for end in c.turn_ends]
         self._pairs_by_id = "tool_call_id" in self.source
+        self._text_switch: TextSwitch | None = None
         self._no_tools: list[Json] | None = None
         if self._needs_a_list_of_tools():
             self._no_tools = []
         self._shape = find_shape(self._try, files.vocabulary)
         self.thinking = find_controls(names, words, self._ask_with)
+        if not self.thinking.off:
+            self._text_switch = find_text_switch(words, partial(self._try, shape=self._shape))
         self.takes_images = files.is_vision_model and self._writes_images()
         self.takes_documents = "documents" in names and self._writes_documents()
 
@@ -68,6 +75,7 @@ class JinjaTemplate(Template):
         with_tools = self._for_tools or self
         return {
             **super().findings(),
+            **(self._text_switch.findings() if self._text_switch else {}),
             **shape_findings(with_tools._try, with_tools._shape),
             **dict(convention.finding for convention in with_tools._conventions),
         }
@@ -121,10 +129,13 @@ class JinjaTemplate(Template):
 
     def _render(self, conversation: Conversation, shape: MessageShape) -> str:
         tools = [{"type": "function", "function": tool.definition} for tool in conversation.tools]
+        messages = conversation.messages
+        if self._text_switch and conversation.thinking is not None:
+            messages = self._text_switch.written_into(messages, thinking=conversation.thinking)
         variables = {
             **self._special_tokens,
             "documents": None,
-            "messages": self._messages(conversation.messages, shape),
+            "messages": self._messages(messages, shape),
             "tools": tools or self._no_tools,
             "add_generation_prompt": conversation.add_generation_prompt,
             "strftime_now": prompt_date(conversation).strftime,

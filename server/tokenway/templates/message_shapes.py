@@ -26,6 +26,8 @@ class MessageShape:
     string_arguments: bool = False
     reasoning_chunk: bool = False
     """Reasoning leads the content, as opposed to being a field."""
+    empty_reasoning: bool = False
+    """An empty field in an assistant message that has no reasoning, as opposed to no field."""
     system_anywhere: bool = True
     system_between_users: bool = True
 
@@ -42,9 +44,11 @@ class MessageShape:
             content = fields.get("content") or []
             chunks = [{"type": "text", "text": content}] if isinstance(content, str) else content
             fields["content"] = [{"type": "thinking", "thinking": message.reasoning}, *chunks]
-        elif message.reasoning is not None:
+        elif message.reasoning is not None or (
+            self.empty_reasoning and message.role == "assistant"
+        ):
             for name in ("reasoning_content", "reasoning", "thinking"):
-                fields[name] = message.reasoning
+                fields[name] = message.reasoning or ""
         if message.calls:
             fields["tool_calls"] = [self._call(call) for call in message.calls]
         if message.call_id is not None:
@@ -68,6 +72,7 @@ def find_shape(render: Render, vocabulary: Vocabulary) -> MessageShape:
     question, lists = Conversation((_FIRST,)), replace(shape, content_lists=True)
     if "probe-one" not in render(question, shape) and "probe-one" in render(question, lists):
         shape = lists
+    shape = replace(shape, empty_reasoning=_demands_reasoning(render, shape))
 
     shape = replace(
         shape,
@@ -96,6 +101,19 @@ def shape_findings(render: Render, shape: MessageShape) -> dict[str, str]:
         "past reasoning": reasoning if _with_thought(render, shape) else "not written",
         "past arguments": arguments if _keeps_arguments(render, shape) else "not written",
     }
+
+
+def _demands_reasoning(render: Render, shape: MessageShape) -> bool:
+    """Some templates do so only before calls, or only while thinking is on."""
+    histories = (((_FIRST, _ANSWER, _SECOND), ()), ((_FIRST, _CALL, _RESULT), (_TOOL,)))
+    return any(
+        not render(conversation, other)
+        and render(conversation, replace(other, empty_reasoning=True))
+        for conversation in (
+            Conversation(*h, thinking=on) for h in histories for on in (None, True)
+        )
+        for other in (shape, replace(shape, string_arguments=True))
+    )
 
 
 def _keeps_note_after(render: Render, shape: MessageShape, *history: Message) -> bool:

@@ -87,6 +87,7 @@ def find_controls(
     names: Collection[str], words: Collection[str], render: Render
 ) -> ThinkingControls:
     """`names` are the variables that the template reads, and `words` its string constants."""
+    budgets = sorted(name for name in names if _ABOUT_THINKING.search(name) and "budget" in name)
     names = sorted(
         name for name in names if not (_ABOUT_THE_PAST.search(name) or _A_NUMBER.search(name))
     )
@@ -107,7 +108,7 @@ def find_controls(
         efforts = efforts or _named_levels(name, words, render_on)
     if not off:
         on, off = _effort_as_switch(about_effort, efforts, words, render)
-    return ThinkingControls(on, off, adaptive, efforts)
+    return ThinkingControls(on, off or _budget_as_switch(budgets, render), adaptive, efforts)
 
 
 def _switch_values(
@@ -171,3 +172,12 @@ def _effort_as_switch(
             if (prompt := render({name: word})) and prompt != render(on):
                 return on if prompt == render({}) else {}, {name: word}
     return {}, {}
+
+
+def _budget_as_switch(names: Collection[str], render: Render) -> Json:
+    """Off, for a template that has a prompt of its own for a budget of 0."""
+    for name in names:
+        none, some = (render({name: budget}) for budget in (0, 512))
+        if none and some and none not in (render({}), some.replace("512", "0")):
+            return {name: 0}
+    return {}

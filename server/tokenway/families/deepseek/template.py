@@ -38,6 +38,7 @@ def _text(name: str) -> str:
 
 class DeepSeek(Template):
     keeps_text = True
+    yields_to_jinja = True
     stop_strings = (EOS,)
     reasoning_parser = "deepseek_v3"
     thinking = ThinkingControls(on={"thinking": True}, off={"thinking": False})

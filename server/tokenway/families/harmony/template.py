@@ -7,6 +7,7 @@ It follows the `openai-harmony` library, not the model's Jinja template, which l
 """
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import takewhile
 
@@ -14,23 +15,41 @@ from tokenway.core.conversation import Conversation, Message, ResponseFormat
 from tokenway.core.errors import InvalidRequest
 from tokenway.families.harmony.tools import namespace
 from tokenway.templates.base import Template
+from tokenway.templates.conventions import Convention
 from tokenway.templates.dates import prompt_date
 from tokenway.templates.history import in_call_order, result_runs
 from tokenway.templates.thinking import ThinkingControls
 from tokenway.tokens.files import ModelFiles
+from tokenway.tokens.vocabulary import Vocabulary
 
 _MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
 _EFFORTS = ("low", "medium", "high")
+_IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
+_DEPARTURES = re.compile(r'<\|constrain\|>|(?<=<\|message\|>)"|("|\n\n)(?=<\|end\|>)')
+"""OpenAI's template has no <|constrain|>, quotes results, and ends instructions in a blank line."""
 
 
 def _message(header: str, text: str, end: str = "<|end|>") -> str:
     return f"<|start|>{header}<|message|>{text}{end}"
 
 
-class Harmony(Template):
-    keeps_text = True
+class HarmonyTurns(Convention):
+    """For a model with a template of its own. Some configs leave out the stop after a call."""
+
+    finding = ("turns", "Harmony's")
     stop_strings = ("<|return|>", "<|call|>")
     turn_ends = ("<|end|>",)
+
+    def applies(self, source: str, vocabulary: Vocabulary) -> bool:
+        return all(marker in source and marker in vocabulary for marker in _MARKERS)
+
+
+class Harmony(Template):
+    keeps_text = True
+    yields_to_jinja = True
+    departures = _DEPARTURES
+    stop_strings = HarmonyTurns.stop_strings
+    turn_ends = HarmonyTurns.turn_ends
     reasoning_parser = "openai_gptoss"
     tool_call_parser = "openai"
     thinking = ThinkingControls(efforts={level: {} for level in _EFFORTS})
@@ -58,7 +77,15 @@ def _system(conversation: Conversation) -> str:
         raise InvalidRequest(
             "This model always reasons, with an effort of low, medium or high.", "reasoning_effort"
         )
-    text = "You are ChatGPT, a large language model trained by OpenAI.\nKnowledge cutoff: 2024-06"
+    if conversation.options.get("builtin_tools"):
+        raise InvalidRequest(
+            "This server runs no built-in tools. Declare a function in `tools` for each.",
+            "chat_template_kwargs.builtin_tools",
+        )
+    if not isinstance(identity := conversation.options.get("model_identity", _IDENTITY), str):
+        param = "chat_template_kwargs.model_identity"
+        raise InvalidRequest(f"`{param}` must be a string.", param)
+    text = f"{identity}\nKnowledge cutoff: 2024-06"
     if conversation.options.get("current_date", True) is not None:
         text += f"\nCurrent date: {prompt_date(conversation):%Y-%m-%d}"
     text += (
