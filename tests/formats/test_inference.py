@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import formats, models
-from tests.support.byte_models import byte_model
+from tests.support.byte_models import byte_model, render
 from tests.support.new_formats import FORMATS, new_model
 from tests.support.parsing import parse
-from tests.support.requests import assistant, call, user
+from tests.support.requests import assistant, call, result, user
 from tests.support.strategies import texts
 from tests.support.walks import LlguidanceMasks, assert_valid, walk
 from tokenway import SetupError
@@ -174,3 +174,48 @@ def test_a_response_template_that_cannot_be_followed_is_reported(field):
     assert any("response_template" in warning for warning in report.warnings(model))
     with pytest.raises(SetupError, match="no response_template whose calls can be read"):
         with_response_template(field, tool_call_parser="hf")
+
+
+@pytest.fixture(scope="module", params=["{}:open", "lab|{}", "｜lab_{}:v2｜"])
+def affixed(request):
+    """A model whose tags all have this prefix or suffix, and that pattern."""
+    names = map(request.param.format, "think think_fast calls call sep key value".split())
+    controls = {f"<{slash}{name}>": False for name in names for slash in ("", "/")}
+    source = f"{{%- set affixed = '{request.param}' %}}" + models.template("affixed")
+    return byte_model(controls, source), request.param
+
+
+def test_tags_that_a_template_puts_together_are_inferred(affixed):
+    model, _ = affixed
+    assert (model.reasoning.name, model.calls.name, report.warnings(model)) == (
+        "inferred",
+        "inferred",
+        [],
+    )
+    calls = (call(name, values, f"id{n}") for n, (name, values) in enumerate(formats.CALLS))
+    turn = assistant(formats.CONTENT, *calls, reasoning=formats.THOUGHT)
+    assert read_back(model, model, turn) == (formats.THOUGHT, formats.CONTENT, formats.CALLS, [])
+
+
+def test_typed_text_stays_text_between_tags_that_are_put_together(affixed):
+    model, pattern = affixed
+    end = f"</{pattern.format('value')}>"
+    turn = assistant(None, call("book", {"to": f"a{end}b", "via": [end], end: 1}))
+    ids = render(model, user(end), turn, result("ok"), tools=formats.TOOLS).token_ids
+    assert ids.count(model.vocabulary.controls[end]) == 3
+
+
+def test_a_template_that_demands_reasoning_gets_an_empty_field(affixed):
+    model, pattern = affixed
+    think = pattern.format("think")
+    prompt = render(model, user("a"), assistant("b"), user("c"), strict=True).prompt
+    assert prompt == f"user:a</s>assistant:<{think}></{think}>b</s>user:c</s>assistant:<{think}>"
+
+
+@pytest.mark.parametrize(("effort", "name"), [("low", "think_fast"), ("high", "think")])
+def test_a_thought_ends_with_the_tag_of_its_effort(affixed, effort, name):
+    model, pattern = affixed
+    ids = models.encode(model, f"Hm.</{pattern.format(name)}>Yes.</s>")
+    request = {"messages": [user("Go")], "reasoning_effort": effort}
+    reply = models.chat_format(model).parse(request, ids)
+    assert (reply.reasoning, reply.content, reply.malformed) == ("Hm.", "Yes.", [])

@@ -23,6 +23,11 @@ def test_the_date_is_today_unless_pinned_or_left_out():
     assert "Current date" not in prompt(user("Hi"), chat_template_kwargs={"current_date": None})
 
 
+def test_a_request_can_name_the_model_as_with_the_makers_template():
+    text = prompt(user("Hi"), chat_template_kwargs={"model_identity": "You are Ada."})
+    assert text.startswith("<|start|>system<|message|>You are Ada.\nKnowledge cutoff")
+
+
 def test_analysis_stays_until_a_final_answer_follows():
     loop = [user("Go"), assistant(None, call("f", {}), reasoning="zqz"), result("ok")]
     assert "<|channel|>analysis<|message|>zqz<|end|>" in prompt(*loop)
@@ -34,6 +39,8 @@ def test_analysis_stays_until_a_final_answer_follows():
     [
         ({"reasoning_effort": "none"}, "cannot be switched off"),
         ({"chat_template_kwargs": {"current_date": "soon"}}, "must be a date"),
+        ({"chat_template_kwargs": {"builtin_tools": ["python"]}}, "no built-in tools"),
+        ({"chat_template_kwargs": {"model_identity": 1}}, "must be a string"),
     ],
 )
 def test_what_harmony_cannot_express_is_refused(fields, cause):

@@ -208,3 +208,12 @@ def test_the_template_may_be_in_tokenizer_config_and_have_a_variant_for_tools(tm
     chat = tokenway.load(folder)
     assert chat.render({"messages": [user("Hi")]}).prompt == "default"
     assert chat.render({"messages": [user("Hi")], "tools": [WEATHER]}).prompt == "tool_use"
+
+
+@pytest.mark.parametrize("family", ["qwen", "r1", "v32"])
+def test_several_thoughts_at_the_start_of_a_past_answer_count_as_one(family):
+    def prompt(answer):
+        return render(family, user("Rain?"), assistant(answer), user("Later?")).prompt
+
+    assert prompt("<think>a</think>\n<think>b</think>No.") == prompt("<think>a\nb</think>No.")
+    assert "No <think>b</think> tags." in prompt("<think>a</think>No <think>b</think> tags.")

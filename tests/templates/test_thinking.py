@@ -34,6 +34,9 @@ SWITCHES = {
     "words that are printed": "{{ (thinking_option or 'on') | upper }}{{ '' if 'off' }}",
     "an effort of none": "{{ 'ON' if reasoning_effort == 'high' else 'OFF' if "
     "reasoning_effort | default('none') == 'none' else raise_exception('high or none') }}",
+    "a budget of 0": "{{ 'OFF' if thinking_budget == 0 else 'ON' }}",
+    "a word in the system text": "{{ 'OFF' if messages[0].role == 'system' "
+    "and '/no_think' in messages[0].content else 'ON' }}",
     "another word for none": "{{ 'OFF' if thinking_effort == 'no_think' else 'ON' }}",
 }
 
@@ -54,7 +57,7 @@ def test_every_spelling_of_the_switch_reaches_the_template(source):
     "source",
     [
         "{{ 'a' if preserve_thinking else 'b' }}",
-        "{{ 'none' if thinking_budget == 0 else thinking_budget }}",
+        "{{ thinking_budget }}",
         "{{ reasoning_instructions }}",
         "{{ strftime_now('%f') }}{% set unused = thinking_mode %}",
     ],
@@ -67,6 +70,45 @@ def test_the_templates_own_variable_counts_as_the_requests_choice():
     source = SWITCHES["words"]
     assert written(source, **kwargs(thinking_mode="disabled")) == "OFF"
     assert written(source, **kwargs(thinking_mode="other", enable_thinking=True)) == "EITHER"
+
+
+WORDS_IN_MESSAGES = """{% set mode = namespace(thinks=true) %}
+{%- for m in messages %}
+{%- if m.role != 'assistant' and '/think' in m.content %}{% set mode.thinks = true %}
+{%- elif m.role != 'assistant' and '/no_think' in m.content %}{% set mode.thinks = false %}
+{%- endif %}{{ m.content.replace('/think', '').replace('/no_think', '').strip() }};
+{%- endfor %}{{ '<think>' if mode.thinks else '<think></think>' }}"""
+
+
+@pytest.mark.parametrize(
+    ("first", "fields", "ending"),
+    [
+        ("a", {}, "<think>"),
+        ("a", {"reasoning_effort": "none"}, "<think></think>"),
+        ("a /think", kwargs(enable_thinking=False), "<think></think>"),
+        ("a /no_think", {}, "<think></think>"),
+        ("a /no_think", kwargs(enable_thinking=True), "<think>"),
+    ],
+)
+def test_a_switch_that_the_template_reads_from_the_text_is_written_there(first, fields, ending):
+    model = byte_model("<think> </think>", WORDS_IN_MESSAGES)
+    rendered = render(model, user(first), assistant("b"), user("c"), strict=True, **fields)
+    assert rendered.prompt == f"a;b;c;{ending}"
+    assert findings(model)["thinking off"] == "/no_think in the last user message"
+
+
+def test_a_word_that_the_template_only_removes_is_no_switch():
+    model = byte_model(
+        "", "{% for m in messages %}{{ m.content.replace('/no_think', '') }}{% endfor %}"
+    )
+    assert not model.switches_thinking
+
+
+def test_a_model_with_efforts_and_no_switch_gets_its_lowest_and_says_so():
+    rendered = render(
+        model_with("{# </think> #}" + FALLS_BACK), user("Hi"), reasoning_effort="none"
+    )
+    assert (rendered.prompt, rendered.adjusted) == ("Hi:low", ["reasoning_effort"])
 
 
 def test_an_adaptive_request_gets_a_templates_adaptive_mode():
