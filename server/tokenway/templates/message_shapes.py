@@ -105,13 +105,13 @@ def shape_findings(render: Render, shape: MessageShape) -> dict[str, str]:
 
 def _demands_reasoning(render: Render, shape: MessageShape) -> bool:
     """Some templates do so only before calls, or only while thinking is on."""
-    histories = (((_FIRST, _ANSWER, _SECOND), ()), ((_FIRST, _CALL, _RESULT), (_TOOL,)))
+    histories = (
+        Conversation((_FIRST, _ANSWER, _SECOND)),
+        Conversation((_FIRST, _CALL, _RESULT), (_TOOL,)),
+    )
     return any(
-        not render(conversation, other)
-        and render(conversation, replace(other, empty_reasoning=True))
-        for conversation in (
-            Conversation(*h, thinking=on) for h in histories for on in (None, True)
-        )
+        not render(history, other) and render(history, replace(other, empty_reasoning=True))
+        for history in (*histories, *(replace(each, thinking=True) for each in histories))
         for other in (shape, replace(shape, string_arguments=True))
     )
 
