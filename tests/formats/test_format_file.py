@@ -26,6 +26,7 @@ def test_the_file_in_the_docs_reads_the_output_in_the_docs(tmp_path):
     assert (calls(reply), reply.malformed) == ([("get_weather", '{"city": "Paris"}')], [])
 
 
+@pytest.mark.slow
 def test_what_check_prints_can_be_saved_edited_and_passed_back(tmp_path):
     template, saved = tmp_path / "new.jinja", tmp_path / "format.yaml"
     template.write_text(source_of(**FORMATS["tags"]))
