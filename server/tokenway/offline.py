@@ -77,6 +77,7 @@ class ChatFormat:
         # By way of JSON, so that the request is checked exactly as one from the network is.
         raw = decode_json(json.dumps(dict(request)).encode(), self._catalogue.limits)
         prepared = prepare(self._catalogue, CHAT, raw, Caller())
+        prepared.check_images()
         task = cast(Task, prepared.task)
         # The caller's own engine may have a longer context than the model's files say.
         return prepared, task, prepared.prompt(must_fit=task.truncation in ("auto", "middle"))

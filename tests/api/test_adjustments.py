@@ -1,11 +1,13 @@
 """A request that cannot be served as written is adjusted and says so, or is refused if strict."""
 
 import logging
+import re
 
 import pytest
 
 from tests.support.requests import WEATHER, tool, user
 
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 CAPPED = {"override_generation_config": {"max_new_tokens": 3}}
 UNIQUE = {"type": "array", "uniqueItems": True}
 LOOSE = tool("f", names=UNIQUE)
@@ -70,3 +72,40 @@ def test_a_field_has_the_name_that_the_request_gave_it(gateway, field):
 def test_a_request_that_is_served_as_written_has_no_header(gateway):
     response = gateway("qwen", strict=True, **CAPPED).try_chat()
     assert (response.status_code, response.headers.get("x-tokenway-adjusted")) == (200, None)
+
+
+def explained(client, path, **body):
+    reply = client.ok(f"{path}/render?explain=true", **body)
+    return [(each["field"], each["cause"]) for each in reply["adjustments"]]
+
+
+LIMITS = ["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict"]
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+@pytest.mark.parametrize(
+    ("family", "field", "body"),
+    [
+        *(("qwen", name, {"max_tokens": None, name: 10**7}) for name in LIMITS),
+        ("llama", "thinking_budget", {"thinking_budget": 5}),
+        ("llama", "thinking.budget_tokens", {"thinking": {"type": "adaptive", "budget_tokens": 5}}),
+        ("llama", "reasoning", {"reasoning": "high"}),
+        ("harmony", "reasoning.effort", {"reasoning": {"effort": "max"}}),
+        ("harmony", "reasoning_effort", {"reasoning_effort": "max"}),
+        ("harmony", "think", {"think": "max"}),
+    ],
+)
+def test_a_cause_names_only_fields_that_the_request_has(gateway, path, family, field, body):
+    body = {**({"input": "Hi"} if path == RESPONSES else ASK), **body}
+    ((reported, cause),) = explained(gateway(family), path, **body)
+    assert reported == gateway(family).post(path, **body).headers["x-tokenway-adjusted"] == field
+    refusal = gateway(family, strict=True).post(path, **body).json()["error"]
+    assert set(re.findall("`(.*?)`", cause + refusal["message"])) <= {field}
+    assert refusal.get("param", field) in (field, "messages", "input")  # That of an overflow.
+
+
+def test_the_servers_own_default_is_no_adjustment_of_a_request(gateway):
+    client = gateway(
+        "harmony", strict=True, default_chat_template_kwargs={"reasoning_effort": "max"}
+    )
+    assert "Reasoning: high" in client.render()["prompt"]

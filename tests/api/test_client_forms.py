@@ -121,7 +121,7 @@ def test_half_a_character_is_replaced(gateway, sent, read):
 def test_the_header_stays_short_and_holds_no_text_of_the_client(gateway):
     client = gateway("qwen")
     audio = user([{"type": "input_audio"}])
-    assert len(client.try_chat(messages=[audio] * 500).headers[ADJUSTED]) < 1000
+    assert len(client.try_chat(messages=[audio] * 500 + [user("Hi")]).headers[ADJUSTED]) < 1000
     body = json.dumps({"messages": [user("Hi")], "é\r\nx: y": "\ud83d"})
     assert client.http.post(CHAT, content=body).headers[ADJUSTED] == "body"
 

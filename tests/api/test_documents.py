@@ -21,11 +21,11 @@ def file(data, name="a.pdf"):
 
 
 def shown(client, *parts):
-    """The user's text in the prompt, and what was adjusted."""
-    response = client.post(RENDER, messages=[user(list(parts))])
+    """An earlier message's text in the prompt, and what was adjusted."""
+    response = client.post(RENDER, messages=[user(list(parts)), user("So?")])
     assert response.status_code == 200, response.text
     text = response.json()["prompt"].removeprefix("<|im_start|>user\n")
-    return text.rpartition("<|im_end|>")[0], response.headers.get(ADJUSTED)
+    return text.partition("<|im_end|>")[0], response.headers.get(ADJUSTED)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -64,7 +64,8 @@ def test_a_text_file_is_inlined_and_that_is_no_adjustment(gateway, encoding):
 )
 def test_what_the_model_cannot_take_becomes_a_note(gateway, part, note, field):
     assert shown(gateway("qwen"), part) == (f"[Left out: {note}]", field)
-    assert gateway("qwen", strict=True).try_chat(messages=[user([part])]).status_code == 400
+    history = [user([part]), user("So?")]
+    assert gateway("qwen", strict=True).try_chat(messages=history).status_code == 400
 
 
 def test_a_pdf_in_a_tool_result_is_read_once_for_the_whole_conversation(gateway, monkeypatch):
@@ -89,10 +90,11 @@ def test_a_pdf_in_a_tool_result_is_read_once_for_the_whole_conversation(gateway,
 def test_a_pdf_is_read_within_the_limits(gateway):
     client = gateway("qwen", max_pdf_characters=12, max_pdf_seconds=3, max_new_pdfs=1)
     older, newer = file(pdf("Older"), "o.pdf"), file(pdf("First page", "Second page", "Third"))
-    first = client.render(messages=[user([older]), user([newer])])["prompt"]
+    history = [user([older]), user([newer]), user("So?")]
+    first = client.render(messages=history)["prompt"]
     assert f"First page\n\nS\n{REST}" in first
     assert '[Left out: a PDF "o.pdf". There are too many to read at once.]' in first
-    assert "Older" in client.render(messages=[user([older]), user([newer])])["prompt"]
+    assert "Older" in client.render(messages=history)["prompt"]
 
     endless = pdf("Start", b"BT /F 9 Tf () Tj ET " * 1_500_000, "Never")
     assert len(endless) < 100_000

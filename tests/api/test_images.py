@@ -2,6 +2,7 @@ import base64
 import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
 
 import pytest
 
@@ -152,9 +153,20 @@ def test_the_file_decides_its_type_whatever_the_url_claims(client, format):
     assert received(client)[1] == [data_url(data, f"image/{format.lower()}")]
 
 
-def test_base64_may_be_wrapped_in_lines(client):
-    show(client, "DATA:image/png;BASE64," + base64.encodebytes(RED).decode())
-    assert received(client)[1] == [data_url(RED)]
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda data: "DATA:image/png;BASE64," + base64.encodebytes(data).decode(),
+        lambda data: data_url(data).rstrip("="),
+        lambda data: " data:image/png; base64 ," + quote(base64.b64encode(data), safe=""),
+        lambda data: "data:image/png," + quote(data),
+    ],
+    ids=["lines", "unpadded", "escaped", "plain"],
+)
+def test_a_data_url_may_have_any_of_its_standard_forms(client, spell):
+    data = RED + bytes((1 - len(RED)) % 3)  # Its base64 has padding.
+    assert show(client, spell(data)).status_code == 200
+    assert received(client)[1] == [data_url(data)]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +194,7 @@ def test_a_small_file_that_claims_a_huge_picture_is_refused_unread(client, side)
 
 
 @pytest.mark.parametrize(
-    "url", ["data:", "data:image/png,abc", "data:image/png;base64,a!b=", "data:;base64,é"]
+    "url", ["data:", "data:image/png;base64,abcde", "data:image/png;base64,a!b=", "data:;base64,é"]
 )
 def test_a_data_url_that_is_not_base64_is_refused(client, url):
     assert "base64" in refusal(client, url)
@@ -271,13 +283,13 @@ def test_a_host_that_stalls_or_is_down_is_the_requests_fault(fetching, site, mon
 @pytest.mark.parametrize("family", ["qwen", "v32", "harmony"])
 def test_a_text_only_model_gets_notes_and_nothing_is_fetched(gateway, site, family):
     client = gateway(family, allowed_image_host=["127.0.0.1"])
-    assert seen(client, showing(RED, f"{site.url}/red")) == (0, 2)
+    assert seen(client, showing(RED, f"{site.url}/red"), user("So?")) == (0, 2)
     assert site.asked == []
 
 
 def test_a_text_only_engine_gets_a_note(client, monkeypatch):
     monkeypatch.setattr(client.engine, "takes_images", False)
-    assert seen(client, showing(RED)) == (0, 1)
+    assert seen(client, showing(RED), user("So?")) == (0, 1)
 
 
 def test_a_bad_image_that_is_in_the_history_becomes_a_note(client):

@@ -7,7 +7,17 @@ import pytest
 
 from tests.support import models, vision
 from tests.support.pdfs import pdf
-from tests.support.requests import WEATHER, assistant, call, hermes, result, system, tool, user
+from tests.support.requests import (
+    WEATHER,
+    assistant,
+    call,
+    hermes,
+    result,
+    schema_format,
+    system,
+    tool,
+    user,
+)
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 EACH_PROTOCOL = pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
@@ -215,6 +225,33 @@ NAMED = {"type": "function", "function": {"name": "tides"}}
             chosen({"type": "any", "disable_parallel_tool_use": True}),
         ),
         (MESSAGES, {"max_completion_tokens": 5}, {"max_tokens": 5}),
+        (MESSAGES, {"instructions": "Be brief."}, {"system": "Be brief."}),
+        (RESPONSES, {"system": "A.", "instructions": "B."}, {"instructions": "A.\nB."}),
+        (
+            RESPONSES,
+            {"tools": [tool("tides")], "functions": [FUNCTION]},
+            {"tools": [tool("tides"), WEATHER]},
+        ),
+        *(
+            (CHAT, {name: text}, {"messages": [system("Be brief."), user("Hi")]})
+            for name in ("system", "instructions")
+            for text in ("Be brief.", [{"type": "text", "text": "Be brief."}])
+        ),
+        *(
+            (path, other, own)
+            for path in (CHAT, MESSAGES, RESPONSES)
+            for other, own in [
+                ({"max_tokens": None, "max_new_tokens": 5}, {"max_tokens": 5}),
+                ({"max_tokens": None, "n_predict": 5}, {"max_tokens": 5}),
+                ({"repeat_penalty": 1.2}, {"repetition_penalty": 1.2}),
+                ({"extra_body": {"guided_regex": "a"}}, {"guided_regex": "a"}),
+                ({"guided_json": True}, {"guided_json": {}}),
+                (
+                    {"response_format": {"type": "json_schema", "json_schema": {"schema": True}}},
+                    schema_format({}),
+                ),
+            ]
+        ),
         (MESSAGES, {"system": ["Be brief."]}, {"system": "Be brief."}),
         (
             MESSAGES,
@@ -235,12 +272,15 @@ def test_chat_takes_the_other_protocols_limit_and_stop_strings(gateway):
     assert client.engine.requests[-1].sampling.max_tokens == 7
 
 
-def test_messages_takes_stop_and_reports_what_it_cannot_follow(gateway):
+def test_messages_takes_stop_also_beside_its_own_stop_sequences(gateway):
     client, ask = gateway("qwen", "One. Two!"), {"messages": [user("Hi")], "max_tokens": 9}
     assert client.ok(MESSAGES, **ask, stop=". ")["content"][0]["text"] == "One"
-    response = client.post(MESSAGES, **ask, stop=". ", stop_sequences=["!"], n=2, logprobs=True)
-    assert response.json()["content"][0]["text"] == "One. Two"
-    assert response.headers[ADJUSTED] == "n,stop"
+    for stop, own in ((". ", "!"), ("!", ". ")):
+        response = client.post(MESSAGES, **ask, stop=stop, stop_sequences=[own])
+        assert (response.json()["content"][0]["text"], ADJUSTED in response.headers) == (
+            "One",
+            False,
+        )
 
 
 @EACH_PROTOCOL

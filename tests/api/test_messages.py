@@ -385,7 +385,7 @@ def test_an_overflow_has_the_words_that_clients_look_for_and_can_be_counted(gate
     [
         ("max_tokens", {"max_tokens": None}),
         ("messages", {"messages": []}),
-        ("messages[0].content", {"messages": [{"role": "user"}]}),
+        ("messages[0].content", {"messages": [{"role": "user"}, user("Hi")]}),
         ("messages[0].content", {"messages": [user([USE])]}),
         ("messages[0].content[0]", {"messages": [user([{"type": "document", "source": {}}])]}),
         ("tool_choice.name", {"tools": [TOOL], "tool_choice": {"type": "tool"}}),
@@ -396,7 +396,7 @@ def test_an_overflow_has_the_words_that_clients_look_for_and_can_be_counted(gate
         ("thread", {"thread": {"type": "create"}}),
         ("context_management", {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
         ("output_config.task_budget", {"output_config": {"task_budget": {"total": 9}}}),
-        ("stop", {"stop": ["."], "stop_sequences": ["!"]}),
+        ("max_output_tokens", {"max_output_tokens": 3}),
         ("n", {"n": 2}),
     ],
 )

@@ -60,7 +60,7 @@ def test_status_shows_no_credentials_of_a_replica():
 
 
 def test_a_rendering_explains_the_adjustments_that_the_request_would_get(gateway):
-    client, body = gateway("qwen"), {"use_beam_search": True, "max_tokens": 10**9}
+    client, body = gateway("qwen"), {"typical_p": 0.5, "max_tokens": 10**9}
     explained = client.ok(f"{RENDER}?explain=true", messages=[user("Hi")], **body)
     assert client.engine.requests == []
     assert explained["token_ids"] == client.render(**body)["token_ids"]

@@ -73,17 +73,17 @@ def test_truncation_leaves_a_quarter_for_a_limit_that_it_cannot_make_room_for(ga
             None,
         ),
         ({"thinking_token_budget": -1, "verbosity": "medium", "modalities": ["text"]}, {}, None),
-        ({"verbosity": "low", "use_beam_search": True}, {}, "use_beam_search,verbosity"),
+        ({"verbosity": "low", "typical_p": 0.5}, {}, "typical_p,verbosity"),
         ({"replay": "append_only"}, {}, "replay"),
-        ({"bad_words": [" a b", "a b", "\n"]}, {"bad_words": ("a b",)}, "bad_words"),
+        ({"bad_words": [" a b", "a b", ""]}, {"bad_words": ("a b",)}, None),
         ({"allowed_token_ids": [7, 7, 9]}, {"allowed_token_ids": (7, 9)}, None),
         (
             {"allowed_token_ids": [7], "guided_regex": "a"},
             {"allowed_token_ids": None},
             "allowed_token_ids",
         ),
-        ({"prompt_logprobs": -1}, {"prompt_logprobs": 20}, "prompt_logprobs"),
-        ({"guided_choice": ["a"], "guided_regex": "b"}, {}, "guided_choice"),
+        ({"n_predict": 3, "max_tokens": 4}, {"max_tokens": 4}, "n_predict"),
+        ({"n_predict": -1, "max_tokens": 4, "best_of": 1}, {"max_tokens": 4}, None),
         ({"guided_regex": "a", **schema_format({})}, {}, "response_format"),
     ],
 )
@@ -96,11 +96,54 @@ def test_a_value_is_served_or_adjusted(gateway, fields, sampling, header):
     assert gateway("qwen", strict=True).try_chat(**fields).status_code == (400 if header else 200)
 
 
-def test_a_protocol_without_a_field_of_vllms_says_that_it_left_it_out(gateway):
-    response = gateway("qwen").post("/v1/responses", input="Hi", prompt_logprobs=1)
-    assert adjusted(response) == "prompt_logprobs"
-    response = gateway("qwen").post(COMPLETIONS, prompt="a", suffix="b", best_of=3)
-    assert adjusted(response) == "best_of,suffix"
+@pytest.mark.parametrize(("path", "body", "_"), LIMITS)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"suffix": "return x"},
+        {"best_of": 3},
+        {"use_beam_search": True},
+        {"logprob_token_ids": [7]},
+        {"modalities": ["text", "audio"]},
+        {"moderation": {"model": "any"}},
+        {"vllm_xargs": {"ban": 7}},
+        {"bad_words": ["\n"]},
+        {"guided_choice": ["a"], "guided_regex": "b"},
+        {"extra_body": {"suffix": "."}},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_parameter_that_would_be_missed_is_refused_with_advice(gateway, path, body, _, fields):
+    client = gateway("qwen")
+    response = client.post(path, **body, **fields, max_tokens=9)
+    name, *_ = fields.get("extra_body", fields)
+    cause, advice = response.json()["error"]["message"].split(". ", 1)
+    assert (response.status_code, f"`{name}`" in cause, client.engine.requests) == (400, True, [])
+    assert advice
+
+
+@pytest.mark.parametrize(("path", "body", "_"), LIMITS[2:])
+@pytest.mark.parametrize("fields", [{"n": 2}, {"echo": True}, {"prompt_logprobs": 0}], ids=str)
+def test_what_a_reply_has_no_place_for_is_refused(gateway, path, body, _, fields):
+    response = gateway("qwen").post(path, **body, **fields, max_tokens=9)
+    assert (response.status_code, CHAT in response.text) == (400, True)
+    assert adjusted(gateway("qwen").post(path, **body, n=1, echo=False, max_tokens=9)) is None
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        (COMPLETIONS, {"prompt": "a", "tools": [{"name": "f"}]}, "tools"),
+        (CHAT, {**SAID[CHAT], "continue_final_message": True}, "continue_final_message"),
+        ("/v1/responses", {"input": "Hi", "messages": [user("Ho")]}, "input"),
+    ],
+)
+def test_no_part_of_a_prompt_is_dropped_or_replaced(gateway, path, fields, param):
+    assert gateway("qwen").post(path, **fields).json()["error"]["param"] == param
+
+
+def test_the_best_of_as_many_as_are_asked_for_are_all_of_them(gateway):
+    assert len(gateway("qwen", strict=True).chat(n=2, best_of=2)["choices"]) == 2
 
 
 @pytest.mark.parametrize("path", SAID)
@@ -211,7 +254,8 @@ def test_tokens_can_be_named_by_their_ids(gateway):
 def test_a_prompt_with_an_image_is_neither_cut_nor_scored(gateway):
     client = gateway(vision.folder())
     image = {"type": "image_url", "image_url": f"data:image/png;base64,{PIXEL}"}
-    fields = {"truncate_prompt_tokens": 2, "prompt_logprobs": 1}
-    response = client.try_chat(messages=[user([image])], **fields)
-    assert adjusted(response) == "prompt_logprobs,truncate_prompt_tokens"
+    refusal = client.try_chat(messages=[user([image])], prompt_logprobs=1).json()["error"]
+    assert refusal["param"] == "prompt_logprobs"
+    response = client.try_chat(messages=[user([image])], truncate_prompt_tokens=2)
+    assert adjusted(response) == "truncate_prompt_tokens"
     assert vision.PLACEHOLDER in client.engine.prompts[-1]

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import models
+from tests.support.gateway import events_of
 from tests.support.protocols import as_messages, as_responses
 from tests.support.requests import WEATHER, assistant, call, dsml, result, system, user
 
@@ -95,3 +96,22 @@ def test_a_turn_sampled_on_one_protocol_is_replayed_on_all(gateway, path, spell)
     client.ok(path, **spell([question]), chat_template_kwargs=options)
     history = [question, assistant(None, call("get_weather", {"city": "Oslo"})), result("9°")]
     assert script in check_agreement(client, history, "high")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "holder"),
+    [
+        ("/v1/chat/completions", lambda event: event["choices"][0]),
+        ("/v1/responses", lambda event: event.get("response", event)),
+        ("/v1/messages", lambda event: event.get("delta", event)),
+    ],
+)
+@pytest.mark.parametrize(
+    ("output", "malformed"), [("<think>\nHm.", [["unclosed_reasoning"]]), ("Hello.", [])]
+)
+def test_every_protocol_says_what_was_malformed(gateway, path, holder, stream, output, malformed):
+    client = gateway("qwen", output)
+    response = client.post(path, messages=[user("Hi")], max_tokens=99, stream=stream)
+    holders = map(holder, events_of(response) if stream else [response.json()])
+    assert [each["malformed"] for each in holders if "malformed" in each] == malformed

@@ -71,11 +71,11 @@ def test_settings_reach_the_engine_exactly_and_outlast_a_reload(gateway, visit):
         tab.role("textbox", label).fill(text)
     tab.role("combobox", "Thinking").select_option("Off")
     tab.set_json("Schema", {"type": "object"})
-    tab.set_json("Other fields", {"min_p": 0.25, "use_beam_search": True})
+    tab.set_json("Other fields", {"min_p": 0.25, "typical_p": 0.5})
     tab.page.reload()
     reply = tab.chat("Hi")
     expect(reply).to_contain_text("Cut off at the token limit")
-    expect(reply).to_contain_text("Adjusted: use_beam_search")
+    expect(reply).to_contain_text("Adjusted: typical_p")
     (request,) = client.engine.requests
     wanted = {"temperature": 0.5, "top_p": 0.9, "max_tokens": 3, "seed": 2**63 - 1, "min_p": 0.25}
     assert {name: getattr(request.sampling, name) for name in wanted} == wanted

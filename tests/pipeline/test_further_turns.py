@@ -36,7 +36,7 @@ def server(model):
 
     def render(body):
         request = prepare(catalogue, CHAT, decode_json(as_sent(body), settings), Caller())
-        return request.prompt(must_fit=False), request.adjustments.causes
+        return request.prompt(must_fit=False), request.adjustments.explained()
 
     return render
 
@@ -53,6 +53,8 @@ def test_warm_ids_equal_cold_ones(load, name, monkeypatch):
         if seed % 4 == 3:
             del messages[random.randrange(3, len(messages))]
         body |= {"messages": messages, "chat_template_kwargs": {"current_date": "2026-01-02"}}
+        # An attachment in the last user message could be refused.
+        messages += [user("On"), assistant("So")][: 1 + (seed % 3 == 2)]
         body["continue_final_message"] = seed % 3 == 2
         (prompt, causes), (cold, cold_causes) = warm(body), server(model)(body)
         assert (prompt.text, causes) == (cold.text, cold_causes)

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support import families, models
-from tests.support.histories import History, as_sent
+from tests.support.histories import History, Part, Turn, as_sent
 from tokenway.config.settings import FormatSettings, PipelineSettings
+from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue
@@ -43,9 +44,21 @@ def renderer(model, protocol, *, strict=False):
     settings = PipelineSettings(model=model.files.name, strict=strict)
     catalogue = Catalogue.without_engine(settings, model)
 
-    def render(history):
+    def prepared(history):
         raw = decode_json(as_sent(getattr(history, protocol)()), settings)
-        request = prepare(catalogue, ENDPOINTS[ROUTES[protocol]], raw, Caller())
+        return prepare(catalogue, ENDPOINTS[ROUTES[protocol]], raw, Caller())
+
+    def render(history):
+        """A question may be refused for its media, and then the user says something else."""
+        try:
+            request = prepared(history)
+        except InvalidRequest:
+            if strict:
+                raise
+            *_, question = (turn for turn in history.turns if turn.role == "user")
+            assert {"image", "audio"} & {part.kind for part in question.parts}
+            history.turns.append(Turn("user", [Part("text", "Never mind.")]))
+            request = prepared(history)
         prompt = request.prompt(must_fit=False)
         request.served.pipeline.readers(request.task, request.adjustments)(prompt)
         return prompt, request.adjustments.fields

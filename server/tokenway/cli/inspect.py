@@ -39,6 +39,7 @@ def render(arguments: argparse.Namespace) -> int:
     raw = decode_json(data, settings)
     model = ModelFormat(settings)
     request = prepare(Catalogue.without_engine(settings, model), CHAT, raw, Caller())
+    request.check_images()
     prompt = request.prompt()
     if adjusted := request.adjustments.fields:
         print(f"adjusted: {', '.join(adjusted)}", file=sys.stderr)

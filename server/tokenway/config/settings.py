@@ -1,6 +1,7 @@
 """The options of one model. Each field is a flag, a `TOKENWAY_*` variable and a key in the file."""
 
 import json
+import re
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -91,7 +92,8 @@ class RequestSettings(Options):
     override_generation_config: FromJson[SamplingDefaults] = SamplingDefaults()
     """Sampling defaults, as JSON, that win over those. Its max_new_tokens caps every reply."""
     truncation: Truncation = "disabled"
-    """What to do with a prompt that does not fit, unless the request says."""
+    """What to do with a prompt, or a text to embed or rank, that does not fit, unless the request
+    says."""
     strict: bool = False
     """Refuse a request that would otherwise be adjusted, and repair no output."""
     tool_strict_level: ToolStrictLevel = "auto"
@@ -152,6 +154,9 @@ class EngineSettings(Options):
     """auto, vllm, transformers, none, or a plugin's name."""
     max_model_len: Count | None = None
     """The context length in tokens, such as 32768 or 32K. The model's own by default."""
+    max_logprobs: int = Field(default=20, ge=-1)
+    """The most alternatives that a request may ask for beside a token's logprob. -1 is no limit.
+    Replicas need the flag too."""
     lora_modules: Annotated[list[Adapter], BeforeValidator(_adapters)] = []
     """A LoRA adapter to serve, as NAME=PATH."""
     engine_args: Words = []
@@ -212,7 +217,7 @@ class PipelineSettings(
     @property
     def names(self) -> list[str]:
         """The first is the one in replies. The others, patterns among them, are aliases."""
-        names = self.served_model_name or self._name_among_engine_args()
+        names = self.served_model_name or self._among_engine_args("--served-model-name")
         exact = [name for name in names if not is_pattern(name)] or [self.model]
         return list(dict.fromkeys([*exact, *names]))
 
@@ -225,10 +230,21 @@ class PipelineSettings(
         """Whether the server runs this model's engine itself."""
         return not self.upstream and self.engine not in ("none", "remote")
 
-    def _name_among_engine_args(self) -> list[str]:
+    @property
+    def most_logprobs(self) -> int:
+        """`max_logprobs`, which may also stand among vLLM's flags."""
+        given = [
+            text
+            for text in self._among_engine_args("--max-logprobs")
+            if re.fullmatch(r"-?\d+", text)
+        ]
+        is_own = "max_logprobs" in self.model_fields_set or not given
+        return self.max_logprobs if is_own else int(given[-1])
+
+    def _among_engine_args(self, wanted: str) -> list[str]:
         words = [part for word in self.engine_args for part in word.split("=", 1)]
         pairs = pairwise(words)
-        return [value for flag, value in pairs if flag.replace("_", "-") == "--served-model-name"]
+        return [value for flag, value in pairs if flag.replace("_", "-") == wanted]
 
     def part(self, *groups: type[Options]) -> dict[str, Any]:
         return {name: getattr(self, name) for group in groups for name in group.model_fields}

@@ -29,6 +29,8 @@ class Image:
     url: str
     pixels: int = 0
     """Known once the image has been loaded."""
+    place: str = field(default="messages", compare=False)
+    """The field of the request that holds it, such as `messages[2].content`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +39,24 @@ class Document:
 
     url: str
     name: str | None = None
+    place: str = field(default="messages", compare=False)
 
 
-Part = str | Image | Document
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """Stands for content that the model cannot be given. No template sees one."""
+
+    place: str
+    subject: str
+    """What it was, in a word."""
+    cause: str
+    advice: str
+    """What would work instead."""
+    note: str | None = None
+    """What the model gets in its place, unless the request is refused."""
+
+
+Part = str | Image | Document | Gap
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +105,11 @@ class Message:
             case [*before, str(left)], [str(right), *after]:
                 return replace(self, parts=(*before, left + separator + right, *after))
         return replace(self, parts=self.parts + parts)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it holds only text."""
+        return all(type(part) is str for part in self.parts)
 
     @property
     def is_instruction(self) -> bool:
@@ -172,3 +194,18 @@ class Conversation:
         """Where the current turn starts; -1 if no user has spoken."""
         roles = reversed(range(len(self.messages)))
         return next((index for index in roles if self.messages[index].role == "user"), -1)
+
+    @property
+    def question_index(self) -> int | None:
+        """Where the user message is that the reply is to answer, if its sender can still mend it.
+
+        A tool's result has no place for a file in most protocols, so agents pass one on in user
+        messages behind the result. Those are the tool's.
+        """
+        messages, index = self.messages, self.last_user_index
+        later = [message.role for message in messages[index + 1 :] if not message.is_instruction]
+        if index < 0 or later not in ([], ["assistant"] * (not self.add_generation_prompt)):
+            return None
+        earlier = (messages[at].role for at in reversed(range(index)))
+        last_other = next((role for role in earlier if role in ("assistant", "tool")), None)
+        return None if last_other == "tool" else index

@@ -1,13 +1,20 @@
 """The one way in, for the server, batch files, `render` and the Python API."""
 
+import asyncio
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Document, Image, Json
+from tokenway.core.errors import InvalidRequest
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue, ServedModel
 from tokenway.gateway.keeping import Keeper
+from tokenway.pipeline.checks import check_scoring
 from tokenway.pipeline.fitting import fit
 from tokenway.pipeline.pace import Timings
 from tokenway.pipeline.prompts import Prompt
@@ -15,8 +22,11 @@ from tokenway.pipeline.samples import SentTurn
 from tokenway.pipeline.task import PoolingTask, Scope, Task
 from tokenway.protocols.decoding import note_mended, validate
 from tokenway.protocols.endpoints import AnyWriter, Protocol
+from tokenway.protocols.fields import GenerationBody
 from tokenway.protocols.responses.request import ResponsesBody
+from tokenway.protocols.spellings import as_sent, with_common_names, without_wrapper
 from tokenway.protocols.thinking import with_defaults, with_known_effort
+from tokenway.protocols.translated import TranslatedBody
 
 
 @dataclass(slots=True)
@@ -66,6 +76,16 @@ class Prepared:
             source = reader.inline(cast(Conversation, task.source), self.adjustments)
             self.task = replace(task, source=source)
 
+    def check_images(self) -> None:
+        """For a caller without a server, which gets the same notes and refusals but no fetch."""
+        if self.images:
+            from tokenway.pipeline.image_checks import check_images  # Pillow loads slowly.
+
+            task, settings = cast(Task, self.task), self.served.pipeline.settings
+            work = check_images(task, settings, self.adjustments)
+            with ThreadPoolExecutor(1) as thread:  # This thread may run an event loop already.
+                self.task = thread.submit(asyncio.run, work).result()
+
     def prompt(self, *, must_fit: bool = True) -> Prompt:
         return self.prompts(must_fit=must_fit)[0]
 
@@ -73,19 +93,33 @@ class Prepared:
         """What the engine would get, for a protocol that generates."""
         self.read_documents()
         task, pipeline = cast(Task, self.task), self.served.pipeline
-        return pipeline.prompts(task, self._scope(), self.adjustments, must_fit=must_fit)
+        with self.in_own_words():
+            return pipeline.prompts(task, self._scope(), self.adjustments, must_fit=must_fit)
 
     def writer(self, timings: Timings) -> AnyWriter:
         """With its job, which is ready to run."""
         task, pipeline = self.task, self.served.pipeline
-        job = (
-            pipeline.job(task, self._scope(), self.adjustments, timings)
-            if isinstance(task, Task)
-            else pipeline.pooling_job(task, self._scope(), self.adjustments)
-        )
+        with self.in_own_words():
+            job = (
+                pipeline.job(task, self._scope(), self.adjustments, timings)
+                if isinstance(task, Task)
+                else pipeline.pooling_job(task, self._scope(), self.adjustments)
+            )
         self.body.forget_input()
         context = self.served.reply_context(replays=bool(self.keeper and self.keeper.memory))
         return self.protocol.writer(self.body, job, context)
+
+    @contextmanager
+    def in_own_words(self) -> Iterator[None]:
+        """The pipeline names fields, and counts messages, as chat completions does."""
+        try:
+            yield
+        except InvalidRequest as error:
+            lead = re.match(r"messages\[\d+\]: ", error.message)
+            if lead and isinstance(self.body, TranslatedBody):
+                error.param, error.message = "messages", error.message[lead.end() :]
+            self.adjustments.respelled(error)
+            raise
 
     def _scope(self) -> Scope:
         caller, keeper = self.caller, self.keeper
@@ -105,13 +139,22 @@ def prepare(
     catalogue: Catalogue, protocol: Protocol, raw: Any, caller: Caller, notes: Json | None = None
 ) -> Prepared:
     """`notes` gets the model's name as soon as that is known, so that a refusal has it too."""
-    body = validate(protocol.schema, raw, catalogue.limits, catalogue.seen_items)
+    sent = fields = raw
+    if issubclass(protocol.schema, GenerationBody) and isinstance(raw, dict):
+        fields = with_common_names(sent := without_wrapper(raw))
+    body = validate(protocol.schema, fields, catalogue.limits, catalogue.seen_items)
     served = catalogue.find(body.model, caller, protocol.purposes)
     if notes is not None:
         notes["model"] = served.name
     adjustments = Adjustments(strict=served.pipeline.settings.strict)
     note_mended(raw, protocol.schema, adjustments)
-    body.note_left_out(raw, adjustments)
+    body.note_left_out(fields, adjustments)
+    adjustments.spellings = as_sent(body.spellings, sent)
+    if isinstance(body, GenerationBody):
+        model = served.pipeline.model
+        # An engine has logprobs for the network's outputs, which need not be the tokenizer's.
+        size = model.files.setting("vocab_size") or model.vocabulary_size
+        body.settle_alternatives(served.pipeline.settings.most_logprobs, size)
     request = Prepared(protocol, body, caller, served, adjustments)
     if not request.needs_recall:
         convert(request)
@@ -120,13 +163,15 @@ def prepare(
 
 def convert(request: Prepared) -> None:
     served, adjustments = request.served, request.adjustments
-    task = request.protocol.to_task(request.body, served.pipeline.model, adjustments)
-    if isinstance(task, Task) and isinstance(task.source, Conversation):
-        defaults = served.template_defaults
-        source = with_defaults(task.source, defaults) if defaults else task.source
-        source = fit(source, adjustments, sees=served.pipeline.sees_images)
-        source = with_known_effort(source, served.pipeline.model, adjustments)
-        if source.tools and (level := served.pipeline.settings.tool_strict_level) != "auto":
-            source = replace(source, tool_strict_level=level)
-        task = task if source is task.source else replace(task, source=source)
+    model, defaults = served.pipeline.model, served.template_defaults
+    with request.in_own_words():
+        task = request.protocol.to_task(request.body, model, adjustments)
+        if isinstance(task, Task) and isinstance(task.source, Conversation):
+            source = fit(task.source, adjustments, sees=served.pipeline.sees_images)
+            source = with_known_effort(source, model, adjustments)
+            source = with_defaults(source, defaults, model) if defaults else source
+            if source.tools and (level := served.pipeline.settings.tool_strict_level) != "auto":
+                source = replace(source, tool_strict_level=level)
+            check_scoring(task, source)
+            task = task if source is task.source else replace(task, source=source)
     request.task = task

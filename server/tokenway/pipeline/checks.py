@@ -40,6 +40,14 @@ def check_task(task: Task, model: ModelFormat, limits: Limits) -> None:
         _check_conversation(task.source, limits)
 
 
+def check_scoring(task: Task, conversation: Conversation) -> None:
+    if "prompt_logprobs" in task.sampling and conversation.images:
+        raise InvalidRequest(
+            "A prompt with images cannot be scored. Leave out `prompt_logprobs`, or the images.",
+            "prompt_logprobs",
+        )
+
+
 def _check_conversation(conversation: Conversation, limits: Limits) -> None:
     if not conversation.messages:
         raise InvalidRequest("There must be at least one message.", "messages")

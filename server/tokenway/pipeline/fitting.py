@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
-from tokenway.core import notes
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Conversation, Image, Message
+from tokenway.core.conversation import Conversation, Message
+from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat, prefill_of
+from tokenway.pipeline.gaps import without_gaps
 
 _NO_NAME = "unnamed_tool"
 
 
 def fit(conversation: Conversation, adjustments: Adjustments, *, sees: bool) -> Conversation:
     """What holds for any template. `sees` is whether images can reach the model."""
+    conversation = without_gaps(conversation, adjustments, sees=sees)
     messages, tools = conversation.messages, conversation.tools
     if len(by_name := {tool.name: tool for tool in tools}) < len(tools):
         adjustments.add("tools", "Two tools have the same name.")
@@ -21,9 +23,11 @@ def fit(conversation: Conversation, adjustments: Adjustments, *, sees: bool) -> 
     if conversation.continue_final_message and (
         not messages or messages[-1].role != "assistant" or messages[-1].calls
     ):
-        cause = "Only a final assistant message without tool calls can be continued."
-        adjustments.add("continue_final_message", cause)
-        conversation = _not_continued(conversation)
+        raise InvalidRequest(
+            "Only a final assistant message without tool calls can be continued. For a new answer, "
+            "leave out `continue_final_message`.",
+            "continue_final_message",
+        )
     calls = [call for message in messages for call in message.calls]
     if not all(call.name.strip() for call in calls):
         adjustments.add("messages", "A past tool call has no name.")
@@ -31,9 +35,6 @@ def fit(conversation: Conversation, adjustments: Adjustments, *, sees: bool) -> 
     ids = [call.id for call in calls] + [m.call_id or "" for m in messages if m.role == "tool"]
     if not adjustments.is_strict and not all(ids):
         messages = tuple(_with_ids(messages))
-    if not sees and conversation.images:
-        adjustments.add("messages", "This model takes no images.")
-        messages = tuple(map(_without_images, messages))
     is_same = messages is conversation.messages
     return conversation if is_same else replace(conversation, messages=messages)
 
@@ -56,7 +57,8 @@ def plainer_forms(conversation: Conversation) -> Iterator[Conversation]:
         conversation = replace(conversation, messages=conversation.messages[:-1] or (_NOTHING,))
         yield replace(conversation, repairs="known")
     yield replace(conversation, repairs="all")
-    if conversation.continue_final_message:
+    # A client puts the reply behind its own text, so a new answer cannot stand in for the rest.
+    if conversation.continue_final_message and not conversation.messages[-1].text().strip():
         yield replace(_not_continued(conversation), repairs="all")
 
 
@@ -87,8 +89,3 @@ def _with_ids(messages: Sequence[Message]) -> Iterator[Message]:
                 message = replace(message, call_id=id)
             open_calls.pop(message.call_id or "", None)
         yield message
-
-
-def _without_images(message: Message) -> Message:
-    note = notes.left_out("an image", None, "This model cannot see images.")
-    return replace(message, parts=tuple(note if isinstance(p, Image) else p for p in message.parts))

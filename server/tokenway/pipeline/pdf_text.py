@@ -15,7 +15,10 @@ _MOST_MEMORY = 1 << 30
 
 
 def main(most_characters: int, seconds: int) -> None:
-    """Prints a line for each page, so that what was read survives the end of the process."""
+    """Prints a line for each page, so that what was read survives the end of the process.
+
+    It is null for a page that has pictures and no text.
+    """
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
     with suppress(ValueError):  # macOS has no such limit.
@@ -24,9 +27,10 @@ def main(most_characters: int, seconds: int) -> None:
     import pypdf
 
     for page in pypdf.PdfReader(io.BytesIO(sys.stdin.buffer.read())).pages:
-        text = page.extract_text()
-        print(json.dumps(text[:most_characters]), flush=True)
-        if (most_characters := most_characters - len(text) - 1) < 0:
+        text = page.extract_text().strip()
+        is_scan = not text and len(page.images) > 0
+        print(json.dumps(None if is_scan else text[: max(0, most_characters)]), flush=True)
+        if (most_characters := most_characters - len(text) - 1) < -1:
             sys.exit(1)
 
 

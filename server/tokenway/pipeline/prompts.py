@@ -117,7 +117,7 @@ class PromptBuilder:
                     if not _is_the_templates(error):
                         raise
                 else:
-                    adjustments.add("messages", refusal.message)
+                    adjustments.add("messages", refusal.message.removeprefix(f"{refusal.param}: "))
                     return prompt
             raise
 

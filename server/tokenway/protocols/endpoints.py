@@ -28,7 +28,6 @@ from tokenway.protocols.messages.request import MessagesBody
 from tokenway.protocols.messages.writer import MessagesWriter, anthropic_error
 from tokenway.protocols.responses import convert as responses
 from tokenway.protocols.responses.request import ResponsesBody
-from tokenway.protocols.responses.spellings import own_name
 from tokenway.protocols.responses.writer import ResponsesWriter
 from tokenway.protocols.writer import ReplyContext, Writer, openai_error
 
@@ -68,6 +67,6 @@ ENDPOINTS = {
 
 
 def error_body(path: str, error: TokenwayError) -> Json:
-    if path.startswith("/v1/responses") and error.param:
-        error.param = own_name(error.param)
+    if path.startswith("/v1/responses") and error.param == "messages":  # As an engine has it.
+        error.param = "input"
     return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from tokenway.config.settings import Truncation
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.errors import InvalidRequest, UnsupportedParameter
+from tokenway.protocols.spellings import SPELLINGS, Spellings
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -24,7 +25,6 @@ Texts = Annotated[
     str | Items[TokenId] | Items[str] | Items[Items[TokenId]], Field(union_mode="left_to_right")
 ]
 """A text or its ids, or a list of either."""
-MOST_LOGPROBS = 20
 
 _WIDEST_SEED = 9223372036854776000
 """OpenAI's specification has the bounds of 64 bits as JavaScript rounds them."""
@@ -36,6 +36,9 @@ Seed = Annotated[
 ReplyLimit = Annotated[int, Field(ge=-1, lt=2**63)]
 """-1 is no limit, as with llama.cpp."""
 Budget = Annotated[ReplyLimit | None, AfterValidator(lambda count: None if count == -1 else count)]
+
+Alternatives = Annotated[int, Field(ge=-1, lt=2**31)]
+"""How many logprobs a token has beside its own, up to --max-logprobs. -1 is every token's."""
 
 _UNSET: tuple[Any, ...] = (False, "", [], {})
 # Parameters of OpenAI, vLLM and others that would change a result, with the values that would not.
@@ -50,22 +53,32 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
 }
 """Without these, a reply would be to another question, or from another model."""
+_NOT_GENERATED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(
+        ("suffix", "use_beam_search", "logprob_token_ids", "vllm_xargs", "moderation"), _UNSET
+    ),
+    "modalities": (["text"], []),
+}
+"""Without these, a reply would pass for one that it is not."""
 _LEFT_OUT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         """
-        suffix audio moderation guided_whitespace_pattern logprob_token_ids vllm_xargs
-        use_beam_search repetition_detection mm_processor_kwargs media_io_kwargs kv_transfer_params
-        ec_transfer_params watermarking echo return_tokens_as_token_ids max_new_tokens extra_body
+        audio guided_whitespace_pattern repetition_detection mm_processor_kwargs media_io_kwargs
+        kv_transfer_params ec_transfer_params watermarking
         """.split(),
         _UNSET,
     ),
-    **dict.fromkeys(("best_of", "length_penalty", "repeat_penalty", "typical_p"), (1,)),
-    "prompt_logprobs": (),
-    "n_predict": (-1,),
-    "modalities": (["text"], []),
+    **dict.fromkeys(("length_penalty", "typical_p"), (1,)),
     "verbosity": ("medium",),
 }
 """A reply is useful without these. A protocol that has a field of the name honours it."""
+_OVERRULED: dict[str, tuple[Any, ...]] = {
+    "extra_body": _UNSET,
+    "max_new_tokens": (0,),
+    "n_predict": (-1,),
+    "repeat_penalty": (1,),
+}
+"""These are translated, so one is still there only if another field has a different value."""
 
 
 def as_list(texts: Texts, field: str) -> Sequence[str | Sequence[int]]:
@@ -82,6 +95,7 @@ class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = _UNSUPPORTED
     left_out: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    spellings: ClassVar[Spellings] = {}
     token_id_fields: ClassVar[Collection[str]] = ("prompt", "tokens")
     advice: ClassVar[Mapping[str, str]] = {
         "chat_template": "Only the operator chooses the template, with --chat-template.",
@@ -120,7 +134,19 @@ class Body(BaseModel):
 
 
 class GenerationBody(Body):
+    unsupported = {**Body.unsupported, **_NOT_GENERATED}
     left_out = _LEFT_OUT
+    spellings = SPELLINGS
+    advice = {
+        **Body.advice,
+        "suffix": "On /v1/completions, write the model's own fill-in-the-middle tokens, with the "
+        "text before and after the gap, into `prompt`.",
+        "use_beam_search": "Leave it out to sample, or set `temperature` to 0.",
+        "logprob_token_ids": "Ask for enough `top_logprobs`, or score each text as a prompt.",
+        "vllm_xargs": "Send the request to vLLM itself, or leave it out.",
+        "moderation": "Nothing is moderated here. Leave it out, and check the text yourself.",
+        "modalities": 'A reply is only text, so ask for ["text"].',
+    }
 
     stream: bool = False
     temperature: float | None = Field(default=None, ge=0, le=2)
@@ -140,6 +166,43 @@ class GenerationBody(Body):
     """Requests with the same key go to the same replica."""
     priority: int = Field(default=0, ge=-(2**31), lt=2**31)
     truncation: Truncation | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_best_of(cls, raw: Any) -> Any:
+        """The best `n` of `n` are all of them."""
+        if raw.get("best_of") not in (None, 0, 1, raw.get("n")):
+            raise UnsupportedParameter(
+                "`best_of` is not supported. Ask for that many choices with `n`, and pick by their "
+                "logprobs.",
+                "best_of",
+            )
+        return raw
+
+    def note_left_out(self, raw: Mapping[str, Any], adjustments: Adjustments) -> None:
+        super().note_left_out(raw, adjustments)
+        for name in sorted(_OVERRULED.keys() & raw.keys()):
+            if raw[name] not in (None, *_OVERRULED[name]):
+                adjustments.add(name, f"`{name}` differs from this protocol's own field for it.")
+
+    def settle_alternatives(self, most: int, vocabulary_size: int) -> None:
+        """Turns -1 into a number, and refuses one that is too large. `most` may be -1 too."""
+        for name in sorted(self.model_fields_set & {"logprobs", "top_logprobs", "prompt_logprobs"}):
+            if type(asked := getattr(self, name)) is not int:
+                continue
+            count = vocabulary_size if asked == -1 else asked
+            if count > most >= 0:
+                raise InvalidRequest(
+                    f"`{name}` asks for {count} alternatives, and this server's limit is {most}. "
+                    "Ask for fewer, or raise --max-logprobs.",
+                    name,
+                )
+            if count > vocabulary_size:
+                raise InvalidRequest(
+                    f"`{name}` is more than the model's {vocabulary_size} tokens. -1 asks for all.",
+                    name,
+                )
+            setattr(self, name, count)
 
     def task_fields(self, **sampling: Any) -> dict[str, Any]:
         """The arguments for `Task` that these fields decide."""

@@ -7,6 +7,8 @@ from pydantic import BaseModel, BeforeValidator, model_validator
 
 from tokenway.protocols.long_json import dumps
 
+_ATTACHED = {"image_url", "input_audio", "audio_url", "video_url", "inline_data", "inlineData"}
+
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else dumps(value).decode()
@@ -16,19 +18,30 @@ Text = Annotated[str, BeforeValidator(as_text)]
 """Null is empty, and any other value is its JSON."""
 
 
-def as_object(value: Any) -> Any:
-    """Lua and PHP write an empty object as `[]`."""
-    return {} if value == [] else value
+def as_schema(value: Any) -> Any:
+    """A schema may be a boolean, and Lua and PHP write an empty object as `[]`."""
+    return {} if value is True or value == [] else {"not": {}} if value is False else value
 
 
-Parameters = Annotated[dict[str, Any] | None, BeforeValidator(as_object)]
+Schema = Annotated[dict[str, Any] | None, BeforeValidator(as_schema)]
+"""None is unset, and `{}` allows any value."""
 
 
 def as_parts(content: Any) -> Any:
+    """A message's content as a text or as typed parts."""
+    return _as_parts(with_typed_attachments(content))
+
+
+def with_typed_attachments(content: Any) -> Any:
+    """Not for a tool's result, where such an object is data."""
+    return [_with_type(item, _ATTACHED) for item in content] if type(content) is list else content
+
+
+def _as_parts(content: Any) -> Any:
     """Clients also send one bare part, strings in a list, and a tool's result as plain JSON."""
     if content is None or isinstance(content, str):
         return content
-    items = list(map(_with_type, content)) if isinstance(content, list) else [content]
+    items = [_with_type(i, {"text"}) for i in content] if isinstance(content, list) else [content]
     if items and not any(isinstance(item, str) or _is_typed(item) for item in items):
         return _json(content)
     return [item if _is_typed(item) else {"type": "text", "text": _json(item)} for item in items]
@@ -36,15 +49,16 @@ def as_parts(content: Any) -> Any:
 
 def as_output(content: Any) -> Any:
     """The same for a tool's result. JavaScript leaves out the text of one that is undefined."""
-    parts = as_parts(content)
+    parts = _as_parts(content)
     if not isinstance(parts, list):
         return parts
     return [part | {"text": ""} if part == {"type": "text"} else part for part in parts]
 
 
-def _with_type(item: Any) -> Any:
-    """Bedrock's and Gemini's text parts have no `type`."""
-    return {"type": "text"} | item if isinstance(item, dict) and item.keys() == {"text"} else item
+def _with_type(item: Any, types: set[str]) -> Any:
+    """In Bedrock's, Gemini's and vLLM's parts, the one key may stand for the `type`."""
+    is_untyped = isinstance(item, dict) and len(item) == 1 and item.keys() <= types
+    return {"type": next(iter(item))} | item if is_untyped else item
 
 
 def _is_typed(item: Any) -> bool:

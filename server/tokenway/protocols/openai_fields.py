@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from tokenway.core.conversation import ResponseFormat
 from tokenway.formats.reader import TextRules
 from tokenway.protocols.fields import Items, PositiveCount
-from tokenway.protocols.loose import Nested
+from tokenway.protocols.loose import Nested, Schema
 from tokenway.protocols.vllm_fields import ScoringFields
 from tokenway.schemas.plain import KEYWORDS
 
@@ -20,7 +20,9 @@ class StreamOptions(BaseModel, frozen=True):  # pydantic copies a default that i
 
 class ChoiceFields(ScoringFields):
     n: PositiveCount = 1
-    stop: str | Items[str] = []
+    stop: str | Items[str] = Field(
+        default_factory=list, validation_alias=AliasChoices("stop", "stop_sequences")
+    )
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     stream_options: StreamOptions = StreamOptions()
@@ -41,7 +43,7 @@ def _or_default_name(name: Any) -> Any:
 class NamedSchema(BaseModel):
     name: Annotated[str, BeforeValidator(_or_default_name)] = _DEFAULT_NAME
     description: str | None = None
-    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    schema_: Schema = Field(default=None, alias="schema")
 
     def response_format(self) -> ResponseFormat:
         return ResponseFormat(self.schema_, self.name, self.description)
@@ -50,7 +52,7 @@ class NamedSchema(BaseModel):
 def _as_named(raw: Any) -> Any:
     """The schema itself often stands where it belongs one level down, beside a name."""
     is_bare = isinstance(raw, dict) and "schema" not in raw and not KEYWORDS.isdisjoint(raw)
-    return {"schema": raw} if is_bare else raw
+    return {"schema": raw} if is_bare or isinstance(raw, bool) else raw
 
 
 class SchemaFormat(Nested):
@@ -63,7 +65,7 @@ class SchemaFormat(Nested):
 
 class PlainFormat(BaseModel):
     type: Literal["text", "json_object"]
-    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    schema_: Schema = Field(default=None, alias="schema")
     """llama.cpp takes a schema here."""
 
     def response_format(self) -> ResponseFormat | None:

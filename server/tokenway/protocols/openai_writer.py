@@ -67,7 +67,7 @@ class ChoicesWriter(Writer[B]):
 
     def prompt_scores(self, delta: Delta) -> Json:
         """vLLM's field, if it was asked for and the delta has them."""
-        count, prompt = self.body.prompt_alternatives, self.job.prompts[delta.index // self.job.n]
+        count, prompt = self.body.prompt_logprobs, self.job.prompts[delta.index // self.job.n]
         if count is None or (delta.prompt_logprobs is None and len(prompt.ids) > 1):
             return {}
         rows = prompt_logprob_rows(self.vocabulary, delta.prompt_logprobs, len(prompt.ids), count)

@@ -193,13 +193,16 @@ def _first(choices: Mapping[str, T], adjustments: Adjustments, conflict: str) ->
     return choices.get(winner)
 
 
-def with_defaults(conversation: Conversation, defaults: Mapping[str, Any]) -> Conversation:
+def with_defaults(
+    conversation: Conversation, defaults: Mapping[str, Any], model: ModelFormat
+) -> Conversation:
     """`defaults` are from `thinking_fields`. However a request spells a choice, it wins."""
     thinking = defaults["thinking"] if conversation.thinking is None else conversation.thinking
+    effort = conversation.effort or (None if thinking is False else defaults["effort"])
     return replace(
         conversation,
         thinking=thinking,
-        effort=conversation.effort or (None if thinking is False else defaults["effort"]),
+        effort=effort and model.template.value.thinking.nearest_effort(effort),
         options=defaults["options"] | conversation.options,
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from tokenway.config.limits import Limits
 from tokenway.core.adjustments import Adjustments
@@ -13,7 +13,7 @@ from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.generation import Delta, Generation
 from tokenway.pipeline.job import reply_bytes
 from tokenway.protocols.chat.writer import logprob_entries
-from tokenway.protocols.fields import MOST_LOGPROBS
+from tokenway.protocols.fields import Alternatives
 from tokenway.protocols.long_json import as_array
 from tokenway.protocols.openai_writer import id_label
 from tokenway.tokens.vocabulary import Vocabulary
@@ -23,7 +23,7 @@ class TokenFields(BaseModel):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
+    top_logprobs: Alternatives = 0
 
     @property
     def wants_logprobs(self) -> bool:

@@ -12,6 +12,14 @@ from tokenway.protocols.vllm_fields import VllmFields
 
 
 class TranslatedBody(TokenFields, VllmFields, ThinkingBody):
+    unsupported = {**ThinkingBody.unsupported, "n": (0, 1), "prompt_logprobs": (), "echo": (False,)}
+    advice = {
+        **ThinkingBody.advice,
+        "n": "A reply here has one choice. Repeat the request, or use /v1/chat/completions.",
+        "prompt_logprobs": "A reply here has no place for them. Use /v1/chat/completions.",
+        "echo": "A reply here has only the new text. Use /v1/chat/completions.",
+    }
+
     _overruled: list[str] = PrivateAttr()
     """Other protocols' fields that differ from this one's own."""
 

@@ -6,9 +6,10 @@ from pydantic import BaseModel, BeforeValidator, Field
 from pydantic_core import from_json
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.errors import UnsupportedParameter
+from tokenway.core.errors import InvalidRequest, UnsupportedParameter
 from tokenway.parsers.constraint import AnswerFormat
-from tokenway.protocols.fields import MOST_LOGPROBS, Items, TokenId
+from tokenway.protocols.fields import Alternatives, Items, TokenId
+from tokenway.protocols.loose import Schema
 
 _LONGEST_SCHEMA_TEXT = 1 << 20
 
@@ -22,11 +23,11 @@ def _from_text(schema: Any) -> Any:
     return from_json(schema, allow_inf_nan=False) if schema else None
 
 
-Schema = Annotated[dict[str, Any] | None, BeforeValidator(_from_text)]
+SchemaOrText = Annotated[Schema, BeforeValidator(_from_text)]
 
 
 class StructuredOutputs(BaseModel):
-    json_: Schema = Field(default=None, alias="json")
+    json_: SchemaOrText = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
     choice: Items[str] | None = None
@@ -74,11 +75,11 @@ class VllmFields(BaseModel):
     """Those that change no field of the reply, and so fit any protocol."""
 
     structured_outputs: StructuredOutputs | None = None
-    guided_json: Schema = None
+    guided_json: SchemaOrText = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
-    json_schema: Schema = None
+    json_schema: SchemaOrText = None
     regex: str | None = None
     grammar: str | None = None
     ebnf: str | None = None
@@ -91,7 +92,7 @@ class VllmFields(BaseModel):
     def with_vllm_fields(self, fields: dict[str, Any], adjustments: Adjustments) -> dict[str, Any]:
         """Adds to the arguments for `Task`."""
         sampling = fields["sampling"]
-        if words := self._bad_words(adjustments):
+        if words := self._bad_words():
             sampling["bad_words"] = words
         if self.allowed_token_ids:
             sampling["allowed_token_ids"] = tuple(dict.fromkeys(self.allowed_token_ids))
@@ -101,14 +102,18 @@ class VllmFields(BaseModel):
             "cut_side": self.truncation_side,
         }
 
-    def _bad_words(self, adjustments: Adjustments) -> tuple[str, ...]:
-        words = [word.lstrip() for word in self.bad_words or ()]
+    def _bad_words(self) -> tuple[str, ...]:
+        words = [word.lstrip() for word in self.bad_words or () if word]
         if not all(words):
-            adjustments.add("bad_words", "A word of whitespace alone cannot be ruled out.")
-        return tuple(dict.fromkeys(filter(None, words)))
+            raise InvalidRequest(
+                "`bad_words` cannot rule out whitespace alone. Give its token ids a `logit_bias` "
+                "of -100.",
+                "bad_words",
+            )
+        return tuple(dict.fromkeys(words))
 
     def answer_formats(self, adjustments: Adjustments) -> list[AnswerFormat]:
-        """Each field that could bind the answer, set or not. The first that is set wins."""
+        """Each field that could bind the answer, set or not."""
         formats = self.structured_outputs.formats(adjustments) if self.structured_outputs else []
         return formats + [
             AnswerFormat(name, kind, value)
@@ -120,29 +125,23 @@ class VllmFields(BaseModel):
         given = [f for f in self.answer_formats(adjustments) if f.value not in (None, "", [])]
         for other in given[1:]:
             if (other.kind, other.value) != (given[0].kind, given[0].value):
-                adjustments.add(other.field, f"`{given[0].field}` already binds the answer.")
+                raise InvalidRequest(
+                    f"`{given[0].field}` and `{other.field}` both bind the answer. Send only one.",
+                    other.field,
+                )
         return given[0] if given else None
 
 
 class ScoringFields(VllmFields):
     """With those for which only chat and text completions have a place in the reply."""
 
-    prompt_logprobs: int | None = Field(default=None, ge=-1)
+    prompt_logprobs: Alternatives | None = None
     echo: bool = False
     return_tokens_as_token_ids: bool = False
 
-    @property
-    def prompt_alternatives(self) -> int | None:
-        """`prompt_logprobs` as it is served. -1 asks for the whole vocabulary."""
-        count = self.prompt_logprobs
-        return count if count is None or 0 <= count <= MOST_LOGPROBS else MOST_LOGPROBS
-
     def with_vllm_fields(self, fields: dict[str, Any], adjustments: Adjustments) -> dict[str, Any]:
         sampling = fields["sampling"]
-        if (count := self.prompt_alternatives) is not None:
-            if count != self.prompt_logprobs:
-                cause = f"A token has at most {MOST_LOGPROBS} alternatives."
-                adjustments.add("prompt_logprobs", cause)
+        if (count := self.prompt_logprobs) is not None:
             sampling["prompt_logprobs"] = max(count, sampling.get("prompt_logprobs", 0))
         if "prompt_logprobs" in sampling:
             # A scorer slices by position: unasked truncation would corrupt it silently.

@@ -18,6 +18,8 @@ from tokenway.tokens.vocabulary import Vocabulary
 
 B = TypeVar("B", bound=GenerationBody)
 TextWriter = Callable[[str], bytes]
+FEW_ALTERNATIVES = 20
+"""With more, as --max-logprobs may allow, a token's logprobs are not written on the event loop."""
 _OPENAI_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 

@@ -53,6 +53,7 @@ def parse_flags(settings: PipelineSettings) -> Namespace:
     arguments.served_model_name = [settings.name]
     arguments.trust_remote_code |= settings.trust_remote_code
     arguments.max_model_len = settings.max_model_len or arguments.max_model_len
+    arguments.max_logprobs = settings.most_logprobs
     return arguments
 
 

@@ -1,5 +1,6 @@
 """The request to a task."""
 
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from tokenway.core import notes
@@ -54,6 +55,13 @@ def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) 
     ]
     if not messages:
         raise InvalidRequest("No message has content.", "messages")
+    # A proxy may have written it in both ways.
+    if (texts := body.system_texts) and messages[0] != (system := Message("system", texts)):
+        first = messages[0]
+        if first.is_instruction:
+            messages[0] = replace(first, parts=(*texts, *first.parts))
+        else:
+            messages.insert(0, system)
     thinking = body.thinking_fields(model, adjustments)
     if body.documents:
         if model.template.value.takes_documents and "documents" not in thinking["options"]:

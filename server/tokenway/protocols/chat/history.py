@@ -10,7 +10,14 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Message, Part, Role, ToolCall
 from tokenway.core.errors import InvalidRequest
-from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
+from tokenway.protocols.attachments import (
+    file_part,
+    foreign_item,
+    foreign_part,
+    image_part,
+    no_content,
+    unseen,
+)
 from tokenway.protocols.chat.tools import AnyTool
 from tokenway.protocols.fields import Items
 from tokenway.protocols.loose import Text, as_output, as_parts
@@ -137,11 +144,12 @@ class ChatMessage(BaseModel):
 
     @cached_property
     def unadjusted(self) -> tuple[Message, ...] | None:
-        """What it converts to in any request, unless that takes an adjustment."""
+        """What it converts to in any request, unless it is adjusted or names its place."""
         try:
-            return tuple(to_messages(self, 0, _STRICT))
+            messages = tuple(to_messages(self, 0, _STRICT))
         except InvalidRequest:
             return None
+        return messages if all(message.is_plain for message in messages) else None
 
 
 _STRICT = Adjustments(strict=True)
@@ -164,7 +172,7 @@ def to_messages(message: ChatMessage, index: int, adjustments: Adjustments) -> I
 
     parts = _parts(content, f"{at}.content", adjustments, hides_thoughts=role == "assistant")
     if message.audio:
-        parts += (unseen("audio", None, f"{at}.audio", adjustments),)
+        parts += (unseen("audio", None, f"{at}.audio"),)
     for call in message.tool_calls or ():
         if call.is_hosted:
             item = call.model_dump(exclude_unset=True)
@@ -184,7 +192,7 @@ def to_messages(message: ChatMessage, index: int, adjustments: Adjustments) -> I
     if (results or message.tools) and not any(parts):
         return
     if content is None and role != "tool":
-        adjustments.add(f"{at}.content", f"`{at}.content` is missing.")
+        parts += (no_content(f"{at}.content"),)
     yield Message(role, parts, call_id=message.tool_call_id, name=message.name)
 
 
@@ -219,10 +227,10 @@ def _parts(
             case ThinkingPart() if not hides_thoughts:
                 parts.append(part.joined())
             case ImagePart(image_url=image):
-                parts.append(image_part(image if isinstance(image, str) else image.url))
+                parts.append(image_part(image if isinstance(image, str) else image.url, field))
             case FilePart(file=file):
                 name = file.filename or file.file_id
-                parts.append(file_part(file.file_data, name, field, adjustments))
+                parts.append(file_part(file.file_data, name, field))
             case Foreign():
                 parts.append(foreign_part(part.fields, field, adjustments))
     return tuple(parts)

@@ -2,31 +2,27 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.protocols.chat.history import ChatMessage
+from tokenway.protocols.chat.history import ChatMessage, TextPart
 from tokenway.protocols.chat.tools import AnyTool, Named, SentFunction, ToolChoice
 from tokenway.protocols.fields import (
-    MOST_LOGPROBS,
-    Body,
+    Alternatives,
     Items,
     ReplyLimit,
 )
-from tokenway.protocols.loose import Text
+from tokenway.protocols.loose import Text, as_parts
 from tokenway.protocols.openai_fields import ChoiceFields, PlainFormat, SchemaFormat
 from tokenway.protocols.thinking import ThinkingBody
 
 _OWN = {"functions", "function_call", "documents", "web_search_options"}
+_SystemText = Annotated[str | Items[TextPart], BeforeValidator(as_parts)]
 
 
 class ChatBody(ChoiceFields, ThinkingBody):
-    unsupported = {name: Body.unsupported[name] for name in Body.unsupported.keys() - _OWN}
-    left_out = {
-        **ThinkingBody.left_out,
-        "add_special_tokens": (False,),
-        **dict.fromkeys(("system", "instructions"), ("", [])),
-    }
+    unsupported = {name: v for name, v in ThinkingBody.unsupported.items() if name not in _OWN}
+    left_out = {**ThinkingBody.left_out, "add_special_tokens": (False,)}
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1)]
     max_tokens: ReplyLimit | None = Field(
@@ -34,11 +30,11 @@ class ChatBody(ChoiceFields, ThinkingBody):
     )
     max_completion_tokens: ReplyLimit | None = None
     """Wins over `max_tokens`."""
-    stop: str | Items[str] = Field(
-        default_factory=list, validation_alias=AliasChoices("stop", "stop_sequences")
-    )
+    system: _SystemText = ""
+    instructions: _SystemText = ""
+    """This and `system` are the other protocols' fields for a first system message."""
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MOST_LOGPROBS)
+    top_logprobs: Alternatives = 0
     tools: Items[AnyTool] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     functions: Items[SentFunction] = Field(default_factory=list)
@@ -70,9 +66,11 @@ class ChatBody(ChoiceFields, ThinkingBody):
     def wants_function_call(self) -> bool:
         return bool(self.functions) and not self.declared_tools
 
-    def own_name(self, field: str) -> str:
-        is_renamed = field == "max_tokens" and self.max_completion_tokens
-        return "max_completion_tokens" if is_renamed else field
+    @property
+    def system_texts(self) -> tuple[str, ...]:
+        fields = (self.system, self.instructions)
+        texts = (t for f in fields for t in ([f] if isinstance(f, str) else [p.text for p in f]))
+        return tuple(dict.fromkeys(filter(None, texts)))
 
     def forget_input(self) -> None:
         self.tools = self.declared_tools  # The reply's calls take their form from them.

@@ -14,7 +14,7 @@ from pydantic import (
 
 from tokenway.core.conversation import Tool
 from tokenway.protocols.fields import Items, Name
-from tokenway.protocols.loose import Nested, as_object
+from tokenway.protocols.loose import Nested, as_schema
 from tokenway.protocols.unions import Foreign, by_type
 
 
@@ -30,7 +30,7 @@ def _as_sent(raw: Any, validate: ValidatorFunctionWrapHandler) -> Tool:
     if isinstance(raw, dict) and "parameters" not in raw:  # Messages has another name for them.
         raw = {"parameters" if k == "input_schema" else k: v for k, v in raw.items()}
     if isinstance(raw, dict) and "parameters" in raw:
-        raw = raw | {"parameters": as_object(raw["parameters"])}
+        raw = raw | {"parameters": as_schema(raw["parameters"])}
     strict = bool(validate(raw).strict)
     return Tool({k: v for k, v in raw.items() if v is not None and k != "strict"}, strict)
 

@@ -12,7 +12,7 @@ from tokenway.protocols.chat.calls import CallForms
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields, token_label
-from tokenway.protocols.writer import ReplyContext, TextWriter
+from tokenway.protocols.writer import FEW_ALTERNATIVES, ReplyContext, TextWriter
 from tokenway.tokens.vocabulary import Vocabulary
 
 
@@ -46,7 +46,9 @@ class ChatWriter(ChoicesWriter[ChatBody]):
     def __init__(self, body: ChatBody, job: Job, context: ReplyContext) -> None:
         super().__init__(body, job, context)
         self.shows_tokens = body.wants_logprobs or body.return_token_ids
-        self.has_large_deltas = body.prompt_logprobs is not None
+        self.has_large_deltas = (
+            body.prompt_logprobs is not None or body.top_logprobs > FEW_ALTERNATIVES
+        )
         check_limit(len(job.echo) * job.n, context.limits, "max_reply_bytes", "echo")
         self._calls = CallForms(body)
         self._fillers: dict[tuple[int, type], TextWriter] = {}

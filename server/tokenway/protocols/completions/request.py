@@ -1,13 +1,13 @@
 """The request, and its task."""
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from tokenway.core.adjustments import Adjustments
 from tokenway.formats.model_format import ModelFormat
 from tokenway.parsers.constraint import AnswerFormat
 from tokenway.pipeline.task import RawPrompts, Task
 from tokenway.protocols.fields import (
-    MOST_LOGPROBS,
+    Alternatives,
     GenerationBody,
     ReplyLimit,
     Texts,
@@ -15,16 +15,25 @@ from tokenway.protocols.fields import (
 )
 from tokenway.protocols.openai_fields import ChoiceFields, PlainFormat, SchemaFormat
 
+_OF_CHAT = ("tools", "system", "instructions")
+
 
 class CompletionBody(ChoiceFields, GenerationBody):
-    left_out = {**GenerationBody.left_out, "thinking_token_budget": (-1,), "tools": ([],)}
+    unsupported = {**GenerationBody.unsupported, **dict.fromkeys(_OF_CHAT, ("", []))}
+    advice = {
+        **GenerationBody.advice,
+        **dict.fromkeys(_OF_CHAT, "Write it into `prompt`, or use /v1/chat/completions."),
+    }
+    left_out = {**GenerationBody.left_out, "thinking_token_budget": (-1,)}
 
     prompt: Texts
     """Control strings in a text are control tokens. Ids pass untouched."""
-    max_tokens: ReplyLimit = 16
+    max_tokens: ReplyLimit = Field(
+        default=16, validation_alias=AliasChoices("max_tokens", "max_output_tokens")
+    )
     max_completion_tokens: ReplyLimit | None = None
     response_format: PlainFormat | SchemaFormat | None = Field(default=None, discriminator="type")
-    logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)
+    logprobs: Alternatives | None = None
     add_special_tokens: bool = True
     """Whether a text gets BOS, if the model uses one and the text has none."""
 

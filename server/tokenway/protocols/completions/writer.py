@@ -15,7 +15,7 @@ from tokenway.pipeline.sizes import TOKEN_BYTES
 from tokenway.protocols.completions.request import CompletionBody
 from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields
-from tokenway.protocols.writer import ReplyContext, TextWriter
+from tokenway.protocols.writer import FEW_ALTERNATIVES, ReplyContext, TextWriter
 from tokenway.tokens.decoder import Decoder
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -89,6 +89,7 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         )
         if self.has_large_deltas:
             self._check_size(context.limits)
+        self.has_large_deltas |= (body.logprobs or 0) > FEW_ALTERNATIVES
 
     def _check_size(self, limits: Limits) -> None:
         """Every choice repeats its prompt."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from tokenway.protocols.fields import Items
-from tokenway.protocols.loose import Flat, Parameters, Text, as_output
+from tokenway.protocols.loose import Flat, Schema, Text, as_output
 from tokenway.protocols.unions import OR_FOREIGN, Foreign, by_type
 
 
@@ -14,7 +14,7 @@ class ToolDefinition(Flat):
     """With a type but no schema, it is one of Anthropic's own, which the model is not told of."""
     name: str = Field(default="", max_length=256)
     description: str | None = None
-    input_schema: Parameters = Field(
+    input_schema: Schema = Field(
         default=None, validation_alias=AliasChoices("input_schema", "parameters")
     )
     input_examples: Items[dict[str, Any]] | None = None
@@ -44,6 +44,7 @@ SystemBlock = Annotated[TextBlock | Foreign, by_type()]
 
 class Source(BaseModel):
     type: str
+    media_type: str | None = None
     data: str | None = None
     url: str | None = None
     file_id: str | None = None

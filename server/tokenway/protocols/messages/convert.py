@@ -85,6 +85,8 @@ def _system(body: CountBody, adjustments: Adjustments) -> tuple[str, ...]:
             b.text if isinstance(b, TextBlock) else foreign_item(b.fields, "system", adjustments)
             for b in body.system
         ]
+    if body.instructions not in ("", *texts):
+        texts.append(body.instructions)
     return tuple(t for t in texts if not (t.startswith(_ATTRIBUTION) and "\n" not in t.strip()))
 
 

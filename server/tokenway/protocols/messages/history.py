@@ -5,8 +5,16 @@ from dataclasses import replace
 
 from tokenway.core import notes
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Document, Image, Message, Part, ToolCall
-from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, unseen
+from tokenway.core.conversation import Message, Part, ToolCall
+from tokenway.core.data_urls import as_data_url
+from tokenway.protocols.attachments import (
+    file_part,
+    foreign_item,
+    foreign_part,
+    image_part,
+    no_content,
+    only_named,
+)
 from tokenway.protocols.messages.blocks import (
     AnyBlock,
     Compaction,
@@ -37,10 +45,10 @@ class History:
 
     def messages(self, turn: Turn, index: int) -> Iterator[Message]:
         at = f"messages[{index}].content"
-        if turn.content is None:
-            self._adjustments.add(at, f"`{at}` is missing.")
         if not isinstance(turn.content, list):
-            yield Message(turn.role, (turn.content or "",))
+            yield Message(
+                turn.role, (no_content(at, "") if turn.content is None else turn.content,)
+            )
             return
         message, after_text = Message(turn.role), False
         is_assistants = turn.role == "assistant"
@@ -80,10 +88,10 @@ class History:
             case TextBlock():
                 return [block.text]
             case ImageBlock(source=source) if source.data is not None:
-                return [Image(f"data:;base64,{source.data}")]
+                return [image_part(as_data_url(source.data, source.media_type), at)]
             case ImageBlock(source=source):
                 url, name = source.url, source.file_id
-                return [Image(url) if url else unseen("an image", name, at, self._adjustments)]
+                return [image_part(url, at) if url else only_named("an image", name, at)]
             case DocumentBlock():
                 return [*filter(None, [block.context]), *self._document(block, at)]
             case SearchResult():
@@ -112,10 +120,11 @@ class History:
         if source.content is not None:
             parts = [part for inner in source.content for part in self._parts(inner, at)]
             text = "\n".join(part for part in parts if isinstance(part, str))
-            others = [part for part in parts if isinstance(part, Image | Document)]
+            others = [part for part in parts if not isinstance(part, str)]
             return [notes.document(text, block.title), *others]
         name = block.title or source.file_id
-        return [file_part(source.data or source.url, name, at, self._adjustments)]
+        url = as_data_url(source.data, source.media_type) if source.data else source.url
+        return [file_part(url, name, at)]
 
     def _change_tools(self, change: ToolChange, at: str) -> None:
         tool = change.tool

@@ -7,16 +7,16 @@ from pydantic import (
     BeforeValidator,
     Field,
     ModelWrapValidatorHandler,
-    PrivateAttr,
     model_validator,
 )
 
 from tokenway.core.conversation import Json
-from tokenway.protocols.fields import Body, Items, ReplyLimit
+from tokenway.protocols.fields import Items, ReplyLimit
 from tokenway.protocols.loose import Flat, as_parts
 from tokenway.protocols.messages.blocks import AnyBlock, SystemBlock, ToolDefinition
 from tokenway.protocols.messages.spellings import as_turn, translate
 from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
+from tokenway.protocols.spellings import OTHER_LIMITS
 from tokenway.protocols.thinking import AnyEffort
 from tokenway.protocols.translated import TranslatedBody
 
@@ -57,16 +57,23 @@ class ContextManagement(BaseModel):
 
 
 class CountBody(TranslatedBody):
-    unsupported = {**Body.unsupported, "compaction": (), "thread": ()}
+    unsupported = {**TranslatedBody.unsupported, "compaction": (), "thread": ()}
     advice = {
-        **Body.advice,
+        **TranslatedBody.advice,
         "compaction": "Ask the model for a summary in a message.",
         "thread": "Send the whole history as `messages`.",
     }
-    left_out = {**TranslatedBody.left_out, "n": (1,)}
+    spellings = {
+        **TranslatedBody.spellings,
+        "max_tokens": ("max_tokens", "max_completion_tokens", "max_output_tokens", *OTHER_LIMITS),
+        "stop": ("stop_sequences", "stop"),
+        "response_format": ("output_config.format", "output_format", "response_format"),
+    }
 
     messages: Annotated[Items[Annotated[Turn, BeforeValidator(as_turn)]], Field(min_length=1)]
     system: Annotated[str | Items[SystemBlock], BeforeValidator(as_parts)] = []
+    instructions: str = ""
+    """Responses' name for `system`. It follows that."""
     max_tokens: ReplyLimit | None = None
     stop_sequences: Items[str] = []
     tools: Items[ToolDefinition] = []
@@ -77,27 +84,19 @@ class CountBody(TranslatedBody):
     container: Any = None
     mcp_servers: Items[Any] = []
 
-    _format_field: str = PrivateAttr()
-
     @model_validator(mode="wrap")
     @classmethod
     def _translate(cls, raw: Json, validate: ModelWrapValidatorHandler[Self]) -> Self:
         field = "output_format" if "output_format" in raw else "response_format"
         overruled = translate(raw)
         body = validate(raw)
-        if body.output_config.format:
-            if body.output_format not in (None, body.output_config.format):
-                overruled.append(field)
-            field = "output_config.format"
-        body._overruled, body._format_field = overruled, field
+        if (own := body.output_config.format) and body.output_format not in (None, own):
+            overruled.append(field)
+        body._overruled = overruled
         return body
 
     def own_name(self, field: str) -> str:
-        name, dot, keyword = field.partition(".")
-        if name in self.model_fields_set or field in self._overruled:
-            return field
-        own = {"reasoning_effort": "output_config.effort", "response_format": self._format_field}
-        return own.get(name, name) + (dot + keyword).replace(".parameters", ".input_schema", 1)
+        return field.replace("].parameters", "].input_schema", 1)
 
 
 class MessagesBody(CountBody):

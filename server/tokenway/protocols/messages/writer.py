@@ -58,6 +58,10 @@ class MessagesWriter(BlockWriter[MessagesBody]):
             return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[self.finish.reason], "stop_sequence": None}
 
+    def _ending(self) -> Json:
+        malformed = self.finish.malformed if self.finish else ()
+        return self._stop() | ({"malformed": malformed} if malformed else {})
+
     def _usage(self) -> Json:
         usage = self.job.usage()
         return {
@@ -76,7 +80,7 @@ class MessagesWriter(BlockWriter[MessagesBody]):
             "role": "assistant",
             "model": self.model_name,
             "content": self.closed_blocks,
-            **self._stop(),
+            **self._ending(),
             "usage": self._usage(),
         }
 
@@ -90,7 +94,7 @@ class MessagesWriter(BlockWriter[MessagesBody]):
         return self.take_frames() + event_frame({"type": "ping"})
 
     def closing(self) -> bytes:
-        changes = self._stop() | self.tokens.of_output()
+        changes = self._ending() | self.tokens.of_output()
         self.emit({"type": "message_delta", "delta": changes, "usage": self._usage()})
         self.emit({"type": "message_stop"})
         return self.take_frames()

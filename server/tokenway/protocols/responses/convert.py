@@ -54,7 +54,6 @@ def _report_unserved(body: ResponsesBody, adjustments: Adjustments) -> None:
             body.add_generation_prompt and body.continue_final_message,
             "`continue_final_message` and `add_generation_prompt` cannot both be true.",
         ),
-        ("n", body.n > 1, "A response has one choice."),
         ("text.verbosity", body.text.verbosity in ("low", "high"), "No template has a verbosity."),
         ("reasoning.summary", body.summary == "concise", "The summary is the whole reasoning."),
         ("reasoning.mode", reasoning.mode not in (None, "standard"), "There is only one mode."),

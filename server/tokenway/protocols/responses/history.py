@@ -6,9 +6,17 @@ from typing import get_args
 
 from tokenway.core import notes
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Message, Part, Role, ToolCall
-from tokenway.protocols.attachments import file_part, foreign_item, foreign_part, image_part, unseen
+from tokenway.core.conversation import Gap, Message, Part, Role, ToolCall
+from tokenway.protocols.attachments import (
+    file_part,
+    foreign_item,
+    foreign_part,
+    image_part,
+    no_content,
+    only_named,
+)
 from tokenway.protocols.responses import items
+from tokenway.protocols.responses.ids import place_of
 from tokenway.protocols.responses.items import Item
 from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.responses.thoughts import unpack
@@ -98,9 +106,7 @@ class History:
             case items.ToolsItem(type="tool_search_output") if _is_the_clients(item):
                 self._append(Message("tool", (_found_tools(item),), call_id=item.call_id))
             case items.Reference():
-                self._adjustments.add(place, f"`{place}` refers to an item that is not stored.")
-                if not item.id.startswith(("rs_", "fc_")):  # A thought or a call needs no note.
-                    self._turn().add_note(notes.left_out("an earlier item", None, _GONE))
+                self._add_lost(item.id, place)
             case Foreign():
                 self._add_foreign(item.fields, place)
 
@@ -129,6 +135,8 @@ class History:
             if item.role not in _ROLES:
                 self._adjustments.add(place, f"`{place}` has a role that no model knows.")
             role = _ROLES.get(item.role, "user")
+            if role != "tool" and "content" not in item.model_fields_set:
+                parts = (no_content(place, ""),)
             self._append(Message(role, parts, call_id=item.tool_call_id or None))
             return
         if self._open and self._open.ends_in_message:
@@ -140,6 +148,18 @@ class History:
             turn.add(parts)
         turn.ends_in_message = True
 
+    def _add_lost(self, id: str, place: str) -> None:
+        cause = f"`{place}` refers to an item that is not stored."
+        note, stored = notes.left_out("an earlier item", None, _GONE), place_of(id)
+        if id.startswith(("rs_", "fc_")):  # A thought or a call needs no note.
+            self._adjustments.add(place, cause)
+        elif (stored and stored.is_input) or not (self._messages or self._open):
+            gap = Gap(place, "message", cause, "Send the item itself.", note)
+            self._append(Message("user", (gap,)))
+        else:
+            self._adjustments.add(place, cause)
+            self._turn().add_note(note)
+
     def _add_foreign(self, item: dict[str, object], place: str) -> None:
         note = foreign_item(item, place, self._adjustments)
         if str(item["type"]).endswith(("_call", "_request", "_tools")):
@@ -149,7 +169,10 @@ class History:
 
     def _thought(self, item: items.ReasoningItem, place: str) -> str:
         def text_of(content: items.Content) -> str:
-            return Message("assistant", self._parts(content, place)).text("")
+            parts = self._parts(content, place)
+            if not all(isinstance(part, str) for part in parts):
+                self._adjustments.add(place, f"`{place}` has a thought that is not all text.")
+            return Message("assistant", parts).text("")
 
         if text := text_of(item.content) or unpack(item.encrypted_content):
             return text
@@ -167,12 +190,12 @@ class History:
             case items.TextPart():
                 return part.text
             case items.ImagePart() if part.image_url:
-                return image_part(part.image_url)
+                return image_part(part.image_url, place)
             case items.ImagePart():
-                return unseen("an image", part.file_id, place, self._adjustments)
+                return only_named("an image", part.file_id, place)
             case items.FilePart():
                 source, name = part.file_data or part.file_url, part.filename or part.file_id
-                return file_part(source, name or None, place, self._adjustments)
+                return file_part(source, name or None, place)
         return foreign_part(part.fields, place, self._adjustments)
 
 

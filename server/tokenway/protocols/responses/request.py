@@ -12,10 +12,11 @@ from pydantic import (
 )
 
 from tokenway.core.conversation import Json
-from tokenway.protocols.fields import Body, Items, PositiveCount, ReplyLimit
+from tokenway.protocols.fields import Items, PositiveCount, ReplyLimit
 from tokenway.protocols.responses.items import Item, Reference, TextOptions
-from tokenway.protocols.responses.spellings import own_name, translate
+from tokenway.protocols.responses.spellings import translate
 from tokenway.protocols.responses.tools import AnyTool, Declared, ToolName
+from tokenway.protocols.spellings import OTHER_LIMITS
 from tokenway.protocols.thinking import ReasoningOptions, as_reasoning
 from tokenway.protocols.translated import TranslatedBody
 
@@ -48,11 +49,17 @@ class Recalled(NamedTuple):
 
 
 class ResponsesBody(TranslatedBody):
-    unsupported = {**Body.unsupported, "conversation": (), "prompt": ()}
+    unsupported = {**TranslatedBody.unsupported, "conversation": (), "prompt": ()}
     advice = {
-        **Body.advice,
+        **TranslatedBody.advice,
         "conversation": "Use `previous_response_id`, or send the whole history as `input`.",
         "prompt": "This server has no stored prompts. Use `instructions` and `input`.",
+    }
+    spellings = {
+        **TranslatedBody.spellings,
+        "max_tokens": ("max_output_tokens", "max_completion_tokens", "max_tokens", *OTHER_LIMITS),
+        **dict.fromkeys(("messages", "input"), ("input", "messages", "previous_response_id")),
+        "response_format": ("text.format", "response_format"),
     }
 
     input: str | Items[Item] = []
@@ -77,9 +84,8 @@ class ResponsesBody(TranslatedBody):
     continue_final_message: bool = False
 
     background: bool = False
-    """This field and those after it are only reported as adjusted."""
+    """This field and the next are only reported as adjusted."""
     context_management: Items[Any] = []
-    n: PositiveCount = 1
 
     _sent_input: list[Json] = PrivateAttr()
     _recalled: Recalled | None = PrivateAttr(default=None)
@@ -131,10 +137,6 @@ class ResponsesBody(TranslatedBody):
 
     def declare(self, tools: dict[str, Declared]) -> None:
         self._declared = tools
-
-    def own_name(self, field: str) -> str:
-        is_as_sent = field in self._overruled or field in self.model_fields_set
-        return field if is_as_sent else own_name(field)
 
     def forget_input(self) -> None:
         super().forget_input()

@@ -3,6 +3,8 @@
 from typing import Any
 
 from tokenway.core.conversation import Json
+from tokenway.core.errors import InvalidRequest
+from tokenway.protocols.loose import with_typed_attachments
 from tokenway.protocols.turns import as_role, as_thought, calls_of, thought_of
 
 _OWN_NAMES = {
@@ -31,7 +33,7 @@ def translate(raw: Json) -> list[str]:
         if holder.get(key := own.removeprefix("text.")) is None:
             holder[key] = value
         elif holder[key] != value:
-            overruled.append(name)
+            overruled += _settle(holder, key, name, value)
     if isinstance(sent := raw.get("input"), dict | list):
         items = sent if isinstance(sent, list) else [sent]
         raw["input"] = [{"role": "user", "content": i} if isinstance(i, str) else i for i in items]
@@ -42,6 +44,19 @@ def translate(raw: Json) -> list[str]:
             raw.setdefault("parallel_tool_calls", False)
         raw["tool_choice"] = _MODES.get(str(choice.get("type")), choice)
     return overruled
+
+
+def _settle(holder: Json, own: str, name: str, value: Any) -> list[str]:
+    """For a field with two values. No text and no tool is dropped, but an option gives way."""
+    if own == "input":
+        raise InvalidRequest("`input` and `messages` differ. Send the history in one.", own)
+    if own == "instructions" and isinstance(holder[own], str) and isinstance(value, str):
+        holder[own] = "\n".join(filter(None, (value, holder[own])))
+    elif own == "tools" and isinstance(holder[own], list) and isinstance(value, list):
+        holder[own] = holder[own] + value
+    else:
+        return [name]
+    return []
 
 
 def with_turn_fields(message: Json) -> Json:
@@ -58,17 +73,10 @@ def with_turn_fields(message: Json) -> Json:
         for part in content:
             kind = str(part.get("type")) if isinstance(part, dict) else ""
             places.get(kind, others).append(part)
-        message = message | {"content": others}
+        is_users = as_role(message.get("role", "user")) == "user"
+        message = message | {"content": with_typed_attachments(others) if is_users else others}
     thought = thought_of(message) or as_thought(thoughts)
     return message | {"reasoning_content": thought, "tool_calls": calls, "tool_results": results}
-
-
-def own_name(field: str) -> str:
-    """For a field that the pipeline names as chat completions does."""
-    if field.startswith("response_format."):  # A keyword of its schema.
-        return field.replace("response_format", _OWN_NAMES["response_format"], 1)
-    name = field.partition("[")[0]
-    return "reasoning.effort" if name == "reasoning_effort" else _OWN_NAMES.get(name, field)
 
 
 def _joined(blocks: Any) -> Any:

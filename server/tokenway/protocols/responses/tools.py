@@ -1,14 +1,14 @@
 """Tools as a request declares them, and as the plain functions that models know."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field
 
 from tokenway.core.conversation import Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.protocols.fields import Items, Name
-from tokenway.protocols.loose import Flat, Parameters
+from tokenway.protocols.loose import Flat, Schema
 from tokenway.protocols.tools import custom_tool, function_tool
 from tokenway.protocols.unions import NULL_IS_UNSET, Foreign, by_type
 
@@ -22,7 +22,7 @@ class FunctionTool(Flat):
     type: Literal["function"] = "function"
     name: Name
     description: str | None = None
-    parameters: Parameters = Field(
+    parameters: Schema = Field(
         default=None, validation_alias=AliasChoices("parameters", "input_schema")
     )
     strict: bool | None = None
@@ -52,7 +52,7 @@ class SearchTool(BaseModel):
     type: Literal["tool_search"]
     execution: Literal["server", "client"] = "server"
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Schema = None
 
 
 AnyTool = Annotated[
