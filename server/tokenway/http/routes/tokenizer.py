@@ -41,7 +41,7 @@ def _explanation(prepared: Prepared) -> Json:
     """Some adjustments, such as a grammar's, are found only as the job is made. It is not run."""
     with suppress(Unavailable):
         prepared.writer(_NoTimings())
-    causes = prepared.adjustments.causes.items()
+    causes = prepared.adjustments.explained()
     return {
         "model": prepared.served.name,
         "adjustments": [
