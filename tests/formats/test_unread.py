@@ -24,13 +24,17 @@ UNREADABLE = {
 
 
 @pytest.mark.parametrize("markup", UNREADABLE.values(), ids=UNREADABLE)
-def test_calls_that_cannot_be_read_are_reported_and_cannot_be_demanded(markup):
+def test_calls_that_cannot_be_read_are_reported_and_refused(markup):
     model = new_model(markup)
     assert "writes calls that cannot be read back" in " ".join(report.warnings(model))
     chat = ChatFormat(model)
     assert (chat.render(ASKED).adjusted, chat.render(WITH_TOOLS).adjusted) == ([], ["tools"])
-    with pytest.raises(InvalidRequest, match="--format-file"):
-        chat.parse(WITH_TOOLS | {"tool_choice": "required"}, [])
+    for choice in ("auto", "required"):
+        with pytest.raises(InvalidRequest, match="--format-file"):
+            chat.parse(WITH_TOOLS | {"tool_choice": choice}, [])
+    assert chat.parse(WITH_TOOLS | {"tool_choice": "none"}, []).adjusted == []
+    raw = ChatFormat(new_model(markup, tool_call_parser="none"))
+    assert raw.parse(WITH_TOOLS, models.encode(model, "Action: f")).content == "Action: f"
     with pytest.raises(InvalidRequest, match="strict"):
         ChatFormat(model, strict=True).render(WITH_TOOLS)
 

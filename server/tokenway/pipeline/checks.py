@@ -79,7 +79,8 @@ def check_generation(
             "This model has no known tool-call format. Leave out `tools`, or start the server "
             "with --tool-call-parser or --format-file."
         )
-        if conversation.tool_choice == "required" and not model.parsers.call_parser:
+        is_demanded = conversation.tool_choice == "required" and not model.parsers.call_parser
+        if is_demanded or model.parsers.loses_calls:
             raise InvalidRequest(cause, "tools")
         adjustments.add("tools", cause)
     if task.thinking_budget is not None and not model.reasons:
