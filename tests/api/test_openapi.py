@@ -48,6 +48,7 @@ def test_every_body_is_described(client):
         *(("GET", "/v1/usage", mode) for mode in GenerationMode),
     ],
 )
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(gateway, client, method, path, mode):
     if path in POOLING:
         client = gateway("v32", runner="pooling")

@@ -146,6 +146,7 @@ def test_piped_lines_run_and_those_that_fail_or_kill_replicas_get_their_error(tm
     ]
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_message_and_the_run_can_be_resumed(tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("".join(line(str(number)) + "\n" for number in range(9)))
@@ -175,6 +176,7 @@ def test_a_file_that_is_no_batch_output_is_left_alone(run, tmp_path, content):
     assert (tmp_path / "out.jsonl").read_text() == content
 
 
+@pytest.mark.slow
 def test_the_command_resumes_after_being_killed(tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("".join(line(str(number)) + "\n" for number in range(60)))

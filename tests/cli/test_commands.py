@@ -75,12 +75,14 @@ def test_check_warns_of_what_a_template_drops(tmp_path):
         (["--upstream", "http://127.0.0.1:9", "-tp", "2"], "-tp is for an engine in this process"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_at_start_up_is_one_line(flags, cause):
     result = run("serve", models.folder("qwen"), "--port", 0, *flags, timeout=120)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)
     assert result.stderr.splitlines()[-1].startswith(f"tokenway: {cause}")
 
 
+@pytest.mark.slow
 def test_a_folder_without_a_tokenizer_and_a_taken_port_are_reported(tmp_path):
     assert "Cannot load the tokenizer" in run("check", tmp_path).stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -141,6 +143,7 @@ def test_help_is_in_groups_with_the_server_first_and_the_limits_last(flag, capsy
         (["--log-format", "json"], r'\{"time": .*"message": "--swap-space is not needed'),
     ],
 )
+@pytest.mark.slow
 def test_a_terminal_gets_text_logs_unless_json_is_asked_for(flags, line, tmp_path):
     screen, terminal = pty.openpty()
     command = [*TOKENWAY, "serve", tmp_path / "missing", "--port", "0", "--swap-space", "4"]
