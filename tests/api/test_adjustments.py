@@ -79,6 +79,37 @@ def explained(client, path, **body):
     return [(each["field"], each["cause"]) for each in reply["adjustments"]]
 
 
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+ARCHIVE = {"type": "file", "file": {"file_data": "data:application/zip;base64,AAAA"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "places"),
+    [
+        (CHAT, "messages", ["messages[0].content", "messages[1].content"]),
+        (MESSAGES, "messages", ["messages[0].content", "messages[1].content"]),
+        (RESPONSES, "input", ["input[0]", "input[1]"]),
+        (RESPONSES, "messages", ["messages[0]", "messages[1]"]),
+    ],
+)
+def test_every_cause_is_kept_with_its_place(gateway, path, field, places):
+    history = [user([ARCHIVE, IMAGE, IMAGE]), user([IMAGE]), user("So?")]
+    first, second = places
+    assert explained(gateway("qwen"), path, **{field: history}, system="Be brief.") == [
+        (field, f"`{first}` holds an image, and this model takes no images. There are 2 of these."),
+        (field, f"`{second}` holds an image, and this model takes no images."),
+        (field, f"`{first}` holds a file that is neither text nor a PDF."),
+    ]
+
+
+def test_a_long_history_hides_no_cause_and_makes_no_long_list(gateway):
+    history = [user([ARCHIVE]), *[user([IMAGE])] * 1000, user("So?")]
+    causes = [cause for _, cause in explained(gateway("qwen"), CHAT, messages=history)]
+    assert len(causes) == 258
+    assert causes[-2].endswith("There are 744 of these.")
+    assert "a file" in causes[-1]
+
+
 LIMITS = ["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict"]
 
 

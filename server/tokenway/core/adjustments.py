@@ -43,10 +43,6 @@ class Adjustments:
     def fields(self) -> list[str]:
         return list(self._fields)
 
-    @property
-    def causes(self) -> dict[str, str]:
-        return dict(self.explained())
-
     def explained(self) -> list[tuple[str, str]]:
         """Every cause, with its field."""
         return [
