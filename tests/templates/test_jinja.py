@@ -83,6 +83,16 @@ def test_a_continued_message_ends_the_prompt(family):
     assert rendered.prompt.count("The sum is") == 1
 
 
+def test_a_late_system_message_is_moved_with_a_report_and_never_by_a_strict_model():
+    messages = [user("a"), assistant("b"), system("Use metric"), user("c")]
+    reference = AutoTokenizer.from_pretrained(models.folder("r1"))
+    own = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    usual, strict = render("r1", *messages), render("r1", *messages, strict=True)
+    assert (usual.adjusted, strict.adjusted) == (["messages"], [])
+    assert usual.token_ids != strict.token_ids == own
+    assert render("qwen", *messages).adjusted == []
+
+
 def test_a_prefill_is_trimmed_only_if_the_template_trims():
     history = (user("Go"), assistant("One, "))
     assert render("llama", *history, continue_final_message=True).prompt.endswith("One,")

@@ -112,3 +112,11 @@ def test_past_calls_are_written_as_text(tmp_path):
     rendered = load(tmp_path, VICUNA).render({"messages": messages})
     assert 'ASSISTANT: <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>' in rendered.prompt
     assert rendered.adjusted == ["messages"]
+
+
+def test_a_late_system_message_is_reported_or_strictly_refused(tmp_path):
+    late = {"messages": [user("Hi"), {"role": "system", "content": "Be brief."}]}
+    assert load(tmp_path, VICUNA).render(late).adjusted == ["messages"]
+    strict = models.chat_format("mistral", True, chat_template=saved(tmp_path, VICUNA))
+    with pytest.raises(tokenway.InvalidRequest, match="only first"):
+        strict.render(late)

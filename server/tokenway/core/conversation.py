@@ -162,6 +162,8 @@ class Conversation:
     """What the template takes for the present. None is the clock's."""
     tool_strict_level: ToolStrictLevel = "auto"
     """What the operator has a grammar enforce of every call."""
+    is_verbatim: bool = False
+    """Whether the template gets each message where it stands, even if it has no place for it."""
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:

@@ -35,6 +35,8 @@ def fit(conversation: Conversation, adjustments: Adjustments, *, sees: bool) -> 
     ids = [call.id for call in calls] + [m.call_id or "" for m in messages if m.role == "tool"]
     if not adjustments.is_strict and not all(ids):
         messages = tuple(_with_ids(messages))
+    if adjustments.is_strict:
+        conversation = replace(conversation, is_verbatim=True)
     is_same = messages is conversation.messages
     return conversation if is_same else replace(conversation, messages=messages)
 
@@ -43,7 +45,11 @@ def with_repairs(
     conversation: Conversation, model: ModelFormat, adjustments: Adjustments
 ) -> Conversation:
     """Asks for the repairs that the template is known to need. A strict model gets none."""
-    if adjustments.is_strict or not (needed := model.repairs.needed(conversation)):
+    if adjustments.is_strict:
+        return conversation
+    if model.template.value.moves_instructions(conversation):
+        adjustments.add("messages", "The template cannot write later system messages.")
+    if not (needed := model.repairs.needed(conversation)):
         return conversation
     for repair in needed:
         adjustments.add(repair.field, f"The template cannot write {repair.subject}.")

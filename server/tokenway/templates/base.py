@@ -51,6 +51,10 @@ class Template(ABC):
         """What is known of how the template is driven, for `tokenway check`."""
         return self.thinking.findings()
 
+    def moves_instructions(self, conversation: Conversation) -> bool:
+        """Whether `render` joins a later system message to a neighbour, for lack of a place."""
+        return False
+
     @abstractmethod
     def render(self, conversation: Conversation) -> str:
         """Raises `InvalidRequest` for a conversation that the format cannot express."""

@@ -28,6 +28,14 @@ from tokenway.tokens.provenance import keep_as_text, without_typed_text
 _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template", "strftime_now"}
 
 
+def _with_placed_instructions(
+    messages: Sequence[Message], shape: MessageShape
+) -> Sequence[Message]:
+    if shape.system_anywhere:
+        return messages
+    return fold_late_instructions(messages, keep_between_users=shape.system_between_users)
+
+
 class JinjaTemplate(Template):
     keeps_text = True
     known_conventions: Sequence[Convention] = ()
@@ -80,6 +88,12 @@ class JinjaTemplate(Template):
             **dict(convention.finding for convention in with_tools._conventions),
         }
 
+    def moves_instructions(self, conversation: Conversation) -> bool:
+        if conversation.tools and self._for_tools:
+            return self._for_tools.moves_instructions(conversation)
+        messages = conversation.messages
+        return tuple(_with_placed_instructions(messages, self._shape)) != messages
+
     def render(self, conversation: Conversation) -> str:
         if conversation.tools and self._for_tools:
             return self._for_tools.render(conversation)
@@ -100,13 +114,13 @@ class JinjaTemplate(Template):
             return message
         return replace(message, parts=(self._own(thought[0]), *message.parts[1:]))
 
-    def _messages(self, messages: Sequence[Message], shape: MessageShape) -> list[Json]:
+    def _messages(
+        self, messages: Sequence[Message], shape: MessageShape, *, is_verbatim: bool
+    ) -> list[Json]:
         if not self._pairs_by_id:
             messages = sort_results(messages)
-        if not shape.system_anywhere:
-            messages = fold_late_instructions(
-                messages, keep_between_users=shape.system_between_users
-            )
+        if not is_verbatim:
+            messages = _with_placed_instructions(messages, shape)
         for convention in self._conventions:
             messages = convention.messages(messages)
         key = (self.files.guard, shape)
@@ -135,7 +149,7 @@ class JinjaTemplate(Template):
         variables = {
             **self._special_tokens,
             "documents": None,
-            "messages": self._messages(messages, shape),
+            "messages": self._messages(messages, shape, is_verbatim=conversation.is_verbatim),
             "tools": tools or self._no_tools,
             "add_generation_prompt": conversation.add_generation_prompt,
             "strftime_now": prompt_date(conversation).strftime,

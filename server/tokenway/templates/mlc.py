@@ -84,7 +84,12 @@ class MlcTemplate(Template):
             raise SetupError(f"{path}: messages: {min(unknown)!r} is not among the roles")
         return cls(files, config)
 
+    def moves_instructions(self, conversation: Conversation) -> bool:
+        return any(message.is_instruction for message in conversation.messages[1:])
+
     def render(self, conversation: Conversation) -> str:
+        if conversation.is_verbatim and self.moves_instructions(conversation):
+            raise InvalidRequest("This template takes a system message only first.", "messages")
         config = self._config
         messages = fold_late_instructions(sort_results(conversation.messages))
         system = messages.pop(0).text("") if messages[0].is_instruction else config.system_message
