@@ -176,6 +176,11 @@ def test_a_response_template_that_cannot_be_followed_is_reported(field):
         with_response_template(field, tool_call_parser="hf")
 
 
+def test_html_in_a_value_is_no_argument_where_keys_are_tags():
+    model, made = new_model(FORMATS["tags around JSON"]), ("book", {"to": "a<b>z", "seats": 2})
+    assert read_back(model, model, assistant(None, call(*made))) == (None, None, [made], [])
+
+
 @pytest.fixture(scope="module", params=["{}:open", "lab|{}", "｜lab_{}:v2｜"])
 def affixed(request):
     """A model whose tags all have this prefix or suffix, and that pattern."""

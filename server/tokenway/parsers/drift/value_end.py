@@ -69,6 +69,9 @@ class ValueText:
                 return False
             elif marker.lstrip() == self._markup.start:
                 key = yield from self._key_ahead(is_own=True)
+                # Where keys are tag names, any HTML in a text looks like an argument.
+                if self._markup.start == "<" and key not in parser.call.declared:
+                    key = None
                 if key and (key in parser.call.place.required or not self._is_mention(gap)):
                     self._open_keys.append(key)
             parser.rewind()
