@@ -170,6 +170,21 @@ def test_a_custom_tool_takes_free_text(gateway):
     assert hermes("patch", input=text) in render("qwen", messages=history, tools=tools).prompt
 
 
+@pytest.mark.parametrize("path", [CHAT, "/v1/responses"])
+def test_a_custom_tools_regex_binds_its_input_as_a_pattern_does(gateway, path):
+    client = gateway("qwen")
+    regex = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "a|b"}}
+    text = {"type": "string", "pattern": "^(?:a|b)$"}
+    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    for each in (
+        {"type": "custom", "custom": {"name": "pick", "format": regex}},
+        {"type": "function", "function": {"name": "pick", "parameters": schema, "strict": True}},
+    ):
+        client.ok(path, messages=[user("Hi")], tools=[each])
+    custom, function = (repr(request.grammar) for request in client.engine.requests)
+    assert custom == function != "None"
+
+
 def test_only_the_allowed_tools_are_shown():
     allowed = {"mode": "auto", "tools": [{"type": "custom", "custom": {"name": "patch"}}]}
     choice = {"type": "allowed_tools", "allowed_tools": allowed}

@@ -133,6 +133,14 @@ def test_an_image_is_seen_in_any_apis_form(gateway, path, part):
 
 
 @EACH_PROTOCOL
+def test_images_beside_the_content_come_before_it(gateway, path):
+    client = gateway(vision.folder())
+    (prompt, *_), adjusted = history(client, path, user("Colour?") | {"images": [PNG]})
+    assert (f"{vision.PLACEHOLDER}Colour?" in prompt, adjusted) == (True, None)
+    assert len(client.engine.requests[-1].images) == 1
+
+
+@EACH_PROTOCOL
 def test_audio_from_an_mcp_server_becomes_a_note(gateway, path):
     part = {"type": "audio", "mimeType": "audio/wav", "data": "AAAA"}
     assert "[Left out: audio." in prompt_with(gateway("qwen"), path, [part])

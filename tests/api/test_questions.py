@@ -86,6 +86,7 @@ def test_a_question_that_would_lose_a_part_is_refused_and_the_next_is_not(client
     [
         ([user([ASK, IMAGE]), system("Be brief.")], 400),
         ([user("Hi"), user([IMAGE])], 400),
+        ([user("What is the total?") | {"images": ["AAAA"]}], 400),
         ([*STEP, result("Fog", "1"), assistant("Fog."), user([IMAGE])], 400),
         ([{"role": "user", "parts": ["Hi"]}], 400),
         ([{"role": "user", "parts": ["Hi"]}, user("Hi")], 200),

@@ -60,7 +60,8 @@ def renderer(model, protocol, *, strict=False):
             history.turns.append(Turn("user", [Part("text", "Never mind.")]))
             request = prepared(history)
         prompt = request.prompt(must_fit=False)
-        request.served.pipeline.readers(request.task, request.adjustments)(prompt)
+        if not (history.tools and model.parsers.loses_calls):  # Refused, whatever the history.
+            request.served.pipeline.readers(request.task, request.adjustments)(prompt)
         return prompt, request.adjustments.fields
 
     return render

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 _SCHEME = re.compile(r"[\x00-\x20]*data:", re.IGNORECASE)
+_CHARSET = re.compile(r'; *charset="?([\w-]{1,40})', re.IGNORECASE)
 _WHITESPACE = b" \t\n\f\r"
 _CONTROLS_AND_SPACE = "".join(map(chr, range(0x21)))
 
@@ -38,11 +39,12 @@ def read_data_url(url: str) -> DataUrl | None:
     header, comma, payload = url.partition(",")
     if not (comma and is_data_url(header)):
         return None
-    options = [option.strip() for option in header.lower().split(";")[1:]]
-    charsets = (option[8:].strip('"') for option in options if option.startswith("charset="))
-    is_base64 = options[-1:] == ["base64"]
-    data = _from_base64(payload) if is_base64 else unquote_to_bytes(payload)
-    return None if data is None else DataUrl(media_type_of(url), next(charsets, None), data)
+    _, semicolon, last = header.rpartition(";")
+    is_base64 = semicolon and last.strip().lower() == "base64"
+    if (data := _from_base64(payload) if is_base64 else unquote_to_bytes(payload)) is None:
+        return None
+    charset = _CHARSET.search(header)
+    return DataUrl(media_type_of(url), charset[1].lower() if charset else None, data)
 
 
 def _from_base64(payload: str) -> bytes | None:

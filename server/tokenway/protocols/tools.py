@@ -21,12 +21,14 @@ def function_tool(
 
 
 def custom_tool(name: str, description: str | None, syntax: str = "", grammar: str = "") -> Tool:
-    """A tool that takes free text, as a function of one string."""
+    """A tool that takes free text, as a function of one string. Only a regex can bind that."""
     if grammar:
         note = f"The input's {syntax} grammar:\n{grammar}"
         description = f"{description}\n\n{note}" if description else note
-    parameters = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
-    return function_tool(name, description, parameters, None)
+    is_bound = syntax == "regex" and bool(grammar)
+    text = {"type": "string"} | ({"pattern": f"^(?:{grammar})$"} if is_bound else {})
+    parameters = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
+    return function_tool(name, description, parameters, is_bound)
 
 
 def custom_input(arguments: str) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tokenway.core.conversation import Json
+from tokenway.core.data_urls import as_data_url
 from tokenway.protocols.loose import as_text, unnested
 
 _THOUGHT_FIELDS = ("thinking", "text", "content", "summary")
@@ -51,3 +52,22 @@ def thought_of(turn: Json) -> str:
     """That of a chat turn, under whichever name it has."""
     names = ("reasoning", "reasoning_content", "thinking", "thinking_blocks", "reasoning_details")
     return next(filter(None, (as_thought(turn.get(name)) for name in names)), "")
+
+
+def with_images(turn: Any) -> Any:
+    """Ollama has a user's images beside the content, as bare base64."""
+    images = turn.get("images") if isinstance(turn, dict) else None
+    if not (images and isinstance(images, list) and as_role(turn.get("role", "user")) == "user"):
+        return turn
+    parts = [
+        {"type": "image_url", "image_url": {"url": _as_url(each)}}
+        if isinstance(each, str)
+        else each
+        for each in images
+    ]
+    content = turn.get("content") or []
+    return turn | {"content": [*parts, *(content if isinstance(content, list) else [content])]}
+
+
+def _as_url(image: str) -> str:
+    return image if "://" in image[:16] else as_data_url(image)

@@ -5,7 +5,15 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Message, Part, Role, ToolCall
@@ -22,7 +30,7 @@ from tokenway.protocols.chat.tools import AnyTool
 from tokenway.protocols.fields import Items
 from tokenway.protocols.loose import Text, as_output, as_parts
 from tokenway.protocols.tools import INPUT, as_failure
-from tokenway.protocols.turns import as_calls, as_legacy_call, as_role, as_thought
+from tokenway.protocols.turns import as_calls, as_legacy_call, as_role, as_thought, with_images
 from tokenway.protocols.unions import OR_FOREIGN, Foreign, by_type
 
 
@@ -141,6 +149,8 @@ class ChatMessage(BaseModel):
     """They join the request's tools."""
     prefix: bool | None = Field(default=None, validation_alias=AliasChoices("prefix", "partial"))
     """On a final assistant message, it means `continue_final_message`."""
+
+    _with_images = model_validator(mode="before")(staticmethod(with_images))
 
     @cached_property
     def unadjusted(self) -> tuple[Message, ...] | None:

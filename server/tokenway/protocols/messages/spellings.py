@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenway.core.conversation import Json
 from tokenway.protocols.loose import as_parts, unnested
-from tokenway.protocols.turns import as_role, calls_of, thought_of
+from tokenway.protocols.turns import as_role, calls_of, thought_of, with_images
 
 _OWN_NAMES = {
     "stop": "stop_sequences",
@@ -44,6 +44,7 @@ def as_turn(sent: Any) -> Any:
     """A history may hold turns of chat completions, from before a change of provider."""
     if not isinstance(sent, dict) or "role" not in sent:
         return sent
+    sent = with_images(sent)
     role, content = as_role(sent["role"]), sent.get("content")
     if role in ("tool", "function"):
         id = sent.get("tool_call_id")

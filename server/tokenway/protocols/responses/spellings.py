@@ -5,7 +5,7 @@ from typing import Any
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.protocols.loose import with_typed_attachments
-from tokenway.protocols.turns import as_role, as_thought, calls_of, thought_of
+from tokenway.protocols.turns import as_role, as_thought, calls_of, thought_of, with_images
 
 _OWN_NAMES = {
     "messages": "input",
@@ -61,6 +61,7 @@ def _settle(holder: Json, own: str, name: str, value: Any) -> list[str]:
 
 def with_turn_fields(message: Json) -> Json:
     """Gathers the thought, the calls and the results of another protocol's turn."""
+    message = dict(with_images(message))
     calls = calls_of(message)
     thoughts: list[Json] = []
     results: list[Json] = []
