@@ -1,7 +1,6 @@
 """The several names that a field has among protocols and servers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tokenway.core.conversation import Json
 
@@ -39,26 +38,24 @@ SPELLINGS: Spellings = {
         "messages",
     ),
 }
+_WITH_OPTIONS = {"thinking", "reasoning", "output_config", "text"}
+"""The objects whose members have a dotted name among the spellings."""
 
 
 def as_sent(spellings: Spellings, raw: Json) -> dict[str, str]:
     """The request's name for each field that it has under another than the pipeline's."""
+    values = dict(raw)
+    for outer in _WITH_OPTIONS & raw.keys():
+        if isinstance(options := raw[outer], dict):
+            values |= {f"{outer}.{name}": value for name, value in options.items()}
     found = {}
     for name, others in spellings.items():
-        given = [other for other in others if _at(raw, other) is not None]
-        # Some clients write 0 or an empty list for a field that they do not use.
-        used = [other for other in given if _at(raw, other) or _at(raw, other) is False]
-        if given and (own := (used or given)[0]) != name:
-            found[name] = own
+        if given := [other for other in others if values.get(other) is not None]:
+            # Some clients write 0 or an empty list for a field that they do not use.
+            used = [other for other in given if values[other] or values[other] is False]
+            if (own := (used or given)[0]) != name:
+                found[name] = own
     return found
-
-
-def _at(raw: Json, path: str) -> Any:
-    outer, _, inner = path.partition(".")
-    value = raw.get(outer)
-    if not inner:
-        return value
-    return value.get(inner) if isinstance(value, dict) else None
 
 
 def without_wrapper(raw: Json) -> Json:
