@@ -43,5 +43,5 @@ class PoolingWorker(BaseWorker):
                 get_act_fn(self.model_config.hf_config)(scores) if params.use_activation else scores
             )
         pooling = _POOLINGS[self.model_config.pooler_config.seq_pooling_type]
-        vector = pooling(result.last_hidden_state[0])
+        vector = pooling(result.last_hidden_state[0])[: params.dimensions]
         return torch.nn.functional.normalize(vector, dim=0) if params.use_activation else vector
