@@ -57,6 +57,7 @@ def test_an_old_time_is_moved_to_its_hour_and_the_reply_says_so(team):
     response = team.admin.http.get("/v1/usage?since=2020-01-01T10:30Z&until=2020-01-02T11:00Z")
     assert response.headers["x-tokenway-adjusted"] == "since"
     assert team.admin.metric(series) == before + 1
+    assert (response.json()["since"], response.json()["until"]) == (1577872800, 1577962800)
 
 
 @pytest.mark.parametrize(
