@@ -103,6 +103,7 @@ def test_the_header_timeout_does_not_cut_a_slow_reply(gateway):
     assert client.chat()["choices"][0]["message"]["content"] == "Hi"
 
 
+@pytest.mark.slow
 def test_an_unread_reply_is_dropped_and_a_slowly_read_one_is_not():
     with in_thread("qwen", stall_timeout=0.5) as client:
         client.engine.play("word " * 6000)
@@ -114,6 +115,7 @@ def test_an_unread_reply_is_dropped_and_a_slowly_read_one_is_not():
         assert json.loads(b"".join(pieces))["usage"]["completion_tokens"] == 6000
 
 
+@pytest.mark.slow
 def test_when_unread_replies_are_over_their_limit_the_oldest_goes():
     with in_thread("qwen", max_unread_bytes=1_000_000) as client, ExitStack() as stack:
         client.engine.play("word " * 6000)

@@ -15,6 +15,7 @@ from tokenway.http import workers
 TEXT = "One two three four five six seven eight nine ten"
 
 
+@pytest.mark.slow
 def test_workers_share_the_load_and_the_metrics_and_drain_together():
     with (
         FakeReplica("qwen", TEXT) as replica,

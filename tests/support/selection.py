@@ -1,10 +1,12 @@
-"""A pytest plugin that chooses the tests for a run without `-m`."""
+"""A pytest plugin that chooses the tests for a run without `-m`, and orders their files."""
 
 import re
+from collections import defaultdict
 
 import pytest
 
 NEED_SETUP = ["golden", "vllm", "deploy", "browser", "external"]
+LONGEST_FIRST = ["vllm", "deploy", "slow", "browser", "golden"]
 _LEFT_OUT = re.compile(r"not \(?([a-z]+(?: or [a-z]+)*)\)?")
 _MARKS_OF_A_FILE = re.compile(r"^pytestmark = .*", re.MULTILINE)
 
@@ -25,3 +27,12 @@ def pytest_ignore_collect(collection_path, config):
     line = _MARKS_OF_A_FILE.search(collection_path.read_text(encoding="utf-8"))
     marks = re.findall(r"pytest\.mark\.(\w+)", line[0]) if line else []
     return True if set(marks) & set(left_out[1].split(" or ")) else None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Short files come last, so that no process is left to finish a long one alone."""
+    marks = defaultdict(set)
+    for item in items:
+        marks[item.path].update(mark.name for mark in item.iter_markers())
+    items.sort(key=lambda item: [name not in marks[item.path] for name in LONGEST_FIRST])

@@ -132,6 +132,7 @@ ODD_TOKENIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ODD_TOKENIZERS)
 @given(pieces=st.lists(st.sampled_from(["a", "b", " ", "\n", "<x>", "<y>"])))
 def test_odd_tokenizers_are_exact_and_still_guarded(kind, pieces):

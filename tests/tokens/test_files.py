@@ -18,6 +18,7 @@ from tokenway.pipeline.task import RawPrompts, Scope, Task
 from tokenway.tokens.files import read_model_files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "is_mirror"), [(404, False), (404, True), (503, False)])
 def test_a_hub_that_fails_on_the_generation_config_is_not_taken_to_lack_it(
     tmp_path, monkeypatch, status, is_mirror
