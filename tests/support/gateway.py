@@ -23,7 +23,7 @@ import yaml
 
 from tests.support import models
 from tests.support.engine import ScriptedEngine
-from tests.support.preloaded import Fork
+from tests.support.preloaded import IS_USED, Fork
 from tests.support.requests import user
 from tokenway.config.server_settings import ServerSettings
 from tokenway.config.sources import Config, Sources
@@ -193,8 +193,7 @@ def signal_each(processes, number):
 class Process:
     """A server that is ended, with its children, when the `with` block is left.
 
-    With `preloaded`, it starts with vLLM imported. That holds only in tests, since a benchmark
-    must measure a process as its users start it.
+    With `preloaded`, a test's process starts with vLLM imported.
     """
 
     def __init__(
@@ -203,7 +202,7 @@ class Process:
         variables = dict(os.environ) if inherit else {}
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
         variables |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | (environment or {})
-        if preloaded and "PYTEST_VERSION" in os.environ:
+        if preloaded and IS_USED:
             start = Fork
         else:
             start = partial(subprocess.Popen, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT)

@@ -17,6 +17,8 @@ from functools import cache
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 
+IS_USED = "PYTEST_VERSION" in os.environ
+"""Not in a benchmark, which must measure a process as its users start it."""
 MODULES = [
     "vllm.entrypoints.cli.serve",
     "vllm.v1.engine.async_llm",
@@ -24,8 +26,13 @@ MODULES = [
     "scripted_vllm.log",
     "scripted_vllm.worker",
 ]
-_ENVIRONMENT = {"SCRIPTED_VLLM_SCRIPT": os.devnull, "VLLM_NO_USAGE_STATS": "1"}
-"""vLLM chooses its platform while it is imported."""
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "SCRIPTED_VLLM_SCRIPT": os.devnull,  # vLLM chooses its platform while it is imported.
+    # Once torch has asked the driver for devices, vLLM no longer forks its engine.
+    "CUDA_VISIBLE_DEVICES": "",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
 _one_question = threading.Lock()
 
 
@@ -54,7 +61,7 @@ def _ask(*question):
 class Fork:
     """Stands in for the `Popen` of `python -m MODULE ARGUMENTS`.
 
-    Variables that Python or a library reads while it is imported have no effect on it.
+    Variables that a library reads while it is imported have no effect on it.
     """
 
     def __init__(self, args, *, env, stdout):
@@ -92,6 +99,8 @@ def _preload():
         import_module(name)
     # A model with quantised weights, such as DeepSeek's, imports the kernels of every method.
     import_module("vllm.model_executor.layers.quantization").get_quantization_config("fp8")
+    # Each of these threads gets a copy of the tokenizer, which takes a second.
+    import_module("vllm.config.model").DEFAULT_RENDERER_NUM_WORKERS = 1
     gc.freeze()
     gc.enable()
 
@@ -121,6 +130,7 @@ def main():
     with Connection(int(sys.argv[1])) as connection:
         sys.argv, environment, log = _answer(connection)
     os.environ.update(environment)
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())

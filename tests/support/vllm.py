@@ -5,9 +5,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support import models
+from tests.support import models, preloaded
 from tests.support.gateway import NAME, Process, free_port, serve
 
+VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
@@ -55,17 +56,26 @@ class Weights(Script):
 def vllm_server(model, script, *flags, rust=False, port=None, token_route=True, environment=None):
     """Starts a stock `vllm serve`. Call `wait()` on the result."""
     port = port or free_port()
-    command = [Path(sys.executable).with_name("vllm"), "serve", models.folder(model)]
+    command = [*VLLM, "serve", models.folder(model)]
     command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", NAME]
     command += ["--enable-prompt-tokens-details", *(["--enable-scale-out"] if token_route else [])]
     variables = script.environment | ({"VLLM_USE_RUST_FRONTEND": "1"} if rust else {})
     variables[START_METHOD] = "fork"  # A spawned engine imports vLLM again: a third of the start.
-    return Process([*command, *flags], port, variables | (environment or {}))
+    return Process([*command, *flags], port, variables | (environment or {}), preloaded=True)
 
 
-def gateway_with_vllm(model, script, *flags):
+def quick_start(script, start_method="fork"):
+    """Options for a gateway with vLLM in its process, so that a test imports vLLM no further time.
+
+    A forked engine shares the gateway's locks and sockets, so a test of its end needs "spawn".
+    """
+    method = {START_METHOD: start_method} if preloaded.IS_USED else {}
+    return {"environment": script.environment | method, "preloaded": True}
+
+
+def gateway_with_vllm(model, script, *flags, start_method="fork"):
     """Starts tokenway with vLLM in its process. Call `wait()` on the result."""
-    return serve(model, "--engine", "vllm", *flags, environment=script.environment)
+    return serve(model, "--engine", "vllm", *flags, **quick_start(script, start_method))
 
 
 def adapter_folder(rank=8):

@@ -60,13 +60,12 @@ def test_the_engine_gets_the_config_that_vllm_serve_builds_from_the_same_line(tm
     assert (*sizes, ours["start_method"]) == ("1024", "8192", "'spawn'")
 
 
-def start(script, *flags):
-    """In a process group of its own, as under a shell."""
+def start(script, **options):
     port = free_port()
     command = [*TOKENWAY, "serve", models.folder(MODEL), "--port", port, "--engine", "vllm"]
-    command += ["--", "--served-model-name", NAME, *flags]
+    command += ["--", "--served-model-name", NAME]
     environment = script.environment | {"VLLM_LOG_STATS_INTERVAL": "0.5"}
-    return Process(command, port, environment, start_new_session=True)
+    return Process(command, port, environment, **options)
 
 
 def still_running(gateway):
@@ -76,7 +75,8 @@ def still_running(gateway):
 def test_signals_to_the_whole_group_drain_the_streams_and_then_end_the_engine():
     script = Script()
     script.play({1: TEXT}, steps_per_second=4)
-    with start(script) as gateway, ThreadPoolExecutor() as threads:
+    # In a process group of its own, as under a shell.
+    with start(script, start_new_session=True) as gateway, ThreadPoolExecutor() as threads:
         stream = threads.submit(gateway.wait().client.chunks, seed=1)
         wait_for(lambda: script.added(1))
         os.killpg(gateway.popen.pid, signal.SIGINT)
@@ -89,7 +89,7 @@ def test_signals_to_the_whole_group_drain_the_streams_and_then_end_the_engine():
 
 
 def test_after_a_sigkill_the_port_is_free_and_the_engine_leaves():
-    with start(Script()) as gateway:
+    with start(Script(), preloaded=True) as gateway:
         port = gateway.wait().client.port
         children = gateway.family() - {psutil.Process(gateway.popen.pid)}
         assert port not in {c.laddr.port for child in children for c in child.net_connections()}
@@ -102,7 +102,7 @@ def test_after_a_sigkill_the_port_is_free_and_the_engine_leaves():
 def test_when_the_engine_is_killed_streams_get_their_error_and_the_process_exits():
     script = Script()
     script.play(steps_per_second=4)
-    with start(script) as gateway, ThreadPoolExecutor() as threads:
+    with start(script, preloaded=True) as gateway, ThreadPoolExecutor() as threads:
         client = gateway.wait().client
         stream, buffered = (threads.submit(client.try_chat, stream=s) for s in (True, False))
         wait_for(

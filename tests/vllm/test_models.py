@@ -1,8 +1,6 @@
 """Other makers' models on official vLLM."""
 
 import json
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -10,7 +8,7 @@ from tests.support import models
 from tests.support.gateway import NAME, Process, serve, wait_for
 from tests.support.replies import summary
 from tests.support.requests import WEATHER, schema_format
-from tests.support.vllm import Script, gateway_with_vllm, vllm_server
+from tests.support.vllm import VLLM, Script, gateway_with_vllm, vllm_server
 
 pytestmark = pytest.mark.vllm
 
@@ -18,7 +16,7 @@ pytestmark = pytest.mark.vllm
 @pytest.fixture(scope="module")
 def llama():
     script = Script()
-    with gateway_with_vllm("llama-3.1", script) as gateway:
+    with gateway_with_vllm("llama-3.1", script, start_method="spawn") as gateway:
         yield gateway, script
 
 
@@ -47,12 +45,12 @@ def test_vllms_own_metrics_count_every_token_and_step(llama):
     ("backend", "route"), [("openai", "/v1/completions"), ("openai-chat", "/v1/chat/completions")]
 )
 def test_vllm_bench_serve_runs_unchanged(llama, tmp_path, backend, route):
-    command = [Path(sys.executable).with_name("vllm"), "bench", "serve", "--backend", backend]
+    command = [*VLLM, "bench", "serve", "--backend", backend]
     command += ["--base-url", llama[0].wait().client.url, "--endpoint", route, "--model", NAME]
     command += ["--tokenizer", models.folder("llama-3.1"), "--num-prompts", "8", "--ignore-eos"]
     command += ["--random-input-len", "32", "--random-output-len", "16"]
     command += ["--save-result", "--result-filename", tmp_path / "result.json"]
-    with Process(command, 0) as bench:
+    with Process(command, 0, preloaded=True) as bench:
         assert bench.popen.wait(200) == 0, bench.log
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["completed"], result["total_output_tokens"]) == (8, 8 * 16)

@@ -14,7 +14,7 @@ import yaml
 from tests.support import models
 from tests.support.gateway import Client, serve_config, wait_for
 from tests.support.requests import user
-from tests.support.vllm import Script, adapter_folder, vllm_server
+from tests.support.vllm import Script, adapter_folder, quick_start, vllm_server
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
@@ -64,10 +64,9 @@ def test_five_models_are_served_to_two_keys_while_the_file_is_reloaded(tmp_path)
         web_key |= {"models": ["coder", "sql", "embed"], "tokens_per_day": "10M"}
         keys = [{"name": "ops", "key_env": "OPS_KEY", "admin": True}, web_key]
         config = {"models": [local, remote, base, embedder], "keys": keys}
-        environment = script.environment | {"OPS_KEY": "sk-ops"}
-        gateway = running.enter_context(serve_config(path, config, environment=environment)).wait(
-            seconds=600
-        )
+        script.environment["OPS_KEY"] = "sk-ops"
+        gateway = serve_config(path, config, **quick_start(script, "spawn"))
+        running.enter_context(gateway).wait(seconds=600)
         admin = Client(gateway.client.port, "sk-ops")
         ops, web = admin.openai, Client(gateway.client.port, "sk-web").openai
         wait_for(lambda: admin.metric("tokenway_model_available") == 4, 200)
