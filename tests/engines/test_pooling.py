@@ -9,7 +9,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support.gateway import serve_config, wait_for
 from tests.support.models import EMBEDDER, RANKER
-from tests.support.vllm import Script, vllm_server
+from tests.support.vllm import Script, quick_start, vllm_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -44,7 +44,8 @@ def client(request, tmp_path_factory):
         for replica in replicas:
             replica.wait()
         path = tmp_path_factory.mktemp("pooling") / "config.yaml"
-        gateway = serve_config(path, {"models": entries}, environment=script.environment)
+        options = quick_start(script) if engine == "vllm" else {}
+        gateway = serve_config(path, {"models": entries}, **options)
         client = running.enter_context(gateway).wait().client
         client.engine_name = engine
         yield client
