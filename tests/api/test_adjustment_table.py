@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.support import models
-from tests.support.requests import WEATHER, assistant, schema_format, tool, user
+from tests.support.requests import WEATHER, assistant, tool, user
 from tokenway.protocols.chat.request import ChatBody
 
 PAGE = (models.ROOT / "docs/api.md").read_text(encoding="utf-8")
@@ -16,8 +16,7 @@ NAMED = {
     name for row in TABLE.splitlines()[2:] for name in re.findall("`(.*?)`", row.split("|")[2])
 }
 
-SCHEMA = {"type": "object", "not": {"required": ["a"]}}
-NEGATED = {"name": "f", "strict": True, "parameters": SCHEMA}
+SCHEMA = {"type": "object", "properties": {"a": {"type": "int"}}}
 FUNCTIONS = [WEATHER, tool("tides")]
 HOSTED = {"type": "web_search"}
 AUDIO = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
@@ -51,14 +50,14 @@ ON_CHAT = {
     "tools": {"tools": [WEATHER, WEATHER]},
     "tools[2]": {"tools": [*FUNCTIONS, HOSTED]},
     "web_search_options": {"tools": FUNCTIONS, "web_search_options": {}},
-    "response_format.not": schema_format(SCHEMA),
-    "tools[2].parameters.not": {"tools": [*FUNCTIONS, {"function": NEGATED}]},
-    "response_format": {"response_format": {"type": "json_object"}, "guided_regex": "a"},
+    "tools[2].parameters.type": {
+        "tools": [*FUNCTIONS, {"function": {"name": "f", "parameters": SCHEMA}}],
+        "guided_regex": ".*",
+    },
     "structured_outputs.whitespace_pattern": {"structured_outputs": {"whitespace_pattern": " "}},
     "structured_outputs.disable_any_whitespace": {
         "structured_outputs": {"disable_any_whitespace": True}
     },
-    "allowed_token_ids": {"allowed_token_ids": [7], "guided_regex": "a"},
     "top_logprobs": {"top_logprobs": 2, "logprobs": False},
     "typical_p": {"typical_p": 0.5},
     "n_predict": {"n_predict": 3, "max_tokens": 4},
@@ -70,7 +69,6 @@ ON_RESPONSES = {
     "reasoning.effort": {"reasoning": {"effort": "max"}},
     "input": {"input": [user("Hi"), NAMELESS, {"type": "function_call_output", "call_id": "1"}]},
     "input[3]": {"input": [*TALK, user("Hi"), {"type": "item_reference", "id": "msg_1"}]},
-    "text.format.not": {"text": {"format": {"type": "json_schema", "schema": SCHEMA}}},
     "context_management": {"context_management": [{"type": "compaction"}]},
     "text.verbosity": {"text": {"verbosity": "low"}},
     "reasoning.mode": {"reasoning": {"mode": "pro"}},
@@ -82,7 +80,10 @@ ON_RESPONSES = {
 ON_MESSAGES = {
     "output_config.effort": {"output_config": {"effort": "max"}},
     "mcp_servers": {"tools": FUNCTIONS, "mcp_servers": [{"name": "tides"}]},
-    "tools[2].input_schema.not": {"tools": [*FUNCTIONS, NEGATED]},
+    "tools[2].input_schema.type": {
+        "tools": [*FUNCTIONS, {"name": "f", "input_schema": SCHEMA}],
+        "guided_regex": ".*",
+    },
     "container": {"container": "c1"},
     "system": {"system": [{"type": "guard", "text": "Be brief."}]},
     "output_config.task_budget": {"output_config": {"task_budget": {"total": 9}}},
@@ -140,7 +141,7 @@ def test_each_field_that_the_source_reports_by_name_is_in_the_table():
         and isinstance(node.args[0], ast.Constant)
     }
     assert "max_tokens" in reported
-    assert reported - {"prompt_logprobs"} <= NAMED
+    assert reported <= NAMED
 
 
 @pytest.mark.parametrize(

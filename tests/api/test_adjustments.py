@@ -9,13 +9,12 @@ from tests.support.requests import WEATHER, tool, user
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 CAPPED = {"override_generation_config": {"max_new_tokens": 3}}
-UNIQUE = {"type": "array", "uniqueItems": True}
-LOOSE = tool("f", names=UNIQUE)
+MISSPELLED = tool("f", count={"type": "int"})
 CASES = {
     "max_tokens": ("/v1/chat/completions", {"messages": [user("Hi")], "max_tokens": 9}),
-    "tools[1].parameters.uniqueItems": (
+    "tools[1].parameters.type": (
         "/v1/chat/completions",
-        {"messages": [user("Hi")], "tools": [WEATHER, LOOSE], "tool_choice": "required"},
+        {"messages": [user("Hi")], "tools": [WEATHER, MISSPELLED], "tool_choice": "required"},
     ),
     "tools[1]": (
         "/v1/responses",
@@ -27,7 +26,7 @@ CASES = {
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("field", CASES)
 def test_the_header_the_log_and_a_metric_name_the_field(gateway, caplog, field, stream):
-    client, (path, body) = gateway("qwen", **CAPPED), CASES[field]
+    client, (path, body) = gateway("qwen", "One two three four", **CAPPED), CASES[field]
     series = f'tokenway_adjusted_requests_total{{field="{field.replace("[1]", "")}"}}'
     before = client.metric(series)
     with caplog.at_level(logging.INFO, "tokenway.access"):
@@ -47,19 +46,15 @@ def test_a_strict_model_refuses_instead(gateway, field):
     assert "strict" in error["message"]
 
 
-FORMAT = {"type": "json_schema", "name": "names", "schema": UNIQUE}
 ASK = {"messages": [user("Hi")], "max_tokens": 9}
-STRICT_TOOL = {"name": "f", "input_schema": LOOSE["function"]["parameters"], "strict": True}
+TOOL = {"name": "f", "input_schema": MISSPELLED["function"]["parameters"]}
 OWN_NAMES = {
     "output_config.effort": ("/v1/messages", {**ASK, "output_config": {"effort": "max"}}),
     "reasoning_effort": ("/v1/messages", {**ASK, "reasoning_effort": "max"}),
-    "output_config.format.uniqueItems": (
+    "tools[0].input_schema.type": (
         "/v1/messages",
-        {**ASK, "output_config": {"format": FORMAT}},
+        {**ASK, "tools": [TOOL], "tool_choice": {"type": "any"}, "stream": True},
     ),
-    "output_format.uniqueItems": ("/v1/messages", {**ASK, "output_format": FORMAT}),
-    "tools[0].input_schema.uniqueItems": ("/v1/messages", {**ASK, "tools": [STRICT_TOOL]}),
-    "text.format.uniqueItems": ("/v1/responses", {"input": "Hi", "text": {"format": FORMAT}}),
 }
 
 
@@ -67,6 +62,22 @@ OWN_NAMES = {
 def test_a_field_has_the_name_that_the_request_gave_it(gateway, field):
     path, body = OWN_NAMES[field]
     assert gateway("harmony").post(path, **body).headers["x-tokenway-adjusted"] == field
+
+
+FORMAT = {"type": "json_schema", "name": "count", "schema": {"type": "int"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        (MESSAGES, {**ASK, "output_config": {"format": FORMAT}}, "output_config.format"),
+        (MESSAGES, {**ASK, "output_format": FORMAT}, "output_format"),
+        (RESPONSES, {"input": "Hi", "text": {"format": FORMAT}}, "text.format"),
+    ],
+)
+def test_so_has_a_schema_that_is_refused(gateway, path, body, field):
+    error = gateway("harmony").post(path, **body).json()["error"]
+    assert error["message"].startswith(f"`{field}` cannot be enforced: `type`")
 
 
 def test_a_request_that_is_served_as_written_has_no_header(gateway):

@@ -269,7 +269,7 @@ NAMED = {"type": "function", "function": {"name": "tides"}}
     ],
 )
 def test_another_apis_spelling_asks_the_same_of_the_engine(gateway, path, other, own):
-    client = gateway("qwen", strict=True)
+    client = gateway("qwen", "It is cut off, and so is checked against no schema.", strict=True)
     assert served(client, path, **other) == served(client, path, **own) != served(client, path)
 
 

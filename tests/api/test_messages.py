@@ -331,7 +331,7 @@ def test_claude_codes_requests_are_served_and_share_their_prefix(gateway):
     ],
 )
 def test_constraints_reach_the_engine_as_they_do_from_chat(gateway, ours, chats):
-    client = gateway("v32")
+    client = gateway("v32", dsml("get_weather", city="Oslo"))
     create(client, **{"tools": [TOOL], **ours})
     client.chat(**{"tools": [WEATHER], **chats})
     *_, request, expected = client.engine.requests

@@ -25,7 +25,7 @@ SCHEMA = {"text": {"format": {"type": "json_schema", "name": "city", "schema": C
 REQUESTS = [
     {},
     {"tools": [TOOL], "reasoning": {"effort": "high", "summary": "auto"}},
-    {"tools": [NAMED], "tool_choice": NAMED, "include": ["reasoning.encrypted_content"], **THINK},
+    {"tools": [TOOL], "tool_choice": NAMED, "include": ["reasoning.encrypted_content"], **THINK},
     {"tools": [TOOL], "tool_choice": {"type": "allowed_tools", "tools": [NAMED]}},
     {"max_output_tokens": 2, "truncation": "middle", "text": {"format": {"type": "json_object"}}},
     {"top_logprobs": 2, "background": True, "service_tier": "flex", "max_tool_calls": 3},
@@ -66,7 +66,8 @@ def test_a_failure_fits(gateway):
 
 
 def test_a_response_shows_the_values_that_were_used(gateway):
-    client = gateway("v32", override_generation_config={"temperature": 0.25}, truncation="auto")
+    defaults = {"override_generation_config": {"temperature": 0.25}, "truncation": "auto"}
+    client = gateway("v32", '{"city": "Oslo"}', **defaults)
     response = respond(client, top_p=0.5, **SCHEMA)
     assert (response.temperature, response.top_p, response.truncation) == (0.25, 0.5, "auto")
     assert response.text.format.schema_ == CITY

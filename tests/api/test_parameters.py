@@ -77,14 +77,9 @@ def test_truncation_leaves_a_quarter_for_a_limit_that_it_cannot_make_room_for(ga
         ({"replay": "append_only"}, {}, "replay"),
         ({"bad_words": [" a b", "a b", ""]}, {"bad_words": ("a b",)}, None),
         ({"allowed_token_ids": [7, 7, 9]}, {"allowed_token_ids": (7, 9)}, None),
-        (
-            {"allowed_token_ids": [7], "guided_regex": "a"},
-            {"allowed_token_ids": None},
-            "allowed_token_ids",
-        ),
         ({"n_predict": 3, "max_tokens": 4}, {"max_tokens": 4}, "n_predict"),
         ({"n_predict": -1, "max_tokens": 4, "best_of": 1}, {"max_tokens": 4}, None),
-        ({"guided_regex": "a", **schema_format({})}, {}, "response_format"),
+        ({"guided_regex": "a", "stream": True, **schema_format({})}, {}, None),
     ],
 )
 def test_a_value_is_served_or_adjusted(gateway, fields, sampling, header):
@@ -163,11 +158,19 @@ def test_every_spelling_gives_the_same_grammar_and_leaves_the_prompt(
 ):
     client = gateway("v32")
     for fields in [{}, {"structured_outputs": {kind: value}}, *({name: value} for name in others)]:
-        assert adjusted(client.post(path, **SAID[path], **fields)) is None
+        assert adjusted(client.post(path, **SAID[path], **fields, stream=True)) is None
     free, first, *rest = client.engine.requests
     assert (free.grammar, first.prompt) == (None, free.prompt)
     assert first.grammar is not None
     assert [request.grammar for request in rest] == [first.grammar] * len(others)
+
+
+def test_allowed_ids_beside_a_grammar_are_refused(gateway):
+    error = gateway("qwen").try_chat(allowed_token_ids=[7], guided_regex="a").json()["error"]
+    assert (error["param"], "could allow no token" in error["message"]) == (
+        "allowed_token_ids",
+        True,
+    )
 
 
 def test_allowed_ids_bind_after_a_thought_that_the_prompt_opened(gateway):

@@ -201,7 +201,7 @@ def test_codexs_request_is_served_with_its_developer_messages_in_place(gateway):
     ],
 )
 def test_constraints_reach_the_engine_as_they_do_from_chat(gateway, ours, chats):
-    client = gateway("v32")
+    client = gateway("v32", dsml("get_weather", city="Oslo"))
     respond(client, **{"tools": [TOOL], **ours})
     client.chat(**{"tools": [WEATHER], **chats})
     *_, request, expected = client.engine.requests

@@ -34,7 +34,7 @@ def file(data, kind="text/plain"):
 
 def sent(client, **body):
     """What the engine gets for a request that is served as it is."""
-    assert adjusted(client.post(PATH, **{"input": "Hi", **body})) == []
+    assert adjusted(client.post(PATH, **{"input": "Hi", "stream": True, **body})) == []
     request = client.engine.requests[-1]
     return request.prompt, request.sampling, repr(request.grammar)
 

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.tools import DASHBOARD, QUERIES
 from tests.support.gateway import serve, wait_for
-from tests.support.requests import WEATHER, tool
+from tests.support.requests import WEATHER
 from tokenway.core import metrics
 
 OURS = re.compile(r"tokenway_\w+")
@@ -23,7 +23,7 @@ def exposed(gateway, tmp_path_factory):
     """Label names by series name. A series with labels shows only once its event has happened."""
     client = gateway("qwen", '<tool_call>\n{"name": oops}\n</tool_call>')
     client.chat(tools=[WEATHER])
-    client.chat(tools=[tool("f", x={"type": "integer", "multipleOf": 7})], tool_choice="required")
+    client.chat(verbosity="low")
     pages = [client.http.get("/metrics").text]
     # Not a vLLM server, but an unfit replica is reported too.
     (keys := tmp_path_factory.mktemp("keys") / "keys").write_text(client.key)

@@ -4,7 +4,14 @@ import pytest
 
 from tests.support import families, formats, models
 from tests.support.requests import THINK, WEATHER, schema_format, tool
-from tests.support.walks import LlguidanceMasks, VllmMasks, assert_valid, start, walk
+from tests.support.walks import (
+    LlguidanceMasks,
+    VllmMasks,
+    assert_calls_are_valid_or_caught,
+    assert_valid_or_caught,
+    start,
+    walk,
+)
 
 FORM = tool(
     "write",
@@ -77,19 +84,16 @@ def test_whatever_is_sampled_under_a_grammar_is_what_was_asked_for(masks, model)
     think = THINK if model.can_think else {}
     for seed, budget in enumerate((None, 2)):
         fields = schema_format(SCHEMAS["write"]) | think
-        answer, finish = walk(masks, model, seed, budget=budget, **fields)
-        assert (finish.reason, list(finish.malformed)) == ("stop", [])
-        assert_valid(model, answer.content, SCHEMAS["write"])
+        outcome = walk(masks, model, seed, budget=budget, **fields)
+        assert (outcome.finish.reason, list(outcome.finish.malformed)) == ("stop", [])
+        assert_valid_or_caught(outcome, outcome.answer.content, SCHEMAS["write"])
     if model.calls.value is None:
         return
     named = {"type": "function", "function": {"name": "write"}}
     choices = [("required", None), ("required", 2), (named, None), (named, 2), ("auto", None)]
     for seed, (choice, budget) in enumerate(choices):
-        answer, finish = walk(
-            masks, model, seed, budget=budget, tools=TOOLS, tool_choice=choice, **think
-        )
-        assert list(finish.malformed) == []
-        assert answer.tool_calls or choice == "auto"
-        assert choice != named or [call.name for call in answer.tool_calls] == ["write"]
-        for call in answer.tool_calls:
-            assert_valid(model, call.arguments, SCHEMAS[call.name])
+        outcome = walk(masks, model, seed, budget=budget, tools=TOOLS, tool_choice=choice, **think)
+        names = [call.name for call in outcome.answer.tool_calls]
+        assert names or choice == "auto"
+        assert choice != named or names == ["write"]
+        assert_calls_are_valid_or_caught(outcome, SCHEMAS)

@@ -11,16 +11,15 @@ from tests.support.requests import (
     THINK,
     WEATHER,
     WHOLE_CALLS,
-    assistant,
     dsml,
     hermes,
     schema_format,
     tool,
-    user,
     xml,
 )
-from tests.support.walks import LIBRARIES, matchers, takes
+from tests.support.walks import LIBRARIES, deliver, matchers, start, succeeds, takes
 from tokenway.core.grammar import JsonValue
+from tokenway.engines.xgrammar.structural_tag import structural_tag
 
 NUMBER = schema_format(
     {
@@ -31,6 +30,7 @@ NUMBER = schema_format(
     }
 )
 STRICT = tool("get_weather", strict=True, city="string")
+ESCAPED = r'"\u00e9\/\ud83d\ude00\\u"'
 ANALYSIS = "<|channel|>analysis<|message|>{hm<|end|><|start|>assistant"
 
 
@@ -67,9 +67,11 @@ def test_a_thought_cannot_be_ended_by_eos_or_by_spelling_its_tag(allows):
     ("schema", "good", "bad"),
     [
         ({"type": "number"}, ["0.5", "-1e-3", "10"], ["01", "1.", "1e"]),
-        ({"type": "string"}, ['"a <b> \\n <thing>"'], ['"<think>"', '"<|im_end|>"', '"\t"']),
-        ({"type": "string", "maxLength": 4}, ['"鱻 ab"'], ['"a\tb"', '"abcde"']),
-        ({"type": "string", "pattern": "^https://"}, ['"https://a.b/c"'], ['"http://a"']),
+        ({"type": "string"}, ['"a <b> \\n <think>"', ESCAPED], ['"<|im_end|>"', '"\t"', r'"\u1x"']),
+        ({"type": "string", "maxLength": 9}, ['"鱻 ab"', ESCAPED], ['"a\tb"']),
+        ({"type": "string", "pattern": "^https://[a-z./]+$"}, ['"https://a.b/c"'], ['"http://a"']),
+        ({"type": "integer", "minimum": -3, "maximum": 12}, ["-3", "12"], ["-4", "13", "1.5"]),
+        ({"type": "array", "items": {"type": "null"}, "maxItems": 1}, ["[null]"], ["[null, null]"]),
         ({"type": "object", "required": ["a"]}, ['{"a": [1, {}]}'], ["{}"]),
         (
             {"properties": {"a": {"type": "null"}}, "additionalProperties": {"type": "integer"}},
@@ -152,10 +154,9 @@ def test_with_tools_and_a_schema_either_will_do(allows):
     ("schema", "good", "bad"),
     [
         ({"type": "integer"}, 12, 1.5),
-        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, 0.25, 0),
-        ({"type": "string", "minLength": 1}, "<html>", ""),
+        ({"type": "integer", "exclusiveMinimum": 0, "maximum": 5}, 5, 0),
+        ({"type": "string", "pattern": "^[a-z]{1,3}$"}, "abc", "abcd"),
         ({"enum": ["a", "b"]}, "a", "c"),
-        ({"type": "string", "maxLength": 3}, "abc", "abcd"),
         ({"type": ["integer", "null"]}, 3, True),
         ({"type": "array", "items": {"$ref": "#/$defs/count"}}, [1, 2], ["x"]),
     ],
@@ -171,7 +172,9 @@ def test_tagged_values_follow_their_schema(allows, schema, good, bad):
 
 def test_a_property_may_be_named_like_a_keyword(gateway):
     assert (
-        gateway("qwen").try_chat(**schema_format({"properties": {"not": {}, "if": {}}})).status_code
+        gateway("qwen", "{}")
+        .try_chat(**schema_format({"properties": {"not": {}, "if": {}}}))
+        .status_code
         == 200
     )
 
@@ -181,10 +184,53 @@ def test_a_schema_that_only_the_library_finds_wrong_is_refused_too():
         matchers("llama").create(JsonValue({"type": "string", "pattern": "("}))
 
 
-def test_a_half_written_answer_goes_on_without_its_schema(gateway):
-    client = gateway("qwen", ": 1}")
-    response = client.try_chat(
-        messages=[user("Go"), assistant('{"n"')], continue_final_message=True, **NUMBER
-    )
-    assert response.headers["x-tokenway-adjusted"] == "response_format"
-    assert client.engine.requests[0].grammar is None
+@pytest.mark.parametrize("masks", LIBRARIES)
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, 2.5e-07, 0),
+        ({"type": "string", "minLength": 1}, "<html>", ""),
+        ({"type": "string", "maxLength": 3}, "<\n<", "abcd"),
+        ({"type": "string", "pattern": "^https://"}, 'https://"<', "http://a"),
+    ],
+)
+def test_a_tagged_value_that_is_held_loosely_is_stopped_or_caught(masks, schema, good, bad):
+    fields = {"tools": [tool("f", strict=True, x=schema)]}
+    for family, write in (("v32", partial(dsml, "f")), ("coder", xml)):
+        assert deliver(masks, family, write(x=good), **fields).fault is None
+        assert not succeeds(masks, family, write(x=bad), **fields)
+
+
+@pytest.mark.parametrize("masks", LIBRARIES)
+def test_text_beside_a_strict_tool_may_name_the_tags_of_a_thought(masks):
+    text = "Use <think> and </think>."
+    assert deliver(masks, "qwen", f"<think>a</think>{text}", tools=[STRICT]).answer.content == text
+
+
+@pytest.mark.parametrize("masks", LIBRARIES)
+@pytest.mark.parametrize("family", WHOLE_CALLS)
+def test_the_operator_can_have_the_name_or_also_the_arguments_enforced(masks, family):
+    def allows(level, old, new):
+        output = WHOLE_CALLS[family].replace(old, new)
+        return takes(masks, family, output, tools=[WEATHER], level=level)
+
+    assert allows("function", "city", "town")
+    assert not allows("function", "get_weather", "unknown")
+    assert allows("parameter", "Paris", "Bern")
+    assert not allows("parameter", "city", "town")
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("family", ["qwen", "v32"])
+def test_a_deep_schema_with_many_optional_keys_is_not_too_deep_for_vllm(family):
+    from vllm.sampling_params import check_json_nesting
+
+    schema = {"type": "null"}
+    for _ in range(40):
+        schema = {"type": "array", "items": {"properties": {"a": schema}}}
+    wide = tool("f", strict=True)
+    wide["function"]["parameters"]["properties"] = {f"p{n}": {"type": "array"} for n in range(600)}
+    wide["function"]["parameters"]["properties"]["p0"] = schema
+    reader, constraint = start(family, tools=[wide])
+    tag = structural_tag(reader.parser.grammar(constraint), models.model(family).vocabulary)
+    check_json_nesting(tag, structural_tag=True)

@@ -4,7 +4,14 @@ import pytest
 
 from tests.support import models
 from tests.support.requests import THINK, WEATHER, hermes, schema_format, tool
-from tests.support.walks import LlguidanceMasks, VllmMasks, assert_valid, start, walk
+from tests.support.walks import (
+    LlguidanceMasks,
+    VllmMasks,
+    assert_calls_are_valid_or_caught,
+    assert_valid_or_caught,
+    start,
+    walk,
+)
 
 MIXED = tool(
     "write",
@@ -33,36 +40,32 @@ def thinking(family):
     return THINK if models.model(family).switches_thinking else {}
 
 
-def assert_calls_are_valid(family, answer, finish):
-    assert list(finish.malformed) == []
-    for call in answer.tool_calls:
-        assert_valid(family, call.arguments, SCHEMAS[call.name])
-
-
 @pytest.mark.parametrize("budget", [None, 2])
 @pytest.mark.parametrize(("masks", "family"), CASES)
-def test_a_required_call_is_always_valid(masks, family, budget):
+def test_a_required_call_is_valid_or_caught(masks, family, budget):
     for seed in range(8):
         fields = {"tools": TOOLS if seed % 2 else [MIXED], "tool_choice": "required"}
-        answer, finish = walk(masks, family, seed, budget=budget, **fields, **thinking(family))
-        assert (finish.reason, bool(answer.tool_calls)) == ("tool_calls", True)
-        assert_calls_are_valid(family, answer, finish)
+        outcome = walk(masks, family, seed, budget=budget, **fields, **thinking(family))
+        assert (outcome.finish.reason, bool(outcome.answer.tool_calls)) == ("tool_calls", True)
+        assert_calls_are_valid_or_caught(outcome, SCHEMAS)
 
 
 @pytest.mark.parametrize("budget", [None, 2])
 @pytest.mark.parametrize(("masks", "family"), CASES)
-def test_an_answer_under_a_schema_is_always_valid(masks, family, budget):
+def test_an_answer_under_a_schema_is_valid_or_caught(masks, family, budget):
     fields = {**schema_format(SCHEMAS["write"]), **thinking(family)}
     for seed in range(4):
-        answer, finish = walk(masks, family, seed, budget=budget, **fields)
-        assert (finish.reason, list(finish.malformed)) == ("stop", [])
-        assert_valid(family, answer.content, SCHEMAS["write"])
+        outcome = walk(masks, family, seed, budget=budget, **fields)
+        assert (outcome.finish.reason, list(outcome.finish.malformed)) == ("stop", [])
+        assert_valid_or_caught(outcome, outcome.answer.content, SCHEMAS["write"])
 
 
 @pytest.mark.parametrize(("masks", "family"), CASES)
-def test_a_strict_call_that_the_model_chooses_to_make_is_always_valid(masks, family):
+def test_a_strict_call_that_the_model_chooses_to_make_is_valid_or_caught(masks, family):
     for seed in range(8):
-        assert_calls_are_valid(family, *walk(masks, family, seed, tools=TOOLS, **thinking(family)))
+        assert_calls_are_valid_or_caught(
+            walk(masks, family, seed, tools=TOOLS, **thinking(family)), SCHEMAS
+        )
 
 
 @pytest.mark.vllm

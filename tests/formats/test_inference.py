@@ -12,7 +12,7 @@ from tests.support.new_formats import FORMATS, new_model
 from tests.support.parsing import parse
 from tests.support.requests import assistant, call, result, user
 from tests.support.strategies import texts
-from tests.support.walks import LlguidanceMasks, assert_valid, walk
+from tests.support.walks import LlguidanceMasks, assert_calls_are_valid_or_caught, walk
 from tokenway import SetupError
 from tokenway.formats import report
 from tokenway.formats.format_file import as_format_file
@@ -61,10 +61,9 @@ def test_other_turns_than_the_probes_are_read_back(model, markup, text, seats, d
 def test_its_grammar_gives_valid_calls(model):
     for seed in range(3):
         fields = {"tools": formats.TOOLS[:1], "tool_choice": "required"}
-        answer, finish = walk(LlguidanceMasks, model, seed, **fields)
-        assert (finish.reason, list(finish.malformed)) == ("tool_calls", [])
-        for made in answer.tool_calls:
-            assert_valid(model, made.arguments, BOOK)
+        outcome = walk(LlguidanceMasks, model, seed, **fields)
+        assert outcome.finish.reason == "tool_calls"
+        assert_calls_are_valid_or_caught(outcome, {"book": BOOK})
 
 
 def test_what_was_inferred_can_be_passed_back_as_a_file(model, markup, tmp_path):

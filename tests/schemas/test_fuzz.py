@@ -1,14 +1,25 @@
-"""A random schema gives a grammar under which every output is valid, or says where not."""
+"""Odd and random schemas: no valid value is forbidden, and no invalid one is delivered."""
 
+import json
 import random
 import re
-from decimal import Decimal
+from contextlib import contextmanager
+from itertools import permutations
 
+import jsonschema
 import pytest
 
 import tokenway
 from tests.support.requests import schema_format, tool
-from tests.support.walks import LlguidanceMasks, VllmMasks, assert_valid, walk
+from tests.support.walks import (
+    LIBRARIES,
+    LlguidanceMasks,
+    VllmMasks,
+    assert_valid_or_caught,
+    deliver,
+    takes,
+    walk,
+)
 from tokenway.schemas import numbers, regex, regex_syntax
 from tokenway.schemas.formats import FORMATS
 
@@ -126,33 +137,81 @@ def whole_schema(seed):
     }
 
 
+@contextmanager
+def refusing_by_name(seed, schema):
+    try:
+        yield
+    except tokenway.InvalidRequest as error:
+        assert re.search(r"`[$\w]+` at #", error.message), (seed, schema)
+    except Exception as error:
+        error.add_note(f"seed {seed}: {schema}")
+        raise
+
+
 @pytest.mark.parametrize("family", ["qwen", "v32"])
-@pytest.mark.parametrize(
-    "masks", [LlguidanceMasks, pytest.param(VllmMasks, marks=pytest.mark.vllm)]
-)
-def test_a_random_schema_is_enforced_or_its_keyword_and_path_are_named(masks, family):
+@pytest.mark.parametrize("masks", LIBRARIES)
+def test_a_random_output_is_valid_or_caught_unless_its_keyword_and_path_are_named(masks, family):
     """As an answer for one family, and as the raw parameters of a call for the other."""
-    enforced, seeds = 0, range(200) if family == "qwen" else range(200, 300)
+    delivered, seeds = 0, range(200) if family == "qwen" else range(200, 300)
     for seed in seeds:
         schema, definition = whole_schema(seed), tool("f", strict=True)
         definition["function"]["parameters"] = schema
         called = {"tools": [definition], "tool_choice": "required", "parallel_tool_calls": False}
-        skipped = {}
-        try:
+        fields = schema_format(schema) if family == "qwen" else called
+        with refusing_by_name(seed, schema):
             for attempt in range(2):
-                fields = schema_format(schema) if family == "qwen" else called
-                answer, _ = walk(masks, family, attempt, unenforced=skipped, **fields)
-                if skipped:
-                    raise tokenway.InvalidRequest(next(iter(skipped.values())))
+                outcome = walk(masks, family, attempt, **fields)
+                answer = outcome.answer
                 text = answer.content if family == "qwen" else answer.tool_calls[0].arguments
-                assert_valid(family, text, as_python_reads_it(schema))
-            enforced += 1
-        except tokenway.InvalidRequest as error:
-            assert re.search(r"`[$\w]+` at #", error.message), (seed, schema)
-        except Exception as error:
-            error.add_note(f"seed {seed}: {schema}")
-            raise
-    assert enforced > len(seeds) / 2
+                assert_valid_or_caught(outcome, text, as_python_reads_it(schema))
+                delivered += outcome.fault is None
+    assert delivered > len(seeds)
+
+
+@pytest.mark.parametrize("masks", LIBRARIES)
+def test_no_valid_value_is_forbidden(masks):
+    """Objects are left to the next test, since a grammar may order and close them."""
+    scalars = [
+        *VALUES[:10],
+        *BOUNDS[:-1],
+        14,
+        -21,
+        1e-9,
+        "abc",
+        "123-4",
+        "<a>",
+        "a.b",
+        "x\n",
+        "éé\n",
+    ]
+    candidates = [*scalars, *([each] for each in scalars), [], [1, "a"], [None, True, 0]]
+    taken = 0
+    for seed in range(300):
+        schema = {"properties": {"value": random_schema(random.Random(seed), seed % 2)}}
+        schema["$defs"] = {"shared": {}, "tree": {}}
+        if '"format"' in json.dumps(schema) or any(str(odd)[1:-1] in str(schema) for odd in ODD):
+            continue
+        judge = jsonschema.Draft202012Validator(as_python_reads_it(schema))
+        for value in [each for each in candidates if judge.is_valid({"value": each})][
+            seed % 3 :: 3
+        ]:
+            text = json.dumps({"value": value}, ensure_ascii=False)
+            assert deliver(masks, "llama", text, **schema_format(schema)).fault is None
+            taken += 1
+    assert taken > 500
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(("writer", "reader"), permutations([LlguidanceMasks, VllmMasks]))
+def test_a_valid_value_from_one_library_passes_the_other(writer, reader):
+    for seed in range(150):
+        fields = schema_format(schema := whole_schema(seed))
+        if "patternProperties" in str(schema):  # Only llguidance closes such an object in full.
+            continue
+        with refusing_by_name(seed, schema):
+            if (outcome := walk(writer, "llama", seed, **fields)).fault is None:
+                text = json.dumps(json.loads(outcome.answer.content), ensure_ascii=False)
+                assert takes(reader, "llama", text.replace("\x7f", r"\u007f"), **fields), text
 
 
 def as_python_reads_it(value):
@@ -160,24 +219,27 @@ def as_python_reads_it(value):
         return {key: as_python_reads_it(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(as_python_reads_it, value))
-    return value.replace("(?<year>", "(") if isinstance(value, str) else value
+    if isinstance(value, str) and value.startswith("^"):
+        return "(?a)" + value.replace("(?<year>", "(").replace("$", r"\Z")
+    return value
 
 
-@pytest.mark.parametrize("whole", [True, False])
-def test_a_range_of_numbers_matches_exactly_those_within_it(whole):
+def test_a_range_of_integers_matches_exactly_those_within_it():
     rng = random.Random(1)
 
     def number():
-        digits = rng.randint(-(10 ** rng.randint(1, 5)), 10 ** rng.randint(1, 5))
-        return Decimal(digits).scaleb(0 if whole else -rng.randint(0, 3))
+        return rng.randint(-(10 ** rng.randint(0, 5)), 10 ** rng.randint(0, 5))
 
-    for _ in range(300):
-        lowest, highest = sorted([number(), number()])
-        pattern = re.compile(numbers.between(lowest, highest, whole=whole))
-        step = 1 if whole else Decimal("0.0001")
-        near = [bound + change for bound in (lowest, highest) for change in (-step, 0, step)]
+    for _ in range(400):
+        lowest, highest = bounds = sorted([number(), number()])
+        lowest, highest = rng.choice([(lowest, highest), (None, highest), (lowest, None)])
+        pattern = re.compile(numbers.between(lowest, highest))
+        near = [bound + change for bound in bounds for change in (-1, 0, 1)]
         for value in [*near, *(number() for _ in range(30))]:
-            assert bool(pattern.fullmatch(f"{value:f}")) == (lowest <= value <= highest)
+            is_within = (lowest is None or lowest <= value) and (
+                highest is None or value <= highest
+            )
+            assert bool(pattern.fullmatch(str(value))) == is_within
 
 
 @pytest.mark.parametrize("pattern", [text for text in PATTERNS if "<year>" not in text])

@@ -1,21 +1,18 @@
 """What zod and pydantic write is enforced in full. `zod.json` has the output of zod 4.6."""
 
 import json
-import re
 from enum import Enum
 from pathlib import Path
-from random import Random
 from typing import Annotated, Literal
 
 import pytest
 from pydantic import UUID4, AnyUrl, Field, HttpUrl, SecretStr, TypeAdapter
 
 from tests.support.requests import schema_format, user
-from tests.support.walks import LIBRARIES, assert_valid, start, takes, walk
-from tokenway.schemas import combining, regex, regex_syntax
-from tokenway.schemas.multiples import multiples
+from tests.support.typed_values import ZOD
+from tests.support.walks import LIBRARIES, assert_valid_or_caught, start, succeeds, takes, walk
+from tokenway.config.limits import Limits
 
-ZOD = json.loads(Path(__file__).with_name("zod.json").read_text())
 UUID = "123e4567-e89b-42d3-a456-426614174000"
 OLDER_EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
@@ -63,7 +60,11 @@ CASES = {
         ["#abc"],
         ["#abcd"],
     ),
-    "quarter hours": (of(Annotated[int, Field(multiple_of=15)]), [45, 1005], [20, -20]),
+    "quarter hours": (
+        of(Annotated[int, Field(multiple_of=15, ge=0, le=1200)]),
+        [45, 1005],
+        [20, -15],
+    ),
     "set": (of(set[Literal["a", "b", "c"]]), [[], ["c", "a"]], [["a", "a"]]),
     "enum keys": (of(dict[Enum("Side", {"l": "l", "r": "r"}), int]), [{"r": 1}], [{"x": 1}]),
     "pattern keys": (
@@ -80,37 +81,34 @@ CASES = {
 }
 
 
+IN_THE_GRAMMAR = (
+    *("uuid", "datetime", "date", "cidr", "base64", "record", "record of an enum"),
+    *("partial record", "record of a regex", "fives", "union", "optional items", "UUID4"),
+    *("Path and SecretStr", "pattern and length", "quarter hours", "set", "enum keys"),
+    *("pattern keys", "extensions", "enum and pattern", "email"),
+)
+"""The others need the check for some of their bad values."""
+
+
 @pytest.mark.parametrize("masks", LIBRARIES)
 @pytest.mark.parametrize("case", CASES)
 def test_an_ordinary_schema_is_enforced_in_full(masks, case):
     schema, good, bad = CASES[case]
-    fields, skipped = schema_format(schema), {}
-    verdicts = [takes(masks, "llama", json.dumps(value), **fields) for value in good + bad]
-    assert verdicts == [True] * len(good) + [False] * len(bad)
-    answer, _ = walk(masks, "llama", 0, unenforced=skipped, **fields)
-    assert skipped == {}
-    if case != "cents":  # jsonschema divides floats, and so finds 0.07 no multiple of 0.01.
-        assert_valid("llama", answer.content, schema)
+    fields, passes = schema_format(schema), takes if case in IN_THE_GRAMMAR else succeeds
+    assert [succeeds(masks, "llama", json.dumps(value), **fields) for value in good] == [
+        True
+    ] * len(good)
+    assert [value for value in bad if passes(masks, "llama", json.dumps(value), **fields)] == []
+    outcome = walk(masks, "llama", 0, **fields)
+    assert_valid_or_caught(outcome, outcome.answer.content, schema)
 
 
 def test_all_of_zod_together_is_within_the_limits():
-    some = {name: schema for name, schema in ZOD.items() if name != "hostname"}
-    assert start("llama", **schema_format({"properties": some}))[1].unenforced == {}
-    assert [*start("llama", **schema_format(ZOD["hostname"]))[1].unenforced] == [
-        "response_format.pattern"
-    ]
-
-
-def test_llguidance_is_not_given_multiples_that_are_meant_to_be_negative_too():
-    fields = schema_format({"type": "integer", "minimum": -10, "multipleOf": 5})
-    assert start("llama", **fields)[1].unenforced == {}
-    assert [*start("llama", for_llguidance=True, **fields)[1].unenforced] == [
-        "response_format.multipleOf"
-    ]
+    assert start("llama", **schema_format({"properties": ZOD}))[1].size < Limits().max_schema_size
 
 
 def test_every_protocol_takes_them_for_an_answer_and_for_a_strict_tool(gateway):
-    client = gateway("qwen", strict=True)
+    client = gateway("qwen", "{}", strict=True)
     schema = {"type": "object", "properties": {"a": of(HttpUrl), "b": ZOD["record"]}}
     wanted, strict = {"type": "json_schema", "schema": schema}, {"name": "f", "strict": True}
     said = {"messages": [user("Hi")], "max_tokens": 9}
@@ -123,29 +121,3 @@ def test_every_protocol_takes_them_for_an_answer_and_for_a_strict_tool(gateway):
         "/v1/responses", input="Hi", tools=[strict | {"type": "function", "parameters": schema}]
     )
     assert [request.grammar is not None for request in client.engine.requests] == [True] * 6
-
-
-def test_combined_patterns_match_what_all_the_originals_do():
-    rng, combined = Random(3), 0
-    pieces = ["a", "b*", "[ab]", "c?", "(a|bc)", ".+", "(?=a)", "(?!b)", "(?!.*cc)", "(?=.*b$)"]
-    texts = ["".join(rng.choices("abc", k=rng.randint(0, 6))) for _ in range(150)]
-    for _ in range(80):
-        first = rng.choice(["", "^"]) + "".join(rng.choices(pieces, k=4)) + rng.choice(["", "$"])
-        second = "".join(rng.choices(pieces[:6], k=2))
-        tree, _ = combining.combined((regex_syntax.parse(first), regex_syntax.parse(second)))
-        if tree is not None:
-            combined += 1
-            expected = [bool(re.search(first, text) and re.search(second, text)) for text in texts]
-            assert [bool(re.fullmatch(regex.source(tree), t)) for t in texts] == expected, first
-    assert combined > 50
-
-
-@pytest.mark.parametrize(("step", "hundredths"), [(7, 700), (0.25, 25), (1.5, 150), (20, 2000)])
-def test_the_multiples_of_a_number_are_matched_and_no_others(step, hundredths):
-    automaton, _ = multiples(step, (-25, 44.5), whole=False)
-    for value in range(-3000, 5000, 5):
-        state = 0
-        for character in f"{value / 100:g}":
-            moves = {} if state is None else automaton.moves[state]
-            state = next((to for to, letter in moves.items() if character in letter), None)
-        assert (state in automaton.ends) == (value % hundredths == 0 and -2500 <= value <= 4450)

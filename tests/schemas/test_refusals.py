@@ -1,9 +1,12 @@
-"""Schemas that cannot be enforced, that nothing fits, or that would cost too much."""
+"""Schemas that are not valid, that nothing fits, or that would cost too much."""
+
+import json
 
 import pytest
 
 from tests.support.heavy import chain, fan_out, mcp_tools
-from tests.support.requests import WEATHER, schema_format, tool
+from tests.support.requests import WEATHER, hermes, schema_format, tool
+from tests.support.walks import LIBRARIES, succeeds
 
 
 def holding(schema):
@@ -15,23 +18,41 @@ def refusal(response):
     return response.json()["error"]["message"]
 
 
-UNENFORCEABLE = [
-    ("pattern", {"type": "string", "pattern": "(?<=a)b"}),
-    ("pattern", {"type": "string", "pattern": r"^(a)\1$"}),
-    ("pattern", {"type": "string", "pattern": "a$b"}),
+INVALID = [
     ("pattern", {"type": "string", "pattern": "("}),
-    ("pattern", {"type": "string", "pattern": "(?m:^a$)"}),
-    ("pattern", {"type": "string", "pattern": "(?i)é"}),
-    ("multipleOf", {"type": "integer", "multipleOf": 999_983}),
-    ("uniqueItems", {"type": "array", "uniqueItems": True}),
-    ("maxLength", {"format": "email", "maxLength": 254}),
-    ("format", {"type": "string", "format": "colour"}),
-    ("not", {"not": {"type": "null"}}),
-    ("type", {"type": "foo"}),
+    ("type", {"type": "int"}),
     ("$ref", {"$ref": "other.json"}),
-    ("patternProperties", {"patternProperties": {"^a": {}, "^b": {}}}),
-    ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
+    ("$ref", {"$ref": "#/$defs/nothing"}),
+    ("$dynamicRef", {"$dynamicRef": "#a"}),
+    ("patternProperties", {"patternProperties": {"(": {}}, "additionalProperties": False}),
     ("minimum", {"type": "integer", "minimum": "3"}),
+    ("required", {"type": "string", "required": True}),
+]
+ONLY_CHECKED = [
+    ({"type": "string", "pattern": "(?<=a)b"}, "ab", "b"),
+    ({"type": "string", "pattern": r"^(a)\1$"}, "aa", "ab"),
+    ({"type": "string", "pattern": "(?m:^a$)"}, "b\na", "ba"),
+    ({"type": "string", "pattern": "(?i)é"}, "É", "e"),
+    ({"type": "string", "pattern": r"\Aa\Z"}, "a", "ab"),
+    ({"type": "integer", "multipleOf": 999_983}, 1_999_966, 1),
+    ({"format": "email", "maxLength": 9}, "a@b.org", "abcd@b.org"),
+    ({"type": "string", "format": "colour", "not": {"const": "a"}}, "red", "a"),
+    ({"patternProperties": {"^a": {"type": "null"}, "^b": {}}}, {"b": 1}, {"a": 1}),
+    ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1.5, 1),
+    (
+        {"properties": {"a": {}}, "if": {"required": ["a"]}, "then": {"required": ["b"]}},
+        {"a": 1, "b": 2},
+        {"a": 1},
+    ),
+    (
+        {
+            "$ref": "#/properties/x/$defs/a",
+            "$defs": {"a": {"properties": {"b": {}}}},
+            "unevaluatedProperties": False,
+        },
+        {"b": 1},
+        {"c": 1},
+    ),
 ]
 IMPOSSIBLE = [
     ("enum", {"type": "integer", "enum": []}),
@@ -41,13 +62,13 @@ IMPOSSIBLE = [
     ("minItems", {"type": "array", "minItems": 5, "maxItems": 1}),
     ("anyOf", {"anyOf": []}),
     ("multipleOf", {"type": "integer", "minimum": 1, "maximum": 4, "multipleOf": 5}),
-    ("pattern", {"pattern": "^(ab)+$", "maxLength": 1}),
+    ("pattern", {"type": "string", "pattern": "^(ab)+$", "maxLength": 1}),
 ]
 
 
-@pytest.mark.parametrize(("keyword", "schema"), UNENFORCEABLE + IMPOSSIBLE)
+@pytest.mark.parametrize(("keyword", "schema"), INVALID + IMPOSSIBLE)
 def test_a_refusal_names_the_keyword_and_its_path(gateway, keyword, schema):
-    client = gateway("qwen", strict=(keyword, schema) in UNENFORCEABLE)
+    client = gateway("qwen")
     for fields in (schema_format(holding(schema)), {"tools": [tool("f", strict=True, x=schema)]}):
         assert f"`{keyword}` at #/properties/x:" in refusal(client.try_chat(**fields))
     assert client.engine.requests == []
@@ -60,38 +81,32 @@ def test_a_required_call_that_no_arguments_fit_is_refused(gateway, family, keywo
     assert f"`{keyword}` at #/properties/x:" in refusal(response)
 
 
-@pytest.mark.parametrize(("keyword", "schema"), UNENFORCEABLE)
-def test_a_grammar_goes_on_without_the_keyword_and_the_header_names_it(gateway, keyword, schema):
-    client = gateway("qwen")
-    for field, fields in [
-        ("response_format", schema_format(holding(schema))),
-        ("tools[1].parameters", {"tools": [WEATHER, tool("f", strict=True, x=schema)]}),
-        ("tools[0].parameters", {"tools": [tool("f", x=schema)], "tool_choice": "required"}),
-    ]:
-        assert client.try_chat(**fields).headers["x-tokenway-adjusted"] == f"{field}.{keyword}"
-        assert client.engine.requests[-1].grammar is not None
+@pytest.mark.parametrize(("keyword", "schema"), INVALID)
+def test_a_tool_that_is_not_strict_goes_on_without_the_keyword(gateway, keyword, schema):
+    value = {"minimum": 1, "patternProperties": {"a": 1}}.get(keyword, "a")
+    client = gateway("qwen", hermes("f", x=value))
+    response = client.try_chat(tools=[WEATHER, tool("f", x=schema)], tool_choice="required")
+    assert response.headers["x-tokenway-adjusted"] == f"tools[1].parameters.{keyword}"
+    assert (response.status_code, client.engine.requests[-1].grammar is not None) == (200, True)
 
 
 def test_no_text_of_the_clients_gets_into_the_header(gateway):
-    response = gateway("qwen").try_chat(**schema_format({"properties": {"é, x": 5}}))
-    assert response.headers["x-tokenway-adjusted"] == "response_format"
+    response = gateway("qwen").try_chat(tools=[tool("f", **{"é, x": 5}), tool("g", strict=True)])
+    assert response.headers["x-tokenway-adjusted"] == "tools[0].parameters"
 
 
-@pytest.mark.parametrize(
-    ("pattern", "adjusted"), [("^a+$", None), ("^a.*$", "tools[0].parameters.pattern")]
-)
-def test_a_pattern_on_a_raw_string_holds_unless_it_could_match_the_closing_tag(
-    gateway, pattern, adjusted
-):
-    definition = tool("f", strict=True, x={"type": "string", "pattern": pattern})
-    response = gateway("v32").try_chat(tools=[definition])
-    assert (response.status_code, response.headers.get("x-tokenway-adjusted")) == (200, adjusted)
+@pytest.mark.parametrize("masks", LIBRARIES)
+@pytest.mark.parametrize(("schema", "good", "bad"), ONLY_CHECKED)
+def test_a_keyword_that_no_grammar_holds_to_is_still_enforced(masks, schema, good, bad):
+    fields = schema_format(holding(schema))
+    texts = [json.dumps({"x": value}) for value in (good, bad)]
+    assert [succeeds(masks, "llama", text, **fields) for text in texts] == [True, False]
 
 
 def test_what_can_be_done_without_never_puts_a_request_over_the_limit(gateway):
-    slugs = {f"p{n}": {"pattern": "^[a-z]+(-[a-z]+)*$", "maxLength": 40 + n} for n in range(40)}
-    response = gateway("qwen").try_chat(**schema_format({"properties": slugs}))
-    assert response.headers["x-tokenway-adjusted"] == "response_format.maxLength"
+    words = {f"p{n}": {"pattern": "^[a-z]+$", "maxLength": 40 + n} for n in range(40)}
+    response = gateway("qwen", "{}").try_chat(**schema_format({"properties": words}))
+    assert (response.status_code, response.headers.get("x-tokenway-adjusted")) == (200, None)
 
 
 @pytest.mark.parametrize(
@@ -138,12 +153,12 @@ def test_a_costly_schema_never_reaches_a_grammar_compiler(gateway, case):
 def test_the_limit_holds_for_all_tools_together_strict_or_not(gateway):
     tools = [{"function": {"name": f"f{n}", "parameters": fan_out(100)}} for n in range(6)]
     client = gateway("v32")
-    assert client.try_chat(tools=tools[:2], tool_choice="required").status_code == 200
+    assert client.try_chat(tools=tools[:2], tool_choice="required", max_tokens=1).status_code == 200
     assert "--max-schema-size" in refusal(client.try_chat(tools=tools, tool_choice="required"))
 
 
 def test_three_hundred_ordinary_tools_are_within_the_limits(gateway):
     client = gateway("qwen", max_model_len=1_000_000)
     client.engine.context_length = None
-    response = client.try_chat(tools=mcp_tools(300), tool_choice="required")
+    response = client.try_chat(tools=mcp_tools(300), tool_choice="required", max_tokens=1)
     assert (response.status_code, response.headers.get("x-tokenway-adjusted")) == (200, None)

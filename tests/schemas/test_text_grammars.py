@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import models
 from tests.support.requests import THINK, WEATHER, WHOLE_CALLS
-from tests.support.walks import LIBRARIES, takes, walk
+from tests.support.walks import LIBRARIES, deliver, takes, walk
 
 SQL = """
 root ::= "SELECT " column ("," " "? column)* " from " table  # A comment.
@@ -40,8 +40,9 @@ CASES = {
     ),
     "regex": ({"regex": r"\w+@\w+\.com"}, ["a_1@b.com"], ["a@b.org", "a@b.com!"]),
     "anchors": ({"regex": r"^(yes|no)$"}, ["no"], ["not"]),
-    "tags": ({"regex": r"<a>.*</a>"}, ["<a>1 < 2</a>"], ["<a><|eot_id|></a>"]),
-    "lookahead": ({"regex": r"(?!0)\d{2}"}, ["10"], ["01"]),
+    "tags": ({"regex": r"<a>.*</a>"}, ["<a>1 <<|python_tag|></a>"], ["<a><|eot_id|></a>"]),
+    "counted": ({"regex": r".{1,9}"}, ['<b>"x"'], ["a\nb"]),
+    "lookahead": ({"regex": r"(?!0)\d{2}"}, ["10"], ["1"]),
     "any case": ({"regex": r"(?i)yes|n[l-o](?-i:pe)"}, ["YeS", "NOpe"], ["NOPE", "Nape"]),
     "no case": ({"regex": r"(?i:[^a][^b-c])"}, ["bA"], ["Aa", "bC"]),
     "any line": ({"regex": r"(?s)a.b"}, ["a\nb"], ["ab"]),
@@ -75,7 +76,7 @@ def test_in_every_format_the_content_is_just_what_was_asked_for(masks, family):
             ({"grammar": 'root ::= "[" root "]" | [xy]'}, r"\[*[xy]\]*"),
         ]
     ):
-        answer, finish = walk(masks, family, seed, structured_outputs=wanted, **thinking)
+        answer, finish, _ = walk(masks, family, seed, structured_outputs=wanted, **thinking)
         assert re.fullmatch(pattern, answer.content), answer
         assert (finish.reason, list(finish.malformed)) == ("stop", [])
 
@@ -86,6 +87,13 @@ def test_reasoning_is_free_and_a_call_is_still_possible(masks):
     assert takes(masks, "qwen", "<think>\nbad?\n</think>\n\ngood", **fields)
     assert takes(masks, "qwen", WHOLE_CALLS["qwen"], **fields)
     assert not takes(masks, "qwen", "<think>\ngood\n</think>\n\nbad", **fields)
+
+
+@pytest.mark.parametrize("masks", LIBRARIES)
+@pytest.mark.parametrize("thought", ["", "<think>a\nb</think>\n\n"])
+def test_a_regex_that_could_spell_the_tags_of_a_thought_leaves_room_for_one(masks, thought):
+    outcome = deliver(masks, "qwen", f"{thought}<b> or </think>", guided_regex=".{1,20}")
+    assert outcome.answer.content == "<b> or </think>"
 
 
 def rules(count, body):

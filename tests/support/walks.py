@@ -1,9 +1,12 @@
 """Random walks under the token masks that an engine's grammar library gives."""
 
+import asyncio
 import json
 import re
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import jsonschema
 import numpy as np
@@ -13,18 +16,22 @@ from tests.support import models
 from tests.support.requests import user
 from tokenway.config.limits import Limits
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.events import fold
+from tokenway.core.errors import InvalidOutput
+from tokenway.core.events import Answer, Finish, fold
 from tokenway.engines.transformers.lark import Matchers
 from tokenway.engines.xgrammar.structural_tag import structural_tag
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import constraint_of
 from tokenway.parsers.declared_calls import call_formats
 from tokenway.parsers.declared_reasoning import reasoning_format
+from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.value_checks import CheckedOutlet, Demands
 from tokenway.protocols.chat.convert import to_task
 from tokenway.protocols.chat.request import ChatBody
 
 LONGEST_WALK = 3000
 FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])
+_UNKNOWN_TO_THE_JUDGE = "`format`|`multipleOf`|not finite|half a character|a key twice"
 
 
 @cache
@@ -80,10 +87,10 @@ class LlguidanceMasks:
         self._matcher = matchers(family).create(grammar)
 
     def allowed(self):
-        return np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: self._size] != 0
+        return np.frombuffer(self._matcher.allowed(), np.uint8)[: self._size] != 0
 
     def accept(self, id):
-        return self._matcher.consume_token(id)
+        return self._matcher.accept(id)
 
 
 LIBRARIES = [LlguidanceMasks, pytest.param(VllmMasks, marks=pytest.mark.vllm)]
@@ -95,7 +102,7 @@ def token_kinds(family):
     model = models.model(family)
     texts = [model.vocabulary.bytes_of(id) for id in range(model.vocabulary_size)]
     controls = np.isin(np.arange(len(texts)), [*model.vocabulary.control_ids])
-    ends = np.array([text in (b'"', b"}", b"]", b'"}', b"</", b",", b"@", b".") for text in texts])
+    ends = np.array([text in b'" } ] "} </ , @ . 1'.split() for text in texts])
     markup = np.array([any(byte in b'"\\<>[]{}|/\n\t' for byte in text) for text in texts])
     return controls, ends, markup, np.array([bool(text) for text in texts])
 
@@ -109,31 +116,60 @@ def closers_of(family):
     if form := reasoning_format(model.reasoning.value):
         patterns += [form.thought, form.answer, "{content}" + form.separator, form.ending]
     texts |= {re.split(r"\{(?:value|reasoning|content)\}", text)[-1].rstrip() for text in patterns}
-    return [models.encode(family, text) for text in sorted(texts) if text] or [[]]
+    texts.add(model.files.special_tokens["eos_token"])
+    return [models.encode(family, text) for text in sorted(texts) if text]
 
 
-def start(family, *, for_llguidance=False, **fields):
+class Outcome(NamedTuple):
+    answer: Answer
+    finish: Finish
+    fault: str | None
+    """Why the gateway would not deliver it."""
+
+
+def start(family, *, level="auto", **fields):
     model = models.model(family)
     task = to_task(
         ChatBody.model_validate({"messages": [user("Go")], **fields}), model, Adjustments()
     )
+    task = replace(task, source=replace(task.source, tool_strict_level=level))
     prompt = model.encode(model.write(task.source))
-    reader = Reader(model, task.source, prompt, task.rules, model.stop_ids)
-    return reader, constraint_of(
-        task.source, Limits(), task.answer_format, model.vocabulary, for_llguidance=for_llguidance
+    reader = Reader(
+        model, task.source, prompt, task.rules, model.stop_ids, wanted=task.answer_format
     )
+    return reader, constraint_of(task.source, Limits(), task.answer_format, model.vocabulary)
 
 
-def walk(masks_of, family, seed, *, budget=None, unenforced=None, **fields):
-    """Returns the parsed answer and its finish. It takes control tokens wherever it can.
+def _outcome(reader, constraint):
+    finish, fault = reader.finish(cut_off=False), None
+    events = reader.out.take()
+    demands = Demands(constraint, Adjustments())
+    outlet = CheckedOutlet(SimpleNamespace(deliver=lambda _: None), demands, reader)
+    try:
+        asyncio.run(outlet.deliver(Delta(0, events, [], [], finish))())
+    except InvalidOutput as error:
+        fault = error.message
+    return Outcome(fold(events), finish, fault)
 
-    `unenforced` gets the fields that the grammar does not hold to.
-    """
+
+def deliver(masks_of, family, output, **fields):
+    """Has the model write this, which the grammar must allow."""
+    reader, constraint = start(family, **fields)
+    masks, model = masks_of(family, reader.parser.grammar(constraint)), models.model(family)
+    for id in [*models.encode(family, output), model.files.special_id("eos_token")]:
+        written = model.vocabulary.decode(reader.token_ids)
+        allowed = masks.allowed()  # Of a text that must come, llguidance offers one cut alone.
+        is_taken = (allowed[id] or allowed.sum() == 1) and masks.accept(id)
+        assert is_taken, f"it stops after {written!r} of {output!r} under {fields}"
+        reader.feed(id)
+    return _outcome(reader, constraint)
+
+
+def walk(masks_of, family, seed, *, budget=None, **fields):
+    """Has the model write at random. It takes control tokens wherever it can."""
     model, random = models.model(family), np.random.default_rng(seed)
-    reader, constraint = start(family, for_llguidance=masks_of is LlguidanceMasks, **fields)
+    reader, constraint = start(family, **fields)
     masks = masks_of(family, reader.parser.grammar(constraint))
-    if unenforced is not None:
-        unenforced |= constraint.unenforced
     controls, ends, markup, any_text = token_kinds(family)
     closers = closers_of(family)
     planned = []
@@ -151,8 +187,7 @@ def walk(masks_of, family, seed, *, budget=None, unenforced=None, **fields):
             )
         assert masks.accept(id), f"the mask allows {id}, and the grammar does not"
         if reader.feed(id):
-            finish = reader.finish(cut_off=False)
-            return fold(reader.out.take()), finish
+            return _outcome(reader, constraint)
         if reader.parser.thinking and budget is not None and reader.reasoning_tokens >= budget:
             for forced in model.encoder.encode(reader.parser.closing(), at_start=False):
                 reader.feed(forced)
@@ -168,7 +203,30 @@ def takes(masks_of, family, output, **fields):
     return all(map(masks.accept, [*ids, models.files(family).special_id("eos_token")]))
 
 
-def assert_valid(family, text, schema):
-    """No text can spell a control string either, so the absence of one shows that of its token."""
-    assert not models.files(family).vocabulary.control_pattern.search(text), text
-    jsonschema.Draft202012Validator(schema, format_checker=FORMATS).validate(json.loads(text))
+def succeeds(masks_of, family, output, **fields):
+    """Whether neither the grammar nor the check stops it."""
+    is_taken = takes(masks_of, family, output, **fields)
+    return is_taken and deliver(masks_of, family, output, **fields).fault is None
+
+
+def assert_valid_or_caught(outcome, text, schema):
+    """The judge is another library. It knows fewer formats, and no exact steps."""
+    validator = jsonschema.Draft202012Validator(schema, format_checker=FORMATS)
+    try:
+        errors = list(validator.iter_errors(json.loads(text)))
+    except (ValueError, OverflowError) as error:
+        errors = [SimpleNamespace(validator="JSON", message=str(error))]
+    if outcome.fault is None:
+        assert [e.message for e in errors if e.validator != "multipleOf"] == [], (text, schema)
+    elif not errors:
+        assert re.search(_UNKNOWN_TO_THE_JUDGE, outcome.fault), (outcome.fault, text, schema)
+
+
+def assert_calls_are_valid_or_caught(outcome, schemas):
+    """The markup is always right, and only a loosely held keyword can be broken."""
+    assert list(outcome.finish.malformed) == []
+    if outcome.fault:
+        assert re.search(f"Length`|`pattern`|{_UNKNOWN_TO_THE_JUDGE}", outcome.fault), outcome
+        return
+    for call in outcome.answer.tool_calls:
+        assert_valid_or_caught(outcome, call.arguments, schemas[call.name])

@@ -28,7 +28,8 @@ SAME = [
     "org/m --max-model-len 4096 --max-model-len auto --served-model-name m --seed -1",
     "org/m --limit-mm-per-prompt.video 0 --chat-template t.jinja --cudagraph-capture-sizes 1 2",
     "org/m --tensor-parallel 2 --no-enable-chunked --max-num-batched-tokens 8k -q awq",
-    "org/m --tokenizer org/t --revision a --tokenizer-revision b --code-revision c --max-logprobs 100",
+    "org/m --tokenizer org/t --revision a --tokenizer-revision b --code-revision c",
+    "org/m --max-logprobs 100",
     "org/m -dp 4 -dpl 2 -dpa 127.0.0.1 --data-parallel-rpc-port 9001 --api-server-count 2",
 ]
 OUR_WORK = (

@@ -47,6 +47,13 @@ class ContextOverflow(InvalidRequest):
         self.prompt_tokens = prompt_tokens
 
 
+class InvalidOutput(InvalidRequest):
+    """The model wrote a value that does not fit the schema which the request has enforced."""
+
+    status = 422
+    code = "invalid_output"
+
+
 class Unauthorized(TokenwayError):
     status = 401
     code = "invalid_api_key"

@@ -1,18 +1,16 @@
 """What an output may look like, in terms that every engine's grammar library can express.
 
-Control strings inside a plain string or a marker stand for their tokens. Nothing else matches a
-control token, except a thought.
+Control strings inside a plain string or a marker stand for their tokens. Text from the model may
+spell one too, with its token or without, except where a marker rules that out.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-
-from tokenway.core.errors import InvalidRequest
 
 
 @dataclass(frozen=True, slots=True)
 class Literal:
-    """Text from the request, such as a name. It must not hold a control string."""
+    """Text from the request, such as a name."""
 
     text: str
 
@@ -33,9 +31,6 @@ class Until:
     """Any text, up to and including the marker."""
 
     marker: str
-    shortest: int = 0
-    longest: int | None = None
-    """The characters of the text."""
     without: tuple[str, ...] = ()
     """Other markers that the text cannot hold."""
 
@@ -82,7 +77,10 @@ class Many:
 
 @dataclass(eq=False, slots=True)
 class Rule:
-    """A part that is written once however often it is used. Its body may refer to it."""
+    """A part that is written once however often it is used. Its body may refer to it.
+
+    A `JsonValue` inside it is no list or object.
+    """
 
     body: "Grammar" = ""
 
@@ -104,9 +102,27 @@ def maybe(item: Grammar) -> Grammar:
     return "" if item == "" else Maybe(item)
 
 
-def not_spellable(control: str) -> InvalidRequest:
-    return InvalidRequest(
-        f"A tool's `name`, or a name or `enum` value of its parameters, holds {control!r}. That is "
-        "a control token of this model, which a call cannot spell.",
-        "tools",
-    )
+def keeping_out(grammar: Grammar, marker: str) -> Grammar:
+    """Rules the marker out of the grammar's free text, but not out of the values in its calls."""
+
+    def of_text(item: Grammar) -> Grammar:
+        if isinstance(item, Until):
+            return replace(item, without=(*item.without, marker))
+        return Without((*item.markers, marker)) if isinstance(item, Without) else item
+
+    if not (marker := marker.strip()):
+        return grammar
+    if isinstance(grammar, OneOf):
+        return OneOf(tuple(keeping_out(item, marker) for item in grammar.items))
+    if isinstance(grammar, Series):
+        return Series(tuple(map(of_text, grammar.items)))
+    return of_text(grammar)
+
+
+def parts_of(grammar: Grammar) -> tuple[Grammar, ...]:
+    match grammar:
+        case Series(items) | OneOf(items):
+            return items
+        case Maybe(item) | Many(item) | Rule(item):
+            return (item,)
+    return ()

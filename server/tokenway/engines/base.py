@@ -133,8 +133,6 @@ class Engine(ABC):
     takes_adapters = False
     """Whether it loads those of `--lora-modules`."""
     takes_pairs_as_text = False
-    uses_llguidance = False
-    """That grammar library holds to a little less of a schema than xgrammar does."""
 
     def __init__(self, settings: PipelineSettings, model: ModelFormat) -> None:
         self.settings = settings

@@ -1,13 +1,16 @@
 """Reads one generation, token by token, so that no chunking can change the result."""
 
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 
 from tokenway.core.conversation import Conversation
 from tokenway.core.events import Finish, TextKind
 from tokenway.formats.content_tokens import ContentTokens
 from tokenway.formats.model_format import ModelFormat, prefill_of
-from tokenway.parsers.output import Output, Sink
+from tokenway.parsers.constraint import AnswerFormat
+from tokenway.parsers.output import Bound, Output, Sink
 from tokenway.parsers.reasoning import NoReasoning, ReasoningParser, Start
 from tokenway.parsers.stops import StopStrings
 from tokenway.tokens.decoder import Decoder
@@ -51,6 +54,20 @@ class PlainTokens:
         return text
 
 
+def half_written_answer(conversation: Conversation) -> str:
+    """The start of the content, where the request has written one."""
+    return conversation.messages[-1].text() if prefill_of(conversation) == "content" else ""
+
+
+def _bound(conversation: Conversation | None, wanted: AnswerFormat | None) -> Bound:
+    if wanted:
+        return "json" if wanted.kind == "json" else "text"
+    if conversation is None or not conversation.response_format:
+        return None
+    # Nothing tells whether a half-written answer ends inside a string.
+    return "text" if half_written_answer(conversation) else "json"
+
+
 class Reader:
     """Without a conversation, the output is raw text."""
 
@@ -64,50 +81,70 @@ class Reader:
         min_tokens: int = 0,
         *,
         repairs: bool = True,
+        wanted: AnswerFormat | None = None,
     ) -> None:
         vocabulary = model.vocabulary
-        strings = [*rules.stop, *(model.stop_strings if conversation else ())]
-        self._stops = StopStrings(strings, include=rules.include_stop) if strings else None
+        self._stop_strings = [*rules.stop, *(model.stop_strings if conversation else ())]
         one_call = conversation is not None and not conversation.parallel_calls
-        self.may_end_early = bool(strings) or one_call
+        self.may_end_early = bool(self._stop_strings) or one_call
         """Whether the turn can be over before the engine thinks so."""
-        self.out = Output(
+        self._new_output = partial(
+            Output,
             vocabulary,
-            stops=self._stops,
             keep_special=rules.keep_special,
             one_call=one_call,
-            may_drift=conversation is not None and not conversation.needs_grammar,
+            may_drift=conversation is not None and not (conversation.needs_grammar or wanted),
+            bound=_bound(conversation, wanted),
             repairs=repairs,
         )
-        self.parser: ReasoningParser
-        if conversation is None:
-            self.parser = NoReasoning(self.out, Start())
-        else:
+        self._parser_class: type[ReasoningParser] = NoReasoning
+        self._start = Start()
+        if conversation is not None:
             tail = "".join(map(Decoder(vocabulary).step, prompt[-_TAIL_TOKENS:]))
             tools = conversation.callable_tools
-            start = Start(tail, prefill_of(conversation), tools, model.parsers.call_parser)
-            self.parser = model.parsers.reasoning_after(tail)(self.out, start)
-        at_start = conversation is not None and not conversation.continue_final_message
-        self.decoder = Decoder(vocabulary, at_start=at_start)
+            self._start = Start(tail, prefill_of(conversation), tools, model.parsers.call_parser)
+            self._parser_class = model.parsers.reasoning_after(tail)
+        self._at_start = conversation is not None and not conversation.continue_final_message
         drops_spaces = conversation is not None and model.spaces_after_controls
         self._before_space = vocabulary.control_ids if drops_spaces else frozenset()
         self._model = model
         self._rules = rules
         self._stop_ids = stop_ids
         self._min_tokens = min_tokens
+        self._whole_texts = vocabulary.whole_texts
+        self._begin()
+
+    def _begin(self) -> None:
+        strings, include = self._stop_strings, self._rules.include_stop
+        self._stops = StopStrings(strings, include=include) if strings else None
+        self.out = self._new_output(stops=self._stops)
+        self.parser = self._parser_class(self.out, self._start)
+        self.decoder = Decoder(self._model.vocabulary, at_start=self._at_start)
         self.token_ids = to_ids()
         self.reasoning_tokens = 0
         """Those inside a thought, without its tags."""
         self.has_thought = self.parser.thinking
         self.stop_id: int | None = None
-        self._content_tokens: ContentTokens | None = None
-        self._whole_texts = vocabulary.whole_texts
+        self.content_tokens: ContentTokens | None = None
         self.plain: PlainTokens | None = None
 
-    def follow_content(self) -> ContentTokens:
+    def follow_content(self) -> None:
         """Call it before the first token."""
-        self._content_tokens = ContentTokens(self.out, self.token_ids)
-        return self._content_tokens
+        self.content_tokens = ContentTokens(self.out, self.token_ids)
+
+    def again(self) -> "Reader":
+        """A new one, for another output of the same prompt."""
+        reader = copy(self)
+        reader._begin()
+        if self.content_tokens:
+            reader.follow_content()
+        return reader
+
+    @property
+    def included_stop(self) -> str:
+        """The stop token's text, where the request has it added to the content."""
+        is_included = self.stop_id is not None and self._rules.include_stop
+        return self._model.vocabulary.decode([self.token_ids[-1]]) if is_included else ""
 
     def feed(self, token_id: int) -> bool:
         """Returns whether the turn is over."""
@@ -125,8 +162,8 @@ class Reader:
         was_thinking = parser.thinking
         if text := self.decoder.step(token_id):
             parser.feed(text)
-            if self._content_tokens:
-                self._content_tokens.update()
+            if self.content_tokens:
+                self.content_tokens.update()
         if token_id in self._before_space:
             self.decoder = Decoder(self._model.vocabulary, at_start=True)
         if parser.thinking:
@@ -136,7 +173,7 @@ class Reader:
         return self.out.closed
 
     def _plain_tokens(self) -> PlainTokens | None:
-        may_pass = self.decoder.gives_whole_texts and not self._content_tokens
+        may_pass = self.decoder.gives_whole_texts and not self.content_tokens
         if not (may_pass and (passage := self.parser.passage())):
             return None
         thinker = self if self.parser.thinking else None
@@ -149,8 +186,8 @@ class Reader:
             self.parser.feed(self.decoder.step(stop_id))
         self.parser.feed(self.decoder.flush())
         self.parser.finish(cut_off=cut_off)
-        if self._content_tokens:
-            self._content_tokens.update()
+        if self.content_tokens:
+            self.content_tokens.update()
         matched: str | int | None = self._stops.matched if self._stops else None
         if matched is None and stop_id is not None and stop_id not in self._model.stop_ids:
             matched = spelled if spelled in self._rules.stop else stop_id

@@ -114,7 +114,7 @@ class Run:
         self._is_complete, job = True, self.writer.job
         # An engine has worked on the prompt of a client that left, but not on one that it refused.
         counts = client_left or (job.has_started and not is_lost)
-        usage = job.usage() if counts else Usage()
+        usage = (job.cost() if isinstance(job, Job) else job.usage()) if counts else Usage()
         if counts:
             self._ledger.add_usage(self._key.name, self._model, Totals(1, *usage[:3]))
             for counter, amount in zip(metrics.TOKENS, usage, strict=True):

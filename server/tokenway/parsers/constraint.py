@@ -2,21 +2,23 @@
 
 from copy import copy
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, NoReturn, Self
 
 from tokenway.config.limits import Limits
 from tokenway.core.conversation import Conversation, Json, ResponseFormat, Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import Grammar, JsonValue, Pattern, series
-from tokenway.schemas import grammars
+from tokenway.schemas import grammars, regex, regex_syntax
 from tokenway.schemas.budget import Budget, OverLimit
-from tokenway.schemas.parts import Fault
-from tokenway.schemas.plain import KEYWORDS, simplify
+from tokenway.schemas.faults import Fault
+from tokenway.schemas.plain import each_subschema, simplify
+from tokenway.schemas.reading import KEYWORDS, read
 from tokenway.schemas.regex import UnsupportedPattern
+from tokenway.schemas.schema import Schema
 from tokenway.tokens.vocabulary import Vocabulary
 
 ANY_OBJECT: Json = {"type": "object"}
+_ANY_ARGUMENTS = Schema([ANY_OBJECT], ["#"], weight=1)
 GAP = Pattern(r"[ \n]{0,2}")
 """Room for a format's framing, but not for a model to fill with whitespace."""
 _LINE_BREAKS = Pattern(r"\n{0,2}")
@@ -36,54 +38,57 @@ class AnswerFormat(NamedTuple):
         )
 
 
-def _note(unenforced: dict[str, str], field: str, subject: str, fault: Fault) -> None:
-    """The name goes into a header and a metric, so it holds no text of the client's."""
-    name = f"{field}.{fault.keyword}" if fault.keyword in KEYWORDS else field
-    unenforced.setdefault(name, f"{subject} cannot be enforced: {fault}.")
+class AnswerCheck(NamedTuple):
+    """What the finished content has to fit."""
+
+    field: str
+    schema: Schema
+    is_json: bool = True
+    """If not, the content is checked as one string."""
 
 
-def _sorted_properties(schema: Json) -> Json:
-    def each(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(each, value))
-        return _sorted_properties(value) if isinstance(value, dict) else value
+def _with_sorted_properties(node: Json) -> Json:
+    if properties := node.get("properties"):
+        node["properties"] = {name: properties[name] for name in sorted(properties, key=str.lower)}
+    return node
 
-    found = dict(schema)
-    for keyword in schema.keys() & {"anyOf", "items", "prefixItems", "additionalProperties"}:
-        found[keyword] = each(schema[keyword])
-    for keyword in schema.keys() & {"properties", "$defs"}:
-        names = sorted(schema[keyword], key=str.lower)
-        found[keyword] = {name: each(schema[keyword][name]) for name in names}
-    return found
+
+def _refuse(fault: Fault) -> NoReturn:
+    raise fault
 
 
 class Signature:
     """A tool as a grammar sees it."""
 
     def __init__(
-        self, tool: Tool, index: int, budget: Budget, for_llguidance: bool = False
+        self, tool: Tool, index: int, budget: Budget, *, is_bound: bool, is_checked: bool
     ) -> None:
+        """The flags say what its arguments are held to. Those of a strict tool always are."""
         self.name = tool.name
         self.strict = tool.strict
-        self.unenforced: dict[str, str] = {}
-        self._index = index
-        parameters = {**ANY_OBJECT, **(tool.parameters or {"additionalProperties": False})}
+        self.field = f"tools[{index}].parameters"
+        self.skipped: dict[str, str] = {}
+        """Each keyword that is not valid JSON Schema, with the cause."""
+        written = {"additionalProperties": False} if tool.parameters is None else tool.parameters
+        written = ANY_OBJECT | written if is_bound else ANY_OBJECT
         try:
-            self.parameters = simplify(
-                parameters, budget, self.give_up, for_llguidance=for_llguidance
-            )
+            schema = read(written, budget, _refuse if tool.strict else self._skip)
+            self.parameters = simplify(schema, budget)
         except Fault as fault:
             raise self.refusal(fault) from None
+        self.check = schema if is_checked or tool.strict else _ANY_ARGUMENTS
+        """What the finished arguments have to fit."""
 
     def with_sorted_keys(self) -> Self:
         """For models that write keys in alphabetical order, whatever the schema's."""
         other = copy(self)
-        other.parameters = _sorted_properties(self.parameters)
+        other.parameters = each_subschema(self.parameters, _with_sorted_properties)
         return other
 
-    def give_up(self, fault: Fault) -> None:
-        """The grammar goes on without the keyword, and the reply says so."""
-        _note(self.unenforced, f"tools[{self._index}].parameters", f"Tool {self.name!r}", fault)
+    def _skip(self, fault: Fault) -> None:
+        """The name goes into a header and a metric, so it holds no text of the client's."""
+        name = f"{self.field}.{fault.keyword}" if fault.keyword in KEYWORDS else self.field
+        self.skipped.setdefault(name, self.refusal(fault).message)
 
     def refusal(self, fault: Fault) -> InvalidRequest:
         return InvalidRequest(f"Tool {self.name!r} cannot be enforced: {fault}.", "tools")
@@ -100,7 +105,7 @@ class Constraint:
     """As `--max-schema-size` counts."""
     text: Grammar | None = None
     """For content that is bound by a regex, choices or a grammar, in place of a schema."""
-    skipped: dict[str, str] = field(default_factory=dict)
+    checks: tuple[AnswerCheck, ...] = ()
     grammars: dict[object, Grammar] = field(default_factory=dict, compare=False)
     """By the parser's state, so that all choices share them."""
 
@@ -115,59 +120,68 @@ class Constraint:
             return series(GAP, JsonValue(self.schema or {}))
         return series(_LINE_BREAKS if trims_newlines else "", self.text)
 
-    @property
-    def unenforced(self) -> dict[str, str]:
-        """Each field that the grammar does not hold to, with the cause."""
-        return self.skipped | {k: v for tool in self.tools for k, v in tool.unenforced.items()}
-
 
 def constraint_of(
     conversation: Conversation | None,
     limits: Limits,
-    wanted: AnswerFormat | None = None,
-    vocabulary: Vocabulary | None = None,
-    *,
-    for_llguidance: bool = False,
+    wanted: AnswerFormat | None,
+    vocabulary: Vocabulary,
 ) -> Constraint | None:
+    """Beside a `response_format`, the grammar follows `wanted`, and the check holds to both."""
     conversation = conversation or Conversation(())
     if not (wanted or conversation.needs_grammar):
         return None
-    if not wanted and conversation.response_format:
-        wanted = AnswerFormat.of(conversation.response_format)
-    budget, schema, text = Budget(limits), None, None
-    skipped: dict[str, str] = {}
-    try:
-        if wanted and wanted.kind == "json":
-            skip = partial(_note, skipped, wanted.field, "The schema")
-            schema = simplify(wanted.value, budget, skip, for_llguidance=for_llguidance)
-        elif wanted:
-            text = _text(wanted, budget, vocabulary, skipped)
-    except (Fault, OverLimit, UnsupportedPattern) as fault:
-        subject = "The schema" if isinstance(fault, Fault) else f"`{wanted and wanted.field}`"
-        message = f"{subject} cannot be enforced: {fault}."
-        raise InvalidRequest(message, wanted and wanted.field) from None
+    shown = conversation.response_format and AnswerFormat.of(conversation.response_format)
+    budget = Budget(limits)
+    bound = [_bound(each, budget, vocabulary) for each in (wanted, shown) if each]
+    content = bound[0][0] if bound else None
     places = {tool.name: index for index, tool in enumerate(conversation.tools)}
+    for tool in conversation.callable_tools:
+        if found := vocabulary.control_pattern.search(tool.name):
+            message = f"A tool's `name` holds {found[0]!r}, a control token of this model."
+            raise InvalidRequest(message, "tools")
+    must_call = conversation.tool_choice == "required"
+    is_checked = must_call or conversation.tool_strict_level == "parameter"
+    is_bound = is_checked or conversation.asks_for_grammar or wanted is not None
     signatures = tuple(
-        Signature(tool, places[tool.name], budget, for_llguidance)
+        Signature(tool, places[tool.name], budget, is_bound=is_bound, is_checked=is_checked)
         for tool in conversation.callable_tools
     )
-    must_call = conversation.tool_choice == "required"
-    parallel = conversation.parallel_calls and not conversation.forced_tool
-    return Constraint(schema, signatures, must_call, parallel, budget.spent, text, skipped)
+    return Constraint(
+        schema=content.schema if isinstance(content, JsonValue) else None,
+        tools=signatures,
+        must_call=must_call,
+        parallel=conversation.parallel_calls and not conversation.forced_tool,
+        size=budget.spent,
+        text=None if isinstance(content, JsonValue) else content,
+        checks=tuple(check for _, check in bound if check),
+    )
 
 
-def _text(
-    wanted: AnswerFormat, budget: Budget, vocabulary: Vocabulary | None, skipped: dict[str, str]
-) -> Grammar:
-    def give_up(cause: str) -> None:
-        skipped[wanted.field] = f"`{wanted.field}` cannot be enforced: {cause}."
-
-    if wanted.kind == "regex":
-        return grammars.from_regex(wanted.value, budget, give_up)
-    if wanted.kind == "grammar":
-        return grammars.from_grammar(wanted.value, budget)
-    grammar = grammars.from_choices(wanted.value, budget)
-    for choice in wanted.value:
-        if vocabulary and (found := vocabulary.control_pattern.search(choice)):
+def _bound(
+    wanted: AnswerFormat, budget: Budget, vocabulary: Vocabulary
+) -> tuple[Grammar, AnswerCheck | None]:
+    try:
+        match wanted.kind:
+            case "json":
+                schema = read(wanted.value, budget, _refuse)
+                return JsonValue(simplify(schema, budget)), AnswerCheck(wanted.field, schema)
+            case "regex":
+                return grammars.from_regex(wanted.value, budget), _lookaheads(wanted, budget)
+            case "grammar":
+                return grammars.from_grammar(wanted.value, budget), None
+        grammar = grammars.from_choices(wanted.value, budget)
+        if found := next(filter(None, map(vocabulary.control_pattern.search, wanted.value)), None):
             raise UnsupportedPattern(f"a choice holds {found[0]!r}, a control token of this model")
-    return grammar
+        return grammar, None
+    except (Fault, OverLimit, UnsupportedPattern) as fault:
+        message = f"`{wanted.field}` cannot be enforced: {fault}."
+        raise InvalidRequest(message, wanted.field) from None
+
+
+def _lookaheads(wanted: AnswerFormat, budget: Budget) -> AnswerCheck | None:
+    """They are all that the grammar of a regex leaves out."""
+    if not regex.looks_ahead(regex_syntax.parse(wanted.value, anchored=True)):
+        return None
+    schema = read({"pattern": f"^(?:{wanted.value})$"}, budget, _refuse)
+    return AnswerCheck(wanted.field, schema, is_json=False)

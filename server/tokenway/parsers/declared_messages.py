@@ -13,9 +13,9 @@ from typing import ClassVar, Literal
 from tokenway.core.grammar import (
     Grammar,
     Many,
-    Rule,
     Thought,
     Without,
+    keeping_out,
     maybe,
     one_of,
     series,
@@ -161,7 +161,7 @@ class DeclaredMessages(ReasoningParser):
         form, bound = self.form, constraint.content
         content: Grammar = Without(self._body_ends) if bound is None else bound
         if constraint.tools and not form.call:  # Calls are then part of the answer.
-            content = self.answer_grammar(constraint)
+            content = keeping_out(self.answer_grammar(constraint), form.ending)
         if self.answering:
             return series(content, form.ending)
         calls = self._calls_grammar(constraint)
@@ -191,5 +191,5 @@ class DeclaredMessages(ReasoningParser):
             )
             for tool in constraint.tools
         )
-        call = Rule(one_of(*messages))
+        call = one_of(*messages)
         return series(call, Many(series(self.form.separator, call)) if constraint.parallel else "")

@@ -5,7 +5,7 @@
 
 from typing import ClassVar
 
-from tokenway.core.grammar import Grammar, Thought, Until, maybe, one_of, series
+from tokenway.core.grammar import Grammar, Until, keeping_out, maybe, one_of, series
 from tokenway.parsers.constraint import GAP, Constraint
 from tokenway.parsers.declarations import ReasoningFormat
 from tokenway.parsers.output import Output
@@ -66,13 +66,10 @@ class DeclaredTags(ThinkParser):
         super().finish(cut_off=cut_off)
 
     def grammar(self, constraint: Constraint) -> Grammar:
-        answer = series(self.answer_grammar(constraint), self.form.ending)
-        if self.answering:
-            return answer
-        if self.thinking:
-            return series(Thought(self.end), answer)
-        lead = self.form.thought.partition(self.opening)[0]
-        return series(maybe(series(maybe(lead), self.opening, Thought(self.end))), answer)
+        answer = keeping_out(self.answer_grammar(constraint), self.form.ending)
+        lead = self.form.thought.partition(self.opening)[0] if self.opening else ""
+        opening = series(maybe(lead), self.opening)
+        return series(self._with_thought(opening, answer), self.form.ending)
 
     def answer_grammar(self, constraint: Constraint) -> Grammar:
         before, after = self._before, self._after

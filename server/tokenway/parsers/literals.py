@@ -19,7 +19,7 @@ from tokenway.tokens.vocabulary import Vocabulary
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 DEEPEST = 64
-_QUOTES = ("'", '"', "'''", '"""')
+_QUOTES, _LONG_QUOTES = ("'", '"'), ("'''", '"""')
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _AFTER_VALUE = ",)]}"
 _PADDED = re.compile(r"[+-]?0[\d_]")
@@ -67,7 +67,8 @@ class LiteralReader:
         """
         self._scanner, self._closers = scanner, closers
         self._raw_opening, _, self._raw_closing = string.partition("{value}")
-        self.quotes = (*_QUOTES, self._raw_opening) if string else _QUOTES
+        quotes = _QUOTES + _LONG_QUOTES * scanner.out.may_drift  # No grammar has long ones.
+        self.quotes = (*quotes, self._raw_opening) if string else quotes
 
     def value(self, write: Sink, depth: int = 0) -> Reading[None]:
         opening = yield from self._scanner.skip(*self.quotes, *_BRACKETS)
@@ -210,17 +211,20 @@ class LiteralReader:
         def write_text(text: str) -> None:
             write(self._escaped(text))
 
+        def text_until(*markers: str) -> Reading[str]:
+            return scanner.as_string(scanner.until(*markers, into=write_text, claim=False))
+
         if quote != '"':
             self._not_json()
         write('"')
         if quote == self._raw_opening:
-            yield from scanner.until(self._raw_closing, into=write_text, claim=False)
+            yield from text_until(self._raw_closing)
             write('"')
             return
         if self._raw_opening:
             scanner.tolerate("tool_arguments")
         while True:
-            if (yield from scanner.until(quote, "\\", into=write_text, claim=False)) == "\\":
+            if (yield from text_until(quote, "\\")) == "\\":
                 write((yield from self._escape(quote)))
             elif (yield from self._ends_string(quote, inner_quotes, *ends)):
                 write('"')

@@ -1,15 +1,19 @@
 """Where parsers put what they find. It applies the rules that hold for every format."""
 
+import re
 import secrets
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, TextKind
 from tokenway.parsers.stops import StopStrings
 from tokenway.tokens.vocabulary import Vocabulary
 
 Sink = Callable[[str], None]
+Bound = Literal["json", "text"] | None
+"""What a grammar holds the content to."""
+_QUOTING = re.compile(r'\\.?|"', re.DOTALL)
 
 
 class Passage(NamedTuple):
@@ -67,6 +71,7 @@ class Output:
         one_call: bool = False,
         may_drift: bool = True,
         repairs: bool = True,
+        bound: Bound = None,
     ) -> None:
         self.vocabulary = vocabulary
         self.stops = stops
@@ -78,6 +83,8 @@ class Output:
         """Whether slips are looked for, and mended."""
         self.rejects = may_drift and not repairs
         """Whether slips are looked for, and make a call text."""
+        self.string_reader: object = None
+        """Under a grammar, what is reading the string that is open. Others see no marker in it."""
         self.has_fault = False
         """Whether something could not be read as it was written."""
         self.events: list[Event] = []
@@ -89,6 +96,8 @@ class Output:
         """What the model wrote as the id of the call that is about to start."""
         self._keep_special = keep_special
         self._one_call = one_call
+        self._bound = bound
+        self._open_escape = ""
         self._thought_edges: _Edges | None = None
         self._answer_edges: _Edges | None = None
         self._gap: str | None = None
@@ -132,7 +141,10 @@ class Output:
         if sink == self.reasoning:
             edges, passage = self._thought_edges, Passage(Reasoning, watched)
         elif (
-            sink != self.content or self._gap is not None or (self.stops and self.stops.is_holding)
+            sink != self.content
+            or self._bound
+            or self._gap is not None
+            or (self.stops and self.stops.is_holding)
         ):
             return None
         else:
@@ -147,21 +159,36 @@ class Output:
         self.add(Reasoning, text)
 
     def content(self, text: str) -> None:
-        text = self.vocabulary.from_symbols(text, keep_special=self._keep_special)
+        if self._bound == "json":
+            self._follow_strings(text)
+        keep_special = self._keep_special or self._bound is not None
+        text = self.vocabulary.from_symbols(text, keep_special=keep_special)
         if self._gap is not None:  # Whitespace after a call is framing, unless text follows.
             text = self._gap + text
             if not text.strip():
                 self._gap = text
                 return
             self._gap = None
-        edges = self._answer_edges
-        if edges:
+        if edges := self._answer_edges:
             text = edges.lead(text)
         if (stops := self.stops) and not self.closed:
             text = stops.feed(text)
-        self.add(Content, edges.trail(text) if edges else text)
+        self._add_content(text)
         if stops and stops.matched:
             self.closed = True
+
+    def _add_content(self, text: str) -> None:
+        """Line breaks at the end of a text that a grammar binds are part of it."""
+        edges = None if self._bound == "text" else self._answer_edges
+        self.add(Content, edges.trail(text) if edges else text)
+
+    def _follow_strings(self, text: str) -> None:
+        text, self._open_escape = self._open_escape + text, ""
+        for found in _QUOTING.findall(text):
+            if found == '"':
+                self.string_reader = None if self.string_reader else self
+            elif found == "\\":
+                self._open_escape = found
 
     def start_call(self, name: str) -> None:
         self.flush()
@@ -202,8 +229,7 @@ class Output:
     def flush(self) -> None:
         """Releases text that was held as the possible start of a stop string."""
         if self.stops:
-            text = self.stops.flush()
-            self.add(Content, self._answer_edges.trail(text) if self._answer_edges else text)
+            self._add_content(self.stops.flush())
 
     def add(self, kind: TextKind, text: str) -> None:
         if not text or self.closed:

@@ -144,10 +144,11 @@ class Scanner(ABC):
         Without `claim`, the text also stays in `unclaimed`.
         """
         patterns = _compile(self.out.vocabulary, markers)
-        unclaimed = self.unclaimed
+        unclaimed, is_quoted = self.unclaimed, False
         while True:
             buffer, at = self._buffer, self._at
-            found = (patterns.whole if self.ended else patterns.or_partial).search(buffer, at)
+            pattern = patterns.whole if self.ended else patterns.or_partial
+            found = pattern.search(buffer, at + is_quoted)
             self._at = found.start() if found else len(buffer)
             if text := buffer[at : self._at]:
                 if into and claim:
@@ -156,6 +157,8 @@ class Scanner(ABC):
                     unclaimed.append(text)
                 if into:
                     into(text)
+            if is_quoted := bool(found) and self.out.string_reader not in (None, self):
+                continue
             if found and not found.lastindex:
                 return self._take(found[0], patterns) if consume else patterns.spellings[found[0]]
             if self.ended:
@@ -163,6 +166,16 @@ class Scanner(ABC):
             self._passing_on = (into, patterns.firsts) if into and claim and not found else None
             yield
             self._passing_on = None
+
+    def as_string(self, reading: Reading[T]) -> Reading[T]:
+        """Under a grammar, a string may spell the markers of the scanners that feed this one."""
+        out, before = self.out, self.out.string_reader
+        if not out.may_drift:
+            out.string_reader = self
+        try:
+            return (yield from reading)
+        finally:
+            out.string_reader = before
 
     def expect(self, *markers: str) -> Reading[str]:
         """Skips whitespace and returns the marker that comes next, or raises `Malformed`."""

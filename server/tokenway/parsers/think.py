@@ -8,7 +8,7 @@ The prompt may have opened the thought already, or closed it. Only the first clo
 from typing import ClassVar
 
 from tokenway.core.events import Content
-from tokenway.core.grammar import Grammar, Maybe, Thought, series
+from tokenway.core.grammar import Grammar, Thought, keeping_out, maybe, one_of, series
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.output import Output
 from tokenway.parsers.reasoning import ReasoningParser, Start
@@ -46,12 +46,18 @@ class ThinkParser(ReasoningParser):
         return f"\n{self.end}\n\n" if self.trims_newlines else self.end
 
     def grammar(self, constraint: Constraint) -> Grammar:
-        answer = self.answer_grammar(constraint)
+        return self._with_thought(self.opening, self.answer_grammar(constraint))
+
+    def _with_thought(self, opening: Grammar, answer: Grammar) -> Grammar:
+        """Where a thought may begin, free text cannot hold its tag: it would match both ways."""
         if self.thinking:
             return series(Thought(self.end), answer)
         if self.answering:
             return answer
-        return series(Maybe(series(self.opening, Thought(self.end))), answer)
+        thought, direct = series(opening, Thought(self.end)), keeping_out(answer, self.opening)
+        if direct == answer:
+            return series(maybe(thought), answer)
+        return one_of(series(thought, answer), direct)
 
     def parse(self) -> Reading[None]:
         if self.opening and not self.answering:

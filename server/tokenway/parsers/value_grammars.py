@@ -3,7 +3,8 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from tokenway.core.conversation import Json
@@ -24,15 +25,14 @@ from tokenway.core.grammar import (
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.literals import PYTHON_WORDS
 from tokenway.parsers.scanner import LONGEST_NAME
-from tokenway.schemas import regex, regex_syntax
+from tokenway.schemas import patterns, regex
+from tokenway.schemas.faults import Fault
 from tokenway.schemas.lookup import TYPE_NAMES
-from tokenway.schemas.parts import Fault
-from tokenway.schemas.soundness import options
+from tokenway.schemas.references import options
 
 Member = Callable[[str | None, Json, str], Grammar]
 """From a key (None for any), its schema and its path."""
 
-FREE_KEY = Pattern(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _ANY_KIND: list[Json] = [
     *({"type": kind} for kind in ("string", "number", "boolean", "null")),
     {"type": "array", "items": {}},
@@ -46,16 +46,22 @@ _IN_SINGLE_QUOTES = series(
 )
 
 
-def _schema_of(value: Any) -> Json:
-    """The schema that only this value fits."""
-    if isinstance(value, list):
-        items = list(map(_schema_of, value))
-        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
-    if isinstance(value, dict):
-        members = {key: _schema_of(item) for key, item in value.items()}
-        closed = {"required": list(value), "additionalProperties": False}
-        return {"type": "object", "properties": members, **closed}
+def _only(value: Any) -> Json:
     return {"type": TYPE_NAMES[type(value)], "enum": [value]}
+
+
+def any_key(banned: str) -> Grammar:
+    """One that a reader would end at any of the banned characters."""
+    return Without((*banned, "\n"))
+
+
+def _some_of(items: Sequence[Grammar], separator: Grammar) -> Grammar:
+    """At least one, in their order. By halves, since a list for each first one is their square."""
+    if len(items) == 1:
+        return items[0]
+    first, second = items[: len(items) // 2], items[len(items) // 2 :]
+    later = (Maybe(series(separator, item)) for item in second)
+    return one_of(series(_some_of(first, separator), *later), _some_of(second, separator))
 
 
 def scalar(kind: Json) -> Grammar:
@@ -81,7 +87,7 @@ class Schemas:
         found: list[Json] = []
         for option in options(schema, self.definitions):
             if "enum" in option:
-                found += map(_schema_of, option["enum"])
+                found += map(_only, option["enum"])
             else:
                 found += [option] if "type" in option else _ANY_KIND
         return found
@@ -101,24 +107,27 @@ class Schemas:
         return one_of(*(self.members(kind, "#", member, separator) for kind in objects))
 
     def members(self, kind: Json, path: str, member: Member, separator: Grammar) -> Grammar:
-        for keyword in sorted(kind.keys() & {"minProperties", "maxProperties", "propertyNames"}):
-            cause = "this model's call format cannot count parameters, or hold their names to it"
-            self.tool.give_up(Fault(keyword, path, cause))
-        if not kind["properties"] and (extra := kind["additionalProperties"]) is not False:
-            one = Rule(member(None, extra, f"{path}/additionalProperties"))
-            return Maybe(series(one, Many(series(separator, one))))
-        # From the last: `first` is what may follow when none has been written, `rest` otherwise.
+        """Their number, and what undeclared keys are called, are left to the check."""
         required = set(kind["required"])
-        first: Grammar = ""
-        rest: Grammar = ""
-        for key, schema in reversed(kind["properties"].items()):
-            one = Rule(member(key, schema, f"{path}/properties/{key}"))
-            if key in required:
-                first, rest = series(one, rest), Rule(series(separator, one, rest))
-            else:
-                first = Rule(one_of(series(one, rest), first))
-                rest = Rule(series(Maybe(series(separator, one)), rest))
-        return first
+        listed = [
+            (member(key, schema, f"{path}/properties/{key}"), key in required)
+            for key, schema in kind["properties"].items()
+        ]
+        if (extra := kind["additionalProperties"]) is not False:
+            one = member(None, extra, f"{path}/additionalProperties")
+            listed.append((series(one, Many(series(separator, one))), False))
+        leading = [one for one, _ in takewhile(lambda pair: not pair[1], listed)]
+        if len(leading) == len(listed):
+            return Maybe(_some_of(leading, separator)) if leading else ""
+        (first, _), *rest = listed[len(leading) :]
+        return series(
+            Maybe(series(_some_of(leading, separator), separator)) if leading else "",
+            first,
+            *(
+                series(separator, one) if is_required else Maybe(series(separator, one))
+                for one, is_required in rest
+            ),
+        )
 
     def elements(
         self, kind: Json, path: str, element: Callable[[Json, str], Grammar], separator: Grammar
@@ -137,25 +146,20 @@ class Schemas:
         return "" if most == 0 else rest
 
     def raw_string(self, kind: Json, path: str, end: str, *without: str) -> Grammar:
-        """With its end."""
+        """With its end. No library can count its length and also look out for that end."""
         if "enum" in kind:
             (text,) = kind["enum"]
             if any(marker.strip() in text for marker in (end, *without)):
                 cause = "a value holds this model's closing tag"
                 raise self.tool.refusal(Fault("enum", path, cause))
             return series(Literal(text), end)
-        if "pattern" in kind:
-            tree = regex_syntax.parse(kind["pattern"])
+        if "pattern" in kind and (tree := patterns.tree_of(kind["pattern"])):
             # A reader takes whitespace or the start of a marker for the end of the value.
             risky = {"\n", *(marker.strip()[:1] or "\n" for marker in (end, *without))}
-            sets = [node for node in regex.nodes(tree) if isinstance(node, regex.Characters)]
-            if not any(character in each for each in sets for character in risky):
-                for keyword in sorted(kind.keys() & {"minLength", "maxLength"}):
-                    self.tool.give_up(Fault(keyword, path, "this model writes strings raw"))
-                return series(Pattern(source) if (source := regex.source(tree)) else "", end)
-            cause = "this model writes strings raw, and the pattern could match their closing tag"
-            self.tool.give_up(Fault("pattern", path, cause))
-        return Until(end, kind.get("minLength", 0), kind.get("maxLength"), without)
+            if not any(character in each for each in regex.sets_in(tree) for character in risky):
+                source = regex.source(regex.without_long_counts(tree))
+                return series(Pattern(source) if source else "", end)
+        return Until(end, without)
 
 
 class Values(Schemas, ABC):
@@ -217,7 +221,8 @@ class LiteralValues(Values):
 
     def _member(self, key: str | None, schema: Json, path: str) -> Grammar:
         if self._opening:
-            name = FREE_KEY if key is None else self.name(key, ":'\"}", path)
+            banned = ":'\"}"
+            name = any_key(banned + "{,<") if key is None else self.name(key, banned, path)
         else:
-            name = self._string({"type": "string"} if key is None else _schema_of(key), path)
+            name = self._string({"type": "string"} if key is None else _only(key), path)
         return series(name, _COLON, self.value(schema, path))

@@ -12,7 +12,7 @@ from typing import Protocol
 from tokenway.core.errors import GenerationFailed, Interrupted, Overloaded
 from tokenway.core.events import Event, Finish, TextKind
 from tokenway.core.grammar import Grammar
-from tokenway.core.sampling import Logprob, PackedLogprobs
+from tokenway.core.sampling import Logprob, PackedLogprobs, Sampling
 from tokenway.core.spans import Span, spans_of
 from tokenway.engines.base import Engine, EngineRequest, Pending, Step
 from tokenway.formats.reader import PlainTokens, Reader
@@ -73,6 +73,12 @@ class _Shortcut:
         return True
 
 
+def with_later_seed(sampling: Sampling, steps: int) -> Sampling:
+    if sampling.seed is None or not steps:
+        return sampling
+    return replace(sampling, seed=(sampling.seed + steps + 2**63) % 2**64 - 2**63)
+
+
 class _RequestOver(Exception):
     """Ends an engine request: the choice has finished, or goes on with another."""
 
@@ -90,8 +96,6 @@ class Generation:
     ) -> None:
         self.index = index
         self._engine = engine
-        self._first_request = request
-        self.sampling = request.sampling
         self._budget = task.thinking_budget
         self._task = task
         self._constraint = constraint
@@ -102,19 +106,33 @@ class Generation:
         """Of the output, when the running request was made."""
         self._is_first_try = True
         self.has_started = False
-        self.finish: Finish | None = None
-        self._delta = Delta(index, [], [], [])
-        self._forced: list[int] = []
-        self._closings = 0
         self._lost: list[str | None] = []
-        self._thinks_freely = False
-        """Whether the running request leaves `allowed_token_ids` for after the thought."""
-        self.reader = reader
         self.prompt_ids = request.prompt
         self.prompt_tokens = len(request.prompt)
         self.cached_tokens = 0
+        self.rejected_tokens = 0
+        """Those of the outputs that `start_over` threw away."""
         self.on_delta: Callable[[Delta], None] | None = None
         """Sees every delta, hidden reasoning included."""
+        self._begin(request, reader)
+
+    def _begin(self, request: EngineRequest, reader: Reader) -> None:
+        self._first_request = request
+        self.sampling = request.sampling
+        self.reader = reader
+        self.finish: Finish | None = None
+        self._delta = Delta(self.index, [], [], [])
+        self._forced: list[int] = []
+        self._closings = 0
+        self._thinks_freely = False
+        """Whether the running request leaves `allowed_token_ids` for after the thought."""
+
+    def start_over(self) -> None:
+        """Throws the output away. The next has a seed that no other choice of the request has."""
+        self.rejected_tokens += len(self.reader.token_ids)
+        sampling = with_later_seed(self.sampling, self._task.n)
+        request = replace(self._first_request, id=f"{self._first_request.id}r", sampling=sampling)
+        self._begin(request, self.reader.again())
 
     @property
     def forced_spans(self) -> list[Span]:
@@ -224,7 +242,7 @@ class Generation:
             self.prompt_tokens = step.prompt_tokens or self.prompt_tokens
         if step.prompt_logprobs and (self._is_first_try or not self._length_before):
             self._delta.prompt_logprobs = step.prompt_logprobs
-        if step.cached_tokens and not self._lost and not self._forced:
+        if step.cached_tokens and not (self._lost or self._forced or self.rejected_tokens):
             self.cached_tokens = step.cached_tokens
 
     def _read(self, step: Step) -> bool:

@@ -1,12 +1,14 @@
 """All the choices of one request, as one stream."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from tokenway.config.limits import Limits
-from tokenway.core.errors import InvalidRequest
+from tokenway.core.errors import InvalidOutput, InvalidRequest
 from tokenway.core.events import CallStart, Event, Finish
 from tokenway.core.sampling import PackedLogprobs
 from tokenway.engines.base import RequestGroup
@@ -14,9 +16,12 @@ from tokenway.pipeline.generation import Delta, Generation, Outlet
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.sizes import LOGPROB_BYTES, TOKEN_BYTES
 from tokenway.pipeline.transcript import Transcript
+from tokenway.pipeline.value_checks import CheckedOutlet, Demands
 from tokenway.tokens.encoder import to_ids
 
 _LONGEST_MERGED_TEXT = 2048
+_MOST_SAMPLES = 3
+"""Of one choice of a buffered reply, until it fits its schema."""
 
 
 class Usage(NamedTuple):
@@ -35,7 +40,9 @@ class Job:
         generations: Sequence[Generation],
         group: RequestGroup,
         echo: str = "",
+        demands: Demands | None = None,
     ) -> None:
+        self._demands = demands
         self.prompts = prompts
         self.generations = generations
         self.group = group
@@ -55,21 +62,46 @@ class Job:
 
     async def run(self, outlet: Outlet) -> None:
         """The choices deliver side by side. Cancelling it aborts those still running."""
-        if len(self.generations) == 1:
-            return await self.generations[0].run(outlet)
-        try:
-            async with asyncio.TaskGroup() as group:
-                for generation in self.generations:
-                    group.create_task(generation.run(outlet))
-                    await asyncio.sleep(0)  # A start takes up to some milliseconds of the loop.
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        await self._run_each(partial(self._sample, outlet))
 
     async def collect(self, limits: Limits) -> list[Delta]:
         """Runs to the end, and returns each choice as a single delta."""
         collector = _Collector(len(self.generations), limits.max_reply_bytes)
-        await self.run(collector)
+        await self._run_each(partial(self._sample_until_valid, collector))
         return collector.wholes
+
+    async def _run_each(self, run: Callable[[Generation], Coroutine[Any, Any, None]]) -> None:
+        if len(self.generations) == 1:
+            return await run(self.generations[0])
+        try:
+            async with asyncio.TaskGroup() as group:
+                for generation in self.generations:
+                    group.create_task(run(generation))
+                    await asyncio.sleep(0)  # A start takes up to some milliseconds of the loop.
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _sample(self, outlet: Outlet, generation: Generation) -> None:
+        if self._demands:
+            outlet = CheckedOutlet(outlet, self._demands, generation.reader)
+        try:
+            await generation.run(outlet)
+        except InvalidOutput as error:
+            generation.finish = None
+            if self.transcripts:
+                self.transcripts[generation.index].invalid = error.message
+            raise
+
+    async def _sample_until_valid(self, collector: "_Collector", generation: Generation) -> None:
+        for _ in range(_MOST_SAMPLES - 1):
+            with suppress(InvalidOutput):
+                await self._sample(collector, generation)
+                return
+            if self.transcripts:
+                self.transcripts[generation.index].start_over()
+            generation.start_over()
+            collector.start_over(generation.index)
+        await self._sample(collector, generation)
 
     def usage(self) -> Usage:
         """A prompt counts once, however many choices share it."""
@@ -85,12 +117,22 @@ class Job:
             prompt, cached = prompt + longest, cached + least_cached
         return Usage(prompt, cached, output, reasoning)
 
+    def cost(self) -> Usage:
+        """The usage, and the outputs that were thrown away, which the reply does not show."""
+        usage = self.usage()
+        rejected = sum(generation.rejected_tokens for generation in self.generations)
+        return usage._replace(output_tokens=usage.output_tokens + rejected) if rejected else usage
+
 
 class _Collector(Outlet):
     def __init__(self, choices: int, most_bytes: int) -> None:
         self.wholes = [Delta(index, [], to_ids(), PackedLogprobs()) for index in range(choices)]
         self._most_bytes = most_bytes
         self._size = 0
+
+    def start_over(self, index: int) -> None:
+        self._size -= reply_bytes(self.wholes[index])
+        self.wholes[index] = Delta(index, [], to_ids(), PackedLogprobs())
 
     def deliver(self, delta: Delta) -> None:
         self._size += reply_bytes(delta)

@@ -13,13 +13,13 @@ from tokenway.core.errors import Unavailable
 from tokenway.core.sampling import Sampling
 from tokenway.engines.base import Engine, EngineRequest, RequestGroup
 from tokenway.formats.model_format import ModelFormat
-from tokenway.formats.reader import Reader
+from tokenway.formats.reader import Reader, half_written_answer
 from tokenway.parsers.constraint import Constraint, constraint_of
 from tokenway.pipeline.checks import check_generation, check_limit, check_readable, check_task
-from tokenway.pipeline.conflicts import check_allowed_ids, without_conflicts, without_late_grammar
+from tokenway.pipeline.conflicts import check_allowed_ids, without_conflicts
 from tokenway.pipeline.defaults import sampling_defaults
 from tokenway.pipeline.documents import DocumentReader
-from tokenway.pipeline.generation import Generation
+from tokenway.pipeline.generation import Generation, with_later_seed
 from tokenway.pipeline.job import Job
 from tokenway.pipeline.pace import Timings
 from tokenway.pipeline.pooling import PoolingJob
@@ -29,6 +29,7 @@ from tokenway.pipeline.salt import cache_salt
 from tokenway.pipeline.sizes import check_sizes
 from tokenway.pipeline.task import PoolingTask, Scope, Task
 from tokenway.pipeline.transcript import Transcript
+from tokenway.pipeline.value_checks import Demands
 from tokenway.pipeline.window import Window
 from tokenway.tokens.encoder import Ids
 
@@ -84,12 +85,16 @@ class Pipeline:
             stop_ids,
             min_tokens,
             repairs=not self.settings.strict,
+            wanted=task.answer_format,
         )
 
     def job(self, task: Task, scope: Scope, adjustments: Adjustments, timings: Timings) -> Job:
         task = without_conflicts(task, scope, adjustments)
         reader_for = self.readers(task, adjustments)
         constraint = self._constraint(task, adjustments)
+        prefill = half_written_answer(task.source) if isinstance(task.source, Conversation) else ""
+        # The grammar of a schema or a call begins with the answer, so only the check holds there.
+        enforced = None if prefill and not task.answer_format else constraint
         prompts = self.prompts(task, scope, adjustments)
         check_sizes(task, prompts, constraint, self.settings)
         self._check_engine()
@@ -110,7 +115,7 @@ class Pipeline:
                 request = EngineRequest(
                     f"{job_id}-{index}",
                     prompt.ids,
-                    _for_choice(sampling, choice),
+                    with_later_seed(sampling, choice),
                     images=images,
                     cache_salt=salt,
                     group=group,
@@ -122,15 +127,14 @@ class Pipeline:
                     adapter=scope.adapter,
                 )
                 generation = Generation(
-                    index, self.engine, request, task, reader, constraint, timings
+                    index, self.engine, request, task, reader, enforced, timings
                 )
                 generations.append(generation)
-        if constraint:  # Here, off the event loop, and before anything has been sent.
-            generations[0].grammar(constraint)
-            for field, cause in constraint.unenforced.items():
-                adjustments.add(field, cause)
+        if enforced:  # Here, off the event loop, and before anything has been sent.
+            generations[0].grammar(enforced)
         shown = [prompt.without_history() for prompt in prompts]
-        job = Job(shown, generations, group, task.echoed_text)
+        demands = Demands(constraint, adjustments, prefill) if constraint else None
+        job = Job(shown, generations, group, task.echoed_text, demands)
         if scope.memory or scope.is_recorded:
             replay, is_asked = self.builder.replay, task.sampling.get("logprobs") is not None
             job.transcripts = [
@@ -160,13 +164,12 @@ class Pipeline:
 
     def _constraint(self, task: Task, adjustments: Adjustments) -> Constraint | None:
         conversation = task.source if isinstance(task.source, Conversation) else None
-        return constraint_of(
-            conversation and without_late_grammar(conversation, adjustments),
-            self.settings,
-            task.answer_format,
-            self.model.vocabulary,
-            for_llguidance=self.engine.uses_llguidance,
-        )
+        wanted, vocabulary = task.answer_format, self.model.vocabulary
+        constraint = constraint_of(conversation, self.settings, wanted, vocabulary)
+        for tool in constraint.tools if constraint else ():
+            for field, cause in tool.skipped.items():
+                adjustments.add(field, cause)
+        return constraint
 
     def _capped(self, max_tokens: int | None, adjustments: Adjustments) -> int | None:
         most = self.settings.override_generation_config.max_new_tokens
@@ -219,9 +222,3 @@ def _group(task: Task, prompts: Sequence[Prompt], circumstances: object) -> Requ
         return digest.digest()
 
     return RequestGroup(describe)
-
-
-def _for_choice(sampling: Sampling, choice: int) -> Sampling:
-    if sampling.seed is None or not choice:
-        return sampling
-    return replace(sampling, seed=(sampling.seed + choice + 2**63) % 2**64 - 2**63)

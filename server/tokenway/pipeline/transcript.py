@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from copy import copy
 
 import orjson
 
@@ -23,6 +24,14 @@ class Transcript:
         self.generation = generation
         self.index = generation.index
         self.prompt = prompt
+        self.rejected: list[Transcript] = []
+        """The earlier outputs of this choice, which did not fit their schema."""
+        self._replay = replay
+        self._shows_logprobs = shows_logprobs
+        generation.on_delta = self._add
+        self._begin()
+
+    def _begin(self) -> None:
         self.ids = to_ids()
         self.logprobs = array("d")
         self.alternatives = bytearray()
@@ -31,10 +40,16 @@ class Transcript:
         self.answer = Answer()
         self.sample: Sample | None = None
         """Once the choice has finished, if it can be replayed."""
-        self._replay = replay
-        self._shows_logprobs = shows_logprobs
+        self.invalid: str | None = None
+        """Why the output does not fit its schema, if it does not."""
         self._events: list[Event] = []
-        generation.on_delta = self._add
+
+    def start_over(self) -> None:
+        """Call it before the generation starts over."""
+        earlier = copy(self)
+        earlier.generation, earlier.rejected = copy(self.generation), []
+        self.rejected.append(earlier)
+        self._begin()
 
     def _add(self, delta: Delta) -> None:
         if self.first_token_at is None:

@@ -9,7 +9,7 @@ from tokenway.formats.reader import TextRules
 from tokenway.protocols.fields import Items, PositiveCount
 from tokenway.protocols.loose import Nested, Schema
 from tokenway.protocols.vllm_fields import ScoringFields
-from tokenway.schemas.plain import KEYWORDS
+from tokenway.schemas.reading import KEYWORDS
 
 _DEFAULT_NAME = "response"
 

@@ -8,9 +8,16 @@ cannot be decided, so short texts are tried, with the same method of parsing (Ea
 from collections import Counter
 from random import Random
 
-from tokenway.schemas.automata import Network
 from tokenway.schemas.budget import Budget
-from tokenway.schemas.regex import Characters, Reference, Regex, UnsupportedPattern
+from tokenway.schemas.regex import (
+    Characters,
+    Choice,
+    Reference,
+    Regex,
+    Repeat,
+    Sequence,
+    UnsupportedPattern,
+)
 
 _LENGTH = 40
 _CANDIDATES = 4
@@ -19,10 +26,48 @@ _Item = tuple[int, int, str]
 """A state, the place where its rule began, and that rule."""
 
 
+class _Network:
+    """A nondeterministic automaton. State 0 is where every tree that is added ends."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.labels: list[Characters | Reference | None] = [None]
+        """What it takes to leave each state."""
+        self.targets: list[list[int]] = [[]]
+
+    def add(self, tree: Regex, after: int = 0) -> int:
+        """Returns the state in which the tree begins."""
+        match tree:
+            case Characters() | Reference():
+                return self._state(tree, [after])
+            case Choice(items):
+                return self._state(None, [self.add(item, after) for item in items])
+            case Sequence(items):
+                for item in reversed(items):
+                    after = self.add(item, after)
+            case Repeat(item, fewest, most):
+                self.budget.spend_steps(most or fewest)
+                end = after
+                if most is None:
+                    after = self._state(None, [end])
+                    self.targets[after].append(self.add(item, after))
+                for _ in range((most or fewest) - fewest):
+                    after = self._state(None, [end, self.add(item, after)])
+                for _ in range(fewest):
+                    after = self.add(item, after)
+        return after
+
+    def _state(self, label: Characters | Reference | None, targets: list[int]) -> int:
+        self.budget.spend_steps(2)
+        self.labels.append(label)
+        self.targets.append(targets)
+        return len(self.labels) - 1
+
+
 def check_ambiguity(root: Regex, bodies: dict[str, Regex], budget: Budget) -> None:
     if not bodies:
         return
-    network = Network(budget.steps())
+    network = _Network(budget)
     starts, references = {}, {}
     for name, tree in {"": root, **bodies}.items():
         before = len(network.labels)
@@ -35,7 +80,7 @@ def check_ambiguity(root: Regex, bodies: dict[str, Regex], budget: Budget) -> No
             _try_text(network, starts, (state, 0, name))
 
 
-def _try_text(network: Network, starts: dict[str, int], first: _Item) -> None:
+def _try_text(network: _Network, starts: dict[str, int], first: _Item) -> None:
     """Of some characters that could come next, it takes the one that most readings can follow."""
     random, items = Random(first[0]), [first]
     callers: dict[tuple[int, str], list[_Item]] = {}
@@ -56,7 +101,7 @@ def _try_text(network: Network, starts: dict[str, int], first: _Item) -> None:
 
 
 def _settle(
-    network: Network,
+    network: _Network,
     starts: dict[str, int],
     pending: list[_Item],
     place: int,
@@ -65,7 +110,7 @@ def _settle(
     """All items that hold at this place."""
     seen: set[_Item] = set()
     while pending:
-        network.steps.take()
+        network.budget.spend_steps()
         if (item := pending.pop()) in seen:
             continue
         seen.add(item)

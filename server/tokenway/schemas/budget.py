@@ -2,7 +2,6 @@
 
 from tokenway.config.limits import Limits
 from tokenway.schemas import regex
-from tokenway.schemas.automata import Steps
 
 DEEPEST = 100
 """Subschemas and references inside one another. Compilers recurse, and crash on thousands."""
@@ -22,6 +21,7 @@ class Budget:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._seen: set[object] = set()
+        self._steps = 0
         self.spent = 0
 
     def spend(self, size: int) -> None:
@@ -42,13 +42,10 @@ class Budget:
         """For what can be done without. It gets half, so that the rest still has room."""
         return part in self._seen or 2 * (self.spent + size) <= self._limits.max_schema_size
 
-    def spend_steps(self, work: object, steps: int) -> None:
-        """For an automaton that is built once, however often it is used."""
-        self.spend_once(("steps", work), steps // _STEPS_PER_PART)
-
-    def steps(self) -> Steps:
-        """For work that cannot be done without."""
-        return _PaidSteps(self)
+    def spend_steps(self, count: int = 1) -> None:
+        """For the gateway's own work on a pattern or a grammar."""
+        parts, self._steps = divmod(self._steps + count, _STEPS_PER_PART)
+        self.spend(parts)
 
     def check_depth(self, depth: int) -> None:
         if depth > DEEPEST:
@@ -62,14 +59,3 @@ class Budget:
         self.spend(len(pattern) // 8)
         if regex.nesting(pattern) > regex.DEEPEST_NESTING:
             raise OverLimit(f"its groups are nested over {regex.DEEPEST_NESTING} deep")
-
-
-class _PaidSteps(Steps):
-    def __init__(self, budget: Budget) -> None:
-        super().__init__()
-        self._budget = budget
-
-    def take(self, count: int = 1) -> None:
-        parts, self.taken = divmod(self.taken + count, _STEPS_PER_PART)
-        if parts:
-            self._budget.spend(parts)

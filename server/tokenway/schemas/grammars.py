@@ -3,11 +3,11 @@
 Whatever does not lead back to itself becomes a pattern, for which masks are quick to find.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 from tokenway.core.grammar import Grammar, Literal, Many, Pattern, Rule, one_of, series
-from tokenway.schemas import regex, regex_syntax, strings
+from tokenway.schemas import regex, regex_syntax
 from tokenway.schemas.ambiguity import check_ambiguity
 from tokenway.schemas.budget import Budget
 from tokenway.schemas.grammar_syntax import read_rules
@@ -23,13 +23,10 @@ def from_choices(choices: list[str], budget: Budget) -> Grammar:
     return one_of(*(Literal(text) if text else "" for text in dict.fromkeys(choices)))
 
 
-def from_regex(pattern: str, budget: Budget, give_up: Callable[[str], None]) -> Grammar:
+def from_regex(pattern: str, budget: Budget) -> Grammar:
+    """It leaves lookaheads to the check."""
     budget.check_pattern(pattern)
-    written = regex_syntax.parse(pattern, anchored=True)
-    if (tree := strings.all_of([written], budget)) is None:
-        give_up("its lookaheads match nothing, or would make the grammar too large")
-        tree = regex.without_lookaheads(written)
-    return _pattern(tree, budget)
+    return _pattern(regex.without_lookaheads(regex_syntax.parse(pattern, anchored=True)), budget)
 
 
 def from_grammar(text: str, budget: Budget) -> Grammar:
@@ -98,11 +95,11 @@ def _refers(tree: Regex) -> bool:
 
 
 def _reached(names: set[str], used: dict[str, set[str]], budget: Budget) -> set[str]:
-    found, pending, steps = set(names), list(names), budget.steps()
+    found, pending = set(names), list(names)
     while pending:
         if (name := pending.pop()) not in used:
             raise UnsupportedPattern(f"it has no rule {name[:64]!r}")
-        steps.take(1 + len(used[name]) // 4)
+        budget.spend_steps(1 + len(used[name]) // 4)
         pending += used[name] - found
         found |= used[name]
     return found
@@ -143,10 +140,9 @@ def _without_open_recursion(name: str, tree: Regex) -> Regex:
 
 def _check_ends(bodies: dict[str, Regex], budget: Budget) -> None:
     ending: set[str] = set()
-    steps = budget.steps()
 
     def can_end(tree: Regex) -> bool:
-        steps.take()
+        budget.spend_steps()
         match tree:
             case Reference(name):
                 return name in ending

@@ -1,13 +1,16 @@
-"""What `propertyNames` and `patternProperties` say about an object's keys."""
+"""Which keys an object may have, and which subschemas apply to the value of each."""
 
 from collections.abc import Callable
 
 from tokenway.core.conversation import Json
-from tokenway.schemas import regex, regex_syntax, strings
+from tokenway.schemas import patterns
 from tokenway.schemas.budget import Budget
-from tokenway.schemas.parts import Impossible, Part, Parts
+from tokenway.schemas.faults import Impossible
+from tokenway.schemas.parts import Part, Parts
 
-_STRING = {"type": "string"}
+CONDITIONS = ("if", "dependentSchemas", "dependentRequired")
+"""These can bring in keys that the rest of the schema does not declare."""
+_ANY_KEY = {"type": "string"}
 
 
 class Keys:
@@ -17,25 +20,20 @@ class Keys:
         self._parts = parts
         self._budget = budget
         self._plain = plain
-        self._names = [part.child("propertyNames") for part in parts.having("propertyNames")]
-        self._patterns: list[tuple[Part, str, Callable[[str], bool]]] = []
-        self._unread: set[int] = set()
-        for part in parts.having("patternProperties"):
-            for pattern in part.schema["patternProperties"]:
-                try:
-                    budget.check_pattern(pattern)
-                    test = strings.matches(regex_syntax.parse(pattern), budget)
-                    self._patterns.append((part, pattern, test))
-                except regex.UnsupportedPattern as error:
-                    parts.give_up("patternProperties", part, str(error))
-                    self._unread.add(id(part))
-
-    @property
-    def has_patterns(self) -> bool:
-        return bool(self._patterns or self._unread)
+        self._names = parts.children("propertyNames")
+        self._patterns = [
+            (part, pattern)
+            for part in parts.having("patternProperties")
+            for pattern in part.schema["patternProperties"]
+        ]
+        self._unevaluated = parts.children("unevaluatedProperties")
+        # Branches that the grammar does not follow may evaluate more keys.
+        self._is_unsure = parts.mention(CONDITIONS) or (
+            bool(self._unevaluated) and parts.mention(("anyOf",))
+        )
 
     def _fitting(self, *more: Json) -> Json | None:
-        given = [Part(schema, self._parts.path) for schema in (_STRING, *more)]
+        given = [Part(schema, self._parts.path) for schema in ({"type": ["string"]}, *more)]
         try:
             return self._plain([*self._names, *given])
         except Impossible:
@@ -45,57 +43,53 @@ class Keys:
         """The keys, where there can only be some."""
         return (self._fitting() or {}).get("enum", []) if self._names else []
 
-    def allows(self, name: str) -> bool:
-        return not self._names or self._fitting({"const": name}) is not None
+    def applying(self, name: str) -> list[Part]:
+        """The schemas for the value of a key that is known."""
+        if self._names and self._fitting({"const": name}) is None:
+            return [Part(False, self._parts.path)]
+        self._budget.spend(len(self._parts.parts) + len(self._patterns) // 8 + len(name) // 32)
+        found = [each for part in self._parts.parts for each in self._applying(part, name)]
+        return found or ([] if self._is_unsure else self._unevaluated)
 
-    def applying(self, part: Part, name: str) -> list[Part]:
-        """The part's schemas for the value of a key that is known."""
-        self._budget.spend(len(self._patterns) // 8)
-        found = [part.child("properties", name)] if name in _declared(part) else []
-        for owner, pattern, test in self._patterns:
-            if owner is part and test(name):
+    def _applying(self, part: Part, name: str) -> list[Part]:
+        found = (
+            [part.child("properties", name)] if name in part.schema.get("properties", ()) else []
+        )
+        for pattern in part.schema.get("patternProperties", ()):
+            if (is_match := patterns.matches(pattern, name, self._budget)) is None:
+                found.append(Part(True, part.path))
+            elif is_match:
                 found.append(part.child("patternProperties", pattern))
-        return found or self._others(part)
+        if found or "additionalProperties" not in part.schema:
+            return found
+        return [part.child("additionalProperties")]
 
-    def _others(self, part: Part) -> list[Part]:
-        keywords = () if id(part) in self._unread else _OTHERS
-        return [part.child(keyword) for keyword in keywords if keyword in part.schema][:1]
+    def further(self, names: list[str], *, must_be_open: bool) -> list[list[Part]]:
+        """For each kind of undeclared key, the schemas of its value. Empty if it takes none."""
+        parts = self._parts
+        if self._names and "enum" in (self._fitting() or {"enum": []}):
+            return []
+        others = parts.having("additionalProperties")
+        plain = [part for part in others if "patternProperties" not in part.schema]
+        always = [part.child("additionalProperties") for part in plain]
+        kinds = [[*always, part.child("patternProperties", key)] for part, key in self._patterns]
+        rest = parts.children("additionalProperties") or (
+            [] if self._is_unsure else self._unevaluated
+        )
+        is_silent = bool(names or kinds) and not (rest or self._names or self._is_unsure)
+        return kinds if is_silent and not must_be_open else [*kinds, rest]
 
-    def further(self, names: list[str]) -> tuple[Json | None, list[Part]]:
-        """For undeclared keys: their plain form (None if there are none), and their values'."""
-        parts, demands = self._parts, []
-        values = [found for part in parts.parts for found in self._others(part)]
-        if self._patterns:
-            owner, pattern, _ = self._patterns[0]
-            rest = [v for part in parts.parts if part is not owner for v in self._others(part)]
-            is_alone = all(part.schema is False for part in self._others(owner))
-            if len(self._patterns) == 1 and is_alone:
-                demands = [{"pattern": pattern}]
-                values = [*rest, owner.child("patternProperties", pattern)]
-            else:
-                parts.give_up("patternProperties", owner, "a grammar holds to one kind of key")
-                values = []
-        if not self._names and not demands:
-            return _STRING, values
-        keys = self._fitting(*demands)
-        if keys is None or "enum" in keys:
-            return None, values
-        is_simple = "anyOf" not in keys and not ("pattern" in keys and len(keys) > 2)
-        if keys == _STRING or (is_simple and not self._could_repeat(keys, names)):
-            return keys, values
-        keyword = "patternProperties" if demands else "propertyNames"
-        parts.give_up(keyword, next(parts.having(keyword)), "no grammar can hold to it here")
-        return _STRING, values
+    def further_key(self, names: list[str], *, is_by_pattern: bool) -> Json:
+        """What an undeclared key is held to. A library would hold a declared one to it too."""
+        demands = [{"pattern": self._patterns[0][1]}] if is_by_pattern else []
+        if not (self._names or demands):
+            return _ANY_KEY
+        key = self._fitting(*demands) or {}
+        if key.get("type") != "string" or (names and "pattern" not in key):
+            return _ANY_KEY
+        found = (patterns.matches(key["pattern"], name, self._budget) for name in names)
+        return key if all(is_match is False for is_match in found) else _ANY_KEY
 
-    def _could_repeat(self, keys: Json, names: list[str]) -> bool:
-        if not names or "pattern" not in keys:
-            return bool(names)
-        return any(map(strings.matches(regex_syntax.parse(keys["pattern"]), self._budget), names))
-
-
-_OTHERS = ("additionalProperties", "unevaluatedProperties")
-
-
-def _declared(part: Part) -> Json:
-    properties = part.schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
+    @property
+    def has_one_pattern(self) -> bool:
+        return len(self._patterns) == 1

@@ -1,53 +1,73 @@
 """Rewrites a schema in a plain form that every grammar library reads alike.
 
-A plain schema is `{}`, an `enum`, an `anyOf`, a `$ref` into the root's `$defs`, or one `type` with
-that type's keywords. Every value that it allows is valid under the original. It allows fewer: an
-object with `properties` takes no others unless the original says so.
+A plain schema is `{}`, an `enum` of scalars, an `anyOf`, a `$ref` into the root's `$defs`, or one
+`type` with some of that type's keywords. It allows every value that the original does, except that
+an object with `properties` takes no others unless the original mentions them. It may allow more,
+which is why a finished value is checked against the original.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice, permutations
+from typing import Any
 
 from tokenway.core.conversation import Json
-from tokenway.schemas import scalars, soundness, strings
+from tokenway.schemas import references, scalars
 from tokenway.schemas.budget import Budget, OverLimit
-from tokenway.schemas.keys import Keys
-from tokenway.schemas.lookup import TYPE_NAMES, as_list, resolve
-from tokenway.schemas.parts import Fault, Impossible, Part, Parts
+from tokenway.schemas.faults import Fault, Impossible
+from tokenway.schemas.keys import CONDITIONS, Keys
+from tokenway.schemas.lookup import TYPE_NAMES
+from tokenway.schemas.parts import Part, Parts
 from tokenway.schemas.regex import LONGEST_UNROLLED
+from tokenway.schemas.schema import Schema
 
-_UNENFORCEABLE = (
-    *("contains", "not", "if"),
-    *("dependentRequired", "dependentSchemas", "dependencies", "unevaluatedItems"),
-    *("$dynamicRef", "$recursiveRef"),
+_BY_TYPE = {
+    "object": (
+        *("properties", "required", "additionalProperties", "unevaluatedProperties"),
+        *("minProperties", "maxProperties", "propertyNames", "patternProperties"),
+    ),
+    "array": ("items", "prefixItems", "minItems", "maxItems", "uniqueItems"),
+    "string": ("pattern", "format", "minLength", "maxLength"),
+}
+_CONSTRAINING = frozenset(
+    {
+        *("type", "enum", "const", "anyOf", "oneOf", "not", *CONDITIONS),
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    }.union(*_BY_TYPE.values())
 )
-_NO_DEMAND = {"not": False, "unevaluatedItems": True}
 _MOST_ARRAYS = 100
 """Items can be kept unique by listing every array, if there are no more than these."""
-_CONSTRAINING = frozenset(
-    {"type", "enum", "const", "anyOf", "oneOf", *_UNENFORCEABLE}.union(*scalars.KEYWORDS.values())
-)
-KEYWORDS = _CONSTRAINING | {"$ref", "allOf"}
 _OPEN_OBJECT_SIZE = 200
 """Keeping further keys apart from the declared ones takes a pass over the vocabulary."""
+_DEEPEST_INLINE = 8
+"""What lies deeper becomes a definition, since vLLM refuses JSON that is nested 64 deep."""
 
 
-def simplify(
-    schema: Json, budget: Budget, skip: Callable[[Fault], None], *, for_llguidance: bool = False
-) -> Json:
-    """Raises `Fault`. A keyword that no grammar can hold to goes to `skip`, and is left out."""
-    return _Simplifier(schema, budget, skip, for_llguidance).run()
+def simplify(schema: Schema, budget: Budget) -> Json:
+    """Raises `Fault`."""
+    return _Simplifier(schema, budget).run()
+
+
+def each_subschema(node: Json, change: Callable[[Json], Json]) -> Json:
+    """A copy of a plain schema, with `change` applied to every node, from the inside out."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(changed, value))
+        return each_subschema(value, change) if isinstance(value, dict) else value
+
+    found = dict(node)
+    for keyword in node.keys() & {"anyOf", "items", "prefixItems", "additionalProperties"}:
+        found[keyword] = changed(node[keyword])
+    for keyword in node.keys() & {"properties", "$defs"}:
+        found[keyword] = {name: changed(own) for name, own in node[keyword].items()}
+    return change(found)
 
 
 class _Simplifier:
-    def __init__(
-        self, root: Json, budget: Budget, skip: Callable[[Fault], None], for_llguidance: bool
-    ) -> None:
-        self._root = root
+    def __init__(self, schema: Schema, budget: Budget) -> None:
+        self._targets = list(map(Part, schema.definitions, schema.paths))
         self._budget = budget
-        self._give_up = skip
-        self._for_llguidance = for_llguidance
         self._definitions: Json = {}
         self._names: dict[object, str] = {}
         self._named: list[list[Part]] = []
@@ -55,24 +75,16 @@ class _Simplifier:
         self._paths: dict[str, str] = {}
         self._sizes: dict[str, int] = {}
         self._impossible: dict[str, Impossible] = {}
-        self._exclusive: list[tuple[list[Json], str]] = []
         self._place = ("type", "#")
         """The keyword and the path last followed, for a message about a limit."""
 
     def run(self) -> Json:
         try:
-            node = self._all([Part(self._root, "#")], 0)
-            if (name := soundness.endless(self._definitions, self._impossible)) is not None:
-                raise Fault("$ref", self._paths[name], "it leads back to itself without an end")
-            for branches, path in self._exclusive:
-                self._place = ("oneOf", path)
-                if not soundness.are_apart(branches, self._definitions, self._budget):
-                    cause = "a value could fit more than one branch; `anyOf` allows that"
-                    self._give_up(Fault("oneOf", path, cause))
-        except strings.PatternOverLimit as error:
-            raise Fault("pattern", error.path, str(error)) from None
+            node = self._all(self._targets[:1], 0)
         except OverLimit as error:
             raise Fault(*self._place, str(error)) from None
+        if (name := references.endless(self._definitions, self._impossible)) is not None:
+            raise Fault("$ref", self._paths[name], "it leads back to itself without an end")
         return {**node, "$defs": self._definitions} if self._definitions else node
 
     def _all(self, given: list[Part], depth: int) -> Json:
@@ -81,16 +93,15 @@ class _Simplifier:
         self._budget.spend(max(1, len(parts)))
         if not parts:
             return {}
-        if not steps:
-            return self._build(Parts(parts, self._give_up), depth + 1)
+        if not steps and (depth + 1) % _DEEPEST_INLINE:
+            return self._build(Parts(parts), depth + 1)
         key = frozenset((id(part.schema), part.chosen) for part in parts)
         self._named.append(parts)
         if (name := self._names.get(key)) is None:
             name = self._names[key] = str(len(self._names))
             self._paths[name], before = parts[0].path, self._budget.spent
             try:
-                node = self._build(Parts(parts, self._give_up), depth + steps)
-                self._definitions[name] = node
+                self._definitions[name] = self._build(Parts(parts), depth + (steps or 1))
             except Impossible as error:
                 self._impossible[name] = error
             self._sizes[name] = self._budget.spent - before
@@ -107,23 +118,17 @@ class _Simplifier:
         while pending:
             part, hops = pending.pop()
             self._budget.check_depth(depth + hops)
-            if part.schema is False:
-                raise Impossible("false", part.path, "it allows no value")
             if part.schema is True or id(part.schema) in found:
                 continue
-            if not isinstance(part.schema, dict):
-                parent, _, keyword = part.path.rpartition("/")
-                self._give_up(Fault(keyword, parent, "a schema must be an object"))
-                continue
+            # zod writes its `never` as a `not`.
+            if part.schema is False or part.schema.get("not") in ({}, True):
+                raise Impossible("false", part.path, "it allows no value")
             found[id(part.schema)] = part
             if "$ref" in part.schema and "$ref" not in part.chosen:
-                self._place, reference = ("$ref", part.path), part.schema["$ref"]
-                if isinstance(target := resolve(reference, self._root), dict | bool):
-                    pending.append((Part(target, reference[:300]), hops + 1))
-                    steps = max(steps, hops + 1)
-                else:
-                    self._give_up(Fault("$ref", part.path, "it does not point into the schema"))
-            for _ in Parts([part], self._give_up).having("allOf"):
+                self._place = ("$ref", part.path)
+                pending.append((self._targets[int(references.name_of(part.schema))], hops + 1))
+                steps = max(steps, hops + 1)
+            if "allOf" in part.schema and "allOf" not in part.chosen:
                 self._budget.spend(count := len(part.schema["allOf"]))
                 pending += [(part.child("allOf", place), hops) for place in reversed(range(count))]
         followed = frozenset({"$ref", "allOf"})
@@ -137,183 +142,127 @@ class _Simplifier:
         for keyword in ("anyOf", "oneOf"):
             for part in parts.having(keyword):
                 return self._union(parts, part, keyword, depth)
-        for keyword in _UNENFORCEABLE:
-            for part in parts.having(keyword):
-                if keyword == "not" and part.schema["not"] in ({}, True):  # zod's `never`.
-                    raise Impossible("false", part.path, "it allows no value")
-                if part.schema[keyword] is not _NO_DEMAND.get(keyword, ...):
-                    parts.give_up(keyword, part, "no grammar can hold to it")
-        types = self._types(parts)
+        types = _types(parts)
         self._place = ("enum", parts.path) if parts.mention(("enum",)) else self._place
-        if choices := scalars.choices(parts, types, self._budget):
-            return choices
-        if types is None:
-            types = [kind for kind, words in scalars.KEYWORDS.items() if parts.mention(words)]
+        if values := scalars.choices(parts, types, self._budget):
+            return self._listed(values, parts.path, depth)
+        if types is None:  # A keyword of one type says nothing against the others.
+            if not any(map(parts.mention, _BY_TYPE.values())):
+                return {}
+            types = ["object"] if parts.mention(("properties",)) else [*TYPE_NAMES.values()]
         kinds = [kind for kind in types if kind != "integer" or "number" not in types]
         return _any_of([partial(self._typed, kind, parts, depth) for kind in kinds])
 
     def _union(self, parts: Parts, owner: Part, keyword: str, depth: int) -> Json:
-        if not (count := len(owner.schema[keyword])):
+        if owner.schema[keyword] == [False]:
             raise Impossible(keyword, owner.path, "it has no branch")
-        self._place = (keyword, owner.path)
+        self._place, count = (keyword, owner.path), len(owner.schema[keyword])
         self._budget.spend(count + count**2 // 100)
+        is_needed = parts.mention(("unevaluatedProperties",))
         rest = [
             part._replace(chosen=part.chosen | {keyword}) if part is owner else part
             for part in parts.parts
-            if part is not owner or _CONSTRAINING.intersection(part.schema) != {keyword}
+            if part is not owner
+            or is_needed
+            or _CONSTRAINING.intersection(part.schema) != {keyword}
         ]
         branches = [[*rest, owner.child(keyword, place)] for place in range(count)]
-        node = _any_of([partial(self._all, branch, depth) for branch in branches])
-        if keyword == "oneOf" and count > 1:
-            self._exclusive.append((node.get("anyOf", [node]), owner.path))
-        return node
+        return _any_of([partial(self._all, branch, depth) for branch in branches])
 
-    def _types(self, parts: Parts) -> list[str] | None:
-        types = None
-        for part in parts.having("type"):
-            named = as_list(part.schema["type"]) or [part.schema["type"]]
-            if any(name not in TYPE_NAMES.values() for name in named):
-                parts.give_up("type", part, "it is not a JSON type")
-                continue
-            named = list(dict.fromkeys([*named, *["integer"] * ("number" in named)]))
-            types = [name for name in named if types is None or name in types]
-            if not types:
-                raise Impossible("type", part.path, "it contradicts another `type`")
-        return types
+    def _listed(self, values: list[Any], path: str, depth: int) -> Json:
+        """A library would fix the spacing of a list or an object, and round a large integer."""
+        exact, nodes = [], []
+        for value in values:
+            if isinstance(value, list | dict):
+                nodes.append(self._all([Part(scalars.schema_of(value), path)], depth))
+            elif type(value) is int and abs(value) > scalars.LARGEST_EXACT:
+                nodes += [{"type": "integer"}] * ({"type": "integer"} not in nodes)
+            else:
+                exact.append(value)
+        return _union_of([{"enum": exact}, *nodes] if exact else nodes)
 
     def _typed(self, kind: str, parts: Parts, depth: int) -> Json:
         match kind:
             case "object":
                 return self._object(parts, depth)
             case "array":
-                return self._unique(self._array(parts, depth), parts)
+                return self._unique(self._array(parts, depth), parts, depth)
             case "string":
-                return strings.string(parts, self._budget)
-            case "integer" | "number":
-                return scalars.number(kind, parts, self._budget, self._for_llguidance)
+                return scalars.string(parts, self._budget)
+            case "integer":
+                return scalars.integer(parts, self._budget)
+            case "number":
+                return scalars.number(parts)
         return {"type": kind}
 
     def _inline(self, given: list[Part], depth: int) -> Json:
-        return self._build(Parts(self._flatten(given, depth)[0], self._give_up), depth + 1)
-
-    def _unique(self, array: Json, parts: Parts) -> Json:
-        owner = next((p for p in parts.having("uniqueItems") if p.schema["uniqueItems"]), None)
-        if owner is None or array.get("maxItems", 2) < 2:
-            return array
-        item = {} if "prefixItems" in array else array["items"]
-        if "$ref" in item:
-            item = self._definitions.get(soundness.name_of(item), {})
-        values = item.get("enum", [])
-        sizes = range(
-            array.get("minItems", 0), min(array.get("maxItems", len(values)), len(values)) + 1
-        )
-        every = ([*each] for size in sizes for each in permutations(values, size))
-        arrays = list(islice(every, _MOST_ARRAYS + 1)) if len(values) < _MOST_ARRAYS else []
-        if values and not sizes:
-            raise Impossible("uniqueItems", owner.path, "there are too few values for `minItems`")
-        if values and 0 < len(arrays) <= _MOST_ARRAYS:
-            size = (
-                len(arrays) * max(map(len, arrays)) * (2 + max(len(str(v)) for v in values) // 32)
-            )
-            if self._budget.affords(None, size):
-                self._budget.spend(size)
-                return {"enum": arrays}
-        parts.give_up("uniqueItems", owner, "a grammar can hold to it only among a few values")
-        return array
+        return self._build(Parts(self._flatten(given, depth)[0]), depth + 1)
 
     def _optional(self, parts: list[Part], depth: int) -> Json | None:
-        """None for what has to be left out. Unless it says `false`, that is likely a mistake."""
+        """None for what no value fits, and so has to be left out."""
         try:
             return self._all(parts, depth)
-        except Impossible as fault:
-            if fault.keyword != "false" and all(part.schema is not False for part in parts):
-                self._give_up(fault)
+        except Impossible:
             return None
 
     def _object(self, parts: Parts, depth: int) -> Json:
-        for part in parts.having("unevaluatedProperties"):
-            if len(parts.parts) > 1:
-                parts.give_up("unevaluatedProperties", part, "it needs a schema of one piece")
-        declared = {id(part): part.schema["properties"] for part in parts.having("properties")}
         required = dict.fromkeys(name for names in parts.values("required") for name in names)
-        properties: Json = {}
+        declared = dict.fromkeys(name for own in parts.values("properties") for name in own)
         keys = Keys(parts, self._budget, partial(self._inline, depth=depth))
-        names = dict.fromkeys(name for own in declared.values() for name in own)
-        names |= dict.fromkeys([*keys.listed(), *required])
+        names = [*(declared | dict.fromkeys(keys.listed()) | required)]
+        properties: Json = {}
         for name in names:
             self._place = ("properties", parts.path)
-            self._budget.spend(len(parts.parts) + len(name) // 32)
-            applying = [applies for part in parts.parts for applies in keys.applying(part, name)]
-            applying += [] if keys.allows(name) else [Part(False, parts.path)]
-            value = (self._all if name in required else self._optional)(applying, depth)
+            value = (self._all if name in required else self._optional)(keys.applying(name), depth)
             if value is not None:
                 properties[name] = value
-        key, further = keys.further([*names])
-        is_open = further or keys.has_patterns or not any(declared.values())
-        # Where a declared name is forbidden, a further key could be that one.
-        extra = (
-            self._optional(further, depth)
-            if is_open and key and names.keys() == properties.keys()
-            else None
-        )
+        counts = parts.counts("Properties")
+        must_be_open = counts.get("minProperties", 0) > len(properties)
+        kinds = keys.further([*declared], must_be_open=must_be_open)
+        further = [self._optional(kind, depth) for kind in kinds]
+        values = [value for value in further if value is not None]
         # Any later optional property can come next, which costs a compiler their square.
         self._place = ("properties", parts.path)
         self._budget.spend(
             (len(properties) - len(required)) ** 2 // 8 + len(properties) ** 2 // 500
         )
-        if extra is not None and properties:
-            self._budget.spend(_OPEN_OBJECT_SIZE + sum(map(len, properties)) * 4)
-        return {
-            "type": "object",
-            "properties": properties,
-            "required": list(required),
-            "additionalProperties": False if extra is None else extra,
-            **({"propertyNames": key} if extra is not None and key and len(key) > 1 else {}),
-            **self._property_counts(parts, len(required), len(properties), extra is not None),
-        }
+        node: Json = {"type": "object", "properties": properties, "required": list(required)}
+        node["additionalProperties"] = _union_of(values) if values else False
+        if values:
+            self._budget.spend(bool(properties) * _OPEN_OBJECT_SIZE + sum(map(len, properties)) * 4)
+            is_by_pattern = keys.has_one_pattern and values == further[:1]
+            if len(key := keys.further_key(names, is_by_pattern=is_by_pattern)) > 1:
+                node["propertyNames"] = key
+        return node | self._property_counts(counts, node, parts.path)
 
-    def _property_counts(self, parts: Parts, required: int, declared: int, is_open: bool) -> Json:
-        counts = parts.counts("Properties")
+    def _property_counts(self, counts: Json, node: Json, path: str) -> Json:
+        """Those that the declared and the required keys do not already see to."""
+        required, declared = len(node["required"]), len(node["properties"])
+        is_open = node["additionalProperties"] is not False
         fewest, most = counts.get("minProperties", 0), counts.get("maxProperties")
         if most is not None and most < required:
-            raise Impossible("maxProperties", parts.path, "more properties are required")
-        if fewest > declared + is_open:  # A grammar cannot keep two further keys from being equal.
-            cause = "it asks for more properties than are declared"
-            parts.give_up("minProperties", next(parts.having("minProperties")), cause)
-            fewest = 0
-        if fewest <= required:
-            counts.pop("minProperties", None)
-        if most is not None and most >= declared and not is_open:
-            del counts["maxProperties"]
-        self._budget.spend(declared * min(declared, max(counts.values(), default=0)))
-        if not self._for_llguidance or required == declared:
-            return counts
-        for keyword in counts:
-            cause = "this engine cannot count optional properties"
-            parts.give_up(keyword, next(parts.having(keyword)), cause)
-        return {}
+            raise Impossible("maxProperties", path, "more properties are required")
+        if fewest > declared and not is_open:
+            raise Impossible("minProperties", path, "it asks for more properties than are allowed")
+        kept = {"minProperties": fewest} if fewest > required else {}
+        if most is not None and (most < declared or is_open):
+            kept["maxProperties"] = most
+        self._budget.spend(declared * min(declared, max(kept.values(), default=0)))
+        return kept
 
     def _array(self, parts: Parts, depth: int) -> Json:
-        heads: dict[int, str] = {id(part): "prefixItems" for part in parts.having("prefixItems")}
-        # Older drafts call `prefixItems` and `items` by the names `items` and `additionalItems`.
-        heads |= {id(p): "items" for p in parts.having("items") if type(p.schema["items"]) is list}
-
         def at(place: int) -> list[Part]:
             found = []
             for part in parts.parts:
-                head = heads.get(id(part))
-                tail = "additionalItems" if head == "items" else "items"
-                if head and place < len(part.schema[head]):
-                    found.append(part.child(head, place))
-                elif tail in part.schema:
-                    found.append(part.child(tail))
+                if place < len(part.schema.get("prefixItems", ())):
+                    found.append(part.child("prefixItems", place))
+                elif "items" in part.schema:
+                    found.append(part.child("items"))
             return found
 
         counts = parts.counts("Items")
         fewest, most = counts.get("minItems", 0), counts.get("maxItems")
-        length = max(
-            (len(p.schema[heads[id(p)]]) for p in parts.parts if id(p) in heads), default=0
-        )
+        length = max(map(len, parts.values("prefixItems")), default=0)
         self._budget.spend(min(most or fewest, LONGEST_UNROLLED) // 2)
         items: list[Json] = []
         for place in range(length + 1):
@@ -327,6 +276,36 @@ class _Simplifier:
         rest = items.pop() if len(items) > length else False
         return node | ({"prefixItems": items} if items else {}) | {"items": rest}
 
+    def _unique(self, array: Json, parts: Parts, depth: int) -> Json:
+        item = {} if "prefixItems" in array else array["items"] or {}
+        if "$ref" in item:
+            item = self._definitions.get(references.name_of(item), {})
+        if not (any(parts.values("uniqueItems")) and (values := item.get("enum"))):
+            return array
+        most = min(array.get("maxItems", len(values)), len(values))
+        if not (sizes := range(array.get("minItems", 0), most + 1)):
+            raise Impossible("uniqueItems", parts.path, "there are too few values for `minItems`")
+        every = ([*each] for size in sizes for each in permutations(values, size))
+        arrays = list(islice(every, _MOST_ARRAYS + 1)) if len(values) < _MOST_ARRAYS else []
+        size = 4 * len(arrays) * most * (2 + max(len(str(value)) for value in values) // 32)
+        if 0 < len(arrays) <= _MOST_ARRAYS and self._budget.affords(None, size):
+            return self._listed(arrays, parts.path, depth)
+        return array | {"maxItems": most}
+
+
+def _types(parts: Parts) -> list[str] | None:
+    types = None
+    for part in parts.having("type"):
+        named = [*part.schema["type"], *["integer"] * ("number" in part.schema["type"])]
+        types = [name for name in dict.fromkeys(named) if types is None or name in types]
+        if not types:
+            raise Impossible("type", part.path, "it contradicts another `type`")
+    return types
+
+
+def _union_of(nodes: list[Json]) -> Json:
+    return {} if {} in nodes else {"anyOf": nodes} if len(nodes) > 1 else nodes[0]
+
 
 def _any_of(branches: Sequence[Callable[[], Json]]) -> Json:
     nodes, faults = [], []
@@ -335,6 +314,6 @@ def _any_of(branches: Sequence[Callable[[], Json]]) -> Json:
             nodes.append(branch())
         except Impossible as fault:
             faults.append(fault)
-    if faults and not nodes:
+    if not nodes:
         raise faults[0]
-    return {"anyOf": nodes} if len(nodes) > 1 else nodes[0] if nodes else {}
+    return _union_of(nodes)

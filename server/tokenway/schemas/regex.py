@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from math import inf
 
 Ranges = tuple[tuple[int, int], ...]
 DEEPEST_NESTING = 32
@@ -10,6 +11,8 @@ LARGEST_COUNT = 1_000_000
 WIDE_STATE = 60
 """The cost of a state that takes letters, in the parts that `--max-schema-size` counts."""
 _LAST = 0x10FFFF
+LAST_ESCAPED = 0xFFFF
+"""The libraries share no escape for a later character."""
 LONGEST_UNROLLED = 128
 """xgrammar counts a longer repetition, and writes out a shorter one."""
 
@@ -145,6 +148,56 @@ def without_lookaheads(tree: Regex) -> Regex:
     return Sequence(()) if isinstance(tree, Ahead) else tree
 
 
+def without_long_counts(tree: Regex) -> Regex:
+    """It matches at least what the tree does. A long count costs xgrammar 10 ms for each token."""
+    match tree:
+        case Sequence(items) | Choice(items):
+            return type(tree)(tuple(map(without_long_counts, items)))
+        case Repeat(item, fewest, most):
+            if (most or fewest) > LONGEST_UNROLLED:
+                fewest, most = min(fewest, 1), None
+            return Repeat(without_long_counts(item), fewest, most)
+    return tree
+
+
+def lengths(tree: Regex) -> tuple[int, float]:
+    """Those of the shortest and the longest string that it matches."""
+    match tree:
+        case Repeat(item, fewest, most):
+            shortest, longest = lengths(item)
+            return shortest * fewest, longest and longest * (inf if most is None else most)
+        case Sequence(items):
+            found = list(map(lengths, items))
+            return sum(low for low, _ in found), sum(high for _, high in found)
+        case Choice(items):
+            found = list(map(lengths, items))
+            return min(low for low, _ in found), max(high for _, high in found)
+    return 1, 1
+
+
+def within(tree: Regex, fewest: int, most: float) -> Regex | None:
+    """The tree under a limit on its length, if one repeated set of characters decides that."""
+    shortest, longest = lengths(tree)
+    if fewest <= shortest and longest <= most:
+        return tree
+    match tree:
+        case Repeat(Characters() as item, _, _):
+            high = min(longest, most)
+            return Repeat(item, max(shortest, fewest), None if high == inf else int(high))
+        case Sequence(items):
+            spans = list(map(lengths, items))
+            free = [place for place, (low, high) in enumerate(spans) if low < high]
+            if len(free) == 1:
+                place, fixed = free[0], shortest - spans[free[0]][0]
+                own = within(items[place], fewest - fixed, most - fixed)
+                return own and Sequence((*items[:place], own, *items[place + 1 :]))
+    return None
+
+
+def sets_in(tree: Regex) -> set[Characters]:
+    return {node for node in nodes(tree) if isinstance(node, Characters)}
+
+
 def literal(text: str) -> Regex:
     return Sequence(tuple(Characters.of(_singles(character)) for character in text))
 
@@ -166,7 +219,9 @@ def source(tree: Regex) -> str:
 
 def _range(low: int, high: int) -> str:
     def spell(code: int) -> str:
-        return chr(code) if code > 0xFF or chr(code).isalnum() else f"\\u{code:04x}"
+        # xgrammar makes a slower kind of rule from a pattern that is not ASCII.
+        is_plain = code > LAST_ESCAPED or (code < 0x80 and chr(code).isalnum())
+        return chr(code) if is_plain else f"\\u{code:04x}"
 
     return spell(low) if low == high else f"{spell(low)}-{spell(high)}"
 

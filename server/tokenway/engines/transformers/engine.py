@@ -11,7 +11,6 @@ from tokenway.engines.transformers.worker import Worker
 
 class TransformersEngine(Engine):
     takes_adapters = True
-    uses_llguidance = True
     _worker: Worker | None = None
 
     async def start(self) -> None:

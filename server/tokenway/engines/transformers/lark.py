@@ -1,10 +1,12 @@
 """Grammars for llguidance, which the transformers engine uses."""
 
 import json
-from typing import Any
+import re
+from collections.abc import Iterable
 
 import llguidance
 
+from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import (
     Grammar,
@@ -19,46 +21,43 @@ from tokenway.core.grammar import (
     Thought,
     Until,
     Without,
-    not_spellable,
 )
+from tokenway.engines.markers import stand_ins
+from tokenway.engines.transformers.escapes import EscapeTokens, Matcher
 from tokenway.formats.model_format import ModelFormat
+from tokenway.schemas import regex
+from tokenway.schemas.plain import each_subschema
 
 _ANY = "/(?s:.*)/"
+_JSON_PIECES = re.compile(r'("[^"]*"|[{\[]|[:,] ?)')
 # Free whitespace lets a small model write nothing else until max_tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
-def _banned(text: str) -> str:
-    return f" & ~({_ANY} {json.dumps(text)} {_ANY})"
-
-
-def _with_key_patterns(node: Any) -> Any:
-    """llguidance has no `propertyNames`, but `patternProperties` says the same."""
-    if not isinstance(node, dict) or "enum" in node:
-        return list(map(_with_key_patterns, node)) if isinstance(node, list) else node
-    found = dict(node)
-    for keyword in node.keys() & {"anyOf", "items", "prefixItems", "additionalProperties"}:
-        found[keyword] = _with_key_patterns(node[keyword])
-    for keyword in node.keys() & {"properties", "$defs"}:
-        found[keyword] = {name: _with_key_patterns(own) for name, own in node[keyword].items()}
-    if keys := found.pop("propertyNames", None):
+def _for_llguidance(node: Json) -> Json:
+    """Leaves to the check what it would refuse, or would hold too tightly."""
+    if node.get("minimum", -1) < 0:
+        node.pop("multipleOf", None)
+    if len(node.get("required", ())) < len(node.get("properties", ())):
+        node.pop("minProperties", None)
+        node.pop("maxProperties", None)
+    if keys := node.pop("propertyNames", None):  # `patternProperties` says the same.
         counted = f"^(?s:.){{{keys.get('minLength', 0)},{keys.get('maxLength', '')}}}$"
-        found["patternProperties"] = {keys.get("pattern", counted): found["additionalProperties"]}
-        found["additionalProperties"] = False
-    return found
+        node["patternProperties"] = {keys.get("pattern", counted): node["additionalProperties"]}
+        node["additionalProperties"] = False
+    return node
 
 
 class _Tokens:
-    """The vocabulary as llguidance wants it: control tokens are special, and match only by id."""
+    """The vocabulary as llguidance wants it. Only a stop token is special, and so never text."""
 
     bos_token_id = None
 
     def __init__(self, model: ModelFormat, size: int) -> None:
         self._model = model
         self.eos_token_id = min(model.stop_ids, default=0)
-        controls = model.vocabulary.control_ids
         self.tokens = [
-            b"\xff" * (id in controls) + model.vocabulary.bytes_of(id) for id in range(size)
+            b"\xff" * (id in model.stop_ids) + model.vocabulary.bytes_of(id) for id in range(size)
         ]
 
     def __call__(self, text: str) -> list[int]:
@@ -68,18 +67,20 @@ class _Tokens:
 class Matchers:
     def __init__(self, model: ModelFormat, size: int) -> None:
         self._model = model
+        tokens = _Tokens(model, size)
         self._tokenizer = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(_Tokens(model, size)),
+            llguidance.TokenizerWrapper(tokens),
             eos_token=sorted(model.stop_ids) or None,
         )
+        self._escape_tokens = EscapeTokens(tokens.tokens, self._tokenizer.greedy_tokenize)
 
-    def create(self, grammar: Grammar) -> Any:
+    def create(self, grammar: Grammar) -> Matcher:
         source = llguidance.LLMatcher.grammar_from_lark(_Writer(self._model).write(grammar))
         matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0)
         if matcher.is_error():
             cause = matcher.get_error().partition("\n")[0]
             raise InvalidRequest(f"The schema cannot be enforced: {cause}", "response_format")
-        return matcher
+        return Matcher(matcher, self._escape_tokens)
 
 
 class _Writer:
@@ -87,6 +88,7 @@ class _Writer:
         self._vocabulary = model.vocabulary
         self._stop_ids = model.stop_ids
         self._rules: list[str] = []
+        self._defined: dict[str, str] = {}
         self._names: dict[Rule, str] = {}
         self._unwritten: list[Rule] = []
 
@@ -99,8 +101,9 @@ class _Writer:
         return "\n".join([f"start: {start}", *self._rules])
 
     def _define(self, prefix: str, body: str, attributes: str = "") -> str:
-        name = f"{prefix}{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {body}")
+        if (name := self._defined.get(body)) is None:
+            name = self._defined[body] = f"{prefix}{len(self._rules)}"
+            self._rules.append(f"{name}{attributes}: {body}")
         return name
 
     def _convert(self, node: Grammar) -> str:
@@ -109,13 +112,11 @@ class _Writer:
                 pieces = self._vocabulary.control_pattern.split(node)
                 return " ".join(self._literal(piece) for piece in pieces if piece) or '""'
             case Literal(text):
-                if found := self._vocabulary.control_pattern.search(text):
-                    raise not_spellable(found[0])
                 return json.dumps(text, ensure_ascii=False)
-            case Pattern(regex):
-                return f"/{regex}/"
+            case Pattern(source):
+                return f"/{source}/"
             case JsonValue(schema):
-                schema = _with_key_patterns(schema)
+                schema = each_subschema(schema, _for_llguidance)
                 return self._define(
                     "json", "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE})
                 )
@@ -124,7 +125,7 @@ class _Writer:
             case Thought(marker, without):
                 return self._thought(marker, without)
             case Without(markers):
-                return self._define("TEXT", _ANY + self._without(markers))
+                return self._define("TEXT", self._text(markers))
             case Series(items):
                 return f"({' '.join(map(self._convert, items))})"
             case OneOf(items):
@@ -142,24 +143,25 @@ class _Writer:
                     self._unwritten.append(node)
                 return self._names[node]
 
-    def _without(self, markers: tuple[str, ...]) -> str:
-        """Text never matches a control token, so only the other markers need excluding."""
-        controls = self._vocabulary.control_pattern
-        return "".join(_banned(marker) for marker in markers if not controls.search(marker))
+    def _text(self, without: Iterable[str]) -> str:
+        """Single characters go into a class, which compiles far faster than an exclusion."""
+        banned = stand_ins(without, self._vocabulary)
+        allowed = regex.source(regex.ANY.without(text for text in banned if len(text) == 1))
+        others = (json.dumps(text) for text in banned if len(text) > 1)
+        return f"/{allowed}*/" + "".join(f" & ~({_ANY} {text} {_ANY})" for text in others)
 
     def _literal(self, text: str) -> str:
-        return (
-            f"<[{self._vocabulary.controls[text]}]>"
-            if text in self._vocabulary
-            else json.dumps(text)
-        )
+        if text in self._vocabulary:
+            return f"<[{self._vocabulary.controls[text]}]>"
+        # llguidance never goes back on a longer match, so a bare call is cut as a JSON answer is.
+        pieces = _JSON_PIECES.split(text) if text.startswith(("{", "[")) else [text]
+        return " ".join(map(json.dumps, filter(None, pieces)))
 
     def _until(self, node: Until) -> str:
         before, *rest = self._vocabulary.control_pattern.split(node.marker)
-        text = f"/(?s:.{{{node.shortest},{'' if node.longest is None else node.longest}}})/"
-        text += self._without(node.without)
+        text = self._text([node.marker.strip() or node.marker, *node.without])
         if not rest:
-            text = self._define("TEXT", text + _banned(before.strip() or before))
+            text = self._define("TEXT", text)
             return self._define("lazy", f"{text} {json.dumps(before)}", "[lazy]")
         text = self._define("TEXT", f"({text}) {json.dumps(before)}" if before else text)
         return f"({text} {self._convert(''.join(rest))})"
@@ -168,9 +170,5 @@ class _Writer:
         controls = self._vocabulary.controls
         if marker not in controls:
             return self._until(Until(marker))
-        others = self._vocabulary.control_ids - self._stop_ids
-        others -= {controls.get(text) for text in (marker, *without)}
-        text = self._define("TEXT", _ANY)
-        if others:
-            text = f"({text} | <[{','.join(map(str, sorted(others)))}]>)*"
-        return f"({text} {self._literal(marker)})"
+        ends = self._stop_ids | {controls[text] for text in (marker, *without) if text in controls}
+        return f"(<[^{','.join(map(str, sorted(ends)))}]>* {self._literal(marker)})"

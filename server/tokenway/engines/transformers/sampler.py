@@ -7,6 +7,7 @@ import torch
 
 from tokenway.core.errors import GenerationFailed
 from tokenway.core.sampling import LOWEST_LOGPROB, Logprob, Sampling
+from tokenway.engines.transformers.escapes import Matcher
 
 
 def score(logits: Any, token_ids: Sequence[int], count: int) -> list[Logprob]:
@@ -30,7 +31,7 @@ class Sampler:
         sampling: Sampling,
         prompt: Sequence[int],
         size: int,
-        matcher: Any,
+        matcher: Matcher | None,
         banned: Sequence[Sequence[int]] = (),
     ) -> None:
         """`banned` are the sequences whose last token may not follow the rest."""
@@ -53,7 +54,7 @@ class Sampler:
         if not logits.isfinite().any():
             raise GenerationFailed("The grammar and `bad_words` together leave no token.")
         token = int(logits.argmax()) if self._sampling.temperature < 1e-5 else self._draw(logits)
-        if self._matcher and not self._matcher.consume_token(token):
+        if self._matcher and not self._matcher.accept(token):
             raise GenerationFailed("The grammar could not be followed.")
         self._seen[token] = True
         self._counts[token] += 1
@@ -78,9 +79,7 @@ class Sampler:
             if not start or self._output[-len(start) :] == start:
                 logits[last] = -torch.inf
         if self._matcher:
-            allowed = torch.frombuffer(
-                bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8
-            )
+            allowed = torch.frombuffer(self._matcher.allowed(), dtype=torch.uint8)
             logits[allowed[: len(logits)] == 0] = -torch.inf
         if self.generated < sampling.min_tokens:
             without_stops = logits.clone()

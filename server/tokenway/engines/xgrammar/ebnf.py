@@ -1,133 +1,122 @@
-"""Rules in xgrammar's EBNF, and those for text that cannot hold a control token.
-
-xgrammar matches a control token against its spelling like any other token, so text has to exclude
-those spellings. The shapes here are the ones for which it finds a token mask in about a
-millisecond; with others that mean the same, each step of the whole batch can take a second.
-"""
+"""The markup and the text of a grammar, as rules in xgrammar's EBNF."""
 
 import json
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Iterable
 
-from tokenway.schemas import regex
-from tokenway.schemas.automata import Automaton
+from tokenway.core.conversation import Json
+from tokenway.core.grammar import (
+    Grammar,
+    JsonValue,
+    Literal,
+    Many,
+    Maybe,
+    OneOf,
+    Pattern,
+    Rule,
+    Series,
+    Thought,
+    Until,
+    Without,
+)
+from tokenway.engines.markers import stand_ins
+from tokenway.engines.xgrammar.json_schema import for_xgrammar
+from tokenway.schemas import numbers, regex, regex_syntax
 from tokenway.tokens.vocabulary import Vocabulary
 
-_NUMBERED = re.compile(r"(\D{4,}?)\d.*", re.DOTALL)
+_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:[.][0-9]+)?(?:[eE][+-]?[0-9]+)?"
+_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 
 
-def quote(text: str) -> str:
+def _quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def either(options: Iterable[str]) -> str:
+def _either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-def times(item: str, fewest: int, most: int | None) -> str:
-    if most == 0:
-        return '""'
-    return f"({item}){{{fewest},{'' if most is None else most}}}"
-
-
-@cache
-def _control_stems(vocabulary: Vocabulary) -> list[str]:
-    """The control strings, with each run of numbered placeholders as the start that they share."""
-    stems = {control: _NUMBERED.sub(r"\1", control) for control in vocabulary.controls}
-    counts = Counter(stems.values())
-    return sorted({stem if counts[stem] > 8 else control for control, stem in stems.items()})
-
-
 class Rules:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self._stems = _control_stems(vocabulary)
-        self.control_starts = "".join(sorted({stem[0] for stem in self._stems}))
-        self._names: dict[str, str] = {}
-        self._lines: list[str] = []
+    """Without `by_id`, a control token is matched by its spelling, as any other token is."""
 
-    def source(self, root: str) -> str:
+    def __init__(self, vocabulary: Vocabulary, *, by_id: bool) -> None:
+        self._vocabulary = vocabulary
+        self._ids = vocabulary.controls if by_id else {}
+        self._names: dict[str | Rule, str] = {}
+        self._lines: list[str] = []
+        self._unwritten: list[Rule] = []
+
+    def source(self, grammar: Grammar) -> str:
+        root = self._convert(grammar)
+        while self._unwritten:
+            rule = self._unwritten.pop()
+            body = self._convert(rule.body)
+            self._lines.append(f"{self._names[rule]} ::= {body}")
         return "\n".join([f"root ::= {root}", *self._lines])
 
-    def define(self, body: str) -> str:
+    def _define(self, body: str) -> str:
         """Equal bodies share one rule, which is compiled once."""
         if (name := self._names.get(body)) is None:
             name = self._names[body] = f"r{len(self._names)}"
-            self.define_as(name, body)
+            self._lines.append(f"{name} ::= {body}")
         return name
 
-    def define_as(self, name: str, body: str) -> None:
-        self._lines.append(f"{name} ::= {body}")
+    def _convert(self, node: Grammar) -> str:
+        match node:
+            case str():
+                pieces = filter(None, self._vocabulary.control_pattern.split(node))
+                return " ".join(map(self._token_or_text, pieces)) or '""'
+            case Literal(text):
+                return _quote(text)
+            case Pattern(source):
+                return self._regex(source)
+            case JsonValue(schema):
+                return self._scalar(for_xgrammar(dict(schema)))
+            case Thought(marker, without) if marker in self._ids:
+                ids = sorted({self._ids[each] for each in (marker, *without) if each in self._ids})
+                tokens = self._define(f"ExcludeToken({', '.join(map(str, ids))})")
+                return f"{tokens}* {self._convert(marker)}"
+            case Thought(marker, without) | Until(marker, without):
+                # A parser takes a closing tag with or without the line break before it.
+                text = self._text([marker.strip() or marker, *without])
+                return self._define(f"{text} {self._convert(marker)}")
+            case Without(markers):
+                return self._text(markers)
+            case Series(items):
+                return self._define(" ".join(map(self._convert, items)))
+            case OneOf(items):
+                return self._define(_either(map(self._convert, items)))
+            case Maybe(item):
+                return f"({self._convert(item)})?"
+            case Many(_, _, 0):
+                return '""'
+            case Many(item, 0, None):
+                return f"({self._convert(item)})*"
+            case Many(item, fewest, most):
+                return f"({self._convert(item)}){{{fewest},{'' if most is None else most}}}"
+            case Rule():
+                if node not in self._names:
+                    self._names[node] = f"r{len(self._names)}"
+                    self._unwritten.append(node)
+                return self._names[node]
 
-    def text(self, without: Iterable[str] = ()) -> str:
-        excluded = ", ".join(map(quote, sorted({*without, *self._stems})))
-        return self.define(f"TagDispatch(excludes=({excluded}))" if excluded else "[^\\u0000]*")
+    def _token_or_text(self, piece: str) -> str:
+        return self._define(f"Token({self._ids[piece]})") if piece in self._ids else _quote(piece)
 
-    def run(self, characters: regex.Characters, fewest: int, most: int) -> str:
-        """Counted characters, none of which can start a control string."""
-        if most == 0:
-            return '""'
-        allowed, bounds = characters.without(self.control_starts), f"{{{fewest},{most}}}"
-        # Past 128, xgrammar 0.2.9 gives wrong masks for a class that lists more than ASCII.
-        if "\U0010ffff" in allowed:
-            return f"[^{regex.source(allowed.negated())[1:]}{bounds}"
-        if allowed.ranges[-1][1] < 128:
-            return regex.source(allowed) + bounds
-        return self.pattern(regex.Repeat(allowed, fewest, most))
+    def _text(self, without: Iterable[str]) -> str:
+        excluded = ", ".join(map(_quote, stand_ins(without, self._vocabulary)))
+        return self._define(f"TagDispatch(excludes=({excluded}))" if excluded else "[^\\u0000]*")
 
-    def harmless_start(self, characters: regex.Characters, markers: Iterable[str] = ()) -> str:
-        """One of the characters, or two where the first could have started a control string."""
-        stems = [*self._stems, *markers]
-        starts = {stem[0] for stem in stems}
-        options = [regex.source(characters.without(starts))]
-        for start in sorted(starts - set(stems)):
-            if start in characters:
-                seconds = {stem[1] for stem in stems if stem[0] == start}
-                options.append(
-                    f"{quote(start)} {regex.source(characters.without(seconds | starts))}"
-                )
-        return either(options)
+    def _regex(self, written: str) -> str:
+        """By way of a tree, which writes `{0,1}`: in xgrammar 0.2.9, `0(ab+)?` matches `0b`."""
+        source = regex.source(regex_syntax.parse(written, anchored=True))
+        return self._define(f"Regex({_quote(source)})") if source else '""'
 
-    def without_controls(self, tree: regex.Regex) -> regex.Regex:
-        """Narrows the sets of characters that could spell a control string by themselves."""
-        match tree:
-            case regex.Characters() if self._can_spell(tree):
-                return tree.without(self.control_starts)
-            case regex.Repeat(regex.Characters() as item, fewest, None) if self._can_spell(item):
-                options: list[regex.Regex] = [rest := item.without(self.control_starts)]
-                for start in filter(item.__contains__, self.control_starts):
-                    safe = rest.without(
-                        stem[1] for stem in self._stems if stem[:-1].startswith(start)
-                    )
-                    if safe.ranges and start not in self._stems:
-                        options.append(regex.joined(regex.literal(start), safe))
-                return regex.Repeat(regex.Choice(tuple(options)), fewest, None)
-            case regex.Repeat(item, fewest, most):
-                return regex.Repeat(self.without_controls(item), fewest, most)
-            case regex.Sequence(items) | regex.Choice(items):
-                return type(tree)(tuple(map(self.without_controls, items)))
-        return tree
-
-    def _can_spell(self, characters: regex.Characters) -> bool:
-        return any(start in characters for start in self.control_starts) and (
-            any(all(c in characters for c in stem) for stem in self._stems)
-            and bool(characters.without(self.control_starts).ranges)
-        )
-
-    def automaton(
-        self, automaton: Automaton, write: Callable[[regex.Characters], str], end: str
-    ) -> str:
-        """A rule for each state."""
-        prefix = f"a{len(self._lines)}_"
-        for state, moves in enumerate(automaton.moves):
-            options = [f"{write(letter)} {prefix}{target}" for target, letter in moves.items()]
-            self.define_as(
-                f"{prefix}{state}", " | ".join(options + [end] * (state in automaton.ends))
-            )
-        return f"{prefix}0"
-
-    def pattern(self, tree: regex.Regex) -> str:
-        """Always from a tree, which writes `{0,1}`: in xgrammar 0.2.9, `0(ab+)?` matches `0b`."""
-        return self.define(f"Regex({quote(source)})") if (source := regex.source(tree)) else '""'
+    def _scalar(self, schema: Json) -> str:
+        """xgrammar converts a schema only as a part of a structural tag, which cannot recur."""
+        if "enum" in schema:
+            return _either(_quote(json.dumps(each, ensure_ascii=False)) for each in schema["enum"])
+        if schema["type"] == "integer":
+            return self._regex(numbers.between(schema.get("minimum"), schema.get("maximum")))
+        if "pattern" in schema:
+            return self._regex(f'"{schema["pattern"][1:-1]}"')
+        return self._regex(_STRING if schema["type"] == "string" else _NUMBER)

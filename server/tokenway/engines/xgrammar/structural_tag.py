@@ -1,16 +1,17 @@
 """Grammars for xgrammar, which vLLM uses.
 
-A structural tag spans the reasoning, so the engine needs no reasoning parser of its own. Control
-tokens go by id, so that a model pushed towards one cannot spell it out instead. No text can match
-their spelling, which matters: xgrammar loses track when one token matches both ways.
+A structural tag spans the reasoning, so the engine needs no reasoning parser of its own. xgrammar
+converts the JSON values in it, and what lies around them is written as rules.
 """
 
 import json
+from collections.abc import Iterator
+from itertools import groupby
 
+from tokenway.core.conversation import Json
 from tokenway.core.grammar import (
     Grammar,
     JsonValue,
-    Literal,
     Many,
     Maybe,
     OneOf,
@@ -19,93 +20,88 @@ from tokenway.core.grammar import (
     Series,
     Thought,
     Until,
-    Without,
-    not_spellable,
+    parts_of,
+    series,
 )
-from tokenway.engines.xgrammar.ebnf import Rules, either, quote, times
-from tokenway.engines.xgrammar.ebnf_json import JsonRules
+from tokenway.engines.xgrammar.ebnf import Rules
+from tokenway.engines.xgrammar.json_schema import for_xgrammar
 from tokenway.schemas import regex, regex_syntax
+from tokenway.schemas.plain import each_subschema
 from tokenway.tokens.vocabulary import Vocabulary
 
 
 def structural_tag(grammar: Grammar, vocabulary: Vocabulary) -> str:
-    rules = Rules(vocabulary)
-    source = rules.source(_Writer(rules).write(grammar))
-    return json.dumps({"type": "structural_tag", "format": {"type": "grammar", "grammar": source}})
+    writer = _Writer(vocabulary, by_id=not _can_pass_for_markup(grammar, vocabulary))
+    return json.dumps({"type": "structural_tag", "format": writer.format(grammar)})
+
+
+def _nodes(grammar: Grammar) -> Iterator[Grammar]:
+    seen, pending = set(), [grammar]
+    while pending:
+        if id(node := pending.pop()) not in seen:
+            seen.add(id(node))
+            pending += parts_of(node)
+            yield node
+
+
+def _can_pass_for_markup(grammar: Grammar, vocabulary: Vocabulary) -> bool:
+    """Whether a pattern, such as a client's `.*`, can spell one of the grammar's control strings.
+
+    Those go by id if they can, so that a model pushed towards one cannot spell it out instead. But
+    xgrammar loses track where one token matches both by its id and as text.
+    """
+    markup, sources = set(), set()
+    for node in _nodes(grammar):
+        if isinstance(node, Pattern):
+            sources.add(node.regex)
+        elif isinstance(node, str | Until | Thought):
+            markup.add(node if isinstance(node, str) else node.marker)
+    controls = {found for text in markup for found in vocabulary.control_pattern.findall(text)}
+    trees = (regex_syntax.parse(source, anchored=True) for source in sources)
+    sets = {each for tree in trees for each in regex.sets_in(tree)}
+    return any(all(c in each for c in control) for each in sets for control in controls)
 
 
 class _Writer:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._json = JsonRules(rules)
-        self._vocabulary = rules.vocabulary
-        self._names: dict[Rule, str] = {}
-        self._unwritten: list[Rule] = []
+    """xgrammar compiles equal parts of a tag once."""
 
-    def write(self, grammar: Grammar) -> str:
-        root = self.convert(grammar)
-        while self._unwritten:
-            rule = self._unwritten.pop()
-            self._rules.define_as(self._names[rule], self.convert(rule.body))
-        return root
+    def __init__(self, vocabulary: Vocabulary, *, by_id: bool) -> None:
+        self._vocabulary = vocabulary
+        self._by_id = by_id
+        self._with_json: dict[int, tuple[Grammar, bool]] = {}
+        """Each entry holds its node, so that no other can come to have the same id."""
 
-    def convert(self, node: Grammar) -> str:
-        rules, vocabulary = self._rules, self._vocabulary
-        match node:
-            case str():
-                pieces = [piece for piece in vocabulary.control_pattern.split(node) if piece]
-                return " ".join(map(self._token_or_text, pieces)) or '""'
-            case Literal(text):
-                if found := vocabulary.control_pattern.search(text):
-                    raise not_spellable(found[0])
-                return quote(text)
-            case Pattern(source):
-                return rules.pattern(
-                    rules.without_controls(regex_syntax.parse(source, anchored=True))
-                )
+    def _has_json(self, node: Grammar) -> bool:
+        if id(node) not in self._with_json:
+            parts = () if isinstance(node, Rule) else parts_of(node)
+            found = isinstance(node, JsonValue) or any(map(self._has_json, parts))
+            self._with_json[id(node)] = (node, found)
+        return self._with_json[id(node)][1]
+
+    def format(self, node: Grammar) -> Json:
+        match node if self._has_json(node) else None:
             case JsonValue(schema):
-                return self._json.value(schema)
-            case Thought(marker, without) if marker in vocabulary:
-                ids = sorted(
-                    {vocabulary.controls[c] for c in (marker, *without) if c in vocabulary}
-                )
-                tokens = rules.define(f"ExcludeToken({', '.join(map(str, ids))})")
-                return f"{tokens}* {self.convert(marker)}"
-            case Thought(marker):
-                return self._until(Until(marker))
-            case Until():
-                return self._until(node)
-            case Without(markers):
-                return rules.text(markers)
-            case Series(items):
-                return rules.define(" ".join(map(self.convert, items)))
-            case OneOf(items):
-                return rules.define(either(map(self.convert, items)))
+                return {"type": "json_schema", "json_schema": each_subschema(schema, for_xgrammar)}
+            case Series() as whole:
+                runs = [(apart, [*run]) for apart, run in groupby(_flat(whole), self._has_json)]
+                parts = [part for apart, run in runs for part in (run if apart else [series(*run)])]
+                return {"type": "sequence", "elements": list(map(self.format, parts))}
+            case OneOf() as whole:
+                return {"type": "or", "elements": list(map(self.format, _flat(whole)))}
             case Maybe(item):
-                return f"({self.convert(item)})?"
+                return {"type": "optional", "content": self.format(item)}
             case Many(item, 0, None):
-                return f"({self.convert(item)})*"
+                return {"type": "star", "content": self.format(item)}
             case Many(item, fewest, most):
-                return times(self.convert(item), fewest, most)
-            case Rule():
-                if node not in self._names:
-                    self._names[node] = f"shared{len(self._names)}"
-                    self._unwritten.append(node)
-                return self._names[node]
+                counts = {"min": fewest, "max": -1 if most is None else most}
+                return {"type": "repeat", **counts, "content": self.format(item)}
+        source = Rules(self._vocabulary, by_id=self._by_id).source(node)
+        return {"type": "grammar", "grammar": source}
 
-    def _token_or_text(self, piece: str) -> str:
-        token = self._vocabulary.controls.get(piece)
-        return quote(piece) if token is None else self._rules.define(f"Token({token})")
 
-    def _until(self, node: Until) -> str:
-        # A parser takes a closing tag with or without the line break that belongs before it.
-        rules, tag, end = self._rules, node.marker.strip() or node.marker, self.convert(node.marker)
-        banned = [tag, *node.without]
-        counted = regex.ANY.without(marker[0] for marker in banned)
-        if node.longest is not None:
-            return rules.define(f"{rules.run(counted, node.shortest, node.longest)} {end}")
-        text = f"{rules.text(banned)} {end}"
-        if node.shortest:
-            first, more = rules.harmless_start(regex.ANY, banned), node.shortest - 1
-            text = f"{first} {rules.run(counted, more, more)} {text}"
-        return rules.define(text)
+def _flat(whole: Series | OneOf) -> Iterator[Grammar]:
+    for item in whole.items:
+        if isinstance(item, Series | OneOf) and type(item) is type(whole):
+            yield from _flat(item)
+        else:
+            yield item

@@ -102,6 +102,7 @@ class Recorder(Keeper):
         if self._grouping and not is_aborted:
             conversations, history = self._grouping
             await conversations.note(self._name, history, [choice.answer for choice in choices])
+        choices = [sample for choice in choices for sample in (*choice.rejected, choice)]
         plan = partial(self._plan, choices, time.monotonic(), is_aborted)
         # A prompt is mostly compared, which is far quicker than any other work on its bytes.
         size = (
@@ -110,14 +111,14 @@ class Recorder(Keeper):
         await self._storage.append(self._name, plan, size, compute)
 
     def _plan(
-        self, choices: Sequence[Transcript], end: float, is_aborted: bool, session: Session
+        self, choices: Sequence[Transcript], end: float, are_aborted: bool, session: Session
     ) -> Addition:
         sampling = choices[0].generation.sampling
         shared = {"sampling": {name: getattr(sampling, name) for name in _SHARED_SAMPLING}}
         nodes, growth = session.requests.plan([*self._request, *session.requests.cut(shared)[0]])
         calls: list[Call] = []
         for number, choice in enumerate(choices):
-            prompt = choice.prompt
+            prompt, is_aborted = choice.prompt, are_aborted or choice.invalid is not None
             if number and prompt is choices[number - 1].prompt:
                 sibling = len(session.calls) + number - 1
                 place = Place(sibling, len(prompt.ids), calls[-1].head.place.follows)
@@ -160,6 +161,7 @@ class Recorder(Keeper):
             if generation.finish and not is_aborted
             else None,
             "aborted": is_aborted,
+            "invalid": choice.invalid,
             "adjusted": list(self._notes.get("adjusted", ())),
             "sampling": {name: getattr(generation.sampling, name) for name in _OWN_SAMPLING},
             "timings": {

@@ -35,6 +35,8 @@ def targets_of(chain: Sequence[Call]) -> Targets:
     length = chain[-1].length
     mask, logprobs = bytearray(length), array("d", bytes(8 * length))
     for call in chain:
+        if call.head.facts.get("invalid"):  # The gateway threw it away, so it earned no reward.
+            continue
         start = call.head.prompt_length
         mask[start : call.length] = b"\1" * len(call.logprobs)
         logprobs[start : call.length] = call.logprobs

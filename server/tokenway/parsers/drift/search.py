@@ -78,7 +78,8 @@ class CallSearch(JsonToolParser):
             self.unclaimed.clear()
             marker = yield from self.until(*markers, into=self.content, consume=False)
             is_own = marker.lstrip() in self.by_opener
-            is_quoted = self._is_quoted = self._prose.is_quoting(leading_space(marker))
+            is_quoted = self.out.may_drift and self._prose.is_quoting(leading_space(marker))
+            self._is_quoted = is_quoted
             if is_own and not is_quoted:
                 yield from self.accept(marker)
                 yield from self.attempt(self.block(marker.lstrip()))

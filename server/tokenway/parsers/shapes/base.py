@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 
-from tokenway.core.grammar import Grammar, Many, Rule, maybe, one_of, series
+from tokenway.core.grammar import Grammar, Many, maybe, one_of, series
 from tokenway.parsers.constraint import Constraint, Signature
 from tokenway.parsers.declarations import PLACEHOLDER, CallFormat
 from tokenway.parsers.drift.tags import read_closer, skip_closers
@@ -185,4 +185,4 @@ class Shape(ABC):
                     fill(after.lstrip(), name=name),
                 )
             )
-        return start, Rule(one_of(*calls))
+        return start, one_of(*calls)

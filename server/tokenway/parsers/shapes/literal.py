@@ -17,7 +17,7 @@ from tokenway.parsers.literals import LiteralReader
 from tokenway.parsers.markup import fill, tags
 from tokenway.parsers.scanner import Ended, Reading
 from tokenway.parsers.shapes.base import Shape
-from tokenway.parsers.value_grammars import FREE_KEY, LiteralValues, Schemas
+from tokenway.parsers.value_grammars import LiteralValues, Schemas, any_key
 from tokenway.parsers.values import read_quoted
 
 _BARE_KEY = re.compile(r"""[^\s,(){}\["'][^\n,(){}"']*""")
@@ -85,5 +85,5 @@ class LiteralCalls(Shape):
 
     def _argument(self, values: LiteralValues, key: str | None, schema: Json, path: str) -> Grammar:
         banned = f"'\"{self._assignment}{self._end[0]}"
-        name = FREE_KEY if key is None else values.name(key, banned, path)
+        name = any_key(banned + ",(){}[<") if key is None else values.name(key, banned, path)
         return fill(self.form.argument, key=name, value=values.value(schema, path))

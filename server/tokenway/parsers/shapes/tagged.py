@@ -20,9 +20,9 @@ from tokenway.parsers.markup import Markup, fill, is_free_of_markup, tags, trail
 from tokenway.parsers.places import Place
 from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
 from tokenway.parsers.shapes.base import Shape
-from tokenway.parsers.value_grammars import FREE_KEY, LiteralValues, Schemas, scalar
+from tokenway.parsers.value_grammars import LiteralValues, Schemas, any_key, scalar
 from tokenway.parsers.values import read_bare
-from tokenway.schemas.parts import Fault
+from tokenway.schemas.references import with_definitions
 
 _NOT_TEXT = ("object",)
 """As the types of a value, these let it be any JSON."""
@@ -192,7 +192,7 @@ class Tagged(Shape):
     def read_value(
         self, parser: JsonToolParser, key: str, label: str | None, place: Place
     ) -> Reading[None]:
-        if (yield from self.read_bare_value(parser, key, label, place)):
+        if (yield from parser.as_string(self.read_bare_value(parser, key, label, place))):
             yield from self.end_markup.read(parser)
 
     def read_bare_value(
@@ -274,23 +274,20 @@ class Tagged(Shape):
         return values.arguments(partial(self._argument, values), self.form.argument_separator)
 
     def key_grammar(self, schemas: Schemas, key: str | None, path: str) -> Grammar:
+        banned = '">' + self.opening.partition("{key}")[2].lstrip()[0]
         if key is None:
-            return FREE_KEY
+            return any_key(banned + "<")
         for character, written in self.form.escapes.items():
             key = key.replace(character, written)
-        return schemas.name(key, '">' + self.opening.partition("{key}")[2].lstrip()[0], path)
+        return schemas.name(key, banned, path)
 
     def closing_grammar(
         self, schemas: Schemas, key: str | None, path: str
     ) -> tuple[Grammar, str, Grammar]:
         """The key, the text that ends a value, and the rest of the closing tag."""
-        if key is None and self.ends_by_key:
-            cause = "this model's call format repeats a key, which no grammar can hold to"
-            schemas.tool.give_up(Fault("additionalProperties", path, cause))
-            key = "value"
         name = self.key_grammar(schemas, key, path)
-        if self.ends_by_key:
-            return name, self.closing.replace("{key}", key or ""), ""
+        if self.ends_by_key and key is not None:
+            return name, self.closing.replace("{key}", key), ""
         return name, self.end, fill(self.closing.removeprefix(self.end), key=name)
 
     def _argument(self, values: LiteralValues, key: str | None, schema: Json, path: str) -> Grammar:
@@ -319,4 +316,4 @@ class Tagged(Shape):
             return series(scalar(kind), end)
         if form.values == "python":
             return series(values.of_kind(kind, path), end)
-        return series(JsonValue({"anyOf": [kind], "$defs": values.definitions}), end)
+        return series(JsonValue(with_definitions(kind, values.definitions)), end)

@@ -3,19 +3,27 @@
 from collections.abc import Iterable
 
 from tokenway.core.conversation import Json
-from tokenway.formats.reader import Reader
+from tokenway.formats.content_tokens import ContentTokens
+from tokenway.pipeline.generation import Generation
 from tokenway.protocols.token_fields import ReplyTokens
 
 
 class TextLogprobs:
     """They are kept apart from the items, which are stored and repeated in heartbeats."""
 
-    def __init__(self, tokens: ReplyTokens, reader: Reader) -> None:
+    def __init__(self, tokens: ReplyTokens, generation: Generation) -> None:
         self._tokens = tokens
-        self._content = reader.follow_content() if tokens.wants_logprobs else None
+        self._generation = generation
+        if tokens.wants_logprobs:
+            generation.reader.follow_content()
         self._spans: dict[int, tuple[int, int]] = {}
         """For each message, by its place in the output, its characters among all the content."""
         self._length = 0
+
+    @property
+    def _content(self) -> ContentTokens | None:
+        """A choice that is sampled again gets a new reader."""
+        return self._generation.reader.content_tokens
 
     def extend(self, index: int, text: str) -> Iterable[Json]:
         """Returns those of the new text."""
