@@ -9,7 +9,7 @@ import pytest
 from tests.support.models import ROOT
 from tokenway.cli.main import parse_arguments
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def read(path):
