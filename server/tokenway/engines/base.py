@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequen
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,6 +85,14 @@ Vector = NDArray[np.float32]
 """An embedding, or a score as its one element."""
 
 
+class WeightSpan(NamedTuple):
+    """The tokens from `start` to before `end` were sampled from this version of the weights."""
+
+    version: str
+    start: int
+    end: int
+
+
 @dataclass(slots=True)
 class Step:
     """The tokens generated since the last step, a stop token included."""
@@ -99,6 +107,10 @@ class Step:
     """For every prompt token but the first."""
     prompt_ids: Ids | None = None
     """Those that the model got, from an engine that has expanded images and can tell."""
+    logprobs_mode: str | None = None
+    """As vLLM names it, such as `raw_logprobs`. It comes with the first logprobs, if known."""
+    weight_versions: Sequence[WeightSpan] | None = None
+    """Over all the tokens of the engine request. They come with its last token, if known."""
 
     def extend(self, later: "Step") -> None:
         """For the steps of the built-in engines, whose sequences can be added."""
@@ -108,6 +120,8 @@ class Step:
         self.finish = later.finish
         self.cached_tokens = later.cached_tokens or self.cached_tokens
         self.prompt_tokens = later.prompt_tokens or self.prompt_tokens
+        self.logprobs_mode = later.logprobs_mode or self.logprobs_mode
+        self.weight_versions = later.weight_versions
         if later.prompt_logprobs is not None:
             self.prompt_logprobs = later.prompt_logprobs
 
