@@ -66,6 +66,15 @@ ADJUSTED = Counter(
     ["field", "model"],
 )
 FAILOVERS = Counter("tokenway_failovers_total", "Generations moved to another replica.", ["model"])
+STORE_REFUSALS = Counter(
+    "tokenway_store_refusals_total",
+    "What was not kept, since the key's share of the store or the store itself is full.",
+    ["kind", "key"],
+)
+ROLLED_OVER = Counter(
+    "tokenway_rolled_over_sessions_total",
+    "Sessions that --record all had logged unasked, removed to make room.",
+)
 RELOADS = Counter(
     "tokenway_reloads_total", "Readings of the configuration after the start.", ["result"]
 )
@@ -99,6 +108,12 @@ def start_series(model: str) -> None:
         counter.labels(model, "")
     for metric in (FIRST_TOKEN, INTER_TOKEN, FAILOVERS):
         metric.labels(model)
+
+
+def start_key_series(key: str) -> None:
+    """An alert on an increase would miss a series that starts at 1."""
+    for kind in ("session", "response"):
+        STORE_REFUSALS.labels(kind, key)
 
 
 @lru_cache(4096)

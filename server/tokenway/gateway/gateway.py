@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.config.sources import Config
+from tokenway.core import metrics
 from tokenway.core.conversation import Json
 from tokenway.core.errors import StoreFailed
 from tokenway.engines.base import Engine
@@ -92,6 +93,8 @@ def _callers(config: Config, catalogue: Catalogue) -> Callers:
             # Not an error, since a replica may yet list an adapter of that name.
             if not any(matches(name, wanted) for name in names):
                 logger.warning("the key %s may use %r, which is not served", key.name, wanted)
+    for name in [key.name for key in config.keys] or [Caller().name]:
+        metrics.start_key_series(name)
     return Callers(config.keys, share_prefix_cache=config.server.share_prefix_cache)
 
 
