@@ -21,6 +21,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_store_at_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def gateway():
     """`gateway(family, *scripts, **settings)`: a shared server whose engine plays the scripts."""

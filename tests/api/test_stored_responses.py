@@ -201,15 +201,6 @@ def test_a_turn_stores_only_what_is_new_in_it(keyed, database):
         assert 0 < stored_bytes(database) - before < 2000
 
 
-def test_a_key_that_fills_the_store_loses_its_own_unused_responses(keyed, database):
-    client, other = keyed
-    modest, (unused,), (used,) = other.ok(PATH, input="Hi"), chain(client, "A"), chain(client, "B")
-    for _ in range(8):
-        client.ok(PATH, input="word " * 4000, previous_response_id=used["id"])
-    assert (status(other, modest), status(client, used), status(client, unused)) == (200, 200, 404)
-    assert stored_bytes(database) < 100_000
-
-
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_response_that_has_no_room_says_so(keyed, streamed):
     client, _ = keyed
@@ -221,6 +212,7 @@ def test_a_response_that_has_no_room_says_so(keyed, streamed):
         assert adjusted(reply) == ["store"]
         response = reply.json()
     assert (response["store"], status(client, response)) == (False, 404)
+    assert response["store_error"]["code"] == "store_full"
 
 
 def test_a_response_expires(gateway):

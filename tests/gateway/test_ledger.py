@@ -21,14 +21,31 @@ class HeldStore(SqliteStore):
         super().__init__(path)
         self.answers = asyncio.Event()
         self.answers.set()
-        self.error, self.visits = None, 0
+        self.error, self.visits, self.loses_replies = None, 0, False
+        self._is_open, self._unheard = False, None
 
-    async def count(self, changes, usage=None):
-        self.visits += 1
+    async def _answer(self):
+        self.visits += self._is_open
         await self.answers.wait()
         if self.error:
             raise self.error
-        return await super().count(changes, usage)
+
+    async def open(self):
+        await self._answer()
+        await super().open()
+        self._is_open = True
+
+    async def count(self, *arguments):
+        await self._answer()
+        results = await super().count(*arguments)
+        if self.loses_replies:
+            self._unheard = [each.is_added for each in results]
+            raise StoreFailed("It has stalled.")
+        return results
+
+    async def outcome_of_failure(self):
+        added, self._unheard = self._unheard, None
+        return added
 
 
 @pytest.fixture
@@ -178,26 +195,59 @@ def test_nobody_waits_for_a_store_that_is_down_and_it_gets_all_counts_on_its_ret
 
 @pytest.mark.parametrize("seed", range(3))
 def test_two_ledgers_lose_and_repeat_nothing_through_outages(run, tmp_path, seed):
-    async def scenario(ledger, store):
-        random, other_store = Random(seed), HeldStore(tmp_path / "store.db")
+    async def scenario(*_):
+        random, (store, other_store) = Random(seed), map(HeldStore, [tmp_path / "store.db"] * 2)
+        await (ledger := Ledger(store)).open()
         await (other := Ledger(other_store)).open()
         amounts, results = [random.choice([1, 3, 20_000]) for _ in range(300)], []
         for amount in amounts:
             if random.random() < 0.1:
                 error = random.choice([None, None, StoreFailed("It is down.")])
                 random.choice([store, other_store]).error = error
+                random.choice([store, other_store]).loses_replies = random.random() < 0.3
             (each := random.choice([ledger, other])).add_usage(*PAIR, Totals(1))
             results.append(each.count(take(amount, 10**6)))
             await asyncio.sleep(random.choice([0, 0, 0.003]))
         is_added = [(await result).is_added for result in results]
         store.error = other_store.error = None
+        store.loses_replies = other_store.loses_replies = False
         await other.close()
-        while (requests := await stored_usage(store)) < len(amounts):
-            await asyncio.sleep(0.01)
-        assert requests == len(amounts)
+        await ledger.close()
+        await (store := SqliteStore(tmp_path / "store.db")).open()
+        assert await stored_usage(store) == len(amounts)
         assert not all(is_added)
         total = (await store.count([take(0)]))[0].readings[0].value
         assert total == sum(compress(amounts, is_added))
+        await store.close()
+
+    run(scenario)
+
+
+def test_what_is_held_is_renewed_while_it_runs_and_let_go_after_an_outage(
+    run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(ledger_module, "_UPKEEP_SECONDS", 0.02)
+
+    def hold(amount):
+        return Change([Increment("a", 0, 1000, 600, amount)], is_conditional=amount > 0)
+
+    async def scenario(ledger, store):
+        await (other := SqliteStore(tmp_path / "store.db")).open()
+
+        async def held():
+            return (await other.count([take(0)]))[0].readings[0].held_elsewhere
+
+        assert [(await ledger.count(hold(600))).is_added for _ in range(3)] == [True, True, False]
+        assert await held() == 1200
+        visits = store.visits
+        while store.visits == visits:
+            await asyncio.sleep(0.01)
+        store.error = StoreFailed("It is down.")
+        await ledger.count(hold(-600))
+        store.error = None
+        while await held() != 600:
+            await asyncio.sleep(0.01)
+        await other.close()
 
     run(scenario)
 

@@ -103,6 +103,40 @@ def test_requests_side_by_side_cannot_overrun_the_quota(team, limit):
         assert Counter(response.status_code for response in responses) == {200: limit, 429: 30}
 
 
+@pytest.mark.parametrize("quota", ["tokens_per_minute", "tokens_per_day"])
+@pytest.mark.parametrize("reply_limit", [{}, {"max_tokens": 100}, {"max_tokens": 50, "n": 2}])
+def test_a_burst_passes_a_quota_by_one_request_at_most(team, replica, quota, reply_limit):
+    client = team.add_key(new_key(**{quota: 1000}))
+    replica.delay, replica.next_scripts = 0.002, ["word " * 200] * 80
+    script = replica.script
+    try:
+        with ThreadPoolExecutor(40) as pool:
+            responses = list(pool.map(lambda _: client.try_chat(**reply_limit), range(40)))
+    finally:
+        replica.next_scripts, replica.script = [], script
+    used = [r.json()["usage"]["total_tokens"] for r in responses if r.status_code == 200]
+    assert 0 < sum(used) <= 1000 + max(used)
+    assert {response.status_code for response in responses} == {200, 429}
+
+
+def test_what_a_request_holds_comes_back_when_it_ends(team, replica):
+    client = team.add_key(new_key(tokens_per_day=1000))
+    replica.delay = 0.5
+    with open_stream(client):
+        refused = client.try_chat()
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert "has requests running" in refused.text
+    wait_for(lambda: team.logged("request", key=client.name, status=499))
+    replica.delay = 0
+    assert client.try_chat().status_code == 200
+
+
+def test_a_minutes_quota_holds_only_what_a_minute_can_generate():
+    minute, day = quotas.limits_of("web", Quota(tokens_per_minute=10**6, tokens_per_day=10**6))
+    demand = quotas.Demand(10, [100_000, None, 5])
+    assert (demand.held_of(minute), demand.held_of(day)) == (2 * 4096 + 5, 10**6)
+
+
 def test_an_aborted_stream_counts_what_was_generated(team, replica, prompt_tokens):
     client = team.add_key(new_key(tokens_per_day=1000))
     replica.delay = 0.5
@@ -136,9 +170,11 @@ def test_a_days_quota_starts_afresh_at_midnight(url, run, monkeypatch):
         await (ledger := Ledger(create_store(url))).open()
         to_midnight = 86_400 - clock() % 86_400
         monkeypatch.setattr(time, "time", lambda: clock() + to_midnight - 2)
-        spent = await ledger.count(quotas.charge(limits, 100))
+        spent = await ledger.count(quotas.charge(limits, quotas.Demand(100)))
         async with asyncio.timeout(30):
-            while not (fresh := await ledger.count(quotas.charge(limits, 30))).is_added:
+            while not (
+                fresh := await ledger.count(quotas.charge(limits, quotas.Demand(30)))
+            ).is_added:
                 await asyncio.sleep(0.05)
         await ledger.close()
         return *spent.readings, *fresh.readings, time.time() % 86_400
@@ -150,7 +186,8 @@ def test_a_days_quota_starts_afresh_at_midnight(url, run, monkeypatch):
 
 
 def admission(quota, *readings, at=0):
-    return quotas.Admission(10, quotas.limits_of("web", quota), [Reading(*r) for r in readings], at)
+    limits = quotas.limits_of("web", quota)
+    return quotas.Admission(quotas.Demand(10), limits, [Reading(*r) for r in readings], at)
 
 
 def test_nothing_is_given_back_to_a_later_minute():

@@ -5,7 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.deployment import PATIENCE, Deployment, model_entry, new_key, usage_of
+from tests.support.deployment import (
+    PATIENCE,
+    Deployment,
+    model_entry,
+    new_key,
+    open_stream,
+    usage_of,
+)
 from tests.support.gateway import NAME, wait_for
 from tests.support.responses import PATH, adjusted, stream
 from tests.support.valkey import PASSWORD, ValkeyServer
@@ -30,7 +37,9 @@ def test_a_file_keeps_all_through_a_kill_and_is_not_taken_when_spoilt(tmp_path, 
     file.write_text("Not a database. " * 100)
     with Deployment(tmp_path / "team.yaml", config) as third:
         assert third.process.popen.wait(PATIENCE) == 1
-        cause = f"Cannot use {file} as the store: file is not a database."
+        cause = (
+            f"Cannot use {file} as the store: file is not a database. Give --store another place."
+        )
         assert third.process.log == f"tokenway: {cause}\n"
 
 
@@ -139,6 +148,28 @@ def test_a_frozen_valkey_holds_nobody_up_and_misses_no_usage(pair):
     pair.recover()
     wait_for_requests(other, 20)
     assert statuses(other) == [429]
+
+
+@pytest.mark.deploy
+def test_a_stall_of_valkey_charges_no_token_twice(pair):
+    one, other = pair.add_key(tokens_per_day=1000)
+    used = [one.chat(max_tokens=5)["usage"]]
+    with pair.valkey.frozen(), pair.gateways[0].until_logged(DOWN):
+        used += [one.chat(max_tokens=5)["usage"] for _ in range(2)]
+    pair.recover()
+    wait_for_requests(other, 3)
+    left = int(other.try_chat(max_tokens=5).headers["x-ratelimit-remaining-tokens"])
+    assert 1000 - left == sum(each["total_tokens"] for each in used) + used[0]["prompt_tokens"]
+
+
+@pytest.mark.deploy
+def test_a_request_that_runs_on_one_gateway_counts_on_the_other(pair, replica):
+    one, other = pair.add_key(tokens_per_day=1000)
+    replica.delay = 0.5
+    with open_stream(one):
+        assert statuses(other) == [429]
+    replica.delay = 0
+    wait_for(lambda: statuses(other) == [200])
 
 
 @pytest.mark.deploy

@@ -1,5 +1,6 @@
 import asyncio
 import sqlite3
+import threading
 import time
 from contextlib import closing
 
@@ -64,7 +65,7 @@ def test_a_counter_lasts_as_long_as_its_first_increment_says(url, run, connect):
     reading(add(5, "long", seconds=600))
     reading(add(5, "short", seconds=0.05))
     wait_for(lambda: reading(add(0, "short", seconds=600)).value == 0)
-    value, seconds_left = reading(add(1, "long", seconds=9999))
+    value, seconds_left, _ = reading(add(1, "long", seconds=9999))
     assert value == 6
     assert 300 < seconds_left <= 600
 
@@ -143,7 +144,7 @@ def test_a_file_that_is_not_ours_is_refused_and_left_as_it_is(tmp_path, run, con
 def test_only_a_path_makes_a_file(tmp_path, monkeypatch, connect):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(metrics.SHARED_DIRECTORY, str(tmp_path))
-    connect(None)
+    connect("memory")
     connect("sqlite:///:memory:")
     assert list(tmp_path.iterdir()) == []
     connect("sqlite:///relative.db")
@@ -224,12 +225,58 @@ def test_a_pause_of_the_gateway_is_not_held_against_valkey(valkey, run, connect)
 
 
 @pytest.mark.deploy
-def test_usage_whose_reply_was_lost_counts_once(valkey, run, connect):
-    store, rows, now = connect(valkey.url), {PAIR: Totals(1)}, int(time.time())
+def test_valkey_tells_what_became_of_a_count_whose_reply_was_lost(valkey, run, connect):
+    store, changes = connect(valkey.url), [Change([add(10)]), Change([add(1)], True)]
+    run(store.count([]))
     with valkey.frozen(), pytest.raises(StoreFailed):
-        run(add_usage(store, rows, now))
+        run(store.count(changes, DatedUsage({PAIR: Totals(1)}, int(time.time()))))
     wait_for(lambda: valkey.client.exists("tokenway:usage"))
-    run(add_usage(store, rows, now))
+    assert run(store.outcome_of_failure()) == [True, False]
     assert requests_before(run, store, END_OF_TIME) == 1
-    run(add_usage(store, rows, now))
-    assert requests_before(run, store, END_OF_TIME) == 2
+    valkey.client.execute_command("ACL", "SETUSER", "default", "-@scripting")
+    try:
+        with pytest.raises(SetupError):
+            run(store.count(changes))
+    finally:
+        valkey.client.execute_command("ACL", "SETUSER", "default", "+@all")
+    assert run(store.outcome_of_failure()) is None
+
+
+def test_what_a_process_holds_counts_for_others_until_it_lets_go_or_is_gone(
+    url, run, connect, monkeypatch
+):
+    one, other = connect(url), connect(url)
+
+    def gets_in():
+        return run(other.count([Change([add(0)], True)]))[0].is_added
+
+    run(one.count([Change([add(4)._replace(held=6)], True)]))
+    assert not gets_in()
+    run(one.count([], holds={"a": 5}))
+    assert gets_in()
+    monkeypatch.setattr(f"{type(one).__module__}.HOLD_SECONDS", 1)
+    run(one.count([], holds={"a": 6}))
+    assert not gets_in()
+    wait_for(gets_in)
+
+
+def test_a_write_waits_for_the_whole_turn_of_another_process(tmp_path, run, connect):
+    """Older releases of SQLite can corrupt a database whose checkpoint meets a write."""
+    stores = [connect(f"sqlite:///{tmp_path}/store.db") for _ in range(2)]
+    is_in_turn, may_end = threading.Event(), threading.Event()
+
+    def slow_checkpoint(database):
+        database.commit()  # SQLite's own lock is free from here on.
+        is_in_turn.set()
+        may_end.wait(10)
+
+    async def scenario():
+        first = asyncio.create_task(stores[0]._database.run(slow_checkpoint))
+        await asyncio.to_thread(is_in_turn.wait, 10)
+        second = asyncio.create_task(stores[1].count([Change([add(1)])]))
+        assert not (await asyncio.wait([second], timeout=0.2))[0]
+        may_end.set()
+        await first
+        return await second
+
+    assert outcomes(run(scenario())) == [(True, [1])]

@@ -121,3 +121,14 @@ def test_a_session_is_deleted_only_once_that_is_confirmed(client, visit):
     tab.sees("No sessions yet")
     tab.page.go_back()
     expect(tab.role("alert")).to_contain_text("session")
+
+
+def test_ids_are_not_spelled_by_another_model_of_the_same_name(visit, tmp_path):
+    options = {"record": "sessions", "store": f"sqlite:///{tmp_path}/store.db"}
+    with in_thread("qwen", **options) as client:
+        episode = Episode(client, "old").ask("Cats purr.")
+    with in_thread("llama", **options) as client:
+        tab = visit(client, "sessions")
+        tab.role("link", "old").click()
+        tab.sees("Its tokenizer is not served")
+        tab.sees("".join(f"‹{id}›" for id in episode.outputs[0]))

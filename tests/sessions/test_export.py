@@ -21,9 +21,12 @@ def server(tmp_path_factory):
         episodes = [
             Episode(client, "loop", tools=[WEATHER]).ask(CALL).ask("Warm"),
             Episode(client, "choices").ask("One", n=70),
-            Episode(client, "bare").ask("One"),
+            Episode(client, "bare").ask("One", logit_bias={"7": 2}, seed=-(2**62)),
         ]
-        client.http.patch("/sessions/loop", json={"reward": 1, "metadata": {"task": 7}})
+        client.http.patch(
+            "/sessions/loop",
+            json={"reward": 1, "rewards": {"tests": 2}, "group": "g", "metadata": {"task": 7}},
+        )
         client.http.patch("/sessions/choices", json={"metadata": {"task": "é", "tags": ["a"]}})
         Episode(Client(client.port, "two"), "loop").post()
         client.store = store
@@ -86,7 +89,6 @@ def test_datasets_loads_a_long_file_whose_first_rows_have_nulls(server, load, tm
         (["--rewarded"], {"loop"}),
         (["--search", "TAGS"], {"choices"}),
         (["--session", "bare", "--session", "loop"], {"bare", "loop"}),
-        (["--key", "another"], set()),
     ],
 )
 def test_sessions_are_chosen_by_flags(server, export, capsys, flags, sessions):
@@ -108,6 +110,9 @@ def test_a_store_gives_every_keys_sessions_without_a_server(server, export, caps
     ("flags", "cause"),
     [
         (["--session", "loop", "--session", "none"], "none: This key has no session"),
+        (["--key", "another"], "No trajectory fits --key"),
+        (["--session", "bare", "--rewarded"], "No trajectory fits --rewarded and --session"),
+        (["--store", "memory"], "only the server can read its memory"),
         (["--session", "../usage"], "A session's id has"),
         (["--api-key", "wrong"], "Send a valid API key"),
         (["--url", "CLOSED"], "Cannot read from"),
@@ -125,3 +130,18 @@ def test_a_failure_names_its_cause_and_leaves_the_old_file(
     closed = f"http://127.0.0.1:{free_port()}"
     assert cause in export(path, *(flag.replace("CLOSED", closed) for flag in flags))
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_server_without_sessions_leaves_a_good_file_as_it_is(export, tmp_path):
+    (path := tmp_path / "train.jsonl").write_text("good")
+    with in_thread("qwen", record="sessions") as empty:
+        assert "There is no session to export" in export(path, "--url", empty.url)
+    assert path.read_text() == "good"
+
+
+def test_an_export_keeps_a_files_mode_and_never_replaces_a_store(server, export, tmp_path):
+    (path := tmp_path / "private.jsonl").touch(0o600)
+    assert (export(path), path.stat().st_mode & 0o777) == (0, 0o600)
+    store = server.store.removeprefix("sqlite:///")
+    assert "is a database" in export(store, "--store", server.store)
+    assert Episode(server, "bare").chains() == [[0]]

@@ -84,10 +84,18 @@ def test_a_reward_and_metadata_are_merged_and_reach_every_trajectory(client):
 
     assert patch(reward=1, metadata={"task": 7, "seed": 1}) == (1.0, {"task": 7, "seed": 1})
     assert patch(metadata={"seed": None, "tags": ["a"]}) == (1.0, {"task": 7, "tags": ["a"]})
-    notes = [(each["reward"], each["metadata"]) for each in episode.ask("Two").trajectories()]
+    notes = [(each["reward"], each["metadata"]) for each in episode.trajectories()]
     assert notes == [(1.0, {"task": 7, "tags": ["a"]})] * 2
     assert patch(reward=None, metadata=None) == (None, {})
     assert client.http.patch("/sessions/none", json={"reward": 1}).status_code == 404
+
+
+def test_named_rewards_and_a_group_reach_every_trajectory(client):
+    episode = Episode(client).ask("One", n=2)
+    client.http.patch(episode.prefix, json={"rewards": {"tests": 1, "style": 0.5}, "group": "g"})
+    client.http.patch(episode.prefix, json={"rewards": {"style": None}})
+    notes = [(each["rewards"], each["group"]) for each in episode.trajectories()]
+    assert notes == [({"tests": 1.0}, "g")] * 2
 
 
 @pytest.mark.parametrize(
@@ -95,6 +103,8 @@ def test_a_reward_and_metadata_are_merged_and_reach_every_trajectory(client):
     [
         *(f'{{"reward": {value}}}' for value in ('"1"', "true", "NaN", "1e999", "9" * 400)),
         '{"rewards": 1}',
+        '{"rewards": {"a": "1"}}',
+        '{"points": 1}',
         '{"metadata": []}',
         '{"metadata": {"a": "' + "x" * 70_000 + '"}}',
         "[]",
@@ -138,17 +148,11 @@ def test_sessions_are_bounded_in_time_and_in_size(gateway):
     wait_for(lambda: brief.client.status(brief.prefix) == 404)
     assert listed(brief.client)["data"] == []
 
-    client = gateway("qwen", record="sessions", record_bytes=12_000, max_session_bytes=4000)
-    episodes = [Episode(client).ask("One") for _ in range(8)]
-    kept = listed(client)
-    assert ids_of(kept) == [episode.id for episode in reversed(episodes)][: len(kept["data"])]
-    assert 6000 < sum(session["bytes"] for session in kept["data"]) < 12_000
-    while episodes[-1].get()["bytes"] < 4000:
-        episodes[-1].ask("More")
-    refusal = episodes[-1].post()
+    episode = Episode(gateway("qwen", record="sessions", max_session_bytes=4000)).ask("One")
+    while episode.get()["bytes"] < 4000:
+        episode.ask("More")
+    refusal = episode.post()
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "session_full")
-    too_large = Episode(client).post(messages=[user("word " * 1900)])
-    assert (too_large.status_code, too_large.headers["x-should-retry"]) == (503, "false")
 
 
 def test_a_key_without_a_name_is_no_admin(gateway):

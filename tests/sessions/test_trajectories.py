@@ -196,7 +196,8 @@ def test_an_aborted_call_is_marked_and_its_retry_goes_on_with_the_trajectory(cli
     whole, aborted = episode.ask("Two").trajectories()
     assert episode.chains() == [[0, 2], [1]]
     assert (whole["aborted"], aborted["aborted"]) == (False, True)
-    assert trained(aborted) == models.encode("qwen", "Half an")
+    assert aborted["token_ids"][-2:] == models.encode("qwen", "Half an")
+    assert trained(aborted) == []
 
 
 def test_a_failure_is_recorded_only_if_something_was_sampled(client):

@@ -31,9 +31,8 @@ from tokenway.engines.choose import create_engine
 from tokenway.gateway.batch import Batch
 from tokenway.gateway.callers import Callers
 from tokenway.gateway.catalogue import Catalogue, ServedModel
-from tokenway.gateway.gateway import Gateway
-from tokenway.gateway.ledger import Ledger
-from tokenway.gateway.store.choose import create_store
+from tokenway.gateway.gateway import Gateway, create_ledger
+from tokenway.gateway.store.choose import MEMORY
 from tokenway.http.server import Server, bind
 from tokenway.pipeline.pipeline import Pipeline
 
@@ -128,7 +127,7 @@ def gateway_around(engine, config=None):
     served = ServedModel.of(Pipeline(engine.settings, engine.model, engine))
     callers = Callers(config.keys, share_prefix_cache=config.server.share_prefix_cache)
     url = config.server.store
-    ledger = Ledger(create_store(url and url.get_secret_value()))
+    ledger = create_ledger(config, url.get_secret_value() if url else MEMORY)
     return Gateway(Catalogue([served]), callers, ledger, config.server)
 
 
@@ -146,10 +145,10 @@ def run_batch(engine, source, target):
 
 
 @contextmanager
-def in_thread(family, **options):
+def in_thread(family, config=None, **options):
     """Yields a `Client`. Options are flags, as fields; without an engine, one is scripted."""
     flags = {"model": models.folder(family), "served_model_name": NAME, "port": 0, **options}
-    config = Sources(flags).load()
+    config = Sources(flags, config).load()
     (settings,) = config.models
     formats = ("chat_template", "reasoning_parser", "tool_call_parser", "format_file", "runner")
     model = models.model(family, **{name: options[name] for name in formats if name in options})
@@ -201,7 +200,9 @@ class Process:
     ):
         variables = dict(os.environ) if inherit else {}
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
-        variables |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | (environment or {})
+        self._state = tempfile.TemporaryDirectory()  # A port that comes again finds no old store.
+        variables |= {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        variables |= {"XDG_STATE_HOME": self._state.name} | (environment or {})
         if preloaded and IS_USED:
             start = Fork
         else:
@@ -259,6 +260,7 @@ class Process:
     def __exit__(self, *_):
         self.kill()
         self.client.http.close()
+        self._state.cleanup()
 
 
 def serve(model, *flags, **options):

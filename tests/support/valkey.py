@@ -1,8 +1,12 @@
 """A real `valkey-server` on loopback, which a test may kill, freeze and start again."""
 
 import signal
+import socket
+import socketserver
 import subprocess
 from contextlib import contextmanager, suppress
+from threading import Thread
+from types import SimpleNamespace
 
 import valkey
 
@@ -13,7 +17,7 @@ PASSWORD = "correct-horse"
 
 
 class ValkeyServer:
-    """It keeps nothing on disk, so it starts empty each time. Call `start()` on it."""
+    """Unless its flags say otherwise, it starts empty each time. Call `start()` on it."""
 
     def __init__(self, *flags):
         self._flags = flags
@@ -49,6 +53,32 @@ class ValkeyServer:
             yield
         finally:
             self._popen.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def behind_an_address(self):
+        """As behind a Service. It yields the `url`, and the `port` to which new connections go."""
+        address = SimpleNamespace(port=self.port)
+
+        def pour(source, target):
+            with suppress(OSError):
+                while data := source.recv(65536):
+                    target.sendall(data)
+                target.shutdown(socket.SHUT_WR)
+
+        class Forwarder(socketserver.BaseRequestHandler):
+            def handle(self):
+                with socket.create_connection(("127.0.0.1", address.port)) as server:
+                    Thread(target=pour, args=(self.request, server), daemon=True).start()
+                    pour(server, self.request)
+
+        with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Forwarder) as listener:
+            listener.daemon_threads = True
+            address.url = self.url.replace(str(self.port), str(listener.server_address[1]))
+            Thread(target=listener.serve_forever, daemon=True).start()
+            try:
+                yield address
+            finally:
+                listener.shutdown()
 
     def __enter__(self):
         return self

@@ -69,8 +69,8 @@ async def _store(settings: ServerSettings) -> AsyncIterator[Source]:
         )
         return dict(from_json(await reply))
 
-    url = settings.store.get_secret_value() if settings.store else None
-    ledger = Ledger(create_store(url, must_exist=True))
+    address = settings.store.get_secret_value() if settings.store else ""
+    ledger = Ledger(create_store(address, must_exist=True))
     archive = Archive(Recording(ledger, settings).storage, Caller(), settings, compute)
     try:
         await ledger.open()

@@ -25,9 +25,9 @@ class ExportOptions(Options):
     """The id of a session to export. Without it and --search, all are."""
     search: str | None = Field(default=None, max_length=1024)
     """Export the sessions with this text in their id, key, models, preview or metadata."""
-    key: str | None = Field(default=None, max_length=128)
+    key: str | None = Field(default=None, max_length=140)
     """Only the sessions of the key of this name."""
     rewarded: bool = False
-    """Only the sessions that have a reward."""
+    """Only the trajectories that have a reward."""
     format: Literal["auto", "jsonl", "parquet"] = "auto"
     """auto is Parquet for a name that ends in .parquet, which needs the parquet extra."""

@@ -39,8 +39,8 @@ class ProcessSettings(Options):
     store_password: Secret | None = None
     """Valkey's password, for a --store that has none. It needs no escaping."""
     store: Secret | None = None
-    """Where quotas, usage, responses, replayed turns and sessions are kept: sqlite:///PATH or
-    valkey://HOST:PORT/DB. By default, in a store that lasts as long as the server."""
+    """Where quotas, usage, responses, replayed turns and sessions are kept: sqlite:///PATH,
+    valkey://HOST:PORT/DB or memory. By default, in $XDG_STATE_HOME/tokenway/PORT.db."""
     cors_origin: Listed[str] = []
     """An origin that browsers may call from."""
     disable_fastapi_docs: bool = False
@@ -81,8 +81,8 @@ class StoredResponseSettings(Options):
 
     disable_stored_responses: bool = False
     """Store no response, whatever a request's `store` says."""
-    stored_responses_bytes: Count = 256 * MIB
-    """The size of all stored responses. The key that holds most loses its least recently used."""
+    stored_responses_bytes: Count | None = None
+    """The size of all stored responses. By default 8 GiB in a file, and otherwise 256 MiB."""
     stored_responses_ttl: float = Field(default=30 * 86_400, gt=0, le=1e9)
     """Seconds for which a response is kept after the last request that used it."""
 
@@ -92,10 +92,10 @@ class RecordingSettings(Options):
 
     record: Literal["off", "sessions", "all"] = "off"
     """sessions records the requests under /sessions/ID/v1, and all the others too."""
-    record_bytes: Count = 1024 * MIB
-    """The size of all sessions. The key that holds most loses its least recently used."""
-    record_ttl: float = Field(default=7 * 86_400, gt=0, le=1e9)
-    """Seconds for which a session is kept after its last call or change."""
+    record_bytes: Count | None = None
+    """The size of all sessions. By default 32 GiB in a file, and otherwise 1 GiB."""
+    record_ttl: float | None = Field(default=None, gt=0, le=1e9)
+    """Seconds for which a session is kept after its last call or change. By default, for ever."""
     max_session_bytes: Count = 64 * MIB
     """The size at which a session takes no more requests."""
 

@@ -102,6 +102,16 @@ class StoreFailed(TokenwayError):
     code = "store_unavailable"
 
 
+class StoreReadOnly(StoreFailed):
+    """It takes no writes just now, but what it has can be read."""
+
+
+class StoreFull(StoreReadOnly):
+    status = 507
+    code = "store_full"
+    should_retry = False
+
+
 class GenerationFailed(TokenwayError):
     """The engine gave up on this request, but can serve others."""
 

@@ -73,7 +73,7 @@ STORE_REFUSALS = Counter(
 )
 ROLLED_OVER = Counter(
     "tokenway_rolled_over_sessions_total",
-    "Sessions that --record all had logged unasked, removed to make room.",
+    "Sessions that --record all had logged unasked, and that made way for newer ones.",
 )
 RELOADS = Counter(
     "tokenway_reloads_total", "Readings of the configuration after the start.", ["result"]

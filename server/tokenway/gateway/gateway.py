@@ -19,7 +19,8 @@ from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.loading import Loader
 from tokenway.gateway.prepare import Prepared, convert, prepare
 from tokenway.gateway.sessions.recording import Recording
-from tokenway.gateway.store.choose import create_store
+from tokenway.gateway.sessions.storage import sessions_collection
+from tokenway.gateway.store.choose import MEMORY, create_store
 from tokenway.gateway.stored_responses import StoredResponses
 from tokenway.gateway.stored_turns import StoredTurns
 from tokenway.protocols.endpoints import Protocol
@@ -81,8 +82,9 @@ class Gateway:
 
     async def reload(self, config: Config) -> list[Engine]:
         """Changes all or nothing. Returns the engines that new requests no longer use."""
-        self.catalogue = await self.loader.load(config.models)
-        self.callers = _callers(config, self.catalogue)
+        catalogue = await self.loader.load(config.models)
+        await self.ledger.take_keys(config.keys)
+        self.catalogue, self.callers = catalogue, _callers(config, catalogue)
         return self.loader.take_unused(self.catalogue)
 
 
@@ -98,12 +100,20 @@ def _callers(config: Config, catalogue: Catalogue) -> Callers:
     return Callers(config.keys, share_prefix_cache=config.server.share_prefix_cache)
 
 
+def create_ledger(config: Config, store: str) -> Ledger:
+    settings = config.server
+    ledger = Ledger(create_store(store, settings.workers))
+    ledger.holders.expect(config.keys)
+    if settings.record != "off" and settings.record_ttl is None:
+        ledger.keep_for_ever(sessions_collection(ledger, settings))
+    return ledger
+
+
 @asynccontextmanager
 async def open_gateway(
-    config: Config, links: Mapping[str, EngineLink] | None = None
+    config: Config, links: Mapping[str, EngineLink] | None = None, store: str = MEMORY
 ) -> AsyncIterator[Gateway]:
-    url = config.server.store.get_secret_value() if config.server.store else None
-    ledger, loader = Ledger(create_store(url, config.server.workers)), Loader(links)
+    ledger, loader = create_ledger(config, store), Loader(links)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(loader.close)
         stack.push_async_callback(ledger.close)

@@ -29,5 +29,8 @@ class Keeper(ABC):
     async def keep(self, finished: Sequence[Transcript], compute: Compute) -> None:
         """Await it before the client learns that they are over: it may go elsewhere next."""
 
+    def note_delivered(self, indices: Sequence[int]) -> None:  # noqa: B027
+        """Of the choices whose ends the client has been sent."""
+
     def keep_aborted(self, choices: Sequence[Transcript], compute: Compute) -> None:  # noqa: B027
-        """In the background, for those that `keep` was not called for."""
+        """In the background, for those that were not delivered, whether or not they were kept."""

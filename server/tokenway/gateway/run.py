@@ -13,7 +13,7 @@ from tokenway.gateway import quotas
 from tokenway.gateway.keeping import Compute
 from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.prepare import Prepared
-from tokenway.gateway.store.base import Totals
+from tokenway.gateway.store.base import Counted, Totals
 from tokenway.gateway.stored_responses import StoredResponses
 from tokenway.gateway.storing import plan_storing
 from tokenway.pipeline.generation import Delta
@@ -65,6 +65,7 @@ class Run:
         responses: StoredResponses | None = None,
     ) -> None:
         self._key = request.caller.key
+        self._holder = ledger.holders.id_of(self._key)
         self._model = request.served.name
         self._ledger = ledger
         self._notes = notes
@@ -80,12 +81,25 @@ class Run:
             self.storing.start(cast(ResponsesWriter, self.writer))
 
     async def admit(self) -> quotas.Admission | None:
-        """Charges the prompt now, so that requests which run side by side cannot all get in."""
-        if not (limits := quotas.limits_of(self._key.name, self._key.quota)):
+        """Charges the prompt and holds back the reply, so that a burst cannot all get in."""
+        if not (limits := quotas.limits_of(self._holder, self._key.quota)):
             return None
-        tokens, now = self.writer.job.usage().prompt_tokens, time.monotonic()
-        is_admitted, readings = await self._ledger.count(quotas.charge(limits, tokens))
-        admission = quotas.Admission(tokens, limits, readings, now)
+        job, now = self.writer.job, time.monotonic()
+        choices = job.generations if isinstance(job, Job) else ()
+        demand = quotas.Demand(job.usage().prompt_tokens, [c.sampling.max_tokens for c in choices])
+
+        def give_back(counted: asyncio.Future[Counted]) -> None:
+            is_admitted, readings = counted.result()
+            if is_admitted:
+                self._ledger.count(quotas.refund(quotas.Admission(demand, limits, readings, now)))
+
+        counted = self._ledger.count(quotas.charge(limits, demand))
+        try:
+            is_admitted, readings = await asyncio.shield(counted)
+        except asyncio.CancelledError:
+            counted.add_done_callback(give_back)
+            raise
+        admission = quotas.Admission(demand, limits, readings, now)
         if not is_admitted:
             raise quotas.OverQuota(self._key.name, admission)
         self._admission = admission
@@ -96,6 +110,11 @@ class Run:
         if self.keeper:
             transcripts = cast(Job, self.writer.job).transcripts
             await self.keeper.keep([transcripts[delta.index] for delta in finished], compute)
+
+    def note_delivered(self, finished: Iterable[Delta]) -> None:
+        """Their ends have been sent to a client that was still there."""
+        if self.keeper:
+            self.keeper.note_delivered([delta.index for delta in finished])
 
     def keep_aborted(self, compute: Compute, *, client_left: bool) -> None:
         """A request that the engine refused leaves no trace, however often it is sent again."""
@@ -116,7 +135,7 @@ class Run:
         counts = client_left or (job.has_started and not is_lost)
         usage = (job.cost() if isinstance(job, Job) else job.usage()) if counts else Usage()
         if counts:
-            self._ledger.add_usage(self._key.name, self._model, Totals(1, *usage[:3]))
+            self._ledger.add_usage(self._holder, self._model, Totals(1, *usage[:3]))
             for counter, amount in zip(metrics.TOKENS, usage, strict=True):
                 metrics.series(counter, self._model, self._key.name).inc(amount)
         self._notes.update(prompt_tokens=usage.prompt_tokens, output_tokens=usage.output_tokens)

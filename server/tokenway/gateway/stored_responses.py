@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import filterfalse
 from typing import NamedTuple
 
 from tokenway.config.server_settings import ServerSettings
+from tokenway.config.values import MIB
 from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, StoreFailed
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.keeping import Compute
 from tokenway.gateway.ledger import Ledger
-from tokenway.gateway.store.records import Collection, Query, Record
-from tokenway.gateway.store_access import StoreAccess
+from tokenway.gateway.store.records import Amendment, Collection, Query, Record
+from tokenway.gateway.store_access import StoreAccess, share_is_full
 from tokenway.protocols.responses import stored
 from tokenway.protocols.responses.ids import place_of, token_of
 from tokenway.protocols.responses.listing import Page, page_of
@@ -35,24 +37,26 @@ class StoredResponses:
     def __init__(self, ledger: Ledger, settings: ServerSettings) -> None:
         self._ledger = ledger
         self._settings = settings
+        usual = 8192 * MIB if ledger.is_on_disk else 256 * MIB
         self._collection = Collection(
-            "responses", settings.stored_responses_bytes, settings.stored_responses_ttl
+            "responses", settings.stored_responses_bytes or usual, settings.stored_responses_ttl
         )
-        self._records = StoreAccess(ledger, "stored response").records
+        self._access = StoreAccess(ledger, "stored response")
+        self._records = self._access.records
         self.is_on = not settings.disable_stored_responses
 
     @property
     def is_up(self) -> bool:
         return self._ledger.is_store_up
 
-    async def put(self, caller: Caller, response: Json, input: bytes) -> bool:
-        """Returns whether it was stored."""
+    async def put(self, caller: Caller, response: Json, input: bytes) -> None:
         token, parent = (token_of(response[n] or "") or "" for n in ("id", "previous_response_id"))
-        record = Record(token, stored.to_parts(response, input), parent)
-        with suppress(StoreFailed):
-            async with self._records() as records:
-                return await records.put(self._collection, caller.owner, record)
-        return False
+        amendment = Amendment(Record(token, stored.to_parts(response, input), parent))
+        collection = self._collection._replace(share=self._access.holders.share)
+        async with self._records() as records:
+            written = await records.amend(collection, self._owner(caller), amendment)
+        if written.outcome != "done":
+            raise share_is_full("response", "--stored-responses-bytes")
 
     async def get(self, caller: Caller, id: str, compute: Compute) -> Json:
         if not (records := await self._read(caller, [token_of(id)], [FIELDS, OUTPUT])):
@@ -62,8 +66,13 @@ class StoredResponses:
     async def delete(self, caller: Caller, id: str) -> None:
         if token := token_of(id):
             async with self._records() as records:
-                if await records.delete(self._collection, caller.owner, token):
-                    return
+                owners = [self._owner(caller)]
+                if caller.key.is_admin:  # Nobody else could, once their key is gone.
+                    found = await records.owners(self._collection, token)
+                    owners += filterfalse(self._ledger.holders.has_responses_under, found)
+                for owner in owners:
+                    if await records.delete(self._collection, owner, token):
+                        return
         raise NotFound(self._missing(), "id")
 
     async def input_items(self, caller: Caller, id: str, page: Page, compute: Compute) -> Json:
@@ -141,9 +150,16 @@ class StoredResponses:
             return []
         query = Query(names, parts, self._settings.max_body_bytes, **options)
         async with self._records() as records:
-            return await records.read(self._collection, caller.owner, query)
+            return await records.read(self._collection, self._owner(caller), query)
+
+    def _owner(self, caller: Caller) -> str:
+        has_key = caller.owner == caller.key.digest
+        return self._access.holders.first_digest_of(caller.key) if has_key else caller.owner
 
     def _missing(self) -> str:
         if not self.is_on:
             return "This server stores no responses (--disable-stored-responses)."
-        return "This key has no stored response of that id. It may have expired, or been deleted."
+        return (
+            "This key has no stored response of that id. It may have expired or been deleted, or "
+            "it came with `store: false`."
+        )

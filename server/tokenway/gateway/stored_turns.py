@@ -92,9 +92,9 @@ class _TurnKeeper(Keeper):
                     await self._add(_to_record(choice.sample, choice))
 
     async def _add(self, record: Record) -> None:
-        amendment = Amendment(record, max_bytes=_MOST_RECORD_BYTES)
+        amendment = Amendment(record, max_bytes=_MOST_RECORD_BYTES, is_spare=True)
         async with self._records() as records:
-            if await records.amend(*self._place, amendment) == "full":
+            if (await records.amend(*self._place, amendment)).outcome == "full":
                 # Keeping only some of the samples would make a guess look certain.
                 await records.delete(*self._place, record.name)
 

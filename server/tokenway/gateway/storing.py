@@ -2,7 +2,9 @@
 
 from tokenway.core import metrics
 from tokenway.core.conversation import Json
+from tokenway.core.errors import StoreFailed
 from tokenway.gateway.prepare import Prepared
+from tokenway.gateway.store_access import count_refusal
 from tokenway.gateway.stored_responses import StoredResponses
 from tokenway.protocols.long_json import dumps
 from tokenway.protocols.responses.request import ResponsesBody
@@ -25,20 +27,22 @@ class Storing:
         """A stream's headers can tell only of a failure that is known by now."""
         self._writer, writer.is_stored = writer, True
         if not self._responses.is_up:
-            self._give_up()
+            self._give_up(StoreFailed("The store is down, so no response can be stored."))
 
     async def finish(self) -> bool:
         """Await it before the reply's end is sent. Returns false if the reply has changed."""
-        writer = self._writer
-        if not writer.is_stored or await self._responses.put(
-            self._caller, writer.whole(), self.input
-        ):
-            return True
-        self._give_up()
-        return False
+        try:
+            if self._writer.is_stored:
+                await self._responses.put(self._caller, self._writer.whole(), self.input)
+        except StoreFailed as error:
+            self._give_up(error)
+            return False
+        return True
 
-    def _give_up(self) -> None:
+    def _give_up(self, cause: StoreFailed) -> None:
+        count_refusal("response", self._caller.name, cause)
         self._writer.is_stored = False
+        self._writer.store_error = {"code": cause.code, "message": cause.message}
         self._notes["adjusted"] = ["store", *self._notes.get("adjusted", ())]
         metrics.ADJUSTED.labels("store", self._model).inc()
 

@@ -98,7 +98,9 @@ class ReceivedBody(HeldBytes):
         `runs` says that the request goes on to generate.
         """
         caller = self._state.caller
-        recorder = await gateway.recording.named_by(caller, self.compute) if runs else None
+        recorder = None
+        if runs:
+            recorder = await gateway.recording.named_by(caller, self.compute, runs=True)
 
         def is_heavy(request: Prepared) -> bool:
             return bool(request.images or request.documents) or (

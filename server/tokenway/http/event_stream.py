@@ -126,6 +126,8 @@ class EventStream(Outlet):
                 frames += writer.heartbeat()
             self._write(frames)
             self._connection.outbox.flush()  # So that the next `drain` knows of these bytes.
+            if delta and delta.finish and not self._connection.transport.is_closing():
+                self._run.note_delivered([delta])
             self._is_direct = not writer.has_large_deltas
 
     async def _open(self) -> bytes:

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import InvalidRequest
 from tokenway.gateway.run import Run
-from tokenway.http.connection import CONNECTION
+from tokenway.http.connection import CONNECTION, LimitedConnection
 from tokenway.http.event_stream import EventStream
 from tokenway.http.request_state import RequestState
 from tokenway.http.threads import SMALL, run_by_size
@@ -39,7 +39,7 @@ class JobResponse(Response):
                 seconds = self._settings.heartbeat_interval
                 await EventStream(run, state, connection, self.raw_headers, seconds).send()
             else:
-                await self._reply(send)
+                await self._reply(send, connection)
         except Exception as error:
             if counted := self._cut_short(error):
                 await counted  # A retry may come at once, and to another worker.
@@ -61,7 +61,7 @@ class JobResponse(Response):
     def _on_leaving(self) -> None:
         self._state.interrupt(ClientDisconnect())
 
-    async def _reply(self, send: Send) -> None:
+    async def _reply(self, send: Send, connection: LimitedConnection) -> None:
         writer: Any = self._run.writer
         choices = await writer.job.collect(self._settings)
         await self._run.keep(choices, run_by_size)
@@ -76,4 +76,6 @@ class JobResponse(Response):
         await send(
             {"type": "http.response.start", "status": 200, "headers": headers + self.raw_headers}
         )
+        if not connection.transport.is_closing():
+            self._run.note_delivered(choices)
         await send({"type": "http.response.body", "body": body})

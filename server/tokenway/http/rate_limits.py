@@ -13,7 +13,7 @@ _NAMES = {
 def rate_limit_headers(admission: Admission) -> dict[str, str]:
     """Of two quotas on tokens, they show the one with less left, or else the later reset."""
     shown: dict[str, tuple[int, float, int]] = {}
-    for limit, (value, seconds_left) in zip(admission.limits, admission.readings, strict=True):
+    for limit, (value, seconds_left, _) in zip(admission.limits, admission.readings, strict=True):
         state = (max(0, limit.amount - value), -seconds_left, limit.amount)
         if state < shown.setdefault(limit.unit, state):
             shown[limit.unit] = state

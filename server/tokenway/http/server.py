@@ -112,11 +112,15 @@ def _settle() -> None:
 
 
 async def _serve(
-    sources: Sources, config: Config, listener: socket.socket, links: Mapping[str, EngineLink]
+    sources: Sources,
+    config: Config,
+    listener: socket.socket,
+    store: str,
+    links: Mapping[str, EngineLink],
 ) -> None:
     loop, hangup = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGHUP, hangup.set)
-    async with open_gateway(config, links) as gateway:
+    async with open_gateway(config, links, store) as gateway:
         server = Server(config.server, gateway)
         loop.add_signal_handler(signal.SIGTERM, server.stop)
         loop.add_signal_handler(signal.SIGINT, server.interrupt)
@@ -137,6 +141,7 @@ def run(
     sources: Sources,
     config: Config,
     listener: socket.socket,
+    store: str,
     links: Mapping[str, EngineLink] | None = None,
 ) -> None:
     """`links` lead to the engines that a supervisor has started, by the name of their model."""
@@ -148,4 +153,4 @@ def run(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     # An engine that is told to fork must not keep the port after we are gone.
     os.register_at_fork(after_in_child=listener.close)
-    uvloop.run(_serve(sources, config, listener, links or {}))
+    uvloop.run(_serve(sources, config, listener, store, links or {}))

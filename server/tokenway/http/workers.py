@@ -1,5 +1,6 @@
 """Starts the server, as one process or as several that share a port and their engines."""
 
+import asyncio
 import ipaddress
 import logging
 import multiprocessing
@@ -7,21 +8,25 @@ import multiprocessing.connection
 import os
 import signal
 import sys
-import tempfile
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from multiprocessing.process import BaseProcess
 from threading import Thread
 
 from tokenway.config.sources import Config, Sources
 from tokenway.core import logs, metrics
-from tokenway.core.errors import TokenwayError
+from tokenway.core.errors import StoreFailed, TokenwayError
 from tokenway.engines.choose import create_shared_engine
 from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.loading import naming
+from tokenway.gateway.store.choose import create_store, store_address
 from tokenway.http.server import bind, run
+from tokenway.http.workers_folder import workers_folder
 
 logger = logging.getLogger(__name__)
+
+_Work = Callable[[Mapping[str, EngineLink]], None]
 
 
 def serve(sources: Sources, config: Config) -> int:
@@ -31,19 +36,32 @@ def serve(sources: Sources, config: Config) -> int:
         address, port = listener.getsockname()[:2]
         if not config.keys and not ipaddress.ip_address(address).is_loopback:
             logger.warning("listening on %s without an API key: set --api-key", address)
+        store = store_address(settings, port)
         if settings.workers == 1:
-            run(sources, config, listener)
+            run(sources, config, listener, store)
             return 0
-    return _supervise(sources, config, port)
+    asyncio.run(_check(store))  # Before the engines, which can take minutes.
+    return _supervise(config, partial(_work, sources, config, port, store))
 
 
-def _work(sources: Sources, config: Config, port: int, links: Mapping[str, EngineLink]) -> None:
+async def _check(address: str) -> None:
+    store = create_store(address)
+    try:
+        with suppress(StoreFailed):  # The workers go on without it until it is back.
+            await store.open()
+    finally:
+        await store.close()
+
+
+def _work(
+    sources: Sources, config: Config, port: int, store: str, links: Mapping[str, EngineLink]
+) -> None:
     logs.configure(config.server.log_level, config.server.log_format)
     Thread(target=_stop_when_orphaned, daemon=True).start()
     try:
         # With a socket each, the kernel spreads connections evenly; on a shared one it does not.
         listener = bind(config.server.model_copy(update={"port": port}), shared=True)
-        run(sources, config, listener, links)
+        run(sources, config, listener, store, links)
     except TokenwayError as error:
         sys.exit(f"tokenway: {error.message}")
     except KeyboardInterrupt:
@@ -56,7 +74,7 @@ def _stop_when_orphaned() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _supervise(sources: Sources, config: Config, port: int) -> int:
+def _supervise(config: Config, work: _Work) -> int:
     """When one worker ends, all drain: restarting is the job of whatever started us."""
     workers: list[BaseProcess] = []
 
@@ -67,11 +85,10 @@ def _supervise(sources: Sources, config: Config, port: int) -> int:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with ExitStack() as stack:
-        directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="tokenway-metrics-"))
-        os.environ[metrics.SHARED_DIRECTORY] = directory
+        os.environ[metrics.SHARED_DIRECTORY] = stack.enter_context(workers_folder())
         engines = stack.enter_context(ExitStack())
         stack.callback(_end, workers)  # Before the engines, which the workers need to drain.
-        _start(sources, config, port, workers, engines)
+        _start(config, work, workers, engines)
         # SIGHUP only now, so that the workers and the engines inherit ignoring it.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, pass_on)
@@ -79,9 +96,7 @@ def _supervise(sources: Sources, config: Config, port: int) -> int:
     return int(any(worker.exitcode not in (0, -signal.SIGTERM) for worker in workers))
 
 
-def _start(
-    sources: Sources, config: Config, port: int, workers: list[BaseProcess], stack: ExitStack
-) -> None:
+def _start(config: Config, work: _Work, workers: list[BaseProcess], stack: ExitStack) -> None:
     """Adds the started workers to `workers`, and the engines' ends to `stack`."""
     count, is_one_of_many = config.server.workers, len(config.models) > 1
     engines = {}
@@ -98,7 +113,7 @@ def _start(
     for index in range(count):  # While the last engine loads.
         own = {name: each[index] for name, each in links.items()}
         context = multiprocessing.get_context("spawn")
-        worker = context.Process(target=_work, args=(sources, config, port, own))
+        worker = context.Process(target=work, args=(own,))
         worker.start()
         workers.append(worker)
     if loading:

@@ -9,6 +9,7 @@ from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from tokenway.core.conversation import Json
 from tokenway.core.errors import GenerationFailed, Interrupted, Overloaded
 from tokenway.core.events import Event, Finish, TextKind
 from tokenway.core.grammar import Grammar
@@ -18,6 +19,7 @@ from tokenway.engines.base import Engine, EngineRequest, Pending, Step
 from tokenway.formats.reader import PlainTokens, Reader
 from tokenway.parsers.constraint import Constraint
 from tokenway.pipeline.pace import Pace, Timings
+from tokenway.pipeline.policy import Policy
 from tokenway.pipeline.task import Task
 
 _MOST_IDLE_TRIES = 3
@@ -124,6 +126,7 @@ class Generation:
         self._delta = Delta(self.index, [], [], [])
         self._forced: list[int] = []
         self._closings = 0
+        self.policy = Policy()
         self._thinks_freely = False
         """Whether the running request leaves `allowed_token_ids` for after the thought."""
 
@@ -133,6 +136,10 @@ class Generation:
         sampling = with_later_seed(self.sampling, self._task.n)
         request = replace(self._first_request, id=f"{self._first_request.id}r", sampling=sampling)
         self._begin(request, self.reader.again())
+
+    @property
+    def weight_versions(self) -> list[Json]:
+        return self.policy.weight_versions(len(self.reader.token_ids))
 
     @property
     def forced_spans(self) -> list[Span]:
@@ -154,6 +161,7 @@ class Generation:
         idle_tries = room_tries = 0
         while not self.finish:
             request = self._next_request()
+            self.policy.begin_request(len(self.reader.token_ids))
             self._length_before, self._is_first_try = (
                 len(self.reader.token_ids),
                 not self.has_started,
@@ -224,6 +232,8 @@ class Generation:
     def receive(self, step: Step) -> Pending:
         if step.prompt_tokens or step.cached_tokens or step.prompt_logprobs is not None:
             self._note_prompt(step)
+        if step.logprobs or step.weight_versions:
+            self.policy.note(step)
         self._pace.note(len(step.token_ids) or 1)
         self.has_started = True
         if not self._read(step):
@@ -282,6 +292,7 @@ class Generation:
         reader, spent = self.reader, self.reader.reasoning_tokens
         closing = self._engine.model.encoder.encode(reader.parser.closing(), at_start=False)
         self._closings += 1
+        self.policy.end_request(len(reader.token_ids))
         if not closing:
             raise GenerationFailed("The reasoning parser cannot close a thought.")
         for token_id in closing[: self._tokens_left()]:

@@ -22,7 +22,7 @@ from tokenway.pipeline.samples import (
     Sample,
     answer_digest,
     checksum,
-    digest,
+    fingerprint,
     history_of,
     newest_chain,
     next_key,
@@ -36,7 +36,6 @@ from tokenway.tokens.patterns import any_of
 
 _EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*\Z")
 """Qwen3 switches thinking off with this, and leaves it out of past turns."""
-_TOKENS_COMPARED = 2000
 
 
 class Built(NamedTuple):
@@ -50,11 +49,7 @@ class Built(NamedTuple):
 class Replay:
     def __init__(self, model: ModelFormat) -> None:
         self._model = model
-        # Samples outlast the process, and a model's name can pass to another tokenizer.
-        size = model.vocabulary.size
-        spread = range(0, size, 1 + size // _TOKENS_COMPARED)
-        tokens = list(map(model.vocabulary.tokenizer.id_to_token, spread))
-        self._vocabulary = digest(size, tokens, sorted(model.vocabulary.controls.items()))
+        self._vocabulary = fingerprint(model.vocabulary)
         ends = [
             model.vocabulary.decode([id]) for id in model.stop_ids & model.vocabulary.control_ids
         ]

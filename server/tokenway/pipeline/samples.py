@@ -17,8 +17,10 @@ from tokenway.core.events import Answer
 from tokenway.core.spans import Span
 from tokenway.templates.history import lift_inline_thought
 from tokenway.tokens.encoder import Ids
+from tokenway.tokens.vocabulary import Vocabulary
 
 _to_json = json.JSONEncoder(sort_keys=True).encode
+_TOKENS_COMPARED = 2000
 
 
 def digest(*values: Any) -> str:
@@ -32,6 +34,16 @@ def digest_bytes(data: bytes) -> str:
 def checksum(data: memoryview | Ids) -> str:
     """For whole prompts, as it is far quicker. It only tells apart those of one history's key."""
     return xxh3_128_hexdigest(data)
+
+
+def fingerprint(vocabulary: Vocabulary) -> str:
+    """Ids outlast the process, and a model's name can pass to another tokenizer."""
+    if fingerprint not in vocabulary.derived:
+        size, controls = vocabulary.size, sorted(vocabulary.controls.items())
+        spread = range(0, size, 1 + size // _TOKENS_COMPARED)
+        tokens = list(map(vocabulary.tokenizer.id_to_token, spread))
+        vocabulary.derived[fingerprint] = digest(size, tokens, controls)
+    return str(vocabulary.derived[fingerprint])
 
 
 def message_digest(message: Message) -> str:

@@ -65,6 +65,12 @@ class ChoicesWriter(Writer[B]):
             return id_label(token_id)
         return token_label(self.vocabulary, token_id)
 
+    def weight_versions(self, delta: Delta) -> Json:
+        """They come with a choice's last ids."""
+        if not (delta.finish and self.body.return_token_ids):
+            return {}
+        return {"weight_versions": self.job.generations[delta.index].weight_versions}
+
     def prompt_scores(self, delta: Delta) -> Json:
         """vLLM's field, if it was asked for and the delta has them."""
         count, prompt = self.body.prompt_logprobs, self.job.prompts[delta.index // self.job.n]

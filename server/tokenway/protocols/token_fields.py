@@ -71,6 +71,7 @@ class ReplyTokens:
         generation, fields = self._generation, dict[str, Any]()
         if self._wants_ids:
             fields["token_ids"] = as_array(generation.reader.token_ids)
+            fields["weight_versions"] = generation.weight_versions
         if self.wants_logprobs:
             entries = logprob_entries(self._vocabulary, self._logprobs, self._label)
             fields["logprobs"] = {"content": entries}

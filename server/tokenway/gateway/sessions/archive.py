@@ -9,10 +9,12 @@ from tokenway.config.limits import Limits
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest, NotFound
 from tokenway.gateway.callers import Caller
+from tokenway.gateway.catalogue import ServedModel
+from tokenway.gateway.holders import Holders
 from tokenway.gateway.keeping import Compute
 from tokenway.gateway.sessions.notes import changed_notes
 from tokenway.gateway.sessions.storage import NOTES, Name, Storage
-from tokenway.gateway.sessions.views import SessionView, stored_overview
+from tokenway.gateway.sessions.views import SessionView, overview, stored_overview
 from tokenway.gateway.store.records import Listed
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.long_json import LargeItems, dumps, dumps_long
@@ -26,7 +28,7 @@ _SEARCHED = ("id", "key", "models", "preview", "metadata")
 class Holder(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
-    key: str | None = Field(default=None, min_length=1, max_length=128)
+    key: str | None = Field(default=None, min_length=1, max_length=140)
     """For an admin, the name of the key that holds the session."""
 
 
@@ -47,13 +49,15 @@ def _page(data: Iterable[Json], cursor: int | None) -> bytes:
     return dumps_long({"object": "list", **more, "data": LargeItems(data)})
 
 
-def _matching(listed: Sequence[Listed], search: str) -> list[tuple[int, Json]]:
+def _matching(listed: Sequence[Listed], search: str, holders: Holders) -> list[tuple[int, Json]]:
     def has_it(overview: Json) -> bool:
         values = (overview[name] for name in _SEARCHED)
         texts = (value if isinstance(value, str) else dumps(value).decode() for value in values)
         return any(search.casefold() in text.casefold() for text in texts)
 
-    overviews = ((place, stored_overview(record.parts)) for place, record in listed if record)
+    overviews = (
+        (each.place, stored_overview(each.record.parts, holders)) for each in listed if each.record
+    )
     return [(place, overview) for place, overview in overviews if has_it(overview)]
 
 
@@ -66,22 +70,35 @@ def _missing() -> NotFound:
 class Archive:
     """Each method returns JSON."""
 
-    def __init__(self, storage: Storage, caller: Caller, limits: Limits, compute: Compute) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        caller: Caller,
+        limits: Limits,
+        compute: Compute,
+        models: Sequence[ServedModel] = (),
+    ) -> None:
+        """`models` are those that could spell a call's ids for the caller."""
+        self._models = models
         self._storage = storage
         self._caller = caller
         self._limits = limits
         self._compute = compute
 
     async def sessions(self, query: Search) -> bytes:
-        key, cursor = query.key, query.cursor
-        if not self._caller.key.is_admin and (key := key or self._caller.name) != self._caller.name:
+        holders, cursor = self._storage.holders, query.cursor
+        if self._caller.key.is_admin:
+            holder = query.key and holders.id_labelled(query.key)
+        elif query.key in (None, self._caller.name):
+            holder = holders.id_of(self._caller.key)
+        else:
             return _page([], None)
         count = _SESSIONS_PER_READ if query.search else min(_SESSIONS_PER_READ, query.limit + 1)
         found: list[tuple[int, Json]] = []
         for _ in range(0, _MOST_SEARCHED, count):
-            listed = await self._storage.scan(key, count, cursor)
-            size = sum(record.size for _, record in listed if record)
-            found += await self._compute(size, partial(_matching, listed, query.search))
+            listed = await self._storage.scan(holder, count, cursor)
+            size = sum(record.size for _, _, record in listed if record)
+            found += await self._compute(size, partial(_matching, listed, query.search, holders))
             if len(found) > query.limit:
                 del found[query.limit :]
                 cursor = found[-1][0]
@@ -124,11 +141,9 @@ class Archive:
 
     async def annotate(self, id: str, query: Holder, change: Json) -> bytes:
         name = await self._name(id, query)
-        if not (
-            parts := await self._storage.change_notes(name, partial(changed_notes, change=change))
-        ):
+        if not (parts := await self._storage.change_notes(name, partial(changed_notes, change))):
             raise _missing()
-        return dumps(stored_overview(parts))
+        return dumps(stored_overview(parts, self._storage.holders))
 
     async def delete(self, id: str, query: Holder) -> bytes:
         if not await self._storage.delete(await self._name(id, query)):
@@ -141,20 +156,25 @@ class Archive:
         session = await self._storage.load(name, self._compute)
         if session.summary is None:
             raise _missing()
-        return SessionView(session, session.summary, notes)
+        shown = overview(session.summary, notes, self._storage.holders)
+        return SessionView(session, session.summary, shown, self._models)
 
     async def _name(self, id: str, query: Holder) -> Name:
-        own = self._caller.name
+        holders = self._storage.holders
+        own = holders.id_of(self._caller.key)
         if not self._caller.key.is_admin:
-            if query.key not in (None, own):
+            if query.key not in (None, self._caller.name):
                 raise _missing()
             return Name(own, id)
-        keys = [query.key] if query.key else await self._storage.keys_with(id)
-        if own in keys or not keys:
+        found = (
+            [holders.id_labelled(query.key)] if query.key else await self._storage.holders_of(id)
+        )
+        if own in found or not found:
             return Name(own, id)
-        if len(keys) > 1:
+        if len(found) > 1:
+            keys = list(map(holders.label, found))
             listed = ", ".join(keys[:_MOST_KEYS_NAMED]) + ", ..." * (len(keys) > _MOST_KEYS_NAMED)
             raise InvalidRequest(
                 f"Several keys have a session of that id. Name one with `key`: {listed}.", "key"
             )
-        return Name(keys[0], id)
+        return Name(found[0], id)

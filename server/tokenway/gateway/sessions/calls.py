@@ -31,7 +31,7 @@ class Head:
     previous: str
     """The id of the call that was stored before it."""
     facts: Json
-    """Shown as they are."""
+    """For the routes to show. A call of format 1 lacks some."""
     place: Place
     prompt_length: int
     images: str
@@ -65,14 +65,6 @@ class Call:
     @property
     def length(self) -> int:
         return self.head.place.shared + len(self.ids)
-
-    @property
-    def is_aborted(self) -> bool:
-        return bool(self.head.facts["aborted"])
-
-    @property
-    def can_be_followed(self) -> bool:
-        return bool(self.logprobs) and not self.is_aborted
 
     def to_bytes(self) -> bytes:
         pieces, nodes = self.growth

@@ -3,26 +3,28 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
 from datetime import datetime
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenway.core import logs
 from tokenway.core.conversation import Conversation, Json
-from tokenway.core.errors import StoreFailed
+from tokenway.core.errors import StoreFailed, StoreFull
 from tokenway.core.sampling import Sampling
 from tokenway.gateway.keeping import Compute, Keeper
 from tokenway.gateway.prepare import Prepared
 from tokenway.gateway.sessions.calls import Call, Head, Place
-from tokenway.gateway.sessions.conversations import Conversations
+from tokenway.gateway.sessions.conversations import Conversations, Traces
 from tokenway.gateway.sessions.requests import Growth
 from tokenway.gateway.sessions.session import Session, Summary
 from tokenway.gateway.sessions.storage import Addition, Name, Storage
-from tokenway.pipeline.samples import answer_digest, message_digest, next_key
+from tokenway.gateway.sessions.writes import Writes
+from tokenway.gateway.store_access import count_refusal
+from tokenway.pipeline.samples import answer_digest, fingerprint, message_digest, next_key
 from tokenway.pipeline.transcript import Transcript
 from tokenway.protocols.endpoints import ENDPOINTS
 
@@ -36,7 +38,8 @@ class Grouping(NamedTuple):
     """For a request that names no session."""
 
     conversations: Conversations
-    history: str
+    traces: Traces
+    parent_session: str | None
 
 
 class Recorder(Keeper):
@@ -47,40 +50,55 @@ class Recorder(Keeper):
         storage: Storage,
         name: Name,
         session: Session,
-        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+        writes: Writes,
         grouping: Grouping | None = None,
     ) -> None:
-        """A task from `spawn` outlasts the request, so a client that leaves cuts no write short."""
         self._storage = storage
         self._name = name
         self._session = session
-        self._spawn = spawn
+        self._writes = writes
         self._grouping = grouping
         self._request_id = logs.request_id.get()
         self._kept: set[int] = set()
+        self._undelivered: dict[int, asyncio.Task[None]] = {}
+        """The choices that are written as finished, each with its write."""
+        self._counted_prompts: set[int] = set()
+        self._token = secrets.token_hex(6)
         self.date = session.summary.date if session.summary else datetime.now()
 
     def start(self, request: Prepared, arrival: float, notes: Json) -> None:
         conversation = request.conversation or Conversation(())
         notes["session"] = self._name.id
-        self._notes, self._arrival = notes, arrival
+        self._notes, self._arrival, self._key_name = notes, arrival, request.caller.name
+        vocabulary = request.served.pipeline.model.vocabulary
         self._facts: Json = {
             "request_id": self._request_id,
             "route": next(path for path, each in ENDPOINTS.items() if each is request.protocol),
             "model": request.served.name,
             "adapter": request.served.adapter,
+            "tokenizer": fingerprint(vocabulary),
             "created_at": round(time.time() - (time.monotonic() - arrival), 3),
             "images": len(conversation.images),
         }
         self._images = [*accumulate((i.url for i in conversation.images), next_key, initial="")]
-        self._decode = request.served.pipeline.model.vocabulary.decode_text
+        self._decode = vocabulary.decode_text
         self._preview = _first_question(conversation)
         self._last_answer = _last_answer(conversation)
         self._request, self.held_bytes = self._session.requests.cut(request.sent)
         request.sent = None
 
     async def keep(self, finished: Sequence[Transcript], compute: Compute) -> None:
-        await asyncio.shield(self._spawn(self._write(self._take(finished), compute, False)))
+        write = self._writes.start(self._write(self._take(finished), compute, False))
+        self._undelivered |= {choice.index: write for choice in finished}
+        try:
+            await asyncio.shield(write)
+        except StoreFailed as error:
+            count_refusal("session", self._key_name, error)
+            raise
+
+    def note_delivered(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            del self._undelivered[index]
 
     def keep_aborted(self, choices: Sequence[Transcript], compute: Compute) -> None:
         async def write(aborted: Sequence[Transcript]) -> None:
@@ -88,7 +106,24 @@ class Recorder(Keeper):
                 await self._write(aborted, compute, True)
 
         if aborted := self._take(choices):
-            self._spawn(write(aborted))
+            self._writes.start(write(aborted))
+        if undelivered := self._undelivered:
+            self._undelivered = {}
+            self._writes.start(self._withdraw(undelivered))
+
+    async def _withdraw(self, undelivered: dict[int, asyncio.Task[None]]) -> None:
+        """Also after a write that failed, since a store that stalls may yet make it."""
+        ends = await asyncio.gather(*undelivered.values(), return_exceptions=True)
+        made = (
+            i for i, end in zip(undelivered, ends, strict=True) if not isinstance(end, StoreFull)
+        )
+        if ids := {self._id_of(index) for index in made}:
+            await self._writes.insist(
+                partial(self._storage.withdraw, self._name, ids), self._name.id
+            )
+
+    def _id_of(self, index: int) -> str:
+        return f"{self._token}-{index}"
 
     def _take(self, choices: Sequence[Transcript]) -> list[Transcript]:
         """Each is tried once, since a write that seems to fail may have been made."""
@@ -100,18 +135,26 @@ class Recorder(Keeper):
         self, choices: Sequence[Transcript], compute: Compute, is_aborted: bool
     ) -> None:
         if self._grouping and not is_aborted:
-            conversations, history = self._grouping
-            await conversations.note(self._name, history, [choice.answer for choice in choices])
+            conversations, traces, _ = self._grouping
+            await conversations.note(self._name, traces, [choice.answer for choice in choices])
+        new = {id(c.prompt): c for c in choices if id(c.prompt) not in self._counted_prompts}
+        self._counted_prompts.update(new)
+        input_tokens = sum(choice.generation.prompt_tokens for choice in new.values())
         choices = [sample for choice in choices for sample in (*choice.rejected, choice)]
-        plan = partial(self._plan, choices, time.monotonic(), is_aborted)
+        plan = partial(self._plan, choices, input_tokens, time.monotonic(), is_aborted)
         # A prompt is mostly compared, which is far quicker than any other work on its bytes.
         size = (
             sum(len(c.prompt.ids) // 8 + len(c.ids) + 256 for c in choices) + self.held_bytes // 8
         )
-        await self._storage.append(self._name, plan, size, compute)
+        await self._storage.append(self._name, plan, size, compute, is_asked=not self._grouping)
 
     def _plan(
-        self, choices: Sequence[Transcript], end: float, are_aborted: bool, session: Session
+        self,
+        choices: Sequence[Transcript],
+        input_tokens: int,
+        end: float,
+        are_aborted: bool,
+        session: Session,
     ) -> Addition:
         sampling = choices[0].generation.sampling
         shared = {"sampling": {name: getattr(sampling, name) for name in _SHARED_SAMPLING}}
@@ -123,9 +166,10 @@ class Recorder(Keeper):
                 sibling = len(session.calls) + number - 1
                 place = Place(sibling, len(prompt.ids), calls[-1].head.place.follows)
             else:
-                place = session.place(prompt.ids, self._facts["model"], self._images)
+                model, tokenizer = self._facts["model"], self._facts["tokenizer"]
+                place = session.place(prompt.ids, model, tokenizer, self._images)
             head = Head(
-                id=secrets.token_hex(6),
+                id=secrets.token_hex(6) if is_aborted else self._id_of(choice.index),
                 previous=calls[-1].head.id if calls else session.last_call,
                 facts=self._facts_of(choice, end, is_aborted),
                 place=place,
@@ -146,10 +190,11 @@ class Recorder(Keeper):
             growth = Growth()
         data = [call.to_bytes() for call in calls]
         summary = session.summary or self._first_summary(choices[0], calls[0])
-        return Addition(summary.with_calls(calls, sum(map(len, data))), calls, data)
+        return Addition(summary.with_calls(calls, sum(map(len, data)), input_tokens), calls, data)
 
     def _facts_of(self, choice: Transcript, end: float, is_aborted: bool) -> Json:
         generation, first = choice.generation, choice.first_token_at
+        finish = None if is_aborted else generation.finish
         return self._facts | {
             "choice": choice.index,
             "input_tokens": generation.prompt_tokens,
@@ -157,9 +202,10 @@ class Recorder(Keeper):
             "cached_tokens": generation.cached_tokens,
             "replayed_tokens": choice.prompt.replayed_tokens,
             "truncated_tokens": choice.prompt.truncated_tokens,
-            "finish_reason": generation.finish.reason
-            if generation.finish and not is_aborted
-            else None,
+            "finish_reason": finish.reason if finish else None,
+            "malformed": list(finish.malformed) if finish else [],
+            "logprobs_mode": generation.policy.logprobs_mode,
+            "weight_versions": generation.policy.weight_versions(len(choice.ids)),
             "aborted": is_aborted,
             "invalid": choice.invalid,
             "adjusted": list(self._notes.get("adjusted", ())),
@@ -174,11 +220,12 @@ class Recorder(Keeper):
         preview = self._preview or self._decode(choice.prompt.ids[:_PREVIEW_CHARACTERS])
         return Summary(
             id=self._name.id,
-            key=self._name.key,
+            key=self._name.holder,
             created_at=call.head.facts["created_at"],
             date=self.date,
             preview=preview[:_PREVIEW_CHARACTERS],
             starts_midway=call.head.starts_midway,
+            parent_session=self._grouping.parent_session if self._grouping else None,
         )
 
 

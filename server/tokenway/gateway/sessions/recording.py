@@ -1,24 +1,22 @@
 """Decides whether a request is recorded, in which session, and what that does to its prompt."""
 
-import asyncio
 import re
 import secrets
-from collections.abc import Coroutine
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 from tokenway.config.server_settings import ServerSettings
-from tokenway.core.conversation import Conversation
-from tokenway.core.errors import InvalidRequest, NotFound
+from tokenway.core.errors import InvalidRequest, NotFound, StoreFull
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.keeping import Compute
 from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.prepare import Prepared
-from tokenway.gateway.sessions.conversations import Conversations, conversation_history
+from tokenway.gateway.sessions.conversations import Conversations, Traces
 from tokenway.gateway.sessions.recorder import Grouping, Recorder
 from tokenway.gateway.sessions.session import Session
-from tokenway.gateway.sessions.storage import Name, Storage
-from tokenway.gateway.store_access import StoreAccess
+from tokenway.gateway.sessions.storage import Name, Storage, sessions_collection
+from tokenway.gateway.sessions.writes import Writes
+from tokenway.gateway.store_access import StoreAccess, count_refusal
 from tokenway.pipeline.task import Task
 
 _ID = re.compile(r"(?!\.\.?\Z)[\w.:@=+~,-]{1,128}", re.ASCII)
@@ -57,10 +55,10 @@ def continue_session(request: Prepared, recorder: Recorder) -> None:
 class Recording:
     def __init__(self, ledger: Ledger, settings: ServerSettings) -> None:
         access = StoreAccess(ledger, "session")
-        self.storage = Storage(access, settings)
+        self.storage = Storage(access, sessions_collection(ledger, settings))
         self._conversations = Conversations(access, settings)
         self._settings = settings
-        self._writes: set[asyncio.Task[None]] = set()
+        self._writes = Writes()
 
     def check_is_on(self) -> None:
         if self._settings.record == "off":
@@ -76,39 +74,44 @@ class Recording:
             return recorder
         return await self._for_conversation(request, compute)
 
-    async def named_by(self, caller: Caller, compute: Compute) -> Recorder | None:
+    async def named_by(
+        self, caller: Caller, compute: Compute, *, runs: bool = False
+    ) -> Recorder | None:
         """For the session in the caller's base URL, which is known before the body is parsed."""
         if caller.session is None:
             return None
-        name = Name(caller.name, caller.session)
+        name = Name(self.storage.holders.id_of(caller.key), caller.session)
         session = await self.storage.load(name, compute, renews=True)
+        if runs and session.summary is None:
+            try:
+                await self.storage.check_room(name)
+            except StoreFull as error:
+                count_refusal("session", caller.name, error)
+                raise
         if session.size >= (limit := self._settings.max_session_bytes):
             raise SessionFull(
                 f"This session has reached {limit} bytes (--max-session-bytes). Use another id."
             )
-        recorder = Recorder(self.storage, name, session, self._spawn)
+        recorder = Recorder(self.storage, name, session, self._writes)
         recorder.memory = session
         return recorder
 
     async def close(self) -> None:
-        await asyncio.gather(*self._writes, return_exceptions=True)
+        await self._writes.finish()
 
     async def _for_conversation(self, request: Prepared, compute: Compute) -> Recorder:
         """Its client did not ask for a session, so the prompt stays the maker's."""
-        key, conversation = request.caller.name, request.conversation
-        history = await compute(0, lambda: conversation_history(conversation or Conversation(())))
-        name = await self._conversations.find(key, history)
+        holder = self.storage.holders.id_of(request.caller.key)
+        traces: Traces = await compute(0, lambda: Traces(request.conversation, request.sent))
+        name = await self._conversations.session_of(holder, traces)
         session = await self.storage.load(name, compute, renews=True) if name else Session()
+        parent = None
         if name is None or session.size >= self._settings.max_session_bytes:
-            name, session = Name(key, f"conv_{secrets.token_hex(12)}"), Session()
-        grouping = Grouping(self._conversations, history.key) if conversation else None
-        recorder = Recorder(self.storage, name, session, self._spawn, grouping)
+            parent = name or await self._conversations.origin_of(holder, traces)
+            name, session = Name(holder, f"conv_{secrets.token_hex(12)}"), Session()
+        grouping = Grouping(self._conversations, traces, parent.id if parent else None)
+        recorder = Recorder(self.storage, name, session, self._writes, grouping)
         settings = request.served.pipeline.settings
         if settings.replay or not settings.strict:
             recorder.memory = session
         return recorder
-
-    def _spawn(self, write: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._writes.add(task := asyncio.create_task(write))
-        task.add_done_callback(self._writes.discard)
-        return task

@@ -17,6 +17,7 @@ from tokenway.tokens.encoder import Ids, to_ids
 class Summary(NamedTuple):
     id: str
     key: str
+    """The id of its key's holder."""
     created_at: float
     date: datetime
     """The present for its templates, in the time zone of the gateway that began it."""
@@ -29,14 +30,20 @@ class Summary(NamedTuple):
     output_tokens: int = 0
     bytes: int = 0
     last_call: str = ""
+    withdrawn: frozenset[str] = frozenset()
+    """The ids of calls that were written as finished, and then did not reach their clients."""
+    parent_session: str | None = None
 
-    def with_calls(self, calls: Sequence[Call], size: int) -> "Summary":
+    def is_aborted(self, call: Call) -> bool:
+        return bool(call.head.facts["aborted"]) or call.head.id in self.withdrawn
+
+    def with_calls(self, calls: Sequence[Call], size: int, input_tokens: int) -> "Summary":
         facts = [call.head.facts for call in calls]
         return self._replace(
             updated_at=round(time.time(), 3),
             models=tuple(dict.fromkeys([*self.models, *(each["model"] for each in facts)])),
             call_count=self.call_count + len(calls),
-            input_tokens=self.input_tokens + sum(each["input_tokens"] for each in facts),
+            input_tokens=self.input_tokens + input_tokens,
             output_tokens=self.output_tokens + sum(each["output_tokens"] for each in facts),
             bytes=self.bytes + size,
             last_call=calls[-1].head.id,
@@ -109,25 +116,27 @@ class Session(Memory):
             link = None if earlier is None else self.calls[earlier].head.link
         return spans[::-1]
 
-    def place(self, prompt: Ids, model: str, images: Collection[str]) -> Place:
+    def place(self, prompt: Ids, model: str, tokenizer: str, images: Collection[str]) -> Place:
         """`images` has a digest for each start of the prompt's images.
 
-        Among calls that are as near, it takes the last: a client that asks again goes on from
-        the answer which it got last.
+        Among calls that are as near, it takes the last that was delivered: a client that asks
+        again goes on from the answer which it got last.
         """
         lengths: list[int] = []
-        nearest = followed = (-1, False, -1)
+        nearest = followed = (-1, False, False, -1)
         for index, call in enumerate(self.calls):
             parent, shared, _ = call.head.place
             length = 0 if parent is None else min(lengths[parent], shared)
             if length == shared:
                 length += _common_length(prompt, shared, call.ids)
             lengths.append(length)
-            if call.head.facts["model"] == model:
-                is_whole = length == call.length and call.can_be_followed
-                if is_followed := is_whole and call.head.images in images:
-                    followed = max(followed, (length, True, index))
-                nearest = max(nearest, (length, is_followed, index))
-        if nearest[2] < 0:
+            facts = call.head.facts
+            if (facts["model"], facts.get("tokenizer", tokenizer)) == (model, tokenizer):
+                is_whole = length == call.length and bool(call.logprobs)
+                is_followed = is_whole and call.head.images in images
+                is_delivered = not (self.summary and self.summary.is_aborted(call))
+                nearest = max(nearest, rank := (length, is_followed, is_delivered, index))
+                followed = max(followed, rank) if is_followed else followed
+        if nearest[-1] < 0:
             return Place()
-        return Place(nearest[2], nearest[0], followed[2] if followed[1] else None)
+        return Place(nearest[-1], nearest[0], followed[-1] if followed[1] else None)

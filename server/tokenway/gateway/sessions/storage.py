@@ -1,4 +1,4 @@
-"""Sessions in the store. Each is one record, so it expires or makes way only as a whole.
+"""Sessions in the store. Each is one record, so it goes only as a whole.
 
 Its calls are parts that never change. A writer adds the next ones only if the summary is still the
 one that it read, so calls that end side by side on two gateways are both kept, in one order.
@@ -7,10 +7,11 @@ one that it read, so calls that end side by side on two gateways are both kept, 
 import asyncio
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -18,12 +19,16 @@ from cachetools import TTLCache
 from pydantic import TypeAdapter
 
 from tokenway.config.server_settings import RecordingSettings
-from tokenway.core.errors import StoreFailed
+from tokenway.config.values import MIB
+from tokenway.core import metrics
+from tokenway.core.errors import StoreFailed, StoreFull
+from tokenway.gateway.holders import Holders
 from tokenway.gateway.keeping import Compute
+from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.sessions.calls import Call
 from tokenway.gateway.sessions.session import Session, Summary
 from tokenway.gateway.store.records import Amendment, Collection, Listed, Query, Record, Scan
-from tokenway.gateway.store_access import StoreAccess
+from tokenway.gateway.store_access import StoreAccess, share_is_full
 
 SUMMARY, NOTES = "summary", "notes"
 _SUMMARY = TypeAdapter(Summary)
@@ -37,16 +42,28 @@ _FRESH_SECONDS = 10
 """Renewing is a write, and does next to nothing for a session that was written so lately."""
 _MOST_TRIES = 100
 _CONTENDED = "Too many gateways write to this session at once."
+_FOR_NEW_SESSIONS, _FOR_CALLS = 0.85, 0.95
+"""Of a key's share. The rest lets the sessions that are running finish, and get their rewards."""
+_SMALL_CHANGE = 1024
+
+
+def sessions_collection(ledger: Ledger, settings: RecordingSettings) -> Collection:
+    usual = 32_768 * MIB if ledger.is_on_disk else 1024 * MIB
+    return Collection("sessions", settings.record_bytes or usual, settings.record_ttl)
+
+
+def _no_room() -> StoreFull:
+    return share_is_full("session", "--record-bytes")
 
 
 class Name(NamedTuple):
-    key: str
-    """The name of the key that it belongs to, which outlasts a change of the secret."""
+    holder: str
+    """The id of its key's holder, which outlasts a change of the secret."""
     id: str
 
     @property
     def owner(self) -> str:
-        return quote(self.key)
+        return quote(self.holder)
 
 
 class Addition(NamedTuple):
@@ -76,26 +93,47 @@ class _Copy:
 
 
 class Storage:
-    def __init__(self, access: StoreAccess, settings: RecordingSettings) -> None:
+    def __init__(self, access: StoreAccess, collection: Collection) -> None:
+        self._access = access
         self._records = access.records
-        self._collection = Collection("sessions", settings.record_bytes, settings.record_ttl)
+        self._collection = collection
         self._copies: TTLCache[Name, _Copy] = TTLCache(
             _CACHE_BYTES, _CACHE_SECONDS, getsizeof=_Copy.size
         )
+
+    @property
+    def holders(self) -> Holders:
+        return self._access.holders
+
+    async def check_room(self, name: Name) -> None:
+        """For a new session, before an engine works for it."""
+        async with self._records() as records:
+            room = await records.room(self._within(_FOR_NEW_SESSIONS), name.owner)
+        if room <= 0:
+            raise _no_room()
 
     async def load(self, name: Name, compute: Compute, *, renews: bool = False) -> Session:
         """One that does not exist has no summary."""
         copy = self._copies.setdefault(name, _Copy())
         async with copy.lock:
             age = time.time() - (summary.updated_at if (summary := copy.session.summary) else 0)
-            is_fresh = age < min(_FRESH_SECONDS, self._collection.seconds / 100)
+            is_fresh = age < min(_FRESH_SECONDS, (self._collection.seconds or inf) / 100)
             await self._refresh(name, copy, compute, renews=renews and not is_fresh)
             return copy.session
 
     async def append(
-        self, name: Name, plan: Callable[[Session], Addition], size: int, compute: Compute
+        self,
+        name: Name,
+        plan: Callable[[Session], Addition],
+        size: int,
+        compute: Compute,
+        *,
+        is_asked: bool,
     ) -> None:
-        """`plan` works on about `size` bytes, and is called again if the session has changed."""
+        """`plan` works on about `size` bytes, and is called again if the session has changed.
+
+        A session may roll over until it gets a call that `is_asked`, or notes.
+        """
         copy = self._copies.setdefault(name, _Copy())
         async with copy.lock:
             for number in range(_MOST_TRIES):
@@ -105,7 +143,9 @@ class Storage:
                 )
                 stamp = _SUMMARY.dump_json(added.summary)
                 parts = {f"call {n}": data for n, data in enumerate(added.data, len(session.calls))}
-                if await self._amend(name, parts | {SUMMARY: stamp}, {SUMMARY: copy.stamp}):
+                record = Record(name.id, parts | {SUMMARY: stamp})
+                amendment = Amendment(record, {SUMMARY: copy.stamp}, is_spare=not is_asked)
+                if await self._amend(name, amendment, _FOR_CALLS):
                     for call in added.calls:
                         session.add(call)
                     self._settle(name, copy, added.summary, stamp)
@@ -114,16 +154,32 @@ class Storage:
                 await self._refresh(name, copy, compute)
         raise StoreFailed(_CONTENDED)
 
+    async def withdraw(self, name: Name, call_ids: Set[str]) -> None:
+        """The changed summary also stops a write of those calls that is still on its way."""
+        for number in range(_MOST_TRIES):
+            if not (old := await self.read(name, [SUMMARY])):
+                return
+            summary = read_summary(old[SUMMARY])
+            stamp = _SUMMARY.dump_json(summary._replace(withdrawn=summary.withdrawn | call_ids))
+            amendment = Amendment(
+                Record(name.id, {SUMMARY: stamp}), old, is_spare=True, is_vital=True
+            )
+            if await self._amend(name, amendment):
+                return
+            await _back_off(number)
+        raise StoreFailed(_CONTENDED)
+
     async def change_notes(
-        self, name: Name, change: Callable[[bytes], bytes]
+        self, name: Name, change: Callable[[bytes, Summary], bytes]
     ) -> Mapping[str, bytes]:
         """Returns the summary and the new notes, or nothing if there is no such session."""
         for number in range(_MOST_TRIES):
             if not (parts := await self.read(name, [SUMMARY, NOTES])):
                 return {}
             old = {NOTES: b"", **parts}
-            new = {NOTES: change(old[NOTES])}
-            if await self._amend(name, new, old):
+            new = {NOTES: change(old[NOTES], read_summary(old[SUMMARY]))}
+            is_small = len(new[NOTES]) - len(old[NOTES]) < _SMALL_CHANGE
+            if await self._amend(name, Amendment(Record(name.id, new), old, is_vital=is_small)):
                 return old | new
             await _back_off(number)
         raise StoreFailed(_CONTENDED)
@@ -141,26 +197,26 @@ class Storage:
         async with self._records() as records:
             return await records.delete(self._collection, name.owner, name.id)
 
-    async def scan(self, key: str | None, count: int, before: int | None) -> list[Listed]:
-        scan = Scan(None if key is None else Name(key, "").owner, [SUMMARY, NOTES], count)
+    async def scan(self, holder: str | None, count: int, before: int | None) -> list[Listed]:
+        scan = Scan(None if holder is None else Name(holder, "").owner, [SUMMARY, NOTES], count)
         async with self._records() as records:
             return await records.scan(self._collection, scan._replace(before=before or scan.before))
 
-    async def keys_with(self, id: str) -> list[str]:
+    async def holders_of(self, id: str) -> list[str]:
         async with self._records() as records:
             return sorted(map(unquote, await records.owners(self._collection, id)))
 
-    async def _amend(
-        self, name: Name, parts: Mapping[str, bytes], expected: Mapping[str, bytes]
-    ) -> bool:
+    def _within(self, portion: float) -> Collection:
+        return self._collection._replace(share=self.holders.share * portion)
+
+    async def _amend(self, name: Name, amendment: Amendment, portion: float = 1) -> bool:
         """Returns false if the session is not as expected."""
-        amendment = Amendment(Record(name.id, parts), expected)
         async with self._records() as records:
-            outcome = await records.amend(self._collection, name.owner, amendment)
+            outcome, displaced = await records.amend(self._within(portion), name.owner, amendment)
+        if displaced:
+            metrics.ROLLED_OVER.inc(displaced)
         if outcome == "full":
-            error = StoreFailed("The store has no more room for this session (--record-bytes).")
-            error.should_retry = False
-            raise error
+            raise _no_room()
         return outcome == "done"
 
     async def _refresh(

@@ -62,14 +62,20 @@ class Parquet(TrainingFile):
             import pyarrow.parquet
         except ImportError:
             raise SetupError("A Parquet file needs tokenway's `parquet` extra.") from None
-        self._schema = _schema(pyarrow)
+        self._schema = _schema(pyarrow, pyarrow.json_())
+        self._as_text = _schema(pyarrow, pyarrow.string())
+        """Arrow makes JSON inside a list only by a cast."""
         self._to_table = pyarrow.Table.from_pylist
         self._writer = pyarrow.parquet.ParquetWriter(file, self._schema, compression="zstd")
         self._rows: list[Json] = []
         self._tokens = 0
 
     def add(self, trajectory: Json) -> None:
-        self._rows.append(trajectory | {"metadata": dumps(trajectory["metadata"]).decode()})
+        calls = [
+            call | {"sampling": _with_json(call["sampling"], "logit_bias")}
+            for call in trajectory["calls"]
+        ]
+        self._rows.append(_with_json(trajectory, "rewards", "metadata") | {"calls": calls})
         self._tokens += len(trajectory["token_ids"])
         if self._tokens >= _GROUP_TOKENS:
             self._write_group()
@@ -80,13 +86,40 @@ class Parquet(TrainingFile):
         self._writer.close()
 
     def _write_group(self) -> None:
-        self._writer.write_table(self._to_table(self._rows, self._schema))
+        self._writer.write_table(self._to_table(self._rows, self._as_text).cast(self._schema))
         self._rows, self._tokens = [], 0
 
 
-def _schema(arrow: Any) -> Any:
+def _with_json(row: Json, *names: str) -> Json:
+    """For fields whose names differ from row to row."""
+    return row | {name: dumps(row[name]).decode() for name in names}
+
+
+def _sampling(arrow: Any, json: Any) -> Any:
+    whole, penalties = arrow.int64(), ("presence", "frequency", "repetition")
+    counts = ("max_tokens", "min_tokens", "seed", "top_k", "logprobs", "prompt_logprobs")
+    reals = ("temperature", "top_p", "min_p", *(f"{name}_penalty" for name in penalties))
+    return arrow.struct(
+        dict.fromkeys(counts, whole)
+        | dict.fromkeys(reals, arrow.float64())
+        | dict.fromkeys(("stop_token_ids", "allowed_token_ids"), arrow.list_(whole))
+        | {
+            "ignore_eos": arrow.bool_(),
+            "bad_words": arrow.list_(arrow.string()),
+            "logit_bias": json,
+        }
+    )
+
+
+def _schema(arrow: Any, json: Any) -> Any:
     text, number, flag = arrow.string(), arrow.int32(), arrow.bool_()
     call = {"index": number, "start": number, "end": number, "finish_reason": text, "aborted": flag}
+    call |= {
+        "malformed": arrow.list_(text),
+        "created_at": arrow.float64(),
+        "sampling": _sampling(arrow, json),
+    }
+    span = {"version": text, "start": number, "end": number}
     return arrow.schema(
         {
             "session": text,
@@ -97,6 +130,8 @@ def _schema(arrow: Any) -> Any:
             "token_ids": arrow.list_(number),
             "loss_mask": arrow.list_(arrow.int8()),
             "logprobs": arrow.list_(arrow.float64()),
+            "logprobs_mode": text,
+            "weight_versions": arrow.list_(arrow.struct(span)),
             "calls": arrow.list_(arrow.struct(call)),
             "parent_trajectory": number,
             "parent_call": number,
@@ -105,6 +140,8 @@ def _schema(arrow: Any) -> Any:
             "aborted": flag,
             "starts_midway": flag,
             "reward": arrow.float64(),
-            "metadata": arrow.json_(),
+            "rewards": json,
+            "group": text,
+            "metadata": json,
         }
     )

@@ -4,7 +4,7 @@ Each call is in one chain, so each sampled token is trained on once.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from tokenway.gateway.sessions.calls import Call
@@ -17,11 +17,15 @@ class Targets(NamedTuple):
     logprobs: "array[float]"
 
 
-def chains_of(calls: Sequence[Call]) -> list[Chain]:
-    """Of the calls that go on from one, the first that finished does so in its chain."""
+def chains_of(calls: Sequence[Call], aborted: Set[int], rewarded_calls: int) -> list[Chain]:
+    """Of the calls that go on from one, the first that finished does so in its chain.
+
+    No chain goes on past the reward, which the later calls have not earned.
+    """
     next_of: dict[int, int] = {}
-    for index in sorted(range(len(calls)), key=lambda index: calls[index].is_aborted):
-        if (follows := calls[index].head.place.follows) is not None:
+    for index in sorted(range(len(calls)), key=lambda index: index in aborted):
+        follows = calls[index].head.place.follows
+        if follows is not None and not follows < rewarded_calls <= index:
             next_of.setdefault(follows, index)
     chains = [[first] for first in sorted({*range(len(calls))} - {*next_of.values()})]
     for chain in chains:
@@ -30,13 +34,10 @@ def chains_of(calls: Sequence[Call]) -> list[Chain]:
     return chains
 
 
-def targets_of(chain: Sequence[Call]) -> Targets:
-    """Both are 0 wherever the chain's own calls did not sample."""
-    length = chain[-1].length
+def targets_of(calls: Sequence[Call], length: int) -> Targets:
+    """Both are 0 wherever these calls did not sample."""
     mask, logprobs = bytearray(length), array("d", bytes(8 * length))
-    for call in chain:
-        if call.head.facts.get("invalid"):  # The gateway threw it away, so it earned no reward.
-            continue
+    for call in calls:
         start = call.head.prompt_length
         mask[start : call.length] = b"\1" * len(call.logprobs)
         logprobs[start : call.length] = call.logprobs

@@ -1,44 +1,77 @@
 """Sessions, calls and trajectories as JSON. Long arrays are made only as they are written."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 
 import orjson
 from pydantic_core import from_json
 
 from tokenway.core.conversation import Json
-from tokenway.gateway.sessions.notes import read_notes
+from tokenway.gateway.catalogue import ServedModel
+from tokenway.gateway.holders import Holders
+from tokenway.gateway.sessions.calls import Call
+from tokenway.gateway.sessions.notes import is_rewarded, read_notes
 from tokenway.gateway.sessions.session import Session, Summary
 from tokenway.gateway.sessions.storage import NOTES, SUMMARY, read_summary
 from tokenway.gateway.sessions.trajectories import Chain, chains_of, targets_of
+from tokenway.pipeline.policy import Policy
+from tokenway.pipeline.samples import fingerprint
 from tokenway.protocols.long_json import LargeItems, as_array
 
 _CALL_BYTES = 1000
 _TOKEN_BYTES, _LOGPROB_BYTES = 13, 20
+_HIDDEN = ("date", "last_call", "withdrawn")
+_NOT_IN_FORMAT_1 = {"invalid": None, "malformed": None, "logprobs_mode": None, "tokenizer": None}
+_OF_A_TRAJECTORYS_CALL = ("finish_reason", "aborted", "malformed", "created_at", "sampling")
+_PREVIEW_COMPARED, _TOKENS_SEARCHED = 40, 50_000
 
 
-def overview(summary: Summary, notes: bytes) -> Json:
-    shown = {name: v for name, v in summary._asdict().items() if name not in ("date", "last_call")}
+def overview(summary: Summary, notes: bytes, holders: Holders) -> Json:
+    shown = {name: value for name, value in summary._asdict().items() if name not in _HIDDEN}
+    shown["key"] = holders.label(summary.key)
     return {"id": summary.id, "object": "session", **shown, **read_notes(notes)}
 
 
-def stored_overview(parts: Mapping[str, bytes]) -> Json:
-    return overview(read_summary(parts[SUMMARY]), parts.get(NOTES, b""))
+def stored_overview(parts: Mapping[str, bytes], holders: Holders) -> Json:
+    return overview(read_summary(parts[SUMMARY]), parts.get(NOTES, b""), holders)
 
 
 class SessionView:
     """A session as it was at one moment. Its methods only compute."""
 
-    def __init__(self, session: Session, summary: Summary, notes: bytes) -> None:
+    def __init__(
+        self, session: Session, summary: Summary, overview: Json, models: Sequence[ServedModel]
+    ) -> None:
         self._session = session
-        self._overview = overview(summary, notes)
+        self._summary = summary
+        self._overview = overview
+        self._models = models
         self._sampling = cache(lambda node: from_json(session.requests.json([node]))["sampling"])
+        self._sampling_size = cache(lambda node: len(session.requests.json([node])))
+        self._speller = cache(self._find_speller)
         self.calls = session.calls[: summary.call_count]
         self.size = summary.bytes
 
     @cached_property
+    def _rewarded_calls(self) -> int:
+        """Format 1 did not count them, so its reward is for the calls that it wrote."""
+        if not is_rewarded(self._overview):
+            return 0
+        count: int | None = self._overview["rewarded_calls"]
+        return sum("tokenizer" not in c.head.facts for c in self.calls) if count is None else count
+
+    @cached_property
+    def _aborted(self) -> set[int]:
+        return {index for index, call in enumerate(self.calls) if self._summary.is_aborted(call)}
+
+    @cached_property
+    def _unseen(self) -> set[int]:
+        """The calls of which nothing shows that the client got their output."""
+        return self._aborted - {call.head.place.follows for call in self.calls}
+
+    @cached_property
     def chains(self) -> list[Chain]:
-        return chains_of(self.calls)
+        return chains_of(self.calls, self._aborted, self._rewarded_calls)
 
     @cached_property
     def _chain_of(self) -> dict[int, int]:
@@ -46,8 +79,10 @@ class SessionView:
 
     def whole_size(self) -> int:
         """About the bytes of `whole`."""
-        size = cache(lambda node: len(self._session.requests.json([node])))
-        return sum(_CALL_BYTES + size(call.head.sampling) for call in self.calls)
+        return sum(map(self._call_size, self.calls))
+
+    def _call_size(self, call: Call) -> int:
+        return _CALL_BYTES + self._sampling_size(call.head.sampling)
 
     def whole(self) -> Json:
         calls = LargeItems(map(self._call, range(len(self.calls))))
@@ -75,13 +110,19 @@ class SessionView:
     def trajectory_size(self, number: int) -> int:
         """About its bytes."""
         chain = [self.calls[index] for index in self.chains[number]]
-        own = sum(_CALL_BYTES + _LOGPROB_BYTES * len(call.logprobs) for call in chain)
+        own = sum(self._call_size(call) + _LOGPROB_BYTES * len(call.logprobs) for call in chain)
         return own + _TOKEN_BYTES * chain[-1].length
 
     def trajectory(self, number: int) -> Json:
-        chain = {index: self.calls[index] for index in self.chains[number]}
-        calls = list(chain.values())
-        first, last, targets = calls[0].head, calls[-1], targets_of(calls)
+        chain = self.chains[number]
+        first, last = self.calls[chain[0]].head, self.calls[chain[-1]]
+        seen = [self.calls[index] for index in chain if index not in self._unseen]
+        targets, facts = (
+            targets_of(seen, last.length),
+            {index: self._facts(index) for index in chain},
+        )
+        modes = {each["logprobs_mode"] for each in facts.values()}
+        has_earned = bool(seen) and chain[-1] < self._rewarded_calls
         parent = first.place.parent
         return {
             "session": self._overview["id"],
@@ -92,35 +133,67 @@ class SessionView:
             "token_ids": as_array(self._session.sequence(last)),
             "loss_mask": as_array(targets.loss_mask),
             "logprobs": as_array(targets.logprobs),
+            "logprobs_mode": modes.pop() if len(modes) == 1 else None,
+            "weight_versions": [
+                span
+                | {
+                    side: span[side] + self.calls[index].head.prompt_length
+                    for side in ("start", "end")
+                }
+                for index in chain
+                for span in facts[index]["weight_versions"]
+            ],
             "calls": [
                 {
                     "index": index,
-                    "start": call.head.prompt_length,
-                    "end": call.length,
-                    "finish_reason": call.head.facts["finish_reason"],
-                    "aborted": call.is_aborted,
+                    "start": self.calls[index].head.prompt_length,
+                    "end": self.calls[index].length,
+                    **{name: facts[index][name] for name in _OF_A_TRAJECTORYS_CALL},
                 }
-                for index, call in chain.items()
+                for index in chain
             ],
             "parent_trajectory": None if parent is None else self._chain_of[parent],
             "parent_call": parent,
             "diverged_at": None if parent is None else first.place.shared,
             "images": last.head.facts["images"],
-            "aborted": last.is_aborted,
+            "aborted": chain[-1] in self._aborted,
             "starts_midway": first.starts_midway,
-            "reward": self._overview["reward"],
+            "reward": self._overview["reward"] if has_earned else None,
+            "rewards": self._overview["rewards"] if has_earned else {},
+            "group": self._overview["group"],
             "metadata": self._overview["metadata"],
         }
 
-    def _call(self, index: int) -> Json:
+    def _facts(self, index: int) -> Json:
         head = self.calls[index].head
-        parent, shared, follows = head.place
+        unknown = Policy().weight_versions(head.facts["output_tokens"])
+        facts = _NOT_IN_FORMAT_1 | {"weight_versions": unknown} | head.facts
+        facts["sampling"] = facts["sampling"] | self._sampling(head.sampling)
+        return facts | ({"aborted": True, "finish_reason": None} if index in self._aborted else {})
+
+    def _call(self, index: int) -> Json:
+        parent, shared, follows = self.calls[index].head.place
+        facts = self._facts(index)
         return {
             "index": index,
-            **head.facts,
-            "sampling": head.facts["sampling"] | self._sampling(head.sampling),
+            **facts,
+            "spelled_by": self._speller(facts["model"], facts["tokenizer"]),
             "parent": parent,
             "shared_tokens": shared,
             "diverged_at": None if parent == follows else shared,
             "trajectory": self._chain_of[index],
         }
+
+    def _find_speller(self, name: str, tokenizer: str | None) -> str | None:
+        """A served model that has the call's tokenizer, if possible the one of that name."""
+        for model in sorted(self._models, key=lambda model: model.name != name):
+            vocabulary = model.pipeline.model.vocabulary
+            if tokenizer == fingerprint(vocabulary):
+                return model.name
+            if tokenizer is None and model.name == name:  # In format 1, only its text can tell.
+                call = next(call for call in self.calls if call.head.facts["model"] == name)
+                ids = self._session.sequence(call)[:_TOKENS_SEARCHED]
+                known = (id for id in ids if id < vocabulary.size)
+                if self._summary.preview[:_PREVIEW_COMPARED] in vocabulary.decode_text(known):
+                    return name
+        return None

@@ -8,11 +8,13 @@ from typing import NamedTuple
 from tokenway.core.errors import SetupError
 from tokenway.gateway.store.records import Records
 
-VERSION = 1
+VERSION = 2
 HOUR = 3600
 """Usage is kept by the hour for ever, and by the second for this hour and the last."""
 END_OF_TIME = 2**35
 """A second in the year 3058."""
+HOLD_SECONDS = 60
+"""What a process holds lapses so long after its last visit, since it may have been killed."""
 
 
 class Increment(NamedTuple):
@@ -21,17 +23,20 @@ class Increment(NamedTuple):
     limit: int
     seconds: float
     """How long the counter lives, if this increment starts it."""
+    held: int = 0
+    """A change in what this process holds back for its running requests."""
 
 
 class Change(NamedTuple):
     increments: Sequence[Increment]
     is_conditional: bool = False
-    """If so, nothing is added when one of the counters has reached its limit."""
+    """If so, nothing is added when a counter, with what is held of it, has reached its limit."""
 
 
 class Reading(NamedTuple):
     value: int
     seconds_left: float
+    held_elsewhere: int = 0
 
 
 class Counted(NamedTuple):
@@ -43,6 +48,9 @@ class Counted(NamedTuple):
 class Counter:
     value: int = 0
     end: float = 0
+    held: int = 0
+    held_elsewhere: int = 0
+    """These two outlast the minute or the day, as a running request does."""
 
     def restart(self, end: float) -> None:
         self.value, self.end = 0, end
@@ -62,6 +70,11 @@ UsageRows = Mapping[tuple[str, str], Totals]
 """By the key's name and the model's."""
 
 
+Holds = Mapping[str, int]
+"""By the counter's name."""
+NO_HOLDS: Holds = {}
+
+
 class DatedUsage(NamedTuple):
     """Totals only grow with time, so a row that comes after a later one takes that one's second."""
 
@@ -75,23 +88,34 @@ class Store(ABC):
     kind: str
     is_shared: bool
     """Whether other processes may write to it."""
+    is_on_disk: bool
     records: Records
 
     @abstractmethod
     async def open(self) -> None:
-        """Raises `SetupError` for a fault that waiting will not mend."""
+        """Migrates an older format. After a failure it is called again, to see if that is over.
+
+        Raises `SetupError` for a fault that waiting will not mend.
+        """
 
     @abstractmethod
     async def close(self) -> None: ...
 
     @abstractmethod
     async def count(
-        self, changes: Sequence[Change], usage: DatedUsage | None = None
+        self, changes: Sequence[Change], usage: DatedUsage | None = None, holds: Holds = NO_HOLDS
     ) -> list[Counted]:
         """Applies the changes in order and adds the usage, with no other process in between.
 
-        After a failure, the next usage must be the same. It then counts once.
+        `holds` is all that this process holds before the changes.
         """
+
+    async def outcome_of_failure(self) -> Sequence[bool] | None:
+        """Which changes the last `count` added, though it raised. None if it had no effect.
+
+        From here on it cannot have one.
+        """
+        return None
 
     @abstractmethod
     async def usage_before(self, second: int) -> UsageRows: ...
@@ -107,21 +131,23 @@ def check_version(found: object, where: str) -> None:
 
 def apply(change: Change, counters: Mapping[str, Counter], now: float) -> Counted:
     increments, is_conditional = change
-    for name, _, limit, _ in increments if is_conditional else ():
-        if counters[name].value >= limit and now < counters[name].end:
+    for name, _, limit, _, _ in increments if is_conditional else ():
+        counter = counters[name]
+        if counter.value * (now < counter.end) + counter.held + counter.held_elsewhere >= limit:
             return Counted(False, [_read(each, counters, now) for each in increments])
     readings = []
-    for name, amount, _, seconds in increments:
+    for name, amount, _, seconds, held in increments:
         counter = counters[name]
         if now >= counter.end:
             counter.restart(now + seconds)
         counter.value = max(0, counter.value + amount)
-        readings.append(Reading(counter.value, counter.end - now))
+        counter.held += held
+        readings.append(Reading(counter.value, counter.end - now, counter.held_elsewhere))
     return Counted(True, readings)
 
 
 def _read(increment: Increment, counters: Mapping[str, Counter], now: float) -> Reading:
     counter = counters[increment.counter]
     if now >= counter.end:
-        return Reading(0, increment.seconds)
-    return Reading(counter.value, counter.end - now)
+        return Reading(0, increment.seconds, counter.held_elsewhere)
+    return Reading(counter.value, counter.end - now, counter.held_elsewhere)

@@ -1,88 +1,77 @@
 """Bounded records in SQLite. The same rules are in valkey_records.lua."""
 
-import asyncio
 import sqlite3
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from typing import Any, cast
+from collections.abc import Sequence
+from math import inf
 
-from tokenway.core.errors import StoreFailed
 from tokenway.gateway.store.records import (
     OVERHEAD,
-    SWEPT_PER_WRITE,
+    SWEPT_AT_ONCE,
     Amendment,
     Collection,
     Listed,
-    Outcome,
     Query,
     Record,
     Records,
     Scan,
+    Written,
 )
+from tokenway.gateway.store.sqlite_database import Database
 
-# The parts have a table of their own, so that renewing a record does not rewrite them.
-_SCHEMA = {
-    "TABLE records": "(id INTEGER PRIMARY KEY, collection, owner, name, parent, size, end)",
-    "UNIQUE INDEX records_by_name": "ON records (collection, owner, name)",
-    "INDEX records_by_owner": "ON records (collection, owner, end)",
-    "INDEX records_by_end": "ON records (end)",
-    "INDEX records_in_order": "ON records (collection, id)",
-    "INDEX records_of_owner_in_order": "ON records (collection, owner, id)",
-    "TABLE record_parts": "(record INTEGER, name, data, PRIMARY KEY (record, name))",
-    "TABLE owners": "(collection, owner, size, PRIMARY KEY (collection, owner)) WITHOUT ROWID",
-    "INDEX owners_by_size": "ON owners (collection, size)",
-    "TABLE collections": "(name PRIMARY KEY, size) WITHOUT ROWID",
-    "TRIGGER record_added": """AFTER INSERT ON records BEGIN
-        INSERT INTO owners VALUES (new.collection, new.owner, new.size)
-            ON CONFLICT (collection, owner) DO UPDATE SET size = size + new.size;
-        INSERT INTO collections VALUES (new.collection, new.size)
-            ON CONFLICT (name) DO UPDATE SET size = size + new.size;
-    END""",
-    "TRIGGER record_resized": """AFTER UPDATE OF size ON records BEGIN
-        UPDATE owners SET size = size + new.size - old.size
-            WHERE collection = old.collection AND owner = old.owner;
-        UPDATE collections SET size = size + new.size - old.size WHERE name = old.collection;
-    END""",
-    "TRIGGER record_removed": """AFTER DELETE ON records BEGIN
-        DELETE FROM record_parts WHERE record = old.id;
-        UPDATE owners SET size = size - old.size
-            WHERE collection = old.collection AND owner = old.owner;
-        DELETE FROM owners WHERE collection = old.collection AND size = 0;
-        UPDATE collections SET size = size - old.size WHERE name = old.collection;
-    END""",
-}
 _NAMED = "collection = ? AND owner = ? AND name = ?"
 _NEXT_TO_GO = """
-    SELECT id FROM records WHERE collection = :name AND owner = (
-        SELECT owner FROM owners WHERE collection = :name ORDER BY size DESC LIMIT 1
-    ) ORDER BY end LIMIT 1
+    SELECT id FROM records
+    WHERE collection = :collection AND used IS NOT NULL AND id != :own AND owner = (
+        SELECT owner FROM shares WHERE collection = :collection AND is_spare = 1
+        AND (owner != :owner OR size > :own_spare) ORDER BY size DESC LIMIT 1
+    ) ORDER BY used LIMIT 1
 """
 _MICROSECOND = 1e-6
-_SWEEP_SECONDS = 60
 
 
-def create_record_tables(database: sqlite3.Connection) -> None:
-    for subject, definition in _SCHEMA.items():
-        kind, _, name = subject.rpartition(" ")
-        database.execute(f"CREATE {kind} IF NOT EXISTS {name} {definition}")
+def _end(collection: Collection, now: float) -> float:
+    return inf if collection.seconds is None else now + collection.seconds
 
 
-def _remove_expired(database: sqlite3.Connection, most: int) -> int:
-    query = "DELETE FROM records WHERE id IN (SELECT id FROM records WHERE end <= ? LIMIT ?)"
-    return database.execute(query, (time.time(), most)).rowcount
+def _remove_expired(database: sqlite3.Connection, collection: Collection | None = None) -> bool:
+    own = "collection = :name AND" if collection else ""
+    query = f"""DELETE FROM records WHERE id IN
+        (SELECT id FROM records WHERE {own} end <= :now LIMIT :most)"""
+    values = {"name": collection and collection.name, "now": time.time(), "most": SWEPT_AT_ONCE}
+    return database.execute(query, values).rowcount > 0
 
 
-def _make_room(database: sqlite3.Connection, collection: Collection, own: int | None) -> bool:
-    """Returns false if the record `own` would be the next to go."""
-    run, total = database.execute, "SELECT size FROM collections WHERE name = ?"
-    while run(total, [collection.name]).fetchone()[0] > collection.max_bytes:
-        if not _remove_expired(database, 1):
-            (victim,) = run(_NEXT_TO_GO, {"name": collection.name}).fetchone()
-            if victim == own:
-                return False
-            run("DELETE FROM records WHERE id = ?", [victim])
-    return True
+def _size(database: sqlite3.Connection, collection: Collection, *, only_kept: bool) -> int:
+    query = "SELECT total(size) FROM sizes WHERE collection = ? AND NOT (is_spare AND ?)"
+    return int(database.execute(query, (collection.name, only_kept)).fetchone()[0])
+
+
+def _room(
+    database: sqlite3.Connection, collection: Collection, owner: str, needed: int, is_spare: bool
+) -> int:
+    """It removes what has expired, for as long as there is less room than is needed."""
+    query = "SELECT total(size) FROM shares WHERE collection = ? AND is_spare = 0 AND owner = ?"
+    while True:
+        own = int(database.execute(query, (collection.name, owner)).fetchone()[0])
+        free = collection.max_bytes - _size(database, collection, only_kept=True)
+        room = free if is_spare else int((free + own) * collection.share) - own
+        if room >= needed or not _remove_expired(database, collection):
+            return room
+
+
+def _displace(
+    database: sqlite3.Connection, collection: Collection, owner: str, own: int, own_spare: int
+) -> int:
+    """Removes spare records, but not `own`, until the collection fits. Returns their number."""
+    count = 0
+    values = {"collection": collection.name, "owner": owner, "own": own, "own_spare": own_spare}
+    while _size(database, collection, only_kept=False) > collection.max_bytes:
+        if not _remove_expired(database, collection):
+            if (victim := database.execute(_NEXT_TO_GO, values).fetchone()) is None:
+                break  # The limit has been lowered.
+            count += database.execute("DELETE FROM records WHERE id = ?", victim).rowcount
+    return count
 
 
 def _parts(database: sqlite3.Connection, id: int, names: Sequence[str] | None) -> dict[str, bytes]:
@@ -92,42 +81,37 @@ def _parts(database: sqlite3.Connection, id: int, names: Sequence[str] | None) -
     return dict(database.execute(query, (id, *(names or ()))))
 
 
-def _put(database: sqlite3.Connection, collection: Collection, owner: str, record: Record) -> bool:
-    run, named = database.execute, (collection.name, owner, record.name)
-    run(f"DELETE FROM records WHERE {_NAMED}", named)
-    _remove_expired(database, SWEPT_PER_WRITE)
-    row = (*named, record.parent, record.size, time.time() + collection.seconds)
-    own = run("INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?)", row).lastrowid
-    if not _make_room(database, collection, own):
-        run("DELETE FROM records WHERE id = ?", [own])
-        return False
-    for part in record.parts.items():
-        run("INSERT INTO record_parts VALUES (?, ?, ?)", (own, *part))
-    return True
-
-
 def _amend(
     database: sqlite3.Connection, collection: Collection, owner: str, amendment: Amendment
-) -> Outcome:
-    run, now, (record, expected, max_bytes) = database.execute, time.time(), amendment
-    find = f"SELECT id, size FROM records WHERE {_NAMED} AND end > ?"
-    own, before = run(find, (collection.name, owner, record.name, now)).fetchone() or (None, 0)
-    old = _parts(database, own, [*expected, *record.parts]) if own else {}
-    if any(old.get(name, b"") != data for name, data in expected.items()):
-        return "conflict"
+) -> Written:
+    run, now, record = database.execute, time.time(), amendment.record
+    named = (collection.name, owner, record.name)
+    run(f"DELETE FROM records WHERE {_NAMED} AND end <= ?", (*named, now))
+    find = f"SELECT id, size, used IS NOT NULL FROM records WHERE {_NAMED}"
+    own, before, was_spare = run(find, named).fetchone() or (None, 0, True)
+    old = _parts(database, own, [*amendment.expected, *record.parts]) if own else {}
+    if any(old.get(name, b"") != data for name, data in amendment.expected.items()):
+        return Written("conflict")
     size = before or OVERHEAD
     size += sum(len(data) - len(old.get(name, b"")) for name, data in record.parts.items())
-    if size > min(collection.max_bytes, max_bytes or size):
-        return "full"
-    if not own:
-        return "done" if _put(database, collection, owner, record) else "full"
-    run("UPDATE records SET size = ?, end = ? WHERE id = ?", (size, now + collection.seconds, own))
-    if not _make_room(database, collection, own):
-        run("UPDATE records SET size = ? WHERE id = ?", (before, own))
-        return "full"
+    is_spare = bool(was_spare) and amendment.is_spare
+    needed = size if was_spare else size - before
+    if size > (amendment.max_bytes or size):
+        return Written("full")
+    if own:  # First, so that it cannot expire while room is made.
+        run("UPDATE records SET end = ? WHERE id = ?", (_end(collection, now), own))
+    if needed > max(0, _room(database, collection, owner, needed, is_spare)):
+        return Written("full")
+    state = (size, _end(collection, now), now if is_spare else None)
+    if own:
+        run("UPDATE records SET size = ?, end = ?, used = ? WHERE id = ?", (*state, own))
+    else:
+        row = (*named, record.parent, *state)
+        own = run("INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
+    displaced = _displace(database, collection, owner, own or 0, size * is_spare)
     for part in record.parts.items():
         run("REPLACE INTO record_parts VALUES (?, ?, ?)", (own, *part))
-    return "done"
+    return Written("done", displaced)
 
 
 def _read(
@@ -135,6 +119,7 @@ def _read(
 ) -> list[Record]:
     run, now = database.execute, time.time()
     find = f"SELECT id, parent FROM records WHERE {_NAMED} AND end > ?"
+    renew = "UPDATE records SET end = ?, used = CASE WHEN used IS NOT NULL THEN ? END WHERE id = ?"
     found: list[Record] = []
     names, room = list(query.names), query.max_bytes
     for name in names:
@@ -143,8 +128,7 @@ def _read(
             if (room := room - record.size) < 0 and found:
                 return found
             if query.renews:
-                end = now + collection.seconds - len(found) * _MICROSECOND
-                run("UPDATE records SET end = ? WHERE id = ?", (end, id))
+                run(renew, (_end(collection, now), now - len(found) * _MICROSECOND, id))
             found.append(record)
             if query.follows_parents and parent:
                 names.append(parent)
@@ -158,57 +142,56 @@ def _delete(database: sqlite3.Connection, collection: Collection, owner: str, na
 
 def _scan(database: sqlite3.Connection, collection: Collection, scan: Scan) -> list[Listed]:
     owned = "" if scan.owner is None else "AND owner = :owner"
-    query = f"""SELECT id, name, end FROM records WHERE collection = :name {owned}
+    query = f"""SELECT id, owner, name, end FROM records WHERE collection = :name {owned}
         AND id < :before ORDER BY id DESC LIMIT :most"""
     rows, now = database.execute(query, {"name": collection.name, **scan._asdict()}), time.time()
     return [
-        Listed(id, Record(name, _parts(database, id, scan.parts)) if end > now else None)
-        for id, name, end in rows.fetchall()
+        Listed(id, owner, Record(name, _parts(database, id, scan.parts)) if end > now else None)
+        for id, owner, name, end in rows.fetchall()
     ]
 
 
 def _owners(database: sqlite3.Connection, collection: Collection, name: str) -> list[str]:
-    query = """SELECT owner FROM owners CROSS JOIN records USING (collection, owner)
+    query = """SELECT DISTINCT owner FROM shares CROSS JOIN records USING (collection, owner)
         WHERE collection = ? AND name = ? AND end > ?"""
     return [owner for (owner,) in database.execute(query, (collection.name, name, time.time()))]
 
 
+def _lift_ends(database: sqlite3.Connection, collection: Collection) -> bool:
+    query = """UPDATE records SET end = ?1 WHERE id IN
+        (SELECT id FROM records WHERE collection = ?2 AND end > ?3 AND end < ?1 LIMIT 1000)"""
+    return database.execute(query, (inf, collection.name, time.time())).rowcount > 0
+
+
 class SqliteRecords(Records):
-    def __init__(self, transaction: Callable[..., Awaitable[Any]]) -> None:
-        """`transaction(work, *arguments)` calls `work(database, *arguments)`."""
-        self._transaction = transaction
-        self._sweeper: asyncio.Task[None] | None = None
+    def __init__(self, database: Database) -> None:
+        self._database = database
 
-    def start_sweeping(self) -> None:
-        """What has expired is never found, but should not stay until the next write either."""
-        self._sweeper = asyncio.create_task(self._sweep())
+    async def amend(self, collection: Collection, owner: str, amendment: Amendment) -> Written:
+        written = await self._database.run(_amend, collection, owner, amendment)
+        if written.outcome == "done" and not amendment.is_spare:
+            await self._database.sync()
+        return written
 
-    def stop_sweeping(self) -> None:
-        if self._sweeper:
-            self._sweeper.cancel()
-
-    async def _sweep(self) -> None:
-        while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
-            with suppress(StoreFailed):
-                while await self._transaction(_remove_expired, SWEPT_PER_WRITE):
-                    pass
-
-    async def put(self, collection: Collection, owner: str, record: Record) -> bool:
-        fits = record.size <= collection.max_bytes
-        return fits and bool(await self._transaction(_put, collection, owner, record))
+    async def room(self, collection: Collection, owner: str) -> int:
+        return await self._database.run(_room, collection, owner, 1, False)
 
     async def read(self, collection: Collection, owner: str, query: Query) -> list[Record]:
-        return list(await self._transaction(_read, collection, owner, query))
+        return await self._database.run(_read, collection, owner, query)
 
     async def delete(self, collection: Collection, owner: str, name: str) -> bool:
-        return bool(await self._transaction(_delete, collection, owner, name))
-
-    async def amend(self, collection: Collection, owner: str, amendment: Amendment) -> Outcome:
-        return cast(Outcome, await self._transaction(_amend, collection, owner, amendment))
+        if existed := await self._database.run(_delete, collection, owner, name):
+            await self._database.sync()
+        return existed
 
     async def scan(self, collection: Collection, scan: Scan) -> list[Listed]:
-        return list(await self._transaction(_scan, collection, scan))
+        return await self._database.run(_scan, collection, scan)
 
     async def owners(self, collection: Collection, name: str) -> list[str]:
-        return list(await self._transaction(_owners, collection, name))
+        return await self._database.run(_owners, collection, name)
+
+    async def lift_ends(self, collection: Collection) -> bool:
+        return await self._database.run(_lift_ends, collection)
+
+    async def sweep(self) -> bool:
+        return await self._database.run(_remove_expired)

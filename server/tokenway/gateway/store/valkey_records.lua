@@ -1,107 +1,130 @@
--- One call is one transaction. ARGV: the format's version, an operation, its JSON, and the bytes
--- of each part that it names. The same rules are in sqlite_records.py.
+-- Bounded records. The same rules are in sqlite_records.py.
 
-local version = redis.call('SET', 'tokenway:version', ARGV[1], 'NX', 'GET') or ARGV[1]
-if version ~= ARGV[1] then
-  return {version}
+-- A record is a hash. Its id is its owner, a space and its name.
+local COLLECTIONS = 'tokenway:collections'
+local collection, max_bytes, seconds, share
+local prefix, SIZES, ENDS, ORDER
+
+local function use_collection(name)
+  collection, prefix = name, 'tokenway:records:' .. name .. ':'
+  SIZES = prefix .. 'sizes' -- A hash, by id.
+  ENDS = prefix .. 'ends' -- Ids by their ends in microseconds.
+  ORDER = prefix .. 'order' -- Ids by their places. Each owner has such a set too.
 end
 
-local call = cjson.decode(ARGV[3])
-local collection, max_bytes, seconds = unpack(call.collection)
-local clock = redis.call('TIME')
-local now = clock[1] * 1e6 + clock[2]
-
--- A record is a hash that expires by itself. Its id is its owner, a space and its name.
-local prefix = 'tokenway:records:' .. collection .. ':'
-local SIZES = prefix .. 'sizes' -- A hash, by id.
-local ENDS = prefix .. 'ends' -- Ids by their ends in microseconds. Each owner has such a set too.
-local OWNERS = prefix .. 'owners' -- By the bytes that they hold.
-local TOTAL = prefix .. 'total'
-local ORDER = prefix .. 'order' -- The ids that `amend` made, by their places. Also for each owner.
-
-local function digits(number)
-  return string.format('%.0f', number)
+if call.collection then
+  use_collection(call.collection[1])
+  max_bytes, seconds, share = unpack(call.collection, 2)
 end
 
 local function id_of(name)
   return call.owner .. ' ' .. name
 end
 
+local function owner_of(id)
+  return string.match(id, '^[^ ]*')
+end
+
 local function key_of(id)
   return prefix .. 'record:' .. id
 end
 
-local function count(owner, bytes)
-  redis.call('INCRBY', TOTAL, digits(bytes))
-  if tonumber(redis.call('ZINCRBY', OWNERS, digits(bytes), owner)) <= 0 then
-    redis.call('ZREM', OWNERS, owner)
+-- The ids of an owner's spare records, by their last use.
+local function spares_of(owner)
+  return prefix .. 'spare:' .. owner
+end
+
+local function is_spare(id)
+  return redis.call('ZSCORE', spares_of(owner_of(id)), id) ~= false
+end
+
+local function is_live(id)
+  local ends = redis.call('ZSCORE', ENDS, id)
+  return ends and tonumber(ends) > now and redis.call('EXISTS', key_of(id)) == 1
+end
+
+-- Kept and spare bytes each have a total, and a set of their owners.
+local function total(kind)
+  return tonumber(redis.call('GET', prefix .. kind .. 'total') or 0)
+end
+
+local function count(id, bytes)
+  local kind, owner = prefix .. (is_spare(id) and 'spare-' or ''), owner_of(id)
+  redis.call('INCRBY', kind .. 'total', digits(bytes))
+  if tonumber(redis.call('ZINCRBY', kind .. 'owners', digits(bytes), owner)) <= 0 then
+    redis.call('ZREM', kind .. 'owners', owner)
   end
 end
 
 local function renew(id, earlier)
-  local ends = now + seconds * 1e6 - earlier
-  redis.call('PEXPIREAT', key_of(id), digits(ends / 1000))
-  redis.call('ZADD', ENDS, digits(ends), id)
-  redis.call('ZADD', ENDS .. ':' .. call.owner, digits(ends), id)
+  redis.call('ZADD', ENDS, seconds == cjson.null and 'inf' or digits(now + seconds * 1e6), id)
+  redis.call('ZADD', spares_of(call.owner), 'XX', digits(now - earlier), id)
 end
 
 local function remove(id)
-  local owner, size = string.match(id, '^[^ ]*'), redis.call('HGET', SIZES, id)
+  local owner, size = owner_of(id), redis.call('HGET', SIZES, id)
   if size then
-    count(owner, -size)
+    count(id, -size)
     redis.call('HDEL', SIZES, id)
   end
-  redis.call('ZREM', ENDS, id)
-  redis.call('ZREM', ENDS .. ':' .. owner, id)
-  if redis.call('ZREM', ORDER, id) > 0 then
-    redis.call('ZREM', ORDER .. ':' .. owner, id)
+  for _, index in ipairs({ENDS, ORDER, ORDER .. ':' .. owner, spares_of(owner)}) do
+    redis.call('ZREM', index, id)
   end
-  return redis.call('UNLINK', key_of(id))
+  redis.call('UNLINK', key_of(id))
 end
 
-local function expired(most)
-  return redis.call('ZRANGE', ENDS, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, most)
+local function remove_expired()
+  local ids = redis.call('ZRANGE', ENDS, '-inf', digits(now), 'BYSCORE', 'LIMIT', 0, call.swept)
+  for _, id in ipairs(ids) do
+    remove(id)
+  end
+  return #ids > 0
 end
 
-local function next_to_go()
-  local largest = redis.call('ZRANGE', OWNERS, -1, -1)[1]
-  return expired(1)[1] or (largest and redis.call('ZRANGE', ENDS .. ':' .. largest, 0, 0)[1])
-end
-
-local function resize(id, before, size)
-  redis.call('HSET', SIZES, id, digits(size))
-  count(call.owner, size - before)
-end
-
--- Returns false if the record `id` would be the next to go.
-local function make_room(id)
-  for _, old in ipairs(expired(call.swept)) do
-    if old ~= id then
-      remove(old)
+-- It removes what has expired, for as long as there is less room than is needed.
+local function room(needed, for_spare)
+  while true do
+    local own = tonumber(redis.call('ZSCORE', prefix .. 'owners', call.owner) or 0)
+    local free = max_bytes - total('')
+    local left = for_spare and free or math.floor((free + own) * share) - own
+    if left >= needed or not remove_expired() then
+      return left
     end
   end
-  while tonumber(redis.call('GET', TOTAL)) > max_bytes do
-    -- There is none only if something else has removed an index.
-    local victim = next_to_go() or id
-    if victim == id then
-      return false
-    end
-    remove(victim)
-  end
-  return true
 end
 
-local function write_parts(id)
-  redis.call('HSET', key_of(id), 'parent', call.parent)
-  for i, part in ipairs(call.parts) do
-    redis.call('HSET', key_of(id), 'part:' .. part, ARGV[3 + i])
+local function next_to_go(own)
+  for _, owner in ipairs(redis.call('ZRANGE', prefix .. 'spare-owners', 0, 1, 'REV')) do
+    for _, id in ipairs(redis.call('ZRANGE', spares_of(owner), 0, 1)) do
+      if id ~= own then
+        return id
+      end
+    end
   end
+end
+
+-- Removes spare records, but not `own`, until the collection fits. Returns their number.
+local function displace(own)
+  local displaced = 0
+  while total('') + total('spare-') > max_bytes do
+    if not remove_expired() then
+      local victim = next_to_go(own)
+      if not victim then
+        break -- The limit has been lowered.
+      end
+      remove(victim)
+      displaced = displaced + 1
+    end
+  end
+  return displaced
 end
 
 -- Returns fields and their values in turn, their size, and the parent. Null asks for all parts.
 local function read_parts(id, parts)
   local found, size = {}, call.overhead
-  if parts == cjson.null then
+  if not is_live(id) then
+    return found
+  elseif parts == cjson.null then
     found = redis.call('HGETALL', key_of(id))
   else
     local fields = {'parent'}
@@ -126,63 +149,64 @@ local function read_parts(id, parts)
   return found, size, parent
 end
 
-local operations = {}
-
-function operations.put()
-  local id = id_of(call.name)
-  remove(id)
-  write_parts(id)
-  resize(id, 0, call.size)
-  renew(id, 0)
-  if not make_room(id) then
-    remove(id)
-    return 0
-  end
-  return 1
-end
-
 function operations.amend()
   local id = id_of(call.name)
+  local is_new = not is_live(id)
+  if is_new then
+    remove(id)
+  end
   for i, part in ipairs(call.expected) do
     if (redis.call('HGET', key_of(id), 'part:' .. part) or '') ~= ARGV[3 + #call.parts + i] then
-      return 'conflict'
+      return {'conflict', 0}
     end
   end
-  if redis.call('EXISTS', key_of(id)) == 0 then
-    if call.size > call.max_bytes or operations.put() == 0 then
-      return 'full'
-    end
-    local place = redis.call('INCR', prefix .. 'places')
-    redis.call('ZADD', ORDER, place, id)
-    redis.call('ZADD', ORDER .. ':' .. call.owner, place, id)
-    return 'done'
-  end
-  local before = tonumber(redis.call('HGET', SIZES, id) or call.overhead)
-  local size = before
+  local before = tonumber(redis.call('HGET', SIZES, id) or 0)
+  local size = is_new and call.overhead or before
   for i, part in ipairs(call.parts) do
     size = size + #ARGV[3 + i] - redis.call('HSTRLEN', key_of(id), 'part:' .. part)
   end
-  if size > call.max_bytes then
-    return 'full'
+  local was_spare = is_new or is_spare(id)
+  local stays_spare = was_spare and call.is_spare
+  local needed = was_spare and size or size - before
+  local is_too_large = call.max_bytes ~= cjson.null and size > call.max_bytes
+  if is_too_large or needed > math.max(0, room(needed, stays_spare)) then
+    return {'full', 0}
   end
-  resize(id, before, size)
+  if is_new then
+    local place = redis.call('INCR', prefix .. 'places')
+    redis.call('ZADD', ORDER, place, id)
+    redis.call('ZADD', ORDER .. ':' .. call.owner, place, id)
+    redis.call('HSET', key_of(id), 'parent', call.parent)
+    redis.call('SADD', COLLECTIONS, collection)
+  else
+    count(id, -before)
+  end
+  if stays_spare then
+    redis.call('ZADD', spares_of(call.owner), 0, id)
+  else
+    redis.call('ZREM', spares_of(call.owner), id)
+  end
+  count(id, size)
+  redis.call('HSET', SIZES, id, digits(size))
   renew(id, 0)
-  if not make_room(id) then
-    resize(id, size, before)
-    return 'full'
+  for i, part in ipairs(call.parts) do
+    redis.call('HSET', key_of(id), 'part:' .. part, ARGV[3 + i])
   end
-  write_parts(id)
-  return 'done'
+  return {'done', displace(id)}
+end
+
+function operations.room()
+  return room(1, false)
 end
 
 function operations.read()
-  local names, parts, room, follows_parents, renews = unpack(call.query)
+  local names, parts, left, follows_parents, renews = unpack(call.query)
   local found = {}
   for _, name in ipairs(names) do
     local fields, size, parent = read_parts(id_of(name), parts)
     if parent then
-      room = room - size
-      if room < 0 and #found > 0 then
+      left = left - size
+      if left < 0 and #found > 0 then
         break
       end
       if renews then
@@ -203,15 +227,15 @@ function operations.scan()
   local from, found = '(' .. digits(before), {}
   for _, id in ipairs(redis.call('ZRANGE', order, from, 0, 'BYSCORE', 'REV', 'LIMIT', 0, most)) do
     local place = tonumber(redis.call('ZSCORE', order, id))
-    table.insert(found, {place, string.match(id, ' (.*)'), (read_parts(id, parts))})
+    table.insert(found, {place, id, (read_parts(id, parts))})
   end
   return found
 end
 
 function operations.owners()
   local found = {}
-  for _, owner in ipairs(redis.call('ZRANGE', OWNERS, 0, -1)) do
-    if redis.call('EXISTS', key_of(owner .. ' ' .. call.name)) == 1 then
+  for _, owner in ipairs(redis.call('ZUNION', 2, prefix .. 'owners', prefix .. 'spare-owners')) do
+    if is_live(owner .. ' ' .. call.name) then
       table.insert(found, owner)
     end
   end
@@ -219,7 +243,24 @@ function operations.owners()
 end
 
 function operations.delete()
-  return remove(id_of(call.name))
+  local existed = is_live(id_of(call.name))
+  remove(id_of(call.name))
+  return existed and 1 or 0
 end
 
-return {version, operations[ARGV[2]]()}
+function operations.lift_ends()
+  local ids = redis.call('ZRANGE', ENDS, '(' .. digits(now), '(inf', 'BYSCORE', 'LIMIT', 0, 1000)
+  for _, id in ipairs(ids) do
+    redis.call('ZADD', ENDS, 'inf', id)
+  end
+  return #ids
+end
+
+function operations.sweep()
+  local found = 0
+  for _, name in ipairs(redis.call('SMEMBERS', COLLECTIONS)) do
+    use_collection(name)
+    found = found + (remove_expired() and 1 or 0)
+  end
+  return found
+end

@@ -1,96 +1,86 @@
 """Bounded records in Valkey. The work is done there, by valkey_records.lua."""
 
-import json
-from collections.abc import Awaitable, Callable
-from importlib.resources import files
-from typing import Any, cast
+from contextlib import suppress
+from typing import Any
 
-from valkey.asyncio import Valkey
-from valkey.client import NEVER_DECODE
-from valkey.exceptions import NoScriptError
-
-from tokenway.gateway.store.base import VERSION
+from tokenway.core.errors import StoreReadOnly
 from tokenway.gateway.store.records import (
     OVERHEAD,
-    SWEPT_PER_WRITE,
+    SWEPT_AT_ONCE,
     Amendment,
     Collection,
     Listed,
-    Outcome,
     Query,
     Record,
     Records,
     Scan,
+    Written,
 )
+from tokenway.gateway.store.valkey_scripts import Access, Scripts
 
 
-def _record(name: bytes, fields: list[bytes]) -> Record:
+def _record(name: str, fields: list[bytes]) -> Record:
     values = {field.decode(): data for field, data in zip(fields[::2], fields[1::2], strict=True)}
     parent = values.pop("parent").decode()
-    return Record(name.decode(), {f.removeprefix("part:"): v for f, v in values.items()}, parent)
-
-
-def _to_write(collection: Collection, owner: str, record: Record) -> dict[str, Any]:
-    return {
-        "collection": collection,
-        "owner": owner,
-        "name": record.name,
-        "parent": record.parent,
-        "parts": list(record.parts),
-        "size": record.size,
-        "swept": SWEPT_PER_WRITE,
-    }
+    return Record(name, {f.removeprefix("part:"): v for f, v in values.items()}, parent)
 
 
 class ValkeyRecords(Records):
-    def __init__(self, client: Valkey, result: Callable[[Awaitable[Any]], Awaitable[Any]]) -> None:
-        """`result` awaits a script's reply, checks its version, and names its failures."""
-        self._execute: Callable[..., Awaitable[Any]] = client.execute_command
-        self._result = result
-        self._source = files("tokenway.gateway.store").joinpath("valkey_records.lua").read_text()
-        self._digest = client.register_script(self._source).sha
+    def __init__(self, scripts: Scripts) -> None:
+        self._scripts = scripts
 
-    def _call(self, operation: str, argument: Any, *data: bytes) -> Awaitable[Any]:
-        return self._result(self._run(0, VERSION, operation, json.dumps(argument), *data))
+    async def _run(self, access: Access, operation: str, *data: bytes, **call: Any) -> Any:
+        call |= {"overhead": OVERHEAD, "swept": SWEPT_AT_ONCE}
+        return await self._scripts.run(("valkey_records",), access, operation, call, *data)
 
-    async def _run(self, *arguments: Any) -> Any:
-        """Not as a registered script, whose reply the client would decode as text."""
-        try:
-            return await self._execute("EVALSHA", self._digest, *arguments, **{NEVER_DECODE: True})
-        except NoScriptError:
-            return await self._execute("EVAL", self._source, *arguments, **{NEVER_DECODE: True})
+    async def amend(self, collection: Collection, owner: str, amendment: Amendment) -> Written:
+        record, expected = amendment.record, amendment.expected
+        outcome, displaced = await self._run(
+            "change" if amendment.is_vital else "grow",
+            "amend",
+            *record.parts.values(),
+            *expected.values(),
+            collection=collection,
+            owner=owner,
+            name=record.name,
+            parent=record.parent,
+            parts=list(record.parts),
+            expected=list(expected),
+            max_bytes=amendment.max_bytes,
+            is_spare=amendment.is_spare,
+        )
+        return Written(outcome.decode(), displaced)
 
-    async def put(self, collection: Collection, owner: str, record: Record) -> bool:
-        if record.size > collection.max_bytes:
-            return False
-        argument = _to_write(collection, owner, record)
-        return bool(await self._call("put", argument, *record.parts.values()))
+    async def room(self, collection: Collection, owner: str) -> int:
+        return int(await self._run("grow", "room", collection=collection, owner=owner))
 
     async def read(self, collection: Collection, owner: str, query: Query) -> list[Record]:
-        argument = {"collection": collection, "owner": owner, "query": query, "overhead": OVERHEAD}
-        return [_record(*found) for found in await self._call("read", argument)]
+        async def read(access: Access, query: Query) -> list[Record]:
+            found = await self._run(access, "read", collection=collection, owner=owner, query=query)
+            return [_record(name.decode(), fields) for name, fields in found]
+
+        if query.renews:
+            with suppress(StoreReadOnly):
+                return await read("change", query)
+        return await read("read", query._replace(renews=False))
 
     async def delete(self, collection: Collection, owner: str, name: str) -> bool:
-        argument = {"collection": collection, "owner": owner, "name": name}
-        return bool(await self._call("delete", argument))
-
-    async def amend(self, collection: Collection, owner: str, amendment: Amendment) -> Outcome:
-        record, expected, max_bytes = amendment
-        argument = _to_write(collection, owner, record) | {
-            "expected": list(expected),
-            "max_bytes": min(collection.max_bytes, max_bytes or collection.max_bytes),
-            "overhead": OVERHEAD,
-        }
-        outcome = await self._call("amend", argument, *record.parts.values(), *expected.values())
-        return cast(Outcome, outcome.decode())
+        call = {"collection": collection, "owner": owner, "name": name}
+        return bool(await self._run("change", "delete", **call))
 
     async def scan(self, collection: Collection, scan: Scan) -> list[Listed]:
-        argument = {"collection": collection, "scan": scan, "overhead": OVERHEAD}
-        return [
-            Listed(place, _record(name, fields) if fields else None)
-            for place, name, fields in await self._call("scan", argument)
-        ]
+        listed = []
+        for place, id, fields in await self._run("read", "scan", collection=collection, scan=scan):
+            owner, _, name = id.decode().partition(" ")
+            listed.append(Listed(place, owner, _record(name, fields) if fields else None))
+        return listed
 
     async def owners(self, collection: Collection, name: str) -> list[str]:
-        owners = await self._call("owners", {"collection": collection, "name": name})
+        owners = await self._run("read", "owners", collection=collection, name=name)
         return [owner.decode() for owner in owners]
+
+    async def lift_ends(self, collection: Collection) -> bool:
+        return bool(await self._run("change", "lift_ends", collection=collection))
+
+    async def sweep(self) -> bool:
+        return bool(await self._run("change", "sweep"))

@@ -36,7 +36,8 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     def archive_of(request: Request) -> Iterator[Archive]:
         gateway.recording.check_is_on()
         with holding(state := request.scope[STATE]) as held:
-            yield Archive(gateway.recording.storage, state.caller, settings, held.compute)
+            models = gateway.catalogue.visible(state.caller)
+            yield Archive(gateway.recording.storage, state.caller, settings, held.compute, models)
 
     @app.get("/sessions", **takes_query(Search))
     async def list_sessions(request: Request) -> Response:
@@ -67,7 +68,7 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
 
     @app.patch("/sessions/{id}", **described)
     async def annotate_session(request: Request, id: str) -> Response:
-        """Sets the reward, the metadata or both."""
+        """Sets its rewards, its group or its metadata."""
         with archive_of(request) as archive:
             body = await read_body(request, settings)
             change = await run_by_size(body.size, body.json)

@@ -57,10 +57,11 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
                 state.notes.setdefault("adjusted", []).append(name)
                 metrics.ADJUSTED.labels(name, "").inc()
         rows = await gateway.ledger.usage(**period)
+        holders = gateway.ledger.holders
         data = [
-            {"key": key, "model": model, **totals._asdict()}
-            for (key, model), totals in rows.items()
-            if state.caller.key.is_admin or key == state.caller.name
+            {"key": holders.label(holder), "model": model, **totals._asdict()}
+            for (holder, model), totals in rows.items()
+            if state.caller.key.is_admin or holder == holders.id_of(state.caller.key)
             if state.caller.model in (None, model)
         ]
         covered = {"since": period["since"], "until": None if until is None else period["until"]}

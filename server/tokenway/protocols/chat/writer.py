@@ -102,7 +102,7 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         return fill
 
     def _finish_fields(self, delta: Delta) -> Json:
-        fields = finish_fields(delta.finish)
+        fields = finish_fields(delta.finish) | self.weight_versions(delta)
         return fields | {"finish_reason": self._calls.finish_reason(fields["finish_reason"])}
 
     def size_of(self, delta: Delta) -> int:

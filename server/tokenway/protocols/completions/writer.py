@@ -132,6 +132,7 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
     def _choice(self, delta: Delta) -> Json:
         body, prompt = self.body, self.job.prompts[delta.index // self.job.n]
         choice = _bare(delta.index, _text(delta)) | finish_fields(delta.finish)
+        choice |= self.weight_versions(delta)
         is_first = delta.index not in self._started
         echo, offsets = self._echo(prompt) if is_first and body.echo else ("", [])
         if is_first:

@@ -27,6 +27,8 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
         super().__init__(body, job, context)
         self.token = new_token()
         self.is_stored = False
+        self.store_error: Json | None = None
+        """Why a response that was to be stored is not."""
         """Whether the response says that it is, or will be."""
         self._tools = body.declared
         self._has_summary = body.summary is not None
@@ -64,6 +66,7 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
             "model": self.model_name,
             "status": status,
             "store": self.is_stored,
+            **({"store_error": self.store_error} if self.store_error else {}),
             "output": self.closed_blocks,
             "error": None,
             "incomplete_details": None,

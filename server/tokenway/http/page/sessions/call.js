@@ -15,7 +15,7 @@ const [TOKENS_BEFORE, TOKENS_AFTER] = [12, 24];
 function sequenceOf(call, divergedAt, signal) {
   const { forced, ...spans } = call.spans;
   const tokens = promptAndReply({
-    model: call.model,
+    model: call.spelled_by,
     prompt: call.prompt_token_ids,
     output: call.token_ids,
     scores: call.logprobs.map((logprob, at) => ({
@@ -30,7 +30,7 @@ function sequenceOf(call, divergedAt, signal) {
 
 function headline({ parent, diverged_at: place }, own, parents) {
   if (place === parents.ids.length) {
-    return `This prompt has every token of call ${parent}, which was aborted or had other images`;
+    return `This prompt has every token of call ${parent}, which had other images or no output`;
   }
   return place < own.promptLength
     ? `This prompt stops matching call ${parent} at token ${number(place)}`
@@ -69,7 +69,6 @@ export async function callPanel(name, index, signal) {
   const text = await (await ask(name, `/calls/${index}`, { signal })).text();
   const call = JSON.parse(text);
   const { diverged_at: place, timings } = call;
-  // Apart from the rest, since a model that is no longer served cannot spell its tokens.
   const tokens = new Slot(h("div.stack"));
   tokens.load((own) => tokensOf(name, call, AbortSignal.any([signal, own])));
   const asJson = (field) => () => codeBlock(pretty(parseExactly(text, "The call").get(field)));
@@ -78,6 +77,7 @@ export async function callPanel(name, index, signal) {
       "header.row",
       h("h2", `Call ${call.index}`),
       call.aborted && badge("Aborted", "bad"),
+      call.spelled_by === null && badge("Its tokenizer is not served, so these are ids", "warn"),
       call.adjusted.length > 0 && badge(`Adjusted: ${call.adjusted.join(", ")}`, "warn"),
       call.parent !== null && place === null && badge(`Extends call ${call.parent}`, "good"),
     ),

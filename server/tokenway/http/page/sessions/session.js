@@ -33,6 +33,13 @@ const overview = (session) =>
     Reward: rounded(session.reward),
     Metadata:
       Object.keys(session.metadata).length > 0 && h("code", JSON.stringify(session.metadata)),
+    "Goes on from":
+      session.parent_session &&
+      h(
+        "a",
+        { href: linkTo("sessions", { id: session.parent_session, key: session.key }) },
+        session.parent_session,
+      ),
     History: session.starts_midway && badge("Starts midway", "warn"),
   });
 
@@ -84,7 +91,7 @@ export function sessionPage(name) {
       link.ariaCurrent = link.hash === linkTo("sessions", { ...name, [kind]: index }) || null;
     }
     const makePanel = kind === "call" ? callPanel : trajectoryPanel;
-    panel.load((signal) => makePanel(name, index, signal));
+    panel.load((signal) => makePanel(name, index, signal, calls));
   }
 
   function refresh() {

@@ -15,15 +15,11 @@ async function find(name, index, signal) {
   throw new Error("The session has no such trajectory.");
 }
 
-export async function trajectoryPanel(name, index, signal) {
-  const { model, token_ids, loss_mask, logprobs, diverged_at, aborted } = await find(
-    name,
-    index,
-    signal,
-  );
+export async function trajectoryPanel(name, index, signal, calls) {
+  const { token_ids, loss_mask, logprobs, diverged_at, aborted } = await find(name, index, signal);
   const trained = [...loss_mask.keys()].filter((position) => loss_mask[position]);
   const tokens = {
-    model,
+    model: calls.find((call) => call.trajectory === index).spelled_by,
     ids: token_ids,
     scores: new Map(trained.map((at) => [at, { logprob: logprobs[at], alternatives: [] }])),
     spans: {

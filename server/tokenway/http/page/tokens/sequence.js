@@ -89,12 +89,16 @@ class Sequence {
 
 /**
  * `tokens` has `model`, `ids`, `promptLength`, `scores`, and `spans`, which gives the runs of each
- * kind as pairs of a start and an end.
+ * kind as pairs of a start and an end. If `model` is null, no served model can spell the ids.
  */
 export async function loadSequence(tokens, signal) {
   const scores = [...(tokens.scores?.values() ?? [])];
   const others = new Set(scores.flatMap((score) => score.alternatives.map(([id]) => id)));
   const ids = [...tokens.ids, ...others];
+  if (tokens.model === null) {
+    const pieces = ids.map((id) => ({ id, text: `‹${id}›` }));
+    return new Sequence(tokens, { pieces, typed_markers: [] });
+  }
   const body = JSON.stringify({ model: tokens.model, tokens: ids, return_pieces: true });
   const reply = await getJson("detokenize", { body, signal });
   const typed_markers = reply.typed_markers.filter(([, end]) => end <= tokens.ids.length);
