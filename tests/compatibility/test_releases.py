@@ -13,14 +13,16 @@ from tests.support.gateway import run_batch
 from tests.support.requests import THINK, user
 from tokenway.config.settings import PipelineSettings
 
-RELEASES = [Path(__file__).parent / commit for commit in ("4cead91",)]
+HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
-def release(request):
-    return request.param
+@pytest.fixture
+def release():
+    """The one that brought the formats of batch files and of thoughts."""
+    return HERE / "4cead91"
 
 
+@pytest.mark.parametrize("release", [HERE / "4cead91", HERE / "6e4b77f"], ids=lambda f: f.name)
 def test_all_that_it_offered_is_still_there(release):
     offered = set((release / "surface.txt").read_text(encoding="utf-8").splitlines())
     assert sorted(offered - surface()) == []
