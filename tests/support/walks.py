@@ -102,8 +102,9 @@ def token_kinds(family):
     model = models.model(family)
     texts = [model.vocabulary.bytes_of(id) for id in range(model.vocabulary_size)]
     controls = np.isin(np.arange(len(texts)), [*model.vocabulary.control_ids])
-    ends = np.array([text in b'" } ] "} </ , @ . 1'.split() for text in texts])
+    ends = np.array([text in b"""' " } ] ) "} </ , @ . 1""".split() for text in texts])
     markup = np.array([any(byte in b'"\\<>[]{}|/\n\t' for byte in text) for text in texts])
+    markup &= np.array([not text.isspace() for text in texts])  # JSON could take it without end.
     return controls, ends, markup, np.array([bool(text) for text in texts])
 
 
@@ -112,7 +113,9 @@ def closers_of(family):
     """What closes a thought, an answer or a raw string, which chance alone would not find."""
     model = models.model(family)
     texts = {text for text in ("</think>", "<|end|>") if text in model.vocabulary}
-    patterns = [form.argument for form in call_formats(model.calls.value)]
+    forms = call_formats(model.calls.value)
+    patterns = [form.argument for form in forms]
+    patterns += [form.argument.replace("{value}", form.string) for form in forms if form.string]
     if form := reasoning_format(model.reasoning.value):
         patterns += [form.thought, form.answer, "{content}" + form.separator, form.ending]
     texts |= {re.split(r"\{(?:value|reasoning|content)\}", text)[-1].rstrip() for text in patterns}
