@@ -2,10 +2,11 @@
 #   TOKENWAY_MODEL=Qwen/Qwen3-8B docker compose -f deploy/compose.yaml up
 # In front of vLLM servers, with TOKENWAY_UPSTREAM set as well:
 #   docker compose -f deploy/compose.yaml up gateway
-# With the models and keys of /srv/tokenway/config.yaml, and Valkey for quotas and usage:
+# With the models and keys of /srv/tokenway/config.yaml, and Valkey as the store:
 #   export CONFIG_DIR=/srv/tokenway TOKENWAY_STORE=valkey://valkey:6379/0
 #   docker compose -f deploy/compose.yaml up gateway valkey
-# To record sessions in that store, export TOKENWAY_RECORD=sessions as well.
+# Without a Valkey, the store is a file in the volume `state`. To record sessions, export
+# TOKENWAY_RECORD=sessions as well.
 name: tokenway
 
 x-needs: ${TOKENWAY_MODEL:-${CONFIG_DIR:?set it, or set TOKENWAY_MODEL to a Hugging Face model name}}
@@ -21,7 +22,7 @@ x-service: &service
   # Published ports bypass the host's firewall, so opening one up is a deliberate step.
   ports: ["${PUBLISH:-127.0.0.1:8000}:8000"]
   # A folder, since a mounted file would not follow an editor that replaces it.
-  volumes: ["cache:/cache", "${CONFIG_DIR:-no-config}:/config:ro"]
+  volumes: ["cache:/cache", "state:/state", "${CONFIG_DIR:-no-config}:/config:ro"]
   tmpfs: ["/tmp:exec,mode=1777"] # Compiled kernels are loaded from here.
   init: true
   stop_grace_period: 135s # The drain, and time to exit.
@@ -36,6 +37,7 @@ x-environment: &environment
   TOKENWAY_API_KEY:
   TOKENWAY_STORE:
   TOKENWAY_STORE_PASSWORD:
+  TOKENWAY_STORED_RESPONSES_BYTES:
   TOKENWAY_RECORD:
   TOKENWAY_RECORD_BYTES:
   TOKENWAY_RECORD_TTL:
@@ -50,6 +52,7 @@ services:
     # have their own engines and sizes.
     command: ${TOKENWAY_MODEL:+--engine=vllm -- --tensor-parallel-size=${GPUS:-1}}
     environment: *environment
+    networks: [default, store]
     shm_size: 8gb
     deploy:
       resources:
@@ -69,19 +72,29 @@ services:
       <<: *environment
       TOKENWAY_UPSTREAM:
       TOKENWAY_UPSTREAM_API_KEY:
+    networks: [default, store, replicas]
 
-  # It publishes no port, so only this project's containers reach it.
   valkey:
     <<: *confined
     profiles: [valkey]
     image: valkey/valkey:9.1.0
     user: valkey
+    # A write is on the disk before it is acknowledged, and nothing is evicted.
     command:
-      [valkey-server, --dir, /data, --appendonly, "yes", --save, "",
-       --requirepass, "${TOKENWAY_STORE_PASSWORD:-}"]
+      [valkey-server, --dir, /data, --appendonly, "yes", --appendfsync, always, --save, "",
+       --maxmemory-policy, noeviction, --requirepass, "${TOKENWAY_STORE_PASSWORD:-}"]
     volumes: ["valkey:/data"]
+    networks: [store]
+
+networks:
+  # Only tokenway reaches Valkey, whatever else joins the project.
+  store: {internal: true}
+  # For your vLLM containers. vLLM's key does not guard all its routes, so give them this network
+  # alone, and publish no port of theirs.
+  replicas:
 
 volumes:
   cache:
   no-config:
+  state:
   valkey:

@@ -5,14 +5,19 @@ Only addresses and mount points change.
 
 import os
 import re
+import subprocess
 import sys
 import tempfile
 from base64 import b64decode
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
+import httpx
+
 from tests.deploy.tools import pod_of, stages, tool
 from tests.support.gateway import Process, free_port
+
+PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 def secret_value(objects, reference):
@@ -34,9 +39,13 @@ def _files_of(objects, source):
 
 
 class Pod:
-    """`addresses` has the loopback address that stands for each Service's name and port."""
+    """`addresses` has the loopback address that stands for each Service's name and port.
 
-    def __init__(self, objects, component, folder, addresses=None):
+    Claims are folders in `claims`, so that a later pod can find them.
+    """
+
+    def __init__(self, objects, component, folder, addresses=None, claims=None):
+        self._claims = claims or folder / "claims"
         self.objects, self._folder, self._addresses = objects, folder, addresses or {}
         self._spec, self.container = pod_of(objects, component)
         self.mount(objects)
@@ -53,7 +62,11 @@ class Pod:
         volumes = {volume["name"]: volume for volume in self._spec["volumes"]}
         for mount in self.container["volumeMounts"]:
             assert "subPath" not in mount, "such a file would never be updated"
-            (path := Path(f"{self._folder}{mount['mountPath']}")).mkdir(parents=True, exist_ok=True)
+            path = Path(f"{self._folder}{mount['mountPath']}")
+            if (claim := volumes[mount["name"]].get("persistentVolumeClaim")) and not path.exists():
+                (kept := self._claims / claim["claimName"]).mkdir(parents=True, exist_ok=True)
+                path.symlink_to(kept)
+            path.mkdir(parents=True, exist_ok=True)
             if not (files := _files_of(objects, volumes[mount["name"]])):
                 continue
             version = Path(tempfile.mkdtemp(prefix="..", dir=path))
@@ -83,8 +96,8 @@ class Pod:
             words = [word.replace(f"$({name})", value) for word in words]
         return words
 
-    def start(self, **overrides):
-        port, declared = free_port(), self.container["ports"][0]["containerPort"]
+    def start(self, port=None, **overrides):
+        port, declared = port or free_port(), self.container["ports"][0]["containerPort"]
         arguments, environment = self.arguments, self.environment
         if (role := self.container["name"]) == "valkey":
             command = [tool(*self.container["command"])]
@@ -98,6 +111,17 @@ class Pod:
             command, environment = stage.entrypoint, stage.environment | environment
             assert environment["TOKENWAY_PORT"] == str(declared)
             overrides |= {"TOKENWAY_HOST": "127.0.0.1", "TOKENWAY_PORT": str(port)}
-        path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-        self.process = Process([*command, *arguments], port, environment | path | overrides)
+        self.process = Process([*command, *arguments], port, environment | PATH | overrides)
         return self.process
+
+    def passes(self, name):
+        """Runs a probe once."""
+        probe, client = self.container[name], self.process.client
+        seconds = probe["timeoutSeconds"]
+        if "httpGet" in probe:
+            return httpx.get(client.url + probe["httpGet"]["path"], timeout=seconds).is_success
+        declared = str(self.container["ports"][0]["containerPort"])
+        command = [str(client.port) if w == declared else w for w in probe["exec"]["command"]]
+        result = subprocess.run(command, env=PATH, timeout=seconds, capture_output=True, text=True)
+        assert "Traceback" not in result.stderr, result.stderr
+        return result.returncode == 0

@@ -1,4 +1,4 @@
-"""The chart on a real kube-apiserver. There is no node, so no pod runs."""
+"""The chart on a real kube-apiserver. There is no kubelet, so no pod runs."""
 
 import json
 import secrets
@@ -70,6 +70,7 @@ def cluster(tmp_path_factory):
             return attempt("kubectl", "get", "--raw=/readyz", **options).returncode == 0
 
         wait_for(is_ready, 90)
+        call.config = folder / "config"
         yield call
 
 
@@ -118,12 +119,71 @@ def test_the_longest_release_name_gives_valid_names(cluster):
     assert len(get(cluster, "long", "deployments")["items"]) == 4
 
 
-def test_keys_without_a_store_get_a_warning_and_valkey_keeps_its_generated_password(cluster):
-    values = {"keys": [{"name": "web"}], "secret": {"keys": {"web": "sk-web"}}}
-    assert "no shared store" in install(cluster, "store", values)
+def test_an_upgrade_can_add_or_remove_valkey_which_keeps_its_generated_password(cluster):
     passwords = set()
     for _ in range(2):
-        notes = install(cluster, "store", values | {"valkey": {"enabled": True}})
+        notes = install(cluster, "store", {"valkey": {"enabled": True}})
         passwords.add(get(cluster, "store", "secret", "tokenway")["data"]["valkey-password"])
-    assert "no shared store" not in notes
     assert len(passwords) == 1
+    assert "tokenway-state" not in notes
+    assert "tokenway-state" in install(cluster, "store", {})
+    strategy = get(cluster, "store", "deployment", "tokenway-gpu")["spec"]["strategy"]
+    assert strategy == {"type": "Recreate"}
+
+
+@pytest.mark.parametrize(("name", "values"), [("state", {}), ("valkey", VARIANTS["recording"])])
+def test_a_stores_claim_outlasts_the_release_and_the_next_takes_it_over(cluster, name, values):
+    def identity():
+        metadata = get(cluster, f"kept-{name}", "pvc", f"tokenway-{name}")["metadata"]
+        return metadata["uid"], metadata.get("deletionTimestamp")
+
+    install(cluster, f"kept-{name}", values)
+    first = identity()
+    cluster("helm", "uninstall", "tokenway", "--namespace", f"kept-{name}")
+    assert identity() == first
+    install(cluster, f"kept-{name}", values)
+    assert identity() == first
+
+
+@pytest.fixture(scope="module")
+def scheduler(cluster):
+    """A real one, with two nodes that exist only as objects."""
+    room = {"cpu": "64", "memory": "256Gi", "pods": "100", "nvidia.com/gpu": "8"}
+    for name in ("one", "two"):
+        labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}
+        node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}}
+        cluster("kubectl", "create", "-f-", stdin=json.dumps(node | {"status": {"capacity": room}}))
+        cluster("kubectl", "taint", "node", name, "node.kubernetes.io/not-ready-")
+    flags = [f"--kubeconfig={cluster.config}", "--secure-port=0", "--leader-elect=false"]
+    with Process([tool("kube-scheduler"), *flags], 0):
+        yield
+
+
+@pytest.mark.usefixtures("scheduler")
+@pytest.mark.parametrize(
+    ("component", "values"),
+    # Without claims, which nothing here would bind.
+    [("gpu", {"state": {"storage": ""}}), ("valkey", {"valkey": {"enabled": True, "storage": ""}})],
+)
+def test_a_stores_next_pod_gets_no_node_until_the_last_has_ended(cluster, component, values):
+    namespace = f"one-{component}"
+    install(cluster, namespace, values)
+    template = get(cluster, namespace, "deployment", f"tokenway-{component}")["spec"]["template"]
+
+    def create(name):
+        metadata = template["metadata"] | {"name": name}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
+        cluster("kubectl", "create", "-n", namespace, "-f-", stdin=json.dumps(pod))
+
+    def verdict(name):
+        return wait_for(
+            lambda: get(cluster, namespace, "pod", name)["status"].get("conditions"), 60
+        )[0]
+
+    create("old")
+    wait_for(lambda: verdict("old")["status"] == "True", 60)
+    cluster("kubectl", "delete", "pod", "old", "-n", namespace, "--wait=false")
+    create("new")
+    assert "2 node(s) didn't match pod anti-affinity" in verdict("new")["message"]
+    cluster("kubectl", "delete", "pod", "old", "-n", namespace, "--force")
+    wait_for(lambda: verdict("new")["status"] == "True", 60)

@@ -36,7 +36,7 @@ def test_helm_lint_finds_nothing(values):
 @pytest.mark.parametrize("version", ["1.32", "1.37"])
 def test_the_objects_fit_the_kubernetes_schemas(version, tmp_path):
     objects = [each for values in VARIANTS.values() for each in render(**values).values()]
-    built_in = [each for each in objects if each["kind"] != "ServiceMonitor"]
+    built_in = [each for each in objects if "coreos" not in each["apiVersion"]]
     (path := tmp_path / "objects.yaml").write_text(yaml.safe_dump_all(built_in))
     report = run("kubernetes-validate", "--strict", "--kubernetes-version", version, path)
     # A missing schema is only a warning.
@@ -94,22 +94,32 @@ def test_every_selector_finds_just_the_pods_it_is_for(values):
 
 @pytest.mark.parametrize("role", ["gpu", "gateway", "vllm"])
 def test_probes_and_the_grace_period_follow_the_timing(role):
-    timing = {"startup": 7201, "preStop": 7, "replicaPreStop": 70, "drain": 600}
+    timing = {"startup": 7201, "preStop": 7, "replicaPreStop": 70, "drain": 600, "hang": 901}
     spec, container = pod_of(render(gateway={"enabled": role != "gpu"}, timing=timing), role)
     sleep = container["lifecycle"]["preStop"]["sleep"]["seconds"]
     if role == "vllm":
         assert sleep == 70
         assert "--shutdown-timeout=600" in container["args"]
+        live = container["livenessProbe"]
+        assert 901 <= live["periodSeconds"] * live["failureThreshold"] <= 910
     else:
         assert (sleep, config_of(container).server.drain_timeout) == (7, 600)
         assert container["livenessProbe"]["httpGet"]["path"] == "/live"
     assert 0 < spec["terminationGracePeriodSeconds"] - sleep - 600 <= 30
     startup = container["startupProbe"]
     assert startup["periodSeconds"] * startup["failureThreshold"] >= 7201
+    ready_timeout = {"name": "VLLM_ENGINE_READY_TIMEOUT_S", "value": "7201"}
+    assert (ready_timeout in container["env"]) == (role != "gateway")
     assert container["readinessProbe"]["httpGet"]["path"] == "/health"
     assert spec["enableServiceLinks"] is False
     user = spec["securityContext"]
     assert stages()["gpu"].all("USER") == [f"{user['runAsUser']}:{user['runAsGroup']}"]
+
+
+def test_a_variable_of_ones_own_replaces_the_charts():
+    names = ["VLLM_ENGINE_READY_TIMEOUT_S", "TOKENWAY_STORED_RESPONSES_BYTES"]
+    own = [{"name": name, "value": "5"} for name in names]
+    assert [e for e in pod_of(render(env=own), "gpu")[1]["env"] if e["name"] in names] == own
 
 
 def test_values_reach_tokenway_and_vllm_with_large_numbers_intact():
@@ -118,12 +128,6 @@ def test_values_reach_tokenway_and_vllm_with_large_numbers_intact():
     assert (settings.name, settings.revision, settings.trust_remote_code) == ("chat", "main", True)
     assert (settings.max_model_len, settings.max_body_bytes) == (1048576, 67108864)
     assert settings.engine_args == ["--tensor-parallel-size=8", "--gpu-memory-utilization", "0.8"]
-
-
-@pytest.mark.parametrize("own", [["--tensor-parallel-size=2", "-dp", "4"], ["-tp", "2"]])
-def test_a_tensor_parallel_size_of_ones_own_replaces_the_gpu_count(own):
-    _, container = pod_of(render(gpu={"count": 8}, vllmArgs=own), "gpu")
-    assert config_of(container).models[0].engine_args == own
 
 
 @pytest.mark.parametrize(("model", "shared"), [("org/model", False), ("/cache/mine", True)])

@@ -5,10 +5,9 @@ import json
 import pytest
 import yaml
 
-from tests.deploy.kubelet import Pod, secret_value
-from tests.deploy.tools import CHART, TEAM, VARIANTS, attempt, of_kind, pod_of, render, values_file
+from tests.deploy.kubelet import secret_value
+from tests.deploy.tools import TEAM, VARIANTS, of_kind, pod_of, refusal, render
 from tests.support.models import ROOT
-from tokenway.cli.main import parse_arguments, sources_of
 from tokenway.config.keys import digest_of
 
 pytestmark = pytest.mark.deploy
@@ -17,19 +16,6 @@ pytestmark = pytest.mark.deploy
 @pytest.fixture(scope="module")
 def team():
     return render(**TEAM)
-
-
-@pytest.fixture
-def config_in(tmp_path, monkeypatch):
-    """A function that gives what tokenway would read in a pod."""
-
-    def read(objects, component):
-        pod = Pod(objects, component, tmp_path)
-        for name, value in pod.environment.items():
-            monkeypatch.setenv(name, value)
-        return sources_of(parse_arguments(["serve", *pod.arguments])).load()
-
-    return read
 
 
 def test_each_model_has_its_own_replicas_or_its_upstream_and_only_its_own_key(team, config_in):
@@ -97,12 +83,13 @@ def test_one_gpu_pod_takes_keys_of_both_kinds_and_a_valkey_of_ones_own(config_in
 
 
 @pytest.mark.parametrize(
-    ("values", "component"), [(TEAM, "gateway"), ({"valkey": {"url": "valkey://db"}}, "gpu")]
+    ("values", "component"),
+    [(TEAM, "gateway"), ({"valkey": {"url": "valkey://db"}}, "gpu"), ({}, "gpu")],
 )
 def test_recording_is_turned_on_where_requests_arrive(config_in, values, component):
-    objects = render(**values, record={"mode": "all", "bytes": 5 << 30})
+    objects = render(**values, record={"mode": "all", "bytes": 1 << 20, "ttl": 60})
     server = config_in(objects, component).server
-    assert (server.record, server.record_bytes, server.record_ttl) == ("all", 5 << 30, 604800)
+    assert (server.record, server.record_bytes, server.record_ttl) == ("all", 1 << 20, 60)
     assert json.dumps(list(objects.values())).count("--record=") == 1
     assert "--record" not in json.dumps(list(render(**values, record={"mode": False}).values()))
 
@@ -113,20 +100,6 @@ def test_an_existing_secret_can_hold_named_keys_alone():
     volumes = {volume["name"]: volume for volume in pod_of(objects, "gpu")[0]["volumes"]}
     assert "keys" not in volumes
     assert {"secret": {"name": "mine"}} in volumes["config"]["projected"]["sources"]
-
-
-def test_only_the_gateways_may_reach_valkey(team):
-    def selected(selector):
-        return [
-            name
-            for name, each in of_kind(team, "Deployment").items()
-            if selector["matchLabels"].items() <= each["metadata"]["labels"].items()
-        ]
-
-    policy = team["NetworkPolicy", "tokenway-valkey"]["spec"]
-    (rule,) = policy["ingress"]
-    assert selected(policy["podSelector"]) == ["tokenway-valkey"]
-    assert [selected(peer["podSelector"]) for peer in rule["from"]] == [["tokenway-gateway"]]
 
 
 def test_a_new_password_for_valkey_rolls_it_and_the_gateways_but_no_replica(team):
@@ -175,12 +148,9 @@ WEB = {"keys": [{"name": "web"}], "secret": {"keys": {"web": "sk"}}}
         ({"secret": {"existing": "mine", "existingHasApiKeys": False}}, "anyone would be served"),
         ({"valkey": {"url": "valkey://:pw@db"}}, "must not hold the password"),
         ({"valkey": {"url": "valkey://db", "enabled": True}}, "not both"),
-        ({"record": {"mode": "sessions"}}, "Recording needs valkey.enabled"),
         ({"record": {"mode": True}}, "off, sessions or all"),
         ({"record": "sessions"}, "Set record.mode"),
     ],
 )
 def test_wrong_values_are_refused_with_advice(values, advice):
-    result = attempt("helm", "template", CHART, "--values", "-", stdin=values_file(values))
-    assert result.returncode
-    assert advice in result.stderr
+    assert advice in refusal(values)

@@ -1,23 +1,16 @@
 """What `docker-compose config` makes of the Compose file."""
 
-import json
 import re
 
 import pytest
 import yaml
 
-from tests.deploy.tools import CHART, attempt, run, stages
-from tests.support.models import ROOT, SMOL
+from tests.deploy.tools import CHART, COMPOSE, attempt, services, stages
+from tests.support.models import SMOL
 from tokenway.cli.main import parse_arguments, sources_of
 from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS
 
 pytestmark = pytest.mark.deploy
-
-COMPOSE = ["--file", ROOT / "deploy" / "compose.yaml", "--profile", "*", "config", "--format=json"]
-
-
-def services(**environment):
-    return json.loads(run("docker-compose", *COMPOSE, environment=environment))["services"]
 
 
 def config_of(service, monkeypatch):
@@ -69,6 +62,23 @@ def test_recording_is_off_unless_a_variable_turns_it_on(name, monkeypatch):
     given |= {"TOKENWAY_RECORD": "all", "TOKENWAY_RECORD_BYTES": "2G", "TOKENWAY_RECORD_TTL": "60"}
     server = config_of(services(**given)[name], monkeypatch).server
     assert (server.record, server.record_bytes, server.record_ttl) == ("all", 2 << 30, 60)
+
+
+@pytest.mark.parametrize("name", ["gpu", "gateway"])
+def test_the_default_store_is_on_a_named_volume_of_its_own(name):
+    service = services(TOKENWAY_MODEL=SMOL)[name]
+    place = stages()[name].environment["XDG_STATE_HOME"]
+    (volume,) = (each for each in service["volumes"] if each["target"] == place)
+    assert (volume["type"], volume["source"], volume.get("read_only")) == ("volume", "state", None)
+
+
+def test_only_tokenway_shares_a_network_with_valkey_and_only_the_gateway_with_replicas():
+    found = services(TOKENWAY_MODEL=SMOL)
+    assert {name: set(service["networks"]) for name, service in found.items()} == {
+        "gpu": {"default", "store"},
+        "gateway": {"default", "store", "replicas"},
+        "valkey": {"store"},
+    }
 
 
 def test_it_asks_for_a_model_or_a_folder():

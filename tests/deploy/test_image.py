@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy.tools import CHART, stages
+from tests.deploy.tools import CHART, stages, tool
 from tests.support.gateway import Process, free_port
 from tests.support.models import ROOT, SMOL
 from tests.support.page_files import assert_serves_the_page
@@ -20,6 +20,8 @@ pytestmark = pytest.mark.deploy
 
 STAGES = stages()
 PINS = set(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+PYTHON = re.match(r"python:([\d.]+)", STAGES["gateway"].base)[1]
+"""The Python of vLLM's image too."""
 GPU_PACKAGES = ("torch", "vllm", "triton", "nvidia", "cuda")
 
 
@@ -45,7 +47,7 @@ def context(tmp_path_factory):
 
 def clean_python(folder, *options):
     """The variables under which a new virtual environment stands in for an image's Python."""
-    subprocess.run([sys.executable, "-m", "venv", *options, folder], check=True)
+    subprocess.run([tool(f"python{PYTHON}"), "-m", "venv", *options, folder], check=True)
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHON", "VIRTUAL_ENV"))}
     return inherited | {"PATH": f"{folder / 'bin'}{os.pathsep}{os.defpath}"}
 
@@ -78,7 +80,7 @@ def test_the_slim_target_starts_and_its_health_check_follows_the_server(slim, tm
     stage, port = STAGES["gateway"], free_port()
     assert stage.environment["TOKENWAY_HOST"] == "0.0.0.0"
     environment = slim | {
-        name: value.replace("/cache", str(tmp_path)) for name, value in stage.environment.items()
+        name: re.sub("^/", f"{tmp_path}/", value) for name, value in stage.environment.items()
     }
     environment |= {"TOKENWAY_HOST": "127.0.0.1", "TOKENWAY_PORT": str(port)}
 
@@ -115,6 +117,17 @@ def test_the_default_target_is_on_the_pinned_vllm_and_runs_like_the_slim_one():
     assert name == "gpu"
     assert gpu.base == f"vllm/vllm-openai:v{dict(PINS)['vllm']}"
     assert gpu.base == yaml.safe_load((CHART / "values.yaml").read_text())["image"]["vllm"]
-    for keyword in ("USER", "ENV", "EXPOSE", "HEALTHCHECK", "ENTRYPOINT"):
+    for keyword in ("USER", "VOLUME", "EXPOSE", "HEALTHCHECK", "ENTRYPOINT"):
         assert gpu.all(keyword) == STAGES["gateway"].all(keyword)
     assert int(gpu.all("USER")[-1].partition(":")[0]) > 0
+    minutes = int(re.search(r"--start-period=(\d+)m", gpu.all("HEALTHCHECK")[-1])[1])
+    ready_timeout = {"VLLM_ENGINE_READY_TIMEOUT_S": str(60 * minutes)}
+    assert gpu.environment == STAGES["gateway"].environment | ready_timeout
+
+
+@pytest.mark.parametrize("stage", STAGES.values(), ids=STAGES)
+def test_the_default_store_is_on_a_volume_that_the_user_owns(stage):
+    place, user = stage.environment["XDG_STATE_HOME"], stage.all("USER")[-1].partition(":")[0]
+    # A change to a folder after VOLUME is lost.
+    earlier = stage.instructions[: stage.instructions.index(("VOLUME", place))]
+    assert any(re.search(f"--directory --owner {user} .* {place}$", rest) for _, rest in earlier)

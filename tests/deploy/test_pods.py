@@ -5,6 +5,7 @@ vLLM and Valkey are the real ones. vLLM's tokens are scripted.
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
@@ -13,9 +14,9 @@ import valkey
 from transformers import AutoTokenizer
 
 from tests.deploy.kubelet import Pod, secret_value
-from tests.deploy.tools import DASHBOARD, QUERIES, of_kind, render, tool
+from tests.deploy.tools import DASHBOARD, QUERIES, RULES, VARIANTS, of_kind, render, tool
 from tests.support.gateway import NAME, Client, Process, free_port, wait_for
-from tests.support.models import SMOL
+from tests.support.models import ROOT, SMOL
 from tests.support.requests import user
 from tests.support.vllm import Script, adapter_folder
 
@@ -31,7 +32,6 @@ VALUES = {
     "maxModelLen": 2048,
     "secret": {"apiKeys": ["first", KEY], "upstreamKey": "inner"},
     "serviceMonitor": {"enabled": True},
-    "gpu": {"autoscaling": {"enabled": True}},
 }
 CHOICES = {
     "job": {"gpu", "gateway", "team"},
@@ -55,6 +55,10 @@ def team():
             "valkeyPassword": "a/b+c@d e",
         },
         "valkey": {"enabled": True},
+        "vllmArgs": [
+            *("--max-num-batched-tokens=64", "--max-num-seqs=8"),
+            "--worker-extension-cls=tests.deploy.slow_worker.SlowWorker",
+        ],
         "serviceMonitor": {"enabled": True, "keyName": "ops"},
     }
 
@@ -78,11 +82,14 @@ def pods(team, tmp_path_factory):
                 # in the cache for the whole repository, and so would find no tokenizer.
                 AutoTokenizer.from_pretrained(SMOL, cache_dir=f"{pod.environment['HF_HOME']}/hub")
             port = stack.enter_context(pod.start(**overrides)).client.port
-            pod.component, pod.user = component, Client(port, KEY)
+            key = VALUES["secret"]["upstreamKey"] if name == "vllm" else KEY
+            pod.component, pod.user = component, Client(port, key)
             return f"127.0.0.1:{port}"
 
         add("gpu", alone, "gpu", **script.environment)
-        replica = add("vllm", many, "vllm-chat", **script.environment)
+        control = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
+        replica = add("vllm", many, "vllm-chat", **script.environment, **control)
+        pods["vllm"].script = script
         addresses["tokenway-vllm.default.svc:8000"] = replica
         addresses["tokenway-vllm-chat.default.svc:8000"] = replica
         addresses["tokenway-valkey.default.svc:6379"] = add("valkey", many, "valkey")
@@ -97,7 +104,7 @@ def pods(team, tmp_path_factory):
 def test_probes_pass_without_a_key_and_nothing_is_served_without_one(pods, role):
     pod = pods[role]
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert httpx.get(pod.user.url + pod.container[probe]["httpGet"]["path"]).is_success
+        assert pod.passes(probe)
     assert httpx.get(f"{pod.user.url}/v1/models").status_code == 401
 
 
@@ -139,6 +146,92 @@ def test_new_keys_and_models_reach_a_gateway_that_keeps_running(pods, team):
     assert (old_web.status("/v1/models"), web.status("/v1/models")) == (401, 200)
 
 
+def test_a_replica_is_alive_throughout_a_long_prefill(pods):
+    replica = pods["vllm"]
+    replica.script.play({1: SHORT}, steps_per_second=4)
+    try:
+        with ThreadPoolExecutor() as threads:
+            body = {"model": SMOL, "prompt": [100] * 2000, "seed": 1, "max_tokens": 1}
+            reply, verdicts = threads.submit(replica.user.ok, "/v1/completions", **body), []
+            while not reply.done():
+                verdicts.append(replica.passes("livenessProbe"))
+    finally:
+        replica.script.play({1: SHORT, 2: LONG}, steps_per_second=50)
+    assert reply.result()["usage"]["prompt_tokens"] == 2000
+    assert len(verdicts) > 1
+    assert all(verdicts)
+
+
+@pytest.mark.parametrize("mode", ["keep", "abort", "wait"])
+def test_a_paused_replica_is_alive(pods, mode):
+    replica = pods["vllm"]
+    replica.user.http.post(f"/pause?mode={mode}").raise_for_status()
+    try:
+        assert replica.user.status("/health_generate") == 503
+        assert replica.passes("livenessProbe")
+    finally:
+        replica.user.http.post("/resume").raise_for_status()
+
+
+@pytest.mark.parametrize(("method", "is_alive"), [("read", True), ("map", True), ("spin", False)])
+def test_a_silent_replica_is_alive_only_while_it_loads(pods, tmp_path, method, is_alive):
+    replica = pods["vllm"]
+    (weights := tmp_path / "weights").write_bytes(bytes(16 << 20))
+    with ThreadPoolExecutor() as threads:
+        call = {"method": f"{method}_while_it_exists", "args": [str(weights)]}
+        reply = threads.submit(replica.user.http.post, "/collective_rpc", json=call)
+        try:
+            wait_for(lambda: replica.user.status("/health_generate?timeout_s=0.5") == 503)
+            assert replica.passes("livenessProbe") == is_alive
+        finally:
+            weights.unlink()
+    reply.result().raise_for_status()
+    assert replica.passes("livenessProbe")
+
+
+def test_a_replica_whose_engine_is_frozen_is_not_alive(pods):
+    replica = pods["vllm"]
+    (engine := replica.process.engine_core()).suspend()
+    try:
+        assert replica.user.status("/health") == 200
+        assert not replica.passes("livenessProbe")
+    finally:
+        engine.resume()
+    assert replica.passes("livenessProbe")
+
+
+def test_vllms_key_does_not_guard_a_route_that_generates(pods):
+    """The docs say so, and it is the reason for the NetworkPolicy."""
+    body = {"model": SMOL, "prompt": "Hi", "seed": 1}
+    assert httpx.post(f"{pods['vllm'].user.url}/v1/completions", json=body).status_code == 401
+    reply = httpx.post(f"{pods['vllm'].user.url}/invocations", json=body)
+    assert reply.json()["choices"][0]["text"] == SHORT
+
+
+def test_a_lone_gateways_next_pod_has_its_responses_sessions_and_usage(pods, tmp_path_factory):
+    objects = render(**VALUES, gateway={"enabled": True}, record={"mode": "sessions"})
+    addresses = {"tokenway-vllm.default.svc:8000": f"127.0.0.1:{pods['vllm'].user.port}"}
+    claims, client = tmp_path_factory.mktemp("claims"), Client(free_port(), KEY)
+
+    def new_pod():
+        pod = Pod(objects, "gateway", tmp_path_factory.mktemp("pod"), addresses, claims)
+        return pod.start(client.port)
+
+    with new_pod() as first:
+        first.wait()
+        body = {"input": "Hi", "max_output_tokens": 16, "store": True}
+        response = client.ok("/sessions/kept/v1/responses", **body)
+        usage = client.http.get("/v1/usage").json()["data"]
+    with new_pod() as second:
+        second.wait()
+        assert (
+            client.http.get(f"/v1/responses/{response['id']}").json()["output"]
+            == response["output"]
+        )
+        assert client.status("/sessions/kept") == 200
+        assert client.http.get("/v1/usage").json()["data"] == usage != []
+
+
 def scrape_config(pod, role):
     """What the Prometheus Operator would make of the ServiceMonitor, but more frequent."""
     (endpoint,) = pod.objects["ServiceMonitor", f"tokenway-{pod.component}"]["spec"]["endpoints"]
@@ -169,10 +262,14 @@ def test_prometheus_has_data_for_the_dashboard_and_the_autoscaler(pods, tmp_path
         for query in QUERIES:
             # test_dashboard.py covers the series that appear only once something has gone wrong.
             assert labels(query) or re.search("malformed|adjusted|status=|reloads", query), query
+        for name in re.findall(r"tokenway_\w+", RULES.read_text()):
+            assert labels(name) == {"gpu", "gateway", "team"}, name
         for variable in DASHBOARD["templating"]["list"][1:]:
             series, label = re.match(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
             assert CHOICES[variable["name"]] <= labels(series, label)
-        scaler = pods["gpu"].objects["HorizontalPodAutoscaler", "tokenway-gpu"]
+        scaler = render(**VARIANTS["gpu-with-everything"])[
+            "HorizontalPodAutoscaler", "tokenway-gpu"
+        ]
         assert labels(scaler["spec"]["metrics"][0]["pods"]["metric"]["name"]) == {"gpu", "vllm"}
 
 

@@ -13,7 +13,9 @@ import yaml
 from tests.support.models import ROOT
 
 CHART = ROOT / "deploy" / "helm" / "tokenway"
+COMPOSE = ["--file", ROOT / "deploy" / "compose.yaml", "--profile", "*", "config", "--format=json"]
 DASHBOARD = json.loads((ROOT / "deploy" / "grafana-dashboard.json").read_text())
+RULES = ROOT / "deploy" / "prometheus-rules.yaml"
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 
 
@@ -46,10 +48,16 @@ def values_file(values):
     return json.dumps(values if "models" in values else {"model": "org/model", **values})
 
 
-def render(release="tokenway", **values):
+def render(release="tokenway", chart=CHART, **values):
     """The chart's objects by kind and name."""
-    text = run("helm", "template", release, CHART, "--values", "-", stdin=values_file(values))
+    text = run("helm", "template", release, chart, "--values", "-", stdin=values_file(values))
     return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(text) if o}
+
+
+def refusal(values):
+    result = attempt("helm", "template", CHART, "--values", "-", stdin=values_file(values))
+    assert result.returncode
+    return result.stderr
 
 
 def of_kind(objects, kind):
@@ -61,6 +69,11 @@ def pod_of(objects, component):
     spec = objects["Deployment", f"tokenway-{component}"]["spec"]["template"]["spec"]
     (container,) = spec["containers"]
     return spec, container
+
+
+def services(**environment):
+    """Those of the Compose file."""
+    return json.loads(run("docker-compose", *COMPOSE, environment=environment))["services"]
 
 
 class Stage(NamedTuple):
@@ -119,7 +132,7 @@ _EVERYTHING = {
     "service": {"port": 80, "annotations": {"example.com/note": "a"}},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
 }
-RELEASED_VARIANTS = {
+OF_4CEAD91 = {
     "gpu": {},
     "gateways": {"gateway": {"enabled": True}},
     "gpu-with-everything": _EVERYTHING | {"secret": {"existing": "mine"}},
@@ -157,11 +170,28 @@ TEAM = {
     "valkey": {"enabled": True, "storageClassName": "fast"},
     "serviceMonitor": {"enabled": True, "keyName": "ops"},
 }
-VARIANTS = RELEASED_VARIANTS | {
+OF_6E4B77F = OF_4CEAD91 | {
     "team": TEAM,
     "gpu-with-keys": {
         "keys": [{"name": "web"}],
         "secret": {"existing": "mine", "existingHasApiKeys": False},
         "valkey": {"enabled": True, "storage": ""},
     },
+    "three-replicas": {"gateway": {"enabled": True}, "gpu": {"replicas": 3}},
+    "recording": {"record": {"mode": "sessions"}, "valkey": {"enabled": True}},
+    "recording-more": {
+        "record": {"mode": "all", "bytes": 1 << 30, "ttl": 3600},
+        "valkey": {"enabled": True, "storage": "3Gi"},
+    },
+    "own-valkey": {
+        "gateway": {"enabled": True, "replicas": 4},
+        "valkey": {"url": "valkey://db:6379/0"},
+        "secret": {"valkeyPassword": "p/w"},
+    },
+}
+SHARED_STORE = {"valkey": {"url": "valkey://db:6379/0"}}
+NEED_A_SHARED_STORE = ("gpu-with-everything", "gateways-with-everything")
+VARIANTS = {
+    name: values | SHARED_STORE if name in NEED_A_SHARED_STORE else values
+    for name, values in OF_6E4B77F.items()
 }

@@ -35,13 +35,15 @@ image:
   repository: tokenway
   # -gpu or -gateway is appended. The chart's appVersion by default.
   tag: ""
-  vllm: vllm/vllm-openai:v0.35.0
+  vllm: vllm/vllm-openai:v0.36.0
   pullSecrets: []
 
 # The pods that hold the model: tokenway with vLLM in its process, or vLLM alone behind gateways.
 gpu:
+  # Without gateways, more than one needs a Valkey, as do autoscaling and a maxSurge.
   replicas: 1
-  # GPUs in each pod, used as the tensor-parallel size unless vllmArgs gives one.
+  # GPUs in each pod. Unless vllmArgs gives a tensor-parallel size, that is this count over the
+  # data-, pipeline- and prefill-context-parallel sizes.
   count: 1
   sharedMemory: 8Gi
   resources:
@@ -68,7 +70,8 @@ gpu:
 gateway:
   # true puts CPU-only gateways in front of stock vLLM replicas, as models always does.
   enabled: false
-  replicas: 2
+  # 2 with a Valkey, and 1 without. More than one needs a Valkey, as does autoscaling.
+  replicas: null
   resources:
     requests: {cpu: "1", memory: 1Gi}
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
@@ -84,28 +87,39 @@ gateway:
   affinity: {}
   tolerations: []
 
-# Records agents' tokens for training. It needs valkey.enabled or valkey.url.
+# Records agents' tokens for training.
 record:
   # off, sessions (the requests under /sessions/ID/v1) or all.
   mode: "off"
-  # The size of all sessions. Valkey holds them in memory, so size valkey.resources and
-  # valkey.storage to match.
-  bytes: 268435456
-  # Seconds for which a session is kept after its last call or change.
-  ttl: 604800
+  # The size of all sessions. By default, what fits in state.storage or valkey.storage.
+  bytes: null
+  # Seconds for which a session is kept after its last call or change. By default, a named one stays.
+  ttl: null
 
-# Where all pods keep quotas and usage. Without it, each pod counts alone, until it ends.
+# Without a Valkey, a single pod keeps sessions, stored responses and usage in a SQLite file here.
+state:
+  # The size of its PersistentVolumeClaim, which `helm uninstall` keeps. Stored responses may take
+  # 16% of it, and sessions 64%. If this is empty, they are lost with the pod.
+  storage: 50Gi
+  # SQLite needs a disk, and not a network file system.
+  storageClassName: ""
+  # A claim of yours, of the size above.
+  existingClaim: ""
+
+# The store that several gateways, or several GPU pods without gateways, must share.
 valkey:
   # true runs one in this release.
   enabled: false
   # Or the address of yours, as valkey://[USER@]HOST:PORT/DB. Its password is secret.valkeyPassword.
   url: ""
   image: valkey/valkey:9.1.0
-  # The size of its PersistentVolumeClaim. If this is empty, usage is lost with the pod.
+  # The size of its PersistentVolumeClaim, which `helm uninstall` keeps. Sessions may take a quarter
+  # of it, up to 1 GiB. If this is empty, all is lost with the pod.
   storage: 1Gi
   storageClassName: ""
+  # It holds all its data in memory, so raise this with storage.
   resources:
-    requests: {cpu: 100m, memory: 128Mi}
+    requests: {cpu: 100m, memory: 512Mi}
   nodeSelector: {}
   affinity: {}
   tolerations: []
@@ -114,6 +128,8 @@ valkey:
 timing:
   # To download and load the model.
   startup: 1800
+  # For which a replica's engine may neither answer nor load weights before it is restarted.
+  hang: 300
   # A stopping pod serves on until traffic has moved, since a draining one refuses new requests.
   preStop: 10
   # The same for a vLLM replica, which gateways find through cached DNS answers.
@@ -150,6 +166,17 @@ service:
   port: 8000
   annotations: {}
 
+# vLLM's key does not guard all its routes, so only the gateways and these may reach the replicas.
+networkPolicy:
+  enabled: true
+  # With serviceMonitor.enabled, the Prometheus in this namespace may too.
+  prometheusNamespace: monitoring
+  # Others that may call vLLM's port, as entries of a NetworkPolicy's `from`.
+  peers: []
+  #  - podSelector: {matchLabels: {app: trainer}}
+  # Those that may reach every port, such as a model's nodes outside this chart.
+  enginePeers: []
+
 podDisruptionBudget:
   enabled: true
   maxUnavailable: 1
@@ -160,4 +187,9 @@ serviceMonitor:
   interval: 15s
   # The name of an admin among keys to scrape with, in place of metrics-key.
   keyName: ""
+  labels: {}
+
+# Alerts on a full store and on one that is down. Needs the Prometheus Operator, and serviceMonitor.
+prometheusRule:
+  enabled: false
   labels: {}

@@ -39,14 +39,9 @@ app.kubernetes.io/component: {{ last . }}
 {{ if or .Values.models .Values.keys }}true{{ end }}
 {{- end }}
 
-{{/* The address of the store, if there is one. */}}
-{{- define "tokenway.store" -}}
-{{- $valkey := .Values.valkey | default dict }}
-{{- if $valkey.enabled -}}
-valkey://{{ include "tokenway.nameOf" (list . "valkey") }}.{{ .Release.Namespace }}.svc:6379/0
-{{- else }}
-{{- $valkey.url | default "" }}
-{{- end }}
+{{/* Where the Prometheus that may reach the replicas runs. An upgrade with --reuse-values has none. */}}
+{{- define "tokenway.prometheusNamespace" -}}
+{{ dig "prometheusNamespace" "monitoring" (.Values.networkPolicy | default dict) | default "" }}
 {{- end }}
 
 {{/* Helm would write a large number as 1.048576e+06. */}}

@@ -18,29 +18,6 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end }}
 
-{{- define "tokenway.recordArgs" -}}
-{{- $record := .Values.record | default dict }}
-{{- if not (kindIs "map" $record) }}
-{{- fail "Set record.mode, as in --set record.mode=sessions." }}
-{{- end }}
-{{- /* YAML reads a bare off as false. */}}
-{{- $mode := $record.mode | default "off" | toString }}
-{{- if not (has $mode (list "off" "sessions" "all")) }}
-{{- fail "record.mode is off, sessions or all." }}
-{{- end }}
-{{- if ne $mode "off" }}
-{{- if not (include "tokenway.store" .) }}
-{{- fail "Recording needs valkey.enabled or valkey.url. Otherwise each pod has a part of a session, until it ends." }}
-{{- end }}
-- --record={{ $mode }}
-{{- range $name := list "bytes" "ttl" }}
-{{- with get $record $name }}
-- {{ printf "--record-%s=%s" $name (include "tokenway.text" .) | quote }}
-{{- end }}
-{{- end }}
-{{- end }}
-{{- end }}
-
 {{/* The next two take (list $ role component). */}}
 
 {{- define "tokenway.args" -}}
@@ -81,9 +58,7 @@ imagePullSecrets: {{ toJson . }}
 - "--"
 {{- end }}
 {{- if ne $role "gateway" }}
-{{- if not (regexMatch "(^| )(--tensor[-_]parallel[-_]size|-tp)\\b" (join " " $values.vllmArgs)) }}
-- --tensor-parallel-size={{ int $values.gpu.count }}
-{{- end }}
+{{- include "tokenway.tensorParallelArg" (list $values $role) }}
 {{- include "tokenway.words" $values.vllmArgs }}
 {{- end }}
 {{- end }}
@@ -98,9 +73,27 @@ imagePullSecrets: {{ toJson . }}
 {{- $secret := include "tokenway.secret" $root }}
 {{- $hasKeys := and (not $isReplica) (include "tokenway.hasApiKeys" $root) }}
 {{- $hasConfig := and (not $isReplica) (include "tokenway.hasConfig" $root) }}
-{{- $store := and (not $isReplica) (include "tokenway.store" $root) }}
+{{- $valkey := and (not $isReplica) (include "tokenway.valkey" $root) }}
+{{- $state := and (not $isReplica) (include "tokenway.state" $root | fromYaml) }}
+{{- if $state }}
+{{- $own = include "tokenway.asOnlyWriter" (list $root "state" $own) | fromJson }}
+{{- end }}
+{{- $defaults := dict }}
+{{- if not $isReplica }}
+{{- $defaults = include "tokenway.storeLimits" $root | fromYaml }}
+{{- end }}
+{{- if $state }}
+{{- $_ := set $defaults "XDG_STATE_HOME" "/state" }}
+{{- end }}
+{{- if $hasGpu }}
+{{- $_ := set $defaults "VLLM_ENGINE_READY_TIMEOUT_S" (int $values.timing.startup | toString) }}
+{{- end }}
+{{- /* Server-side apply refuses a name that is listed twice. */}}
+{{- range $values.env }}
+{{- $_ := unset $defaults .name }}
+{{- end }}
 {{- $preStop := ternary $values.timing.replicaPreStop $values.timing.preStop $isReplica }}
-{{- $live := ternary "/health" "/live" $isReplica -}}
+{{- $started := ternary "/health" "/live" $isReplica -}}
 # A Service named tokenway or vllm would set TOKENWAY_PORT or VLLM_PORT to a URL.
 enableServiceLinks: false
 automountServiceAccountToken: false
@@ -136,7 +129,7 @@ containers:
       # An empty file stops the server, where an empty variable would leave it open.
       - {name: TOKENWAY_API_KEY_FILE, value: /keys/api-keys}
       {{- end }}
-      {{- with $store }}
+      {{- with $valkey }}
       - {name: TOKENWAY_STORE, value: {{ quote . }}}
       - name: TOKENWAY_STORE_PASSWORD
         valueFrom:
@@ -153,13 +146,16 @@ containers:
         valueFrom:
           secretKeyRef: {name: {{ $secret }}, key: upstream-key}
       {{- end }}
+      {{- range $name, $value := $defaults }}
+      - {name: {{ $name }}, value: {{ quote $value }}}
+      {{- end }}
       {{- range $values.env }}
       - {{ toJson . }}
       {{- end }}
     ports:
       - {name: http, containerPort: 8000}
     startupProbe:
-      httpGet: {path: {{ $live }}, port: http}
+      httpGet: {path: {{ $started }}, port: http}
       periodSeconds: 5
       timeoutSeconds: 5
       failureThreshold: {{ div (add $values.timing.startup 4) 5 }}
@@ -169,10 +165,24 @@ containers:
       timeoutSeconds: 5
       failureThreshold: 2
     livenessProbe:
-      httpGet: {path: {{ $live }}, port: http}
       periodSeconds: 10
       timeoutSeconds: 10
+      {{- if $isReplica }}
+      exec:
+        command:
+          - python3
+          - -c
+          - | {{- $root.Files.Get "files/engine_is_alive.py" | trim | nindent 12 }}
+          - "8000"
+          - "5"
+      {{- /* One step of an engine can be silent for minutes. */}}
+      failureThreshold: {{ div (add ($values.timing.hang | default 300) 9) 10 }}
+      # A hung engine has nothing to drain.
+      terminationGracePeriodSeconds: 10
+      {{- else }}
+      httpGet: {path: /live, port: http}
       failureThreshold: 3
+      {{- end }}
     {{- if $preStop }}
     lifecycle:
       preStop:
@@ -187,6 +197,9 @@ containers:
     volumeMounts:
       - {name: cache, mountPath: /cache}
       - {name: tmp, mountPath: /tmp}
+      {{- if $state }}
+      - {name: state, mountPath: /state}
+      {{- end }}
       {{- if $hasGpu }}
       - {name: shm, mountPath: /dev/shm}
       {{- end }}
@@ -210,6 +223,14 @@ volumes:
     {{- end }}
   - name: tmp
     emptyDir: {}
+  {{- with $state }}
+  - name: state
+    {{- if .claim }}
+    persistentVolumeClaim: {claimName: {{ .claim }}}
+    {{- else }}
+    emptyDir: {}
+    {{- end }}
+  {{- end }}
   {{- if $hasGpu }}
   - name: shm
     emptyDir: {medium: Memory, sizeLimit: {{ $values.gpu.sharedMemory }}}

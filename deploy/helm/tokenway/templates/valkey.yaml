@@ -35,20 +35,7 @@ spec:
         - {port: 6379}
 {{- if $own.storage }}
 ---
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: {{ $name }}
-  labels: {{- $labels | nindent 4 }}
-  annotations:
-    helm.sh/resource-policy: keep # It is the only record of usage.
-spec:
-  accessModes: [ReadWriteOnce]
-  {{- with $own.storageClassName }}
-  storageClassName: {{ quote . }}
-  {{- end }}
-  resources:
-    requests: {storage: {{ $own.storage }}}
+{{ include "tokenway.claim" (list . "valkey" $own) }}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -65,17 +52,22 @@ spec:
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
+        {{ include "tokenway.writerLabel" (list . "valkey") }}
       annotations:
         checksum/secret: {{ toJson (pick .Values.secret "valkeyPassword") | sha256sum | quote }}
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      {{- include "tokenway.userAndPlace" (list . $own) | nindent 6 }}
+      {{- $placed := include "tokenway.asOnlyWriter" (list . "valkey" $own) | fromJson }}
+      {{- include "tokenway.userAndPlace" (list . $placed) | nindent 6 }}
       containers:
         - name: valkey
           image: {{ $own.image }}
           command: [valkey-server]
-          args: [--dir, /data, --appendonly, "yes", --save, "", --requirepass, $(VALKEY_PASSWORD)]
+          # A write is on the disk before it is acknowledged, and nothing is evicted.
+          args:
+            [--dir, /data, --appendonly, "yes", --appendfsync, always, --save, "",
+             --maxmemory-policy, noeviction, --requirepass, $(VALKEY_PASSWORD)]
           env:
             - name: VALKEY_PASSWORD
               valueFrom:

@@ -3,15 +3,17 @@
 {{- range $field, $value := .values }}
 {{- $_ := set $values $field $value }}
 {{- end }}
-{{- $root := dict "Values" $values "Release" $.Release "Chart" $.Chart }}
+{{- $root := dict "Values" $values "Release" $.Release "Chart" $.Chart "Files" $.Files }}
 {{- $own := ternary $values.gateway $values.gpu (eq .role "gateway") }}
 {{- $name := include "tokenway.nameOf" (list $ .component) }}
 {{- $labels := include "tokenway.labels" (list $ .component) }}
+{{- $replicas := include "tokenway.replicas" (list $root .role) }}
+{{- $ownsStore := and (ne .role "vllm") (not (include "tokenway.hasSharedStore" $)) }}
 {{- $secret := pick $values.secret "existing" "apiKeys" "hfToken" "upstreamKey" }}
 {{- if eq .role "vllm" }}
 {{- $secret = omit $secret "apiKeys" }}
 {{- else }}
-{{- if include "tokenway.store" $ }}
+{{- if include "tokenway.valkey" $ }}
 {{- $_ := set $secret "valkeyPassword" $values.secret.valkeyPassword }}
 {{- end }}
 {{- if include "tokenway.hasConfig" $ }}
@@ -26,18 +28,25 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 spec:
   {{- if not $own.autoscaling.enabled }}
-  replicas: {{ $own.replicas }}
+  replicas: {{ $replicas }}
   {{- end }}
   # Gateways too are ready only once a model has loaded.
   progressDeadlineSeconds: {{ add $.Values.timing.startup 600 }}
   strategy:
+    {{- if $ownsStore }}
+    type: Recreate
+    {{- else }}
     type: RollingUpdate
     rollingUpdate: {{ toJson $own.rollingUpdate }}
+    {{- end }}
   selector:
     matchLabels: {{- $labels | nindent 6 }}
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
+        {{- if $ownsStore }}
+        {{ include "tokenway.writerLabel" (list $ "state") }}
+        {{- end }}
       annotations:
         # Variables are read at start-up, so a change must roll the pods that use them.
         checksum/secret: {{ toJson $secret | sha256sum | quote }}
@@ -64,7 +73,7 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
-  minReplicas: {{ $own.replicas }}
+  minReplicas: {{ $replicas }}
   {{- omit $own.autoscaling "enabled" | toYaml | nindent 2 }}
 {{- end }}
 {{- end }}

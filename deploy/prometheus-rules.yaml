@@ -1,0 +1,1 @@
+helm/tokenway/files/prometheus-rules.yaml
