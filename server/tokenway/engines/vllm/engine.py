@@ -23,7 +23,7 @@ from tokenway.formats.model_format import ModelFormat
 
 logger = logging.getLogger(__name__)
 
-TESTED_RELEASE = "0.35.0"
+TESTED_RELEASE = "0.36.0"
 
 
 class VllmEngine(PushingEngine):

@@ -16,7 +16,7 @@ from vllm.v1.metrics.stats import IterationStats
 
 from tokenway.core.errors import TokenwayError
 from tokenway.core.sampling import Logprob
-from tokenway.engines.base import EngineRequest, Step
+from tokenway.engines.base import EngineRequest, Step, WeightSpan
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.vllm.batches import Batches
 from tokenway.engines.vllm.statistics import Statistics
@@ -34,10 +34,17 @@ class Running:
         prompt_tokens: int,
         inbox: Inbox,
         translate: Callable[[Exception], TokenwayError],
+        logprobs_mode: str,
     ) -> None:
         self.inbox = inbox
+        self.tokens = 0
+        self.version: str | None = None
+        """Of the weights that sampled the latest token."""
+        self._version_starts: list[tuple[str | None, int]] = []
+        self._logprobs_mode = logprobs_mode
         self.is_decoding = False
         """Whether its first output has come."""
+        self.is_plain = request.sampling.logprobs is None
         self._sampling = request.sampling
         self._prompt_tokens = prompt_tokens if request.images else None
         self._translate = translate
@@ -47,10 +54,26 @@ class Running:
         self.is_done = False
         """Whether the engine has finished with the request."""
 
-    def receive(self, output: Any, may_merge: bool) -> None:
+    def switch_to(self, version: str | None) -> None:
+        self.version = version
+        self._version_starts.append((version, self.tokens))
+
+    def _weight_versions(self) -> list[WeightSpan] | None:
+        starts = self._version_starts
+        ends = [*(start for _, start in starts[1:]), self.tokens]
+        spans = [
+            WeightSpan(version, start, end)
+            for (version, start), end in zip(starts, ends, strict=False)
+            if version is not None
+        ]
+        return spans if sum(end - start for _, start, end in spans) == self.tokens else None
+
+    def receive(self, batch: Any, place: int, may_merge: bool) -> None:
+        output = batch.outputs[place]
         step = Step(output.new_token_ids)
-        if output.new_logprobs is not None and (count := self._sampling.logprobs) is not None:
-            step.logprobs = _Logprobs.of(output.new_logprobs, count)
+        if (count := self._sampling.logprobs) is not None and batch.packed_logprobs is not None:
+            step.logprobs = _Logprobs.of(batch.packed_logprobs.slice_request(place), count)
+            step.logprobs_mode = self._logprobs_mode
         if (scores := output.new_prompt_logprobs_tensors) is not None:
             count, ranks = self._sampling.prompt_logprobs or 0, scores.selected_token_ranks
             step.prompt_logprobs = _Logprobs.of(scores, count, np.asarray(ranks))
@@ -59,7 +82,7 @@ class Running:
         if output.prefill_stats is not None:
             step.cached_tokens = output.prefill_stats.num_cached_tokens
         if output.finish_reason is not None:
-            self.is_done = True
+            self.is_done, step.weight_versions = True, self._weight_versions()
             try:
                 step.finish = check_finish(str(output.finish_reason))
             except TokenwayError as error:
@@ -87,7 +110,8 @@ class _Logprobs(Sequence[Logprob]):
     def of(cls, table: Any, count: int, ranks: Any = None) -> Self:
         """The table's rows are as wide as any request of the batch has asked for."""
         ids, values = np.asarray(table.logprob_token_ids), np.asarray(table.logprobs)
-        return cls(ids[:, : count + 1], values[:, : count + 1], ranks)
+        # Copies, since a view would keep the whole batch in memory.
+        return cls(ids[:, : count + 1].copy(), values[:, : count + 1].copy(), ranks)
 
     def __add__(self, later: Self) -> Self:
         ids = np.concatenate([self._ids, later._ids])
@@ -123,7 +147,8 @@ class OutputLoop:
         translate: Callable[[Exception], TokenwayError],
     ) -> Running:
         processor, core_id = self._llm.output_processor, core_request.request_id
-        running = Running(request, len(core_request.prompt_token_ids), inbox, translate)
+        mode = self._llm.model_config.logprobs_mode
+        running = Running(request, len(core_request.prompt_token_ids), inbox, translate, mode)
         processor.add_request(core_request, None, None, 0, running)
         state, self._running[core_id] = processor.request_states[core_id], running
         running.stats, running.adapter = state.stats, state.lora_name
@@ -139,18 +164,19 @@ class OutputLoop:
         self._llm.output_processor.propagate_error(EngineDeadError())
 
     def _process(self, batch: Any, is_behind: bool) -> None:
-        llm, now = self._llm, batch.timestamp
+        llm, now, version = self._llm, batch.timestamp, batch.weight_version
         processor, for_processor = llm.output_processor, []
         stats = IterationStats() if batch.outputs and llm.collect_stats else None
         loras = processor.lora_states
-        for output in batch.outputs:
+        for place, output in enumerate(batch.outputs):
             running, ids = self._running.get(output.request_id), output.new_token_ids
             if running and output.error is None:
-                is_lone = (
-                    len(ids) == 1 and output.finish_reason is None and output.new_logprobs is None
-                )
+                if version != running.version and ids:
+                    running.switch_to(version)
+                running.tokens += len(ids)
+                is_lone = len(ids) == 1 and output.finish_reason is None and running.is_plain
                 if not (is_lone and not is_behind and running.inbox.offer(ids[0])):
-                    running.receive(output, is_behind)
+                    running.receive(batch, place, is_behind)
                 if running.is_decoding and not running.is_done:
                     if stats:
                         stats.update_from_output(
@@ -161,7 +187,7 @@ class OutputLoop:
             if output.mm_cache_miss_hashes:
                 llm.renderer.queue_mm_cache_invalidations(output.mm_cache_miss_hashes)
             # We have them; the processor would only build its own copy.
-            output.new_logprobs = output.new_prompt_logprobs_tensors = None
+            output.new_prompt_logprobs_tensors = None
             for_processor.append(output)
         if for_processor:
             processor.process_outputs(for_processor, now, stats)
