@@ -2,6 +2,7 @@
 rule_files: [rules.yaml]
 tests:
   - name: one refusal alerts for its key and kind, until a quarter of an hour has passed
+    interval: 1m
     input_series:
       - series: tokenway_store_refusals_total{namespace="default", service="tokenway", job="a", instance="1", kind="session", key="rl"}
         values: 0+0x5 1+0x30
@@ -22,6 +23,7 @@ tests:
       - {eval_time: 25m, alertname: TokenwayStoreFull}
 
   - name: neither old refusals nor a restart alerts
+    interval: 1m
     input_series:
       - series: tokenway_store_refusals_total{namespace="default", service="tokenway", job="a", instance="1", kind="response", key="web"}
         values: 7+0x20 0+0x20
@@ -30,6 +32,7 @@ tests:
       - {eval_time: 25m, alertname: TokenwayStoreFull}
 
   - name: one gateway that stays without its store alerts, and a short gap does not
+    interval: 1m
     input_series:
       - series: tokenway_store_up{namespace="default", service="tokenway", job="a", instance="1", kind="valkey"}
         values: 1 0 0 1 1 0+0x10

@@ -73,6 +73,13 @@ def test_keys_reach_the_gateway_and_appear_only_in_the_secret(team, config_in):
     assert secret_value(team, endpoint["authorization"]["credentials"]) == "sk-ops"
 
 
+def test_beside_named_keys_prometheus_scrapes_as_an_admin_and_not_with_an_unnamed_key():
+    secret = TEAM["secret"] | {"apiKeys": ["unnamed"]}
+    objects = render(**TEAM | {"secret": secret, "serviceMonitor": {"enabled": True}})
+    (endpoint,) = objects["ServiceMonitor", "tokenway-gateway"]["spec"]["endpoints"]
+    assert secret_value(objects, endpoint["authorization"]["credentials"]) == "sk-ops"
+
+
 def test_one_gpu_pod_takes_keys_of_both_kinds_and_a_valkey_of_ones_own(config_in):
     secret = {"apiKeys": ["old"], "keys": {"web": 12345678}, "valkeyPassword": "p/w"}
     objects = render(keys=[{"name": "web"}], secret=secret, valkey={"url": "valkeys://app@db:1/2"})
@@ -124,6 +131,7 @@ def entry(**fields):
 
 
 WEB = {"keys": [{"name": "web"}], "secret": {"keys": {"web": "sk"}}}
+MONITORED = {"serviceMonitor": {"enabled": True}}
 
 
 @pytest.mark.parametrize(
@@ -143,7 +151,8 @@ WEB = {"keys": [{"name": "web"}], "secret": {"keys": {"web": "sk"}}}
         ({"keys": [{"name": "web"}]}, "Set secret.keys.web"),
         ({"keys": [{"name": "a team"}]}, "cannot hold the name"),
         (WEB | {"keys": []}, "Nothing uses secret.keys.web"),
-        (WEB | {"serviceMonitor": {"enabled": True}}, "an admin among keys"),
+        (WEB | MONITORED, "an admin among keys"),
+        (WEB | MONITORED | {"secret": WEB["secret"] | {"apiKeys": ["a"]}}, "an admin among keys"),
         (WEB | {"serviceMonitor": {"enabled": True, "keyName": "web"}}, "an admin among keys"),
         ({"secret": {"existing": "mine", "existingHasApiKeys": False}}, "anyone would be served"),
         ({"valkey": {"url": "valkey://:pw@db"}}, "must not hold the password"),

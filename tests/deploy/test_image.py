@@ -23,6 +23,16 @@ PINS = set(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), 
 PYTHON = re.match(r"python:([\d.]+)", STAGES["gateway"].base)[1]
 """The Python of vLLM's image too."""
 GPU_PACKAGES = ("torch", "vllm", "triton", "nvidia", "cuda")
+TEST_PACKAGES = (
+    "pytest pytest-timeout pytest-xdist hypothesis httpx psutil aiohttp openai anthropic".split()
+)
+ON_THE_IMAGES_PYTHON = [
+    "api/test_protocols_agree.py",
+    "api/test_stored_responses.py",
+    "engines/test_replica_streams.py",
+    "http/test_plain_tokens.py",
+    "sessions/test_routes.py",
+]
 
 
 def output(command, environment):
@@ -99,6 +109,17 @@ def test_the_slim_target_starts_and_its_health_check_follows_the_server(slim, tm
     with Process([*command, f"--upstream={server.client.url}"], port, environment) as server:
         server.wait("/live")
         assert not is_healthy()
+
+
+def test_the_way_of_a_request_passes_its_tests_on_the_images_python(slim):
+    """The other tests may run on another Python. This one adds to `slim`, so it is its last."""
+    python = shutil.which("python", path=slim["PATH"])
+    install = [Path(sys.executable).with_name("uv"), "pip", "install", "--python", python]
+    output([*install, "--constraint", ROOT / "constraints.txt", *TEST_PACKAGES], slim)
+    files = [ROOT / "tests" / name for name in ON_THE_IMAGES_PYTHON]
+    environment = {k: v for k, v in slim.items() if not k.startswith("PYTEST")}
+    report = output([python, "-m", "pytest", "-m", "not slow", *files], environment)
+    assert f"Python {PYTHON}." in report
 
 
 def test_the_gpu_target_installs_nothing_that_would_replace_torch_or_cuda(context, tmp_path):

@@ -185,7 +185,7 @@ podDisruptionBudget:
 serviceMonitor:
   enabled: false
   interval: 15s
-  # The name of an admin among keys to scrape with, in place of metrics-key.
+  # The admin among keys to scrape with: by default the first. Without keys, metrics-key is used.
   keyName: ""
   labels: {}
 

@@ -6,7 +6,8 @@ groups:
         expr: sum by (namespace, job, kind, key) (increase(tokenway_store_refusals_total[15m])) > 0
         labels: {severity: critical}
         annotations:
-          summary: "The store had no room for a {{ $labels.kind }} of the key {{ $labels.key }}."
+          summary: >-
+            The store had no room for a {{ $labels.kind }}{{ with $labels.key }} of the key {{ . }}{{ end }}.
           description: >-
             What is stored stays, but new sessions are refused, or new responses are not stored.
             Export and delete what is no longer needed, or raise --record-bytes for sessions and

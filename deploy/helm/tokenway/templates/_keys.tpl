@@ -40,20 +40,24 @@
 {{- end }}
 {{- end }}
 
-{{/* The key in the Secret with which Prometheus sees every series, if it needs one. */}}
+{{/*
+The key in the Secret with which Prometheus sees every request, if it needs one. Beside named keys,
+that is an admin's. Where there are only unnamed ones, each sees the sum of the others' counts.
+*/}}
 {{- define "tokenway.metricsKey" -}}
-{{- $found := "" }}
 {{- $wanted := .Values.serviceMonitor.keyName }}
+{{- $admins := list }}
 {{- range include "tokenway.keys" . | fromYamlArray }}
-{{- if and .admin (eq (toString .key_file) (print "/config/key-" $wanted)) }}
-{{- $found = base .key_file }}
+{{- $file := toString .key_file }}
+{{- if and .admin (eq $file (print "/config/key-" ($wanted | default .name))) }}
+{{- $admins = append $admins (base $file) }}
 {{- end }}
 {{- end }}
-{{- if and (not $wanted) (include "tokenway.hasApiKeys" .) }}
-{{- $found = "metrics-key" }}
+{{- if $admins }}
+{{- first $admins }}
+{{- else if or $wanted .Values.keys }}
+{{- fail "A ServiceMonitor needs an admin among keys whose value is in the Secret, and serviceMonitor.keyName must be empty or name one. Another key sees only its own series." }}
+{{- else if include "tokenway.hasApiKeys" . -}}
+metrics-key
 {{- end }}
-{{- if and (not $found) (or $wanted .Values.keys) }}
-{{- fail "Set serviceMonitor.keyName to an admin among keys whose value is in the Secret. Another key sees only its own series." }}
-{{- end }}
-{{- $found }}
 {{- end }}
