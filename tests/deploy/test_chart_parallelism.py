@@ -76,6 +76,13 @@ def test_an_engine_in_process_takes_its_sizes_from_either_list(config_in, place)
     assert sorted(words) == ["--data-parallel-size", "--tensor-parallel-size=2", "4"]
 
 
+def test_a_size_among_a_models_fields_goes_to_its_replicas_and_not_to_the_gateway(config_in):
+    objects = render(models=[{"model": "org/m", "data-parallel-size": 4}], gpu={"count": 8})
+    words = pod_of(objects, "vllm-m")[1]["args"]
+    assert words[-2:] == ["--tensor-parallel-size=2", "--data-parallel-size=4"]
+    assert config_in(objects, "gateway").models[0].engine_args == []
+
+
 @pytest.mark.parametrize(
     ("line", "advice"),
     [

@@ -26,7 +26,8 @@
 {{- fail (print $where ": a key must not go into a ConfigMap. Use upstreamKeyName and secret.upstreamKeys.") }}
 {{- end }}
 {{- if $entry.upstream }}
-{{- range $field, $_ := pick $entry "gpu" "vllmArgs" "lora_modules" }}
+{{- $sizes := include "tokenway.parallelFields" $entry | fromJson }}
+{{- range $field, $_ := merge (pick $entry "gpu" "vllmArgs" "lora_modules") $sizes }}
 {{- fail (printf "%s has an upstream, so it has no replicas here to take %s." $where $field) }}
 {{- end }}
 {{- else }}
@@ -45,9 +46,21 @@
 {{- end }}
 {{- end }}
 
+{{/* An entry's fields such as data_parallel_size, as JSON. They are for its replicas alone. */}}
+{{- define "tokenway.parallelFields" -}}
+{{- $found := dict }}
+{{- range $field, $value := . }}
+{{- if contains "_parallel_size" $field }}
+{{- $_ := set $found $field $value }}
+{{- end }}
+{{- end }}
+{{- toJson $found }}
+{{- end }}
+
 {{/* The flags that an entry of models gives its replicas, as a YAML list. */}}
 {{- define "tokenway.replicaFlags" -}}
-{{- range $field, $value := pick . "tokenizer" "tokenizer_revision" "runner" "convert" }}
+{{- $sizes := include "tokenway.parallelFields" . | fromJson }}
+{{- range $field, $value := merge (pick . "tokenizer" "tokenizer_revision" "runner" "convert") $sizes }}
 - {{ printf "--%s=%s" (replace "_" "-" $field) (include "tokenway.text" $value) | quote }}
 {{- end }}
 {{- with .lora_modules }}

@@ -4,6 +4,9 @@
 {{- end }}
 {{- range include "tokenway.models" . | fromYamlArray }}
 {{- $entry := omit . "name" "component" "gpu" "vllmArgs" "upstreamKeyName" "lora_modules" }}
+{{- range include "tokenway.parallelFields" . | fromJson | keys }}
+{{- $_ := unset $entry . }}
+{{- end }}
 {{- if .component }}
 {{- $service := include "tokenway.nameOf" (list $ .component) }}
 {{- $_ := set $entry "upstream" (list (printf "http://%s.%s.svc:8000" $service $.Release.Namespace)) }}
