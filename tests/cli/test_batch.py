@@ -1,7 +1,10 @@
+import codecs
 import json
+import shutil
 import signal
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from pathlib import Path
 from resource import RLIMIT_FSIZE, setrlimit
 
 import pytest
@@ -13,6 +16,7 @@ from tests.support.replica import POISON, FakeReplica
 from tests.support.requests import user
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.errors import SetupError, Unavailable
+from tokenway.gateway.batch_output import Output
 
 
 def line(custom_id, url="/v1/chat/completions", **body):
@@ -26,15 +30,19 @@ def line(custom_id, url="/v1/chat/completions", **body):
 
 
 def results(path):
-    return [json.loads(text) for text in path.read_bytes().splitlines()]
+    return [json.loads(text) for text in path.read_bytes().splitlines() if text.strip()]
+
+
+def answer(result):
+    return result["response"]["body"]["choices"][0]["message"]["content"]
 
 
 @pytest.fixture
 def run(tmp_path):
-    def run_lines(content, *scripts):
+    def run_lines(content, *scripts, name="m"):
         source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
         source.write_bytes(content if isinstance(content, bytes) else "\n".join(content).encode())
-        settings, model = PipelineSettings(model="m"), models.model("qwen")
+        settings, model = PipelineSettings(model=name), models.model("qwen")
         engine = ScriptedEngine(settings, model)
         engine.play(*scripts)
         run_batch(engine, source, target)
@@ -159,13 +167,134 @@ def test_a_full_disk_is_a_message_and_the_run_can_be_resumed(tmp_path):
     assert sorted(int(result["custom_id"]) for result in results(target)) == list(range(9))
 
 
-@pytest.mark.parametrize("kept_bytes", [5, 60, -1])
+@pytest.mark.parametrize("kept_bytes", [5, 60, -2])
 def test_a_half_written_line_is_done_again(run, tmp_path, kept_bytes):
     first, _ = run([line("a"), line("b")])
     one, two = (tmp_path / "out.jsonl").read_bytes().splitlines(keepends=True)
     (tmp_path / "out.jsonl").write_bytes(one + two[:kept_bytes])
     again, second = run([line("a"), line("b")])
     assert (again, second["custom_id"]) == (first, "b")
+
+
+def test_a_result_may_be_cut_at_any_byte(run, tmp_path):
+    run([line("a"), line("größe 🦉", messages=[user("Hi")], logprobs=True)], 'Öl\n"🦉"')
+    path = tmp_path / "out.jsonl"
+    one, two = path.read_bytes().splitlines(keepends=True)
+    for size in range(len(two) - 1):
+        path.write_bytes(one + two[:size])
+        with closing(Output(path)) as output:
+            assert (list(output.kept), path.read_bytes()) == (["a"], one)
+
+
+def respaced(data):
+    return b"\n".join(json.dumps(json.loads(text)).encode() for text in data.splitlines())
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        bytes.rstrip,
+        respaced,
+        lambda data: codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n").rstrip(),
+        lambda data: data.replace(b"\n", b"\r"),
+        lambda data: data + b"\n ",
+    ],
+    ids=["no last newline", "respaced", "Notepad", "CR", "blank lines"],
+)
+def test_an_edited_output_keeps_its_edits_and_gets_one_result_a_line(run, tmp_path, save):
+    path, lines = tmp_path / "out.jsonl", [line(name) for name in "abcd"]
+    run(lines[:2], "Old")
+    path.write_bytes(saved := save(path.read_bytes().replace(b"Old", b"Edited")))
+    found = run(lines, "New")
+    assert path.read_bytes().startswith(saved)
+    assert [(result["custom_id"], answer(result)) for result in found] == [
+        ("a", "Edited"),
+        ("b", "Edited"),
+        ("c", "New"),
+        ("d", "New"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda data: data.replace(b'"Hi"', b'"H"i"').rstrip(), "JSON breaks at column"),
+        (lambda data: data.rstrip() + data, "JSON breaks at column"),
+        (lambda data: data.decode().encode("utf-16"), "not UTF-8"),
+        (lambda data: data.replace(b'"custom_id":"1"', b'"custom_id":1'), "string `custom_id`"),
+    ],
+    ids=["a stray quote", "two on a line", "UTF-16", "a number for an id"],
+)
+def test_an_output_that_an_edit_broke_is_left_alone(run, tmp_path, edit, cause):
+    run([line("1")], "Hi")
+    path = tmp_path / "out.jsonl"
+    path.write_bytes(saved := edit(path.read_bytes()))
+    with pytest.raises(SetupError, match=f"Line 1 of .*{cause}"):
+        run([line("1"), line("2")])
+    assert path.read_bytes() == saved
+
+
+def asking(*keys, **fields):
+    schema = {"type": "object", "properties": {key: {"type": "string"} for key in keys}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    return line("b", **{"messages": [user("Hi")], "tools": [tool], "temperature": 1} | fields)
+
+
+@pytest.mark.parametrize(
+    "edited",
+    [asking("x", "y", messages=[user("Ho")]), asking("x", "y", temperature=0), asking("y", "x")],
+    ids=["its text", "a value", "the order of properties"],
+)
+def test_an_edited_request_stops_the_run_until_its_old_result_is_deleted(run, tmp_path, edited):
+    path = tmp_path / "out.jsonl"
+    run([line("a"), asking("x", "y")], "Old")
+    written = path.read_bytes()
+    with pytest.raises(SetupError, match=r"changed in .*: 'b' \(line 2\)\. Delete"):
+        run([line("new"), edited, line("a")])
+    assert path.read_bytes() == written
+    path.write_bytes(written.splitlines()[0])
+    assert list(map(answer, run([line("a"), edited], "New"))) == ["Old", "New"]
+
+
+def test_another_spelling_of_a_request_is_no_edit(run):
+    first = run([asking("x", "y")])
+    request = json.loads(asking("x", "y", temperature=1.0))
+    del request["method"]
+    assert run([json.dumps(request, sort_keys=True, separators=(",", ":"))]) == first
+
+
+def test_one_models_answers_do_not_count_for_another(run):
+    first = run([line("a")], name="small")
+    with pytest.raises(SetupError, match="answers of 'small', not of 'large'"):
+        run([line("a"), line("b")], name="large")
+    assert run([line("a")], name="small") == first
+
+
+def test_a_new_bad_line_in_the_place_of_an_old_one_gets_its_own_error(run):
+    run(["{oops"])
+    for _ in range(2):
+        _, error = (result["error"] for result in run(['{"id": "a"}']))
+        assert "`custom_id`" in error["message"]
+
+
+@pytest.mark.parametrize("by_renaming", [False, True])
+def test_saving_the_output_during_a_run_stops_it(tmp_path, by_renaming):
+    path = tmp_path / "out.jsonl"
+    with closing(Output(path)) as output:
+        output.add({"custom_id": "a", "error": None})
+        if by_renaming:
+            Path(shutil.copy(path, tmp_path / "draft")).replace(path)
+        else:
+            path.write_bytes(path.read_bytes().rstrip())
+        saved = path.read_bytes()
+        with pytest.raises(SetupError, match="changed or moved during the run"):
+            output.add({"custom_id": "b", "error": None})
+    assert path.read_bytes() == saved
+
+
+def test_an_empty_input_leaves_the_output(run):
+    first = run([line("a")])
+    assert run([]) == first
 
 
 @pytest.mark.parametrize("content", ["my notes", line("a") + "\n"])

@@ -40,6 +40,11 @@ def run_batch(arguments: argparse.Namespace) -> int:
     options = validated(BatchOptions, [given_layer(vars(arguments), BatchOptions.model_fields)])
     logs.configure("info")
     with closing(Batch(arguments.input, arguments.output, settings)) as batch:
+        if batch.unchecked:
+            logger.warning(
+                "%d results have no `origin`, so they count as done even if their request changed",
+                batch.unchecked,
+            )
         try:
             if batch.outcomes.total() < batch.total:
                 uvloop.run(_run(batch, settings, options.concurrency))

@@ -1,7 +1,7 @@
 """Runs an OpenAI Batch file. The output file is the only state, so any run can be resumed."""
 
 import asyncio
-import fcntl
+import hashlib
 import json
 import os
 import secrets
@@ -10,11 +10,12 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from tokenway.config.limits import Limits
+from tokenway.config.settings import PipelineSettings
 from tokenway.core.conversation import Json
 from tokenway.core.errors import (
     InvalidRequest,
@@ -24,23 +25,41 @@ from tokenway.core.errors import (
     TokenwayError,
     Unavailable,
 )
+from tokenway.gateway.batch_output import Origin, Output
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.run import Run, load_attachments
 from tokenway.protocols.decoding import decode_json, member
 from tokenway.protocols.endpoints import ENDPOINTS, error_body
-from tokenway.protocols.long_json import dumps
+
+_MOST_NAMED = 20
 
 
 class Line(NamedTuple):
     number: int
     custom_id: str | None
     request: Json | InvalidRequest
+    digest: str
+    """Of what it asks, however that is spelled."""
 
     @property
     def key(self) -> str | int:
         """An id still names its request after the input is sorted or extended."""
         return self.number if self.custom_id is None else self.custom_id
+
+
+def _in_order(value: Any, name: str = "") -> Any:
+    """Sorts each object's keys, except a schema's properties, whose order is that of the answer."""
+    if isinstance(value, list):
+        return [_in_order(item) for item in value]
+    if isinstance(value, dict):
+        keys = value if name == "properties" else sorted(value)
+        return {key: _in_order(value[key], key) for key in keys}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _digest(asked: Any) -> str:
+    return hashlib.sha256(json.dumps(_in_order(asked)).encode()).hexdigest()
 
 
 def _open_input(path: Path) -> IO[bytes]:
@@ -84,72 +103,79 @@ def read_lines(source: IO[bytes], path: Path, limits: Limits) -> Iterator[Line]:
                     )
             except InvalidRequest as error:
                 error.message = error.message.replace("at line 1 column", "at column")
-                yield Line(number, None, error)
+                yield Line(number, None, error, _digest(text.strip()))
             else:
-                yield Line(number, custom_id, request)
+                asked = [request.get("method", "POST"), request.get("url"), request.get("body")]
+                yield Line(number, custom_id, request, _digest(asked))
 
 
 class Batch:
-    def __init__(self, source: Path, target: Path, limits: Limits) -> None:
-        self._source, self._target, self._limits = source, target, limits
+    def __init__(self, source: Path, target: Path, settings: PipelineSettings) -> None:
+        self._source, self._target, self._settings = source, target, settings
         self.outcomes: Counter[str] = Counter()
-        try:
-            self._input = _open_input(source)
-            keys = [line.key for line in self._lines()]
-            if target.exists() and target.samefile(source):
-                raise SetupError("The output file must not be the input file.")
-            self._file: IO[bytes] = target.open("a+b")
-        except OSError as error:
-            raise SetupError(f"Cannot open {error.filename or source}: {error.strerror}.") from None
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"Another run is writing {target}.") from None
-        self._done = self._recover(target)
-        self.total = len(keys)
-        self.outcomes["done before"] = sum(key in self._done for key in keys)
+        self.total = 0
+        self.unchecked = 0
+        """The results from before that do not say what they answer."""
+        with ExitStack() as files:
+            try:
+                self._input = files.enter_context(_open_input(source))
+                next(self._lines(), None)  # For an input in another format, no output is made.
+                if target.exists() and target.samefile(source):
+                    raise SetupError("The output file must not be the input file.")
+                self._output = files.enter_context(closing(Output(target)))
+                self._take_stock()
+            except OSError as error:
+                name = error.filename or source
+                raise SetupError(f"Cannot open {name}: {error.strerror}.") from None
+            self._files = files.pop_all()
 
     def _lines(self) -> Iterator[Line]:
-        return read_lines(self._input, self._source, self._limits)
+        return read_lines(self._input, self._source, self._settings)
 
-    def _recover(self, target: Path) -> set[str | int]:
-        """Reads what is finished, and removes a last line that was left half written."""
-        done: set[str | int] = set()
-        self._file.seek(0)
-        size = 0
-        for number, text in enumerate(self._file, 1):
-            if not text.endswith(b"\n") and b'{"id":"batch_req_'.startswith(text[:17]):
-                self._file.truncate(size)
-                break
-            size += len(text)
-            try:
-                if text.strip():
-                    result = json.loads(text)
-                    error, custom_id = result["error"], result["custom_id"]
-                    done.add(error["line"] if custom_id is None else custom_id)
-            except (ValueError, KeyError, TypeError):
-                raise SetupError(f"Line {number} of {target} is not a batch result.") from None
-        return done
+    def _origin(self, line: Line) -> Origin:
+        return Origin(self._settings.name, line.digest)
+
+    def _is_done(self, line: Line) -> bool:
+        kept = self._output.kept.get(line.key)
+        return kept is not None and kept.origin in (None, self._origin(line))
+
+    def _take_stock(self) -> None:
+        """An answer to another question can neither count as done nor be thrown away unasked."""
+        outdated: list[str] = []
+        for line in self._lines():
+            self.total += 1
+            if not (kept := self._output.kept.get(line.key)):
+                continue
+            if self._is_done(line):
+                self.outcomes["done before"] += 1
+                self.unchecked += kept.origin is None
+            elif kept.origin and kept.origin.model != self._settings.name:
+                raise SetupError(
+                    f"{self._target} has the answers of {kept.origin.model!r}, not of "
+                    f"{self._settings.name!r}. Name a new output file, or if it is the same "
+                    "model, give the old name with --served-model-name."
+                )
+            elif line.custom_id is not None:
+                outdated.append(f"{line.custom_id!r} (line {kept.number})")
+        if outdated:
+            more = f" and {len(outdated) - _MOST_NAMED} more" * (len(outdated) > _MOST_NAMED)
+            raise SetupError(
+                f"{self._target} has results for requests that have since changed in "
+                f"{self._source}: {', '.join(outdated[:_MOST_NAMED])}{more}. Delete those lines "
+                "of the output to run them again, or name a new output file."
+            )
 
     def close(self) -> None:
-        self._input.close()
-        with suppress(OSError):  # What could not be written has been reported.
-            self._file.close()
-
-    def _write(self, result: Json) -> None:
-        try:
-            self._file.write(dumps(result) + b"\n")
-            self._file.flush()
-        except OSError as error:
-            raise SetupError(f"Cannot write {self._target}: {error.strerror}.") from None
+        self._files.close()
 
     async def run(self, gateway: Gateway, concurrency: int, advance: Callable[[], None]) -> None:
         """Raises if the engine is lost, leaving the unfinished lines for the next run."""
-        lines = (line for line in self._lines() if line.key not in self._done)
+        lines = (line for line in self._lines() if not self._is_done(line))
 
         async def work() -> None:
             for line in lines:
-                self._write(result := await _answer(line, gateway))
+                result = await _answer(line, gateway)
+                self._output.add(result | {"origin": self._origin(line)._asdict()})
                 self.outcomes["failed" if result["error"] else "succeeded"] += 1
                 advance()
 
@@ -159,6 +185,7 @@ class Batch:
                     group.create_task(work())
         except* (Unavailable, SetupError) as errors:
             raise errors.exceptions[0] from None
+        self._output.finish()
 
 
 async def _answer(line: Line, gateway: Gateway) -> Json:
