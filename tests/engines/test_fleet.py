@@ -11,11 +11,12 @@ import openai
 import pytest
 
 from tests.support import models
-from tests.support.gateway import NAME, events_of, in_thread, serve, wait_for
+from tests.support.gateway import NAME, events_of, free_port, in_thread, serve, wait_for
 from tests.support.replica import POISON, FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import schema_format, user
 from tokenway.config.settings import PipelineSettings
+from tokenway.engines.upstream import members
 from tokenway.engines.upstream.identity import ModelChoice, Served
 
 TEXT = '["One two three four five six seven eight nine ten"]'
@@ -93,6 +94,85 @@ def test_a_retry_is_refused_by_every_worker():
             body = {"messages": [user("Hi")], "seed": POISON}
             httpx.post(f"{process.wait().client.url}/v1/chat/completions", json=body)
         assert dead(replicas) == 2
+
+
+def restart(client, replicas):
+    wait_for(lambda: not any(is_in_rotation(client, r) for r in replicas if r.is_dead))
+    for replica in replicas:
+        replica.is_dead = False
+    wait_for(lambda: all(is_in_rotation(client, replica) for replica in replicas))
+
+
+def stop_under_a_request(replicas):
+    """Stops the replica that the request has come to, once it has sent some tokens."""
+    (running,) = wait_for(lambda: [replica for replica in replicas if replica.requests])
+    time.sleep(0.25)
+    running.requests.clear()
+    running.stop()
+
+
+def test_a_request_under_which_two_replicas_were_drained_is_taken_once_they_are_back():
+    with fleet(3) as (client, replicas), ThreadPoolExecutor() as threads:
+        for replica in replicas:
+            replica.script, replica.delay = [*range(1000, 1900), replica.script[-1]], 0.02
+        stream = threads.submit(client.try_chat, stream=True)
+        for _ in range(2):
+            stop_under_a_request(replicas)
+        assert "2 replicas were lost" in stream.result().text
+        for replica in replicas:
+            replica.delay = 0
+        assert client.try_chat().status_code == 422
+        restart(client, replicas)
+        assert [client.try_chat().status_code for _ in range(2)] == [200, 200]
+
+
+def test_a_stream_outlives_a_rolling_restart_of_two_replicas():
+    with fleet(3) as (client, replicas), ThreadPoolExecutor() as threads:
+        for replica in replicas:
+            replica.script, replica.delay = [*range(1000, 1900), replica.script[-1]], 0.02
+        stream = threads.submit(client.chunks, return_token_ids=True)
+        stop_under_a_request(replicas)
+        restart(client, replicas)
+        stop_under_a_request(replicas)
+        for replica in replicas:
+            replica.delay = 0
+        assert joined(stream.result())["choices"][0]["token_ids"] == replicas[0].script
+
+
+@pytest.mark.parametrize(("dies_after", "losses"), [(0, [2, 0, 0]), (2, [2, 1, 0])])
+def test_restarts_give_a_killer_a_third_replica_at_most(dies_after, losses):
+    with fleet(4) as (client, replicas):
+        for replica in replicas:
+            replica.dies_after = dies_after
+        for expected in losses:
+            statuses = [client.try_chat(seed=POISON).status_code for _ in range(3)]
+            assert (dead(replicas), statuses[-1]) == (expected, 422)
+            restart(client, replicas)
+
+
+def test_replicas_that_had_left_their_name_are_not_held_against_a_request(monkeypatch):
+    addresses = [f"127.0.0.{number}" for number in (2, 3, 4, 5)]
+
+    async def resolve(url):
+        return list(addresses)
+
+    monkeypatch.setattr(members, "resolve", resolve)
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        port = free_port()
+        pods = {at: stack.enter_context(FakeReplica("qwen", TEXT, at, port)) for at in addresses}
+        for pod in pods.values():
+            pod.script, pod.delay = [*range(1000, 1900), pod.script[-1]], 0.02
+        upstream = [f"http://localhost:{port}"]
+        client = stack.enter_context(in_thread("qwen", upstream=upstream, **QUICK))
+        stream = threads.submit(client.chunks, return_token_ids=True)
+        for _ in range(3):
+            (at,) = wait_for(lambda: [at for at in addresses if pods[at].requests])
+            addresses.remove(at)
+            time.sleep(0.5)
+            pods[at].stop()
+        last = pods[addresses[0]]
+        last.delay = 0
+        assert joined(stream.result())["choices"][0]["token_ids"] == last.script
 
 
 def test_replicas_that_were_down_already_are_not_held_against_a_request():

@@ -146,6 +146,32 @@ def test_an_unfit_replica_is_refused_with_the_cause(family, fault, key, cause):
     assert cause in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize(
+    ("owned_by", "family", "told"),
+    [
+        ("llamacpp", "r1", "is llama.cpp, not vLLM"),
+        ("sglang", "v32", "is SGLang, not vLLM"),
+        ("acme", "v32", "is not vLLM (its models are owned by 'acme')"),
+    ],
+)
+def test_another_kind_of_server_is_told_what_it_is(owned_by, family, told):
+    with FakeReplica(family) as replica:
+        replica.owned_by, replica.fault = owned_by, "no route"
+        with in_thread("v32", upstream=[replica.url]) as client:
+            message = client.try_chat().json()["error"]["message"]
+    assert told in message
+    assert not ("vocabulary" in message or "--enable-scale-out" in message)
+
+
+def test_a_proxy_of_vllm_may_have_any_name():
+    with FakeReplica("v32") as replica:
+        replica.owned_by = "acme"
+        with in_thread("v32", upstream=[replica.url], **QUICK) as client:
+            assert client.try_chat().status_code == 200
+            replica.fault = "no route"
+            wait_for(lambda: "--enable-scale-out" in client.http.get("/health").text)
+
+
 def test_replicas_get_their_own_key_not_the_clients():
     with (
         FakeReplica("v32", key="theirs") as replica,

@@ -14,7 +14,7 @@ from tests.support.certificates import self_signed
 from tests.support.pauses import despite_a_pause
 from tokenway.core.errors import Interrupted
 from tokenway.core.sampling import Sampling
-from tokenway.engines.base import EngineRequest
+from tokenway.engines.base import EngineRequest, WeightSpan
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.upstream import http_client
 from tokenway.engines.upstream.http_client import HttpClient, NotConnected
@@ -182,10 +182,11 @@ def event(*ids, **fields):
 class Receiver:
     def __init__(self, pending=None):
         self.ids, self.steps, self.plain, self.pending = [], 0, 0, pending
+        self.last = None
 
     def receive(self, step):
         self.ids += step.token_ids
-        self.steps += 1
+        self.steps, self.last = self.steps + 1, step
         return self.pending
 
     def shortcut(self):
@@ -197,11 +198,11 @@ class Receiver:
         return True
 
 
-def read(pieces):
+def read(pieces, request=REQUEST):
     async def run():
         receiver = Receiver()
         inbox = Inbox(receiver, is_watched=True)
-        stream = TokenStream(REQUEST, 1000, inbox, lambda: None)
+        stream = TokenStream(request, 1000, inbox, lambda: None)
         delivery = asyncio.create_task(inbox.deliver())
         for piece in pieces:
             await asyncio.sleep(0)
@@ -227,6 +228,25 @@ def test_ids_are_the_same_however_the_events_are_cut():
         assert receiver.ids == [id for run in runs for id in run] + [7]
         plain += receiver.plain
     assert plain > 500
+
+
+@pytest.mark.parametrize("is_apart", [False, True], ids=["token route", "Rust's completions"])
+@pytest.mark.parametrize(
+    ("sampling", "reason"), [(Sampling(stop_token_ids=(9,)), "stop"), (Sampling(5), "length")]
+)
+def test_the_weights_versions_come_with_the_last_token(sampling, reason, is_apart):
+    spans = [WeightSpan("old", 0, 2), WeightSpan("new", 2, 5)]
+    end = {"finish_reason": reason, "weight_versions": [span._asdict() for span in spans]}
+    last = [event(9), event(**end)] if is_apart else [event(9, **end)]
+    receiver = read([*map(event, range(4)), *last], EngineRequest("a", to_ids([1]), sampling))
+    assert (receiver.ids, receiver.plain) == ([0, 1, 2, 3, 9], 3)
+    assert (receiver.last.token_ids, receiver.last.weight_versions) == ([9], spans)
+
+
+@pytest.mark.parametrize("versions", [None, [], "7", [{"version": "7"}], {"7": [0, 1]}])
+def test_versions_in_another_form_are_unknown(versions):
+    receiver = read([event(1, finish_reason="stop", weight_versions=versions)])
+    assert (receiver.ids, receiver.last.weight_versions) == ([1], None)
 
 
 @pytest.mark.parametrize("id", [1000, -1, 1.5, True, "7", 10**12])

@@ -13,6 +13,11 @@ POISON = 666
 # In vLLM's own words.
 FULL = "The engine is currently busy and cannot accept new requests. Please try again later."
 PAUSED = "Generation is paused. Please retry after it resumes."
+TOP_TWO = {
+    "raw_logprobs": (-0.1, -3.0),
+    "processed_logprobs": (0.0, -9999.0),
+    "processed_logits": (17.5, -9999.0),
+}
 
 
 class FakeReplica:
@@ -34,6 +39,10 @@ class FakeReplica:
         """Each request takes one of these texts for the script, while there are any."""
         self.fault, self.fault_after, self.delay = None, 0, 0.0
         self.requests = []
+        self.owned_by, self.logprobs_mode, self.returns_masks = "vllm", "raw_logprobs", False
+        self.ranks, self.asked_ranks = 1, []
+        """How many data-parallel ranks it has, and which each of `requests` asked for."""
+        self.weight_version = None
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.port = self._run(self._start(host, port))
@@ -81,6 +90,7 @@ class FakeReplica:
 
     async def _models(self, request):
         card = {"id": "theirs", "root": self.root, "max_model_len": self.context}
+        card["owned_by"] = self.owned_by
         adapters = [{"id": name, "root": f"/{name}", "parent": "theirs"} for name in self.adapters]
         return web.json_response({"data": [card, *adapters]})
 
@@ -113,9 +123,18 @@ class FakeReplica:
         )
 
     async def _generate(self, request):
-        body = await request.json()
-        if not body["request_id"].startswith("probe"):
+        body, rank = await request.json(), request.headers.get("X-data-parallel-rank")
+        params, is_probe = body["sampling_params"], body["request_id"].startswith("probe")
+        if rank and int(rank) >= self.ranks:
+            message = f"data_parallel_rank {rank} is out of range [0, {self.ranks})."
+            return web.json_response({"error": {"message": message}}, status=400)
+        if self.returns_masks and min(params["top_k"], params["temperature"]) <= 0:
+            return web.json_response({"error": {"message": ""}}, status=500)
+        if is_probe and not body.get("stream"):
+            return self._one_token()
+        if not is_probe:
             self.requests.append(body)
+            self.asked_ranks.append(rank and int(rank))
             if self.next_scripts:
                 self.script = self._ids(self.next_scripts.pop(0))
         if self.fault == "no route" or body.get("model", "theirs") not in (
@@ -140,6 +159,11 @@ class FakeReplica:
         async def send(event):
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
 
+        def versions(count):
+            span = {"version": version, "start": 0, "end": count}
+            return {"weight_versions": [span] if version and count else None}
+
+        version = self.weight_version
         if self.pause == "abort" or seed == self.fails_on:
             message, code = (PAUSED, 503) if self.pause else ("Internal server error", 500)
             await send({"error": {"message": message, "code": code}})
@@ -149,7 +173,8 @@ class FakeReplica:
             while self.pause in ("keep", "loading"):
                 await asyncio.sleep(0.02)
             if self.pause == "abort":
-                await send({"choices": [{"index": 0, "token_ids": [], "finish_reason": "abort"}]})
+                choice = {"index": 0, "token_ids": [], "finish_reason": "abort"}
+                await send({"choices": [choice | versions(place)]})
                 return response
             if POISON <= seed < POISON + 200 and place >= self.dies_after:
                 return await self._die(response)
@@ -160,7 +185,7 @@ class FakeReplica:
             if body["sampling_params"].get("logprobs") is not None:
                 entry = {"token_id": id, "logprob": -id / 1000, "top_logprobs": []}
                 choice["logprobs"] = {"content": [entry]}
-            await send({"choices": [choice]})
+            await send({"choices": [choice | versions(len(ids) if finish else 0)]})
         await send(
             {
                 "choices": [],
@@ -171,6 +196,18 @@ class FakeReplica:
             }
         )
         return response
+
+    def _one_token(self):
+        """As sampled with `top_k` 1."""
+        top = [{"token_id": id, "logprob": p} for id, p in enumerate(TOP_TWO[self.logprobs_mode])]
+        choice = {"token_ids": [0], "finish_reason": "length"}
+        choice["logprobs"] = {"content": [top[0] | {"top_logprobs": top}]}
+        choice["sampling_mask"] = [[0]] if self.returns_masks else None
+        return web.json_response({"choices": [choice]})
+
+    def stop(self):
+        """As SIGTERM stops the Rust frontend. Clearing `is_dead` starts it again."""
+        self._run(self._die(None))
 
     async def _die(self, response):
         await asyncio.sleep(0.05)

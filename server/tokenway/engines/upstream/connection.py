@@ -15,14 +15,17 @@ from tokenway.engines.upstream.http_client import HttpClient
 from tokenway.engines.upstream.http_socket import Body, Reply
 from tokenway.engines.upstream.pooling_wire import pooling_calls, vectors_in
 from tokenway.engines.upstream.token_stream import TokenStream
+from tokenway.engines.upstream.traits import Traits
 from tokenway.engines.upstream.wire import (
     BROKEN,
     TOKEN_ROUTE,
     Frontend,
+    NoSuchRank,
     NotReached,
     absorb,
     broken,
     failure,
+    rank_header,
     request_body,
     slim_logprob,
 )
@@ -41,21 +44,32 @@ class Connection:
         self._purpose = model.purpose
         self._on_token = on_token
         self.frontend = Frontend()
+        self.traits = Traits(model, self.ask)
 
-    async def ask(self, route: str, body: Any = None) -> tuple[int, Any]:
+    async def ask(self, route: str, body: Any = None, rank: int | None = None) -> tuple[int, Any]:
         """The status, and the JSON or None. With a body, it is a POST."""
-        reply = await self._http.request(route, None if body is None else orjson.dumps(body))
+        data = None if body is None else orjson.dumps(body)
+        reply = await self._http.request(route, data, rank_header(rank))
         return reply.status, _json_of(reply)
 
     async def push(
         self, request: EngineRequest, inbox: Inbox, tags: SharedGrammars[str] | None = None
     ) -> None:
+        self.traits.check(request.sampling)
         tag = await tags.get(request.grammar) if tags and request.grammar is not None else None
+        with suppress(NoSuchRank), self.traits.ranks.place(request.affinity) as rank:
+            return await self._push(request, inbox, tag, rank_header(rank))
+        self.traits.forget()  # It has become another engine since we looked.
+        return await self._push(request, inbox, tag, "")
+
+    async def _push(
+        self, request: EngineRequest, inbox: Inbox, tag: str | None, headers: str
+    ) -> None:
         route, body = request_body(request, tag, self.frontend)
         if request.sampling.prompt_logprobs is not None:
-            inbox.put(await self._whole_reply(route, body, request))
+            inbox.put(await self._whole_reply(route, body, headers, request))
             return await inbox.deliver()
-        stream = TokenStream(request, self._size, inbox, self._on_token)
+        stream = TokenStream(request, self._size, inbox, self._on_token, self.traits)
 
         def end(outcome: Reply | OSError) -> None:
             if isinstance(outcome, OSError):
@@ -66,7 +80,7 @@ class Connection:
                 stream.end()
 
         try:
-            socket = await self._http.send(route, body, end, stream.feed)
+            socket = await self._http.send(route, body, end, stream.feed, headers)
         except OSError as error:
             raise broken(error) from error
         del body  # The stream may run for minutes.
@@ -77,7 +91,9 @@ class Connection:
             inbox.on_backlog = None
             self._http.release(socket)
 
-    async def _whole_reply(self, route: str, body: Body, request: EngineRequest) -> Step:
+    async def _whole_reply(
+        self, route: str, body: Body, headers: str, request: EngineRequest
+    ) -> Step:
         step = Step([])
 
         def read(data: bytes) -> None:
@@ -87,10 +103,11 @@ class Connection:
                 raise ValueError("the reply has no finish_reason")
 
         try:
-            await asyncio.to_thread(read, await self._post(route, body, request.adapter))
+            await asyncio.to_thread(read, await self._post(route, body, request.adapter, headers))
         except BROKEN as error:
             raise broken(error) from error
         self._on_token()
+        step.logprobs_mode = self.traits.logprobs_mode
         return step
 
     async def pool(self, request: PoolingRequest) -> list[Vector]:
@@ -104,8 +121,8 @@ class Connection:
             self._on_token()
         return vectors
 
-    async def _post(self, route: str, body: Body, adapter: str | None) -> bytes:
-        reply = await self._http.request(route, body)
+    async def _post(self, route: str, body: Body, adapter: str | None, headers: str = "") -> bytes:
+        reply = await self._http.request(route, body, headers)
         if reply.status != 200:
             raise self._failure(reply, route, adapter)
         return reply.body

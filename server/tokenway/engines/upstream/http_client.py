@@ -40,9 +40,9 @@ class HttpClient:
         """Each with the time until which it may be used, the latest last."""
         self._busy: set[Socket] = set()
 
-    async def request(self, route: str, body: Body = None) -> Reply:
+    async def request(self, route: str, body: Body = None, headers: str = "") -> Reply:
         ended: asyncio.Future[Reply | OSError] = asyncio.get_running_loop().create_future()
-        socket = await self.send(route, body, ended.set_result)
+        socket = await self.send(route, body, ended.set_result, headers=headers)
         try:
             outcome = await asyncio.shield(ended)
         finally:
@@ -51,13 +51,15 @@ class HttpClient:
             raise outcome
         return outcome
 
-    async def send(self, route: str, body: Body, on_end: OnEnd, on_data: OnData = None) -> Socket:
-        """With a body, it is a POST. `release` the socket afterwards.
+    async def send(
+        self, route: str, body: Body, on_end: OnEnd, on_data: OnData = None, headers: str = ""
+    ) -> Socket:
+        """With a body, it is a POST. `headers` are whole lines. `release` the socket afterwards.
 
         A server may close an idle connection just as it is reused, and then a new one is tried.
         """
         method = "GET" if body is None else "POST"
-        head = f"{method} {self._path}{route} HTTP/1.1\r\n{self._headers}".encode()
+        head = f"{method} {self._path}{route} HTTP/1.1\r\n{self._headers}{headers}".encode()
         can_repeat = not isinstance(body, Iterator)
         socket = (can_repeat and self._take_idle()) or await self._connect()
         while True:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tokenway.core.errors import TokenwayError
-from tokenway.engines.upstream.losses import MOST_LOSSES
 from tokenway.engines.upstream.replica import Replica
 
 
@@ -15,10 +14,10 @@ class Placement:
         self.error: TokenwayError | None = None
         """What to tell the client about the latest failure, if the request cannot go on."""
 
-    def allowed(self, replicas: Sequence[Replica], losses: int) -> list[Replica]:
+    def allowed(self, replicas: Sequence[Replica], losses: int, most: int) -> list[Replica]:
         """`losses` also counts those of the client's earlier tries."""
         in_use = {name for name, count in self.running.items() if count} - self.failed
-        has_room = max(losses, len(self.failed)) + len(in_use) < MOST_LOSSES
+        has_room = max(losses, len(self.failed)) + len(in_use) < most
         return [r for r in replicas if r.name in in_use or (has_room and r.name not in self.failed)]
 
     def preferred(self, replicas: Sequence[Replica]) -> Sequence[Replica]:

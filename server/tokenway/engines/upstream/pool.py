@@ -27,7 +27,7 @@ from tokenway.engines.base import (
 )
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.upstream.connection import Connection
-from tokenway.engines.upstream.losses import MOST_LOSSES, Losses
+from tokenway.engines.upstream.losses import Losses
 from tokenway.engines.upstream.members import SOONEST_RECHECK, Members
 from tokenway.engines.upstream.placement import Placement
 from tokenway.engines.upstream.replica import Replica
@@ -113,7 +113,8 @@ class Pool(PushingEngine):
                     raise Aborted(error.message) from error
                 declined[replica] = error
             except Interrupted as error:
-                replica.suspected.set()
+                replica.suspect()
+                had_tokens = bool(inbox and inbox.has_delivered)
                 if isinstance(error, NotReached):
                     declined[replica] = Unavailable(error.message)
                 elif isinstance(error, Paused):
@@ -121,8 +122,8 @@ class Pool(PushingEngine):
                 elif isinstance(error, Aborted):
                     raise
                 else:
-                    await self._note_failure(request.group, placement, replica, error)
-                if inbox and inbox.has_delivered:
+                    await self._note_failure(request.group, placement, replica, error, had_tokens)
+                if had_tokens:
                     raise
             finally:
                 replica.in_flight -= 1
@@ -136,12 +137,13 @@ class Pool(PushingEngine):
     ) -> Replica:
         """Waits while the only replicas left are paused."""
         while True:
-            losses = self._losses.count(request.group)
-            if losses >= MOST_LOSSES:
-                raise self._barred(placement)
+            in_rotation, losses = self._members.in_rotation(), self._losses.of(request.group)
+            most = losses.most(well=sum(not r.suspected.is_set() for r in in_rotation))
+            if losses.count >= most:
+                raise self._barred(placement, losses.count)
             adapter = request.adapter
-            able = [r for r in self._members.in_rotation() if not adapter or adapter in r.adapters]
-            left = [r for r in placement.allowed(able, losses) if r not in declined]
+            able = [r for r in in_rotation if not adapter or adapter in r.adapters]
+            left = [r for r in placement.allowed(able, losses.count, most) if r not in declined]
             if awake := [replica for replica in left if not replica.is_paused]:
                 return pick(placement.preferred(awake), request.affinity)
             full = next(
@@ -153,9 +155,9 @@ class Pool(PushingEngine):
                 raise cause or Unavailable(self.problem() or f"No replica {lack}.")
             await asyncio.sleep(SOONEST_RECHECK)
 
-    def _barred(self, placement: Placement) -> TokenwayError:
+    def _barred(self, placement: Placement, losses: int) -> TokenwayError:
         message = (
-            f"{MOST_LOSSES} replicas were lost while they ran this request, so it is refused for "
+            f"{losses} replicas were lost while they ran this request, so it is refused for "
             f"up to {self._losses.seconds:g} s (--quarantine). A changed request is taken."
         )
         error = ReplicaLost(message) if placement.error else Quarantined(message)
@@ -163,13 +165,21 @@ class Pool(PushingEngine):
         return error
 
     async def _note_failure(
-        self, group: RequestGroup, placement: Placement, replica: Replica, error: Interrupted
+        self,
+        group: RequestGroup,
+        placement: Placement,
+        replica: Replica,
+        error: Interrupted,
+        had_tokens: bool,
     ) -> None:
         # Noted before the replica is checked, since the client may leave and send it again.
         since, error.replica = time.time(), replica.name
-        self._losses.add(group, replica.name)
-        placement.failed.add(replica.name)
         placement.error = ReplicaLost(error.message)
+        if replica.is_leaving and not replica.is_listed:  # Its end was decided before.
+            return
+        fleet = len({replica, *self._members.in_rotation()})
+        self._losses.add(group, replica, fleet, had_tokens=had_tokens)
+        placement.failed.add(replica.name)
         if isinstance(error, ImpossibleIds):
             replica.exclude(error.message)
         elif isinstance(error, ErrorReply) and await replica.is_well():

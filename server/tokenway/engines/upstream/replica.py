@@ -20,6 +20,7 @@ from tokenway.engines.inbox import Inbox
 from tokenway.engines.upstream.connection import BAD_KEY, Connection
 from tokenway.engines.upstream.http_client import HttpClient
 from tokenway.engines.upstream.identity import Served
+from tokenway.engines.upstream.other_servers import what_else
 from tokenway.engines.upstream.same_vocabulary import has_vocabulary_of
 from tokenway.engines.upstream.wire import BROKEN, Frontend, Paused
 from tokenway.formats.model_format import ModelFormat
@@ -27,6 +28,8 @@ from tokenway.formats.model_format import ModelFormat
 logger = logging.getLogger(__name__)
 
 _UNCHECKED = "The replica has not been checked yet."
+_TRAITS_SECONDS = 2
+"""A replica joins without its traits if they take longer, as behind a long queue."""
 _series_users: Counter[tuple[str, str]] = Counter()
 """After a reload, a pool that is draining may share a replica's series with its successor."""
 
@@ -54,6 +57,9 @@ class Replica:
         self._heard = False
         self._last_token = time.monotonic()
         self._probe: asyncio.Task[None] | None = None
+        self._learning: asyncio.Task[None] | None = None
+        self._suspicions = 0
+        self._owned_by: object = None
         self._verdict: asyncio.Future[bool] | None = None
         self._excluded_until = 0.0
         self._reported: object = None
@@ -70,7 +76,11 @@ class Replica:
         self.context_length: int | None = None
         self.adapters: dict[str, str] = {}
         self.in_flight = 0
+        self.well_since = 0.0
+        """When it last recovered, or first passed a check, in Unix seconds."""
         self.is_listed = True
+        self.is_leaving = False
+        """Whether it was still at work after it had left its name, as a pod being drained is."""
         self.is_paused = False
         self.suspected = asyncio.Event()
         """Set from a failed request until the next check: the fault may be the request's own."""
@@ -85,6 +95,7 @@ class Replica:
 
     def _on_token(self) -> None:
         self._heard = True
+        self.is_leaving = not self.is_listed
 
     def report(self) -> None:
         """Logs a change of state."""
@@ -101,26 +112,27 @@ class Replica:
         self.fault, self._excluded_until = cause, time.monotonic() + self._settings.quarantine
         self.report()
 
+    def suspect(self) -> None:
+        self._suspicions += 1
+        self.suspected.set()
+
     async def is_well(self) -> bool:
         """As a check that starts after this call finds."""
         self._verdict = self._verdict or asyncio.get_running_loop().create_future()
-        self.suspected.set()
+        self.suspect()
         return await asyncio.shield(self._verdict)
 
     def close(self) -> None:
         self.connection.abandon_requests()
         if self._probe:
             self._probe.cancel()
+        self._forget_traits()
         if self._verdict:
             self._verdict.set_result(False)
         _series_users[self._labels] -= 1
         if not _series_users[self._labels]:
             del _series_users[self._labels]
             metrics.forget(metrics.REPLICA_HEALTHY, *self._labels)
-
-    @property
-    def is_awaited(self) -> bool:
-        return self._verdict is not None
 
     async def check(self) -> None:
         verdict, self._verdict = self._verdict, None
@@ -130,14 +142,41 @@ class Replica:
             if is_busy:  # Its tokens show that it is well, but not which adapters it has.
                 with suppress(TokenwayError, *BROKEN):
                     await asyncio.wait_for(self._list_models(), self._settings.health_interval)
+                self._renew_traits()
             else:
-                self.fault = await self._find_fault()
-                self._note_tokens()
-                if not self.is_awaited:
-                    self.suspected.clear()
+                await self._examine()
         finally:
             if verdict:
                 verdict.set_result(self.fault is None)
+
+    async def _examine(self) -> None:
+        suspicions = self._suspicions
+        if self.suspected.is_set():  # It may have restarted already.
+            self.connection.traits.doubt()
+        if fault := await self._find_fault():
+            self._forget_traits()
+        else:
+            self._renew_traits()
+        if self.fault and not fault:
+            if self._learning:
+                seconds = min(_TRAITS_SECONDS, self._settings.health_timeout)
+                await asyncio.wait([self._learning], timeout=seconds)
+            self.well_since = time.time()
+        self.fault = fault
+        self._note_tokens()
+        if suspicions == self._suspicions:
+            self.suspected.clear()
+
+    def _renew_traits(self) -> None:
+        traits, is_learning = self.connection.traits, self._learning and not self._learning.done()
+        if traits.are_due and not (is_learning or self.is_paused):
+            self._learning = asyncio.create_task(traits.learn())
+
+    def _forget_traits(self) -> None:
+        if self._learning:
+            self._learning.cancel()
+        self._learning = None
+        self.connection.traits.forget()
 
     def _note_tokens(self) -> None:
         if self._heard:
@@ -153,16 +192,21 @@ class Replica:
                     self.is_paused = await self._sign_of_life(deadline)
             return self.fault if time.monotonic() < self._excluded_until else None
         except TokenwayError as error:
-            return error.message
+            return self._what_else() or error.message
         except TimeoutError:
             if self._heard:  # The probe merely stands in a long queue.
                 return self.fault
             self.connection.abandon_requests()
             self._drop_probe()
             return f"The replica gave no token in {seconds:g} s."
-        except BROKEN as error:
+        except OSError as error:
             self._excluded_until = 0
             return f"The replica cannot be reached ({type(error.__cause__ or error).__name__})."
+        except BROKEN:
+            return self._what_else() or "The replica is not vLLM: its replies have another shape."
+
+    def _what_else(self) -> str | None:
+        return None if self.well_since else what_else(self._owned_by)
 
     async def _list_models(self) -> Json:
         """Returns the card of the model itself."""
@@ -178,13 +222,17 @@ class Replica:
         return dict(card)
 
     async def _identify(self) -> None:
+        self._owned_by = None
         card = await self._list_models()
+        self._owned_by = card.get("owned_by")
         served = Served(str(card["id"]), str(card.get("root") or card["id"]))
         self.context_length = card.get("max_model_len")
-        self.connection.frontend = Frontend(served.id, card.get("owned_by") == "vllm-frontend-rs")
+        self.connection.frontend = Frontend(served.id, self._owned_by == "vllm-frontend-rs")
         is_new = self.fault is not None or served != self.served
         if is_new and not await has_vocabulary_of(self._model, self.connection, served.id):
             raise Unavailable("The replica serves another vocabulary than the gateway's model has.")
+        if served != self.served:
+            self._forget_traits()
         self.served = served
 
     async def _sign_of_life(self, deadline: float) -> bool:
@@ -233,7 +281,8 @@ class Replica:
             await self.connection.pool(pooling)
             return
         counter = _TokenCounter()
-        request = EngineRequest(id, prompt, Sampling(max_tokens=1))
+        # Under --return-sampling-mask, vLLM refuses a request without `top_k`.
+        request = EngineRequest(id, prompt, Sampling(max_tokens=1, top_k=1))
         await self.connection.push(request, Inbox(counter, is_watched=True))
         if not counter.tokens:
             raise Unavailable("The replica answers, but yields no tokens.")

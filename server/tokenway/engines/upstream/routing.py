@@ -1,6 +1,8 @@
-"""Which replica gets a request. No state is kept, so any number of gateways agree."""
+"""Which replica, and which of its ranks, gets a request. Gateways agree without shared state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Protocol, TypeVar
 
@@ -27,3 +29,34 @@ def pick(replicas: Sequence[R], affinity: bytes) -> R:
         (replica for replica in replicas if replica.in_flight <= limit),
         key=lambda replica: blake2b(affinity + replica.name.encode(), digest_size=8).digest(),
     )
+
+
+@dataclass
+class _Rank:
+    number: int
+    name: str
+    in_flight: int = 0
+
+
+class Ranks:
+    """Each data-parallel rank has its own prefix cache, but vLLM chooses among them by load."""
+
+    def __init__(self) -> None:
+        self._ranks: list[_Rank] = []
+
+    def set(self, numbers: Sequence[int]) -> None:
+        known = {rank.number: rank for rank in self._ranks}
+        self._ranks = [known.get(number) or _Rank(number, f"rank {number}") for number in numbers]
+
+    @contextmanager
+    def place(self, affinity: bytes) -> Iterator[int | None]:
+        """None leaves the choice to vLLM."""
+        if len(self._ranks) < 2 or not affinity:
+            yield None
+            return
+        rank = pick(self._ranks, affinity)
+        rank.in_flight += 1
+        try:
+            yield rank.number
+        finally:
+            rank.in_flight -= 1

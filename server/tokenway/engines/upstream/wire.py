@@ -1,5 +1,6 @@
 """The bodies that go to a vLLM server, and the replies that come back."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from tokenway.core.errors import (
     TokenwayError,
 )
 from tokenway.core.sampling import Logprob, PackedLogprobs
-from tokenway.engines.base import EngineRequest, Step
+from tokenway.engines.base import EngineRequest, Step, WeightSpan
 from tokenway.engines.upstream.http_client import NotConnected
 from tokenway.engines.upstream.http_socket import Body
 from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
@@ -27,12 +28,17 @@ _UNWATCHED_TOKENS = 16
 """In each event but the first, for a reply that is not streamed."""
 _FULL = ("currently busy", "backlog limit")
 """A full vLLM answers 503, as a broken one does, and only the message tells them apart."""
+_RANK = re.compile(r"data.parallel.rank \d+ is ")
 BROKEN = (OSError, ValueError, LookupError, TypeError, AttributeError)
 """What a failed connection raises, or a reply of another shape than vLLM's."""
 
 
 class NotReached(Interrupted):
     """The request never got to the replica's engine, so it cannot have harmed it."""
+
+
+class NoSuchRank(NotReached):
+    """The replica does not have the data-parallel rank that was asked for."""
 
 
 class Paused(Interrupted):
@@ -78,6 +84,7 @@ def request_body(request: EngineRequest, tag: str | None, frontend: Frontend) ->
         body |= params | {"prompt": ids, "add_special_tokens": False}
         body.setdefault("model", frontend.model)
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        body["return_weight_versions"] = True
         return "/v1/completions", orjson.dumps(body, option=_OPTIONS)
     if not request.is_watched:
         params["stream_interval"] = _UNWATCHED_TOKENS
@@ -91,6 +98,10 @@ def request_body(request: EngineRequest, tag: str | None, frontend: Frontend) ->
         start = orjson.dumps(body | {"return_token_ids": True}, option=_OPTIONS)
         return TOKEN_ROUTE, _with_images(start, request.images)
     return TOKEN_ROUTE, orjson.dumps(body, option=_OPTIONS)
+
+
+def rank_header(rank: int | None) -> str:
+    return "" if rank is None else f"x-data-parallel-rank: {rank}\r\n"
 
 
 def _with_images(body: bytes, images: Sequence[Image]) -> Iterator[bytes]:
@@ -108,6 +119,8 @@ def failure(status: Any, reply: Any) -> TokenwayError:
     error = reply.get("error", reply) if isinstance(reply, dict) else None
     details = error if isinstance(error, dict) else {}
     message = str(details.get("message") or f"status {status}")
+    if status == 400 and _RANK.search(message):
+        return NoSuchRank(message)
     if status in (400, 413, 422):
         return refusal(message, details.get("param"))
     if status == 429 or (status == 503 and any(words in message for words in _FULL)):
@@ -143,13 +156,16 @@ def absorb(step: Step, reply: Json, request: EngineRequest, size: int) -> None:
     for choice in reply["choices"]:
         ids = choice.get("token_ids") or []
         _check_ids(ids, size)
-        if reason := choice.get("finish_reason"):
-            step.finish = check_finish(reason)
+        if (reason := choice.get("finish_reason")) != "abort":  # What came before that is good.
+            check_finish(reason)
         if sampling.logprobs is not None and ids:
             entries = _logprobs(ids, choice, sampling.logprobs)
             _check_ids((id for entry in entries for id, _ in entry.top), size)
             step.logprobs = [*(step.logprobs or ()), *entries]
         step.token_ids += ids  # type: ignore[operator]
+        if reason:
+            step.weight_versions = _weight_spans(choice.get("weight_versions"))
+            step.finish = check_finish(reason)
         if (count := sampling.prompt_logprobs) is not None:
             rows = reply.get("prompt_logprobs") or choice.get("prompt_logprobs") or [None]
             step.prompt_logprobs = _prompt_logprobs(request, rows[1:], count, size)
@@ -158,6 +174,18 @@ def absorb(step: Step, reply: Json, request: EngineRequest, size: int) -> None:
     if usage := reply.get("usage"):
         step.prompt_tokens = usage["prompt_tokens"]
         step.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+
+
+def _weight_spans(reported: Any) -> list[WeightSpan] | None:
+    """None for any other form than vLLM's, which is no reason to fail the request."""
+    spans: list[WeightSpan] = []
+    for span in reported if isinstance(reported, list) else ():
+        match span:
+            case {"version": str(version), "start": int(start), "end": int(end)}:
+                spans.append(WeightSpan(version, start, end))
+            case _:
+                return None
+    return spans or None
 
 
 def _logprobs(ids: list[int], choice: Json, count: int) -> list[Logprob]:
