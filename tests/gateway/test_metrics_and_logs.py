@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import models
 from tests.support.deployment import new_key
-from tests.support.gateway import NAME, serve, wait_for
+from tests.support.gateway import NAME, Client, in_thread, serve, wait_for
 from tokenway.core import metrics
 
 CHAT = "/v1/chat/completions"
@@ -79,9 +79,49 @@ def test_a_named_key_sees_the_series_of_no_other_key_or_model(team):
     team.admin.chat(model="other")
     wait_for(lambda: {"ops", client.name} <= values_of(team.admin, "key"))
     assert (values_of(client, "key"), values_of(client, "model")) == ({client.name}, {"other"})
+
+
+def test_an_unnamed_key_sees_no_count_or_name_of_another_key(team):
+    client = team.add_key(new_key())
     unnamed = team.client({"name": "", "key": "sk-secret-without-a-name"})
-    assert {"ops", client.name} <= values_of(unnamed, "key")
+    before = unnamed.metric("tokenway_output_tokens_total")
+    client.chat(max_tokens=5)
+    unnamed.chat(max_tokens=3)
+    assert unnamed.metric("tokenway_output_tokens_total") == before + 3
+    status = unnamed.http.get("/status")
+    assert values_of(unnamed, "key") == {status.json()["key"]["name"]}
+    assert client.name not in status.text
     assert {NAME, "other", "private", "embed"} <= values_of(unnamed, "model")
+
+
+def test_without_named_keys_each_gets_the_totals_but_no_other_keys_series(replica):
+    keys = ["first", "second", "third"]
+    with in_thread("qwen", upstream=[replica.url], api_key=keys) as first:
+        before = first.metric("tokenway_output_tokens_total")
+        for tokens, key in enumerate(keys, 1):
+            client = Client(first.port, key)
+            client.chat(max_tokens=tokens)
+            client.http.close()
+        name = first.http.get("/status").json()["key"]["name"]
+        assert values_of(first, "key") == {name}
+        assert first.metric(f'tokenway_output_tokens_total{{key="{name}"}}') == 1
+        assert first.metric("tokenway_output_tokens_total") == before + 6
+        series = [line.rpartition(" ")[0] for line in first.http.get("/metrics").text.splitlines()]
+        counted = [one for one in series if one.startswith("tokenway_")]
+        assert len(counted) == len(set(counted))  # Prometheus would drop a repeat.
+
+
+def test_anthropics_client_gets_every_field_of_a_model_that_its_types_require(team):
+    from anthropic.types import ModelInfo
+
+    sdk, cards = team.admin.anthropic, team.admin.http.get("/v1/models").json()["data"]
+    page = sdk.models.list()
+    assert [model.id for model in page] == [card["id"] for card in cards]
+    assert (page.first_id, page.last_id, page.has_more) == (NAME, cards[-1]["id"], False)
+    for model in (*page, sdk.models.retrieve("claude-x")):
+        ModelInfo.model_validate(model.to_dict())
+        assert (model.display_name, model.max_input_tokens) == (model.id, model.max_model_len)
+        assert model.created_at.timestamp() == model.created
 
 
 def test_a_name_stays_text_everywhere(team):

@@ -1,4 +1,4 @@
-"""What `GET /status` tells a caller of the server and of the models that it may use."""
+"""What `/status` and `/metrics` tell a caller of the server and of the models that it may use."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -109,3 +109,23 @@ def _replicas(
         {"url": name.partition("?")[0], "healthy": is_healthy, "running": latest.count(name)}
         for name, is_healthy in sorted(health.items())
     ]
+
+
+def metrics_for(gateway: Gateway, caller: Caller) -> bytes:
+    viewer = Caller(model=caller.model) if caller.key.is_admin else caller
+    # Workers' shared files cannot drop a series, so a removed model's are left out here.
+    models = {"", *(model.name for model in gateway.catalogue.visible(viewer))}
+
+    def shown_as(labels: dict[str, str]) -> dict[str, str] | None:
+        if labels.get("model", "") not in models:
+            return None
+        if caller.key.is_admin:
+            return labels
+        if labels.get("model_name", "") not in models:  # As vLLM calls it.
+            return None
+        if labels.get("key", "") in ("", caller.name):
+            return labels
+        # Without named keys there can be no admin, and Prometheus still needs the totals.
+        return None if gateway.callers.has_named_keys else labels | {"key": ""}
+
+    return metrics.exposition(shown_as)

@@ -1,25 +1,24 @@
 """The routes that tell of the server: its models, its health and its metrics."""
 
 import asyncio
-from collections.abc import Mapping
+from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.config.settings import is_pattern
-from tokenway.core import metrics
 from tokenway.core.conversation import Json
 from tokenway.core.errors import Unavailable
-from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import ServedModel
 from tokenway.gateway.gateway import Gateway
-from tokenway.gateway.status import Running, status_of
+from tokenway.gateway.status import Running, metrics_for, status_of
 from tokenway.http.json_response import json_response
 from tokenway.http.request_state import STATE, ActiveRequests, RequestState
 
 
 def _card(model: ServedModel, name: str) -> Json:
+    """It has OpenAI's fields, vLLM's and Anthropic's, since all their clients ask at one path."""
     return {
         "id": name,
         "object": "model",
@@ -28,6 +27,11 @@ def _card(model: ServedModel, name: str) -> Json:
         "root": model.root,
         "parent": model.pipeline.settings.name if model.adapter else None,
         "max_model_len": model.pipeline.context_length,
+        "type": "model",
+        "display_name": name,
+        "created_at": f"{datetime.fromtimestamp(model.created, UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "lifecycle": "active",
+        "max_input_tokens": model.pipeline.context_length,
     }
 
 
@@ -39,7 +43,9 @@ def add_routes(
         """Those that the key may use, under each of their names."""
         models = gateway.catalogue.visible(request.scope[STATE].caller)
         cards = [_card(m, name) for m in models for name in m.names if not is_pattern(name)]
-        return json_response({"object": "list", "data": cards})
+        first, last = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
+        page = {"has_more": False, "first_id": first, "last_id": last}
+        return json_response({"object": "list", "data": cards, **page})
 
     @app.get("/v1/models/{id:path}")
     async def get_model(request: Request, id: str) -> Response:
@@ -77,16 +83,6 @@ def add_routes(
 
     @app.get("/metrics")
     def prometheus_metrics(request: Request) -> Response:
-        """A named key that is no admin's sees nothing of other keys, or of their models."""
-        caller: Caller = request.scope[STATE].caller
-        sees_all = caller.key.is_admin or not caller.key.is_named
-        viewer = Caller(model=caller.model) if sees_all else caller
-        # Workers' shared files cannot drop a series, so a removed model's are left out here.
-        models = {"", *(model.name for model in gateway.catalogue.visible(viewer))}
-
-        def is_shown(labels: Mapping[str, str]) -> bool:
-            is_own = labels.get("key", "") in ("", caller.name)
-            is_own &= labels.get("model_name", "") in models  # As vLLM calls it.
-            return labels.get("model", "") in models and (sees_all or is_own)
-
-        return Response(metrics.exposition(is_shown), media_type=CONTENT_TYPE_LATEST)
+        """Only an admin sees the series of other keys, or of models that its key may not use."""
+        text = metrics_for(gateway, request.scope[STATE].caller)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
