@@ -64,6 +64,14 @@ def test_one_popular_prefix_does_not_leave_the_other_ranks_idle():
         assert home == next(iter(load))
 
 
+def test_while_a_rank_is_stuck_no_conversation_is_held_to_one():
+    with behind_a_gateway(ranks=2) as (client, replica):
+        replica.has_stuck_rank = True
+        wait_for(lambda: client.chat(max_tokens=1) and replica.asked_ranks[-1] is None)
+        replica.has_stuck_rank = False
+        wait_for(lambda: client.chat(max_tokens=1) and replica.asked_ranks[-1] is not None)
+
+
 def test_a_replica_that_has_lost_ranks_unseen_fails_no_request():
     with behind_a_gateway(health_interval=60, ranks=4) as (client, replica):
         replica.ranks = 1

@@ -42,6 +42,7 @@ class FakeReplica:
         self.owned_by, self.logprobs_mode, self.returns_masks = "vllm", "raw_logprobs", False
         self.ranks, self.asked_ranks = 1, []
         """How many data-parallel ranks it has, and which each of `requests` asked for."""
+        self.has_stuck_rank = False
         self.weight_version = None
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -110,6 +111,8 @@ class FakeReplica:
         return web.json_response({"data": items[::-1]})
 
     async def _health(self, request):
+        if self.has_stuck_rank:
+            return web.json_response({"reason": "probe_timeout"}, status=503)
         if self.fault in ("frozen", "silence") or self.pause == "loading":
             await asyncio.sleep(float(request.query["timeout_s"]))
             return web.json_response({"reason": "probe_timeout"}, status=503)

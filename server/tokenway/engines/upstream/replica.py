@@ -44,6 +44,10 @@ class _TokenCounter:
         return None
 
 
+def _is_running(task: asyncio.Task[None] | None) -> bool:
+    return task is not None and not task.done()
+
+
 class Replica:
     def __init__(
         self,
@@ -58,6 +62,7 @@ class Replica:
         self._last_token = time.monotonic()
         self._probe: asyncio.Task[None] | None = None
         self._learning: asyncio.Task[None] | None = None
+        self._rank_check: asyncio.Task[None] | None = None
         self._suspicions = 0
         self._owned_by: object = None
         self._verdict: asyncio.Future[bool] | None = None
@@ -168,14 +173,28 @@ class Replica:
             self.suspected.clear()
 
     def _renew_traits(self) -> None:
-        traits, is_learning = self.connection.traits, self._learning and not self._learning.done()
-        if traits.are_due and not (is_learning or self.is_paused):
+        """In the background, since the answers may stand in a queue."""
+        traits = self.connection.traits
+        if traits.are_due and not (self.is_paused or _is_running(self._learning)):
             self._learning = asyncio.create_task(traits.learn())
+        if len(traits.ranks) > 1 and not _is_running(self._rank_check):
+            self._rank_check = asyncio.create_task(self._check_ranks())
+
+    async def _check_ranks(self) -> None:
+        """The tokens of one rank say nothing of another."""
+        with suppress(OSError):
+            _, reason = await self._ask_engine(self._settings.health_timeout)
+            self.connection.traits.ranks.has_stuck_one = reason not in (None, "sleeping")
+
+    async def _ask_engine(self, seconds: float) -> tuple[int, str | None]:
+        """The status is 200 if every rank answers in time. Otherwise vLLM gives a reason."""
+        status, reply = await self.connection.ask(f"/health_generate?timeout_s={seconds:.3f}")
+        return status, reply.get("reason") if isinstance(reply, dict) else None
 
     def _forget_traits(self) -> None:
-        if self._learning:
-            self._learning.cancel()
-        self._learning = None
+        for task in filter(None, (self._learning, self._rank_check)):
+            task.cancel()
+        self._learning = self._rank_check = None
         self.connection.traits.forget()
 
     def _note_tokens(self) -> None:
@@ -248,8 +267,7 @@ class Replica:
         await asyncio.wait([probe], timeout=min(1, self._settings.health_timeout / 4))
         if not probe.done() or isinstance(probe.exception(), Aborted):
             patience = max(0.01, 0.9 * (deadline - loop.time()))
-            status, reply = await self.connection.ask(f"/health_generate?timeout_s={patience:.3f}")
-            reason = reply.get("reason") if isinstance(reply, dict) else None
+            status, reason = await self._ask_engine(patience)
             if reason == "sleeping":
                 self._last_token = time.monotonic()
                 return True
