@@ -133,7 +133,7 @@ def run_command(*words, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
 
 
-def test_piped_lines_run_and_those_that_fail_or_kill_replicas_get_their_error(tmp_path):
+def test_piped_lines_run_and_those_that_fail_or_kill_replicas_get_their_error():
     seeds = {"first": 1, "fails": 7, "kills": POISON, "last": 2}
     lines = [line(name, messages=[user("Hi")], seed=seed) for name, seed in seeds.items()]
     with ExitStack() as stack:
@@ -141,11 +141,13 @@ def test_piped_lines_run_and_those_that_fail_or_kill_replicas_get_their_error(tm
         flags = [word for replica in replicas for word in ("--upstream", replica.url)]
         for replica in replicas:
             replica.fails_on = 7
-        target = tmp_path / "out.jsonl"
-        done = run_command("/dev/stdin", target, *flags, "--concurrency", 1, input="\n".join(lines))
+        done = run_command(
+            "/dev/stdin", "/dev/stdout", *flags, "--concurrency", 1, input="\n".join(lines)
+        )
     assert (done.returncode, sum(replica.is_dead for replica in replicas)) == (0, 2)
     assert [
-        (r["response"]["status_code"], r["error"] and r["error"]["line"]) for r in results(target)
+        (r["response"]["status_code"], r["error"] and r["error"]["line"])
+        for r in map(json.loads, done.stdout.splitlines())
     ] == [
         (200, None),
         (500, 2),

@@ -87,6 +87,8 @@ def test_the_sdk_is_told_not_to_retry_and_the_refusal_ends():
 def test_a_retry_is_refused_by_every_worker():
     with ExitStack() as stack:
         replicas = [stack.enter_context(FakeReplica("qwen")) for _ in range(5)]
+        for replica in replicas:
+            replica.dies_after = 2  # A worker that has not seen the losses must not give a third.
         flags = [word for replica in replicas for word in ("--upstream", replica.url)]
         process = stack.enter_context(serve("qwen", *flags, "--workers", 2))
         wait_for(lambda: process.log.count('"serving ') == 2, 60)

@@ -122,11 +122,10 @@ def _read_result(line: bytes) -> tuple[str | int, Origin | None]:
         raise ValueError("it is not UTF-8 text") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"its JSON breaks at column {error.colno}") from None
+    origin = None
     match result:
         case {"origin": {"model": str(model), "request_sha256": str(digest)}}:
             origin = Origin(model, digest)
-        case _:
-            origin = None
     match result:
         case {"custom_id": str(custom_id), "error": _}:
             return custom_id, origin

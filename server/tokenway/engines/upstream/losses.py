@@ -11,6 +11,7 @@ before their first token, and none has more than two replicas down at a time.
 import os
 import sqlite3
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,18 +24,23 @@ _ONE_LOSS_SECONDS = 10
 """Equal requests notice one loss at slightly different times."""
 
 
-class Record(NamedTuple):
-    """A request's losses, with those of its client's earlier tries."""
+class Loss(NamedTuple):
+    replica: str
+    time: float
+    had_tokens: bool
+    fleet: int
+    """How many replicas were in rotation before it."""
 
-    count: int = 0
-    had_tokens: bool = False
-    fleet: int = 0
-    """How many replicas were in rotation before them."""
 
-    def most(self, well: int) -> int:
-        """How many it may have, now that so many replicas are well."""
-        has_recovered = self.count >= MOST_LOSSES and self.fleet - well < MOST_LOSSES
-        return MOST_LOSSES + (self.had_tokens and has_recovered)
+def most_losses(losses: Sequence[Loss], in_rotation: Sequence[Replica]) -> int:
+    """How many a request may have, that has had these."""
+    if len(losses) < MOST_LOSSES or not any(loss.had_tokens for loss in losses):
+        return MOST_LOSSES
+    # This worker may not have noticed yet what another has lost.
+    lost_at = {loss.replica: loss.time for loss in losses}
+    well = sum(replica.checked_at > lost_at.get(replica.name, 0) for replica in in_rotation)
+    missing = max(loss.fleet for loss in losses) - well
+    return MOST_LOSSES + (missing < MOST_LOSSES)
 
 
 class Losses:
@@ -55,19 +61,20 @@ class Losses:
     def close(self) -> None:
         self._database.close()
 
-    def of(self, group: RequestGroup) -> Record:
+    def of(self, group: RequestGroup) -> list[Loss]:
+        """Those of its client's earlier tries too, the latest last."""
         if not self._may_have_any:
-            return Record()
+            return []
         ask, since = self._database.execute, time.time() - self.seconds
         # Usually there are none at all, which spares hashing the request.
         if not ask("SELECT 1 FROM losses WHERE time > ? LIMIT 1", [since]).fetchall():
-            return Record()
-        ((count, had_tokens, fleet),) = ask(
-            "SELECT count(*), max(had_tokens), max(fleet) FROM losses "
-            "WHERE request = ? AND time > ?",
+            return []
+        rows = ask(
+            "SELECT replica, time, had_tokens, fleet FROM losses "
+            "WHERE request = ? AND time > ? ORDER BY time",
             [group.fingerprint, since],
         )
-        return Record(count, bool(had_tokens), fleet or 0)
+        return [Loss(*row) for row in rows]
 
     def add(self, group: RequestGroup, replica: Replica, fleet: int, *, had_tokens: bool) -> None:
         ask, now, self._may_have_any = self._database.execute, time.time(), True

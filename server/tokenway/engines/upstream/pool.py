@@ -27,7 +27,7 @@ from tokenway.engines.base import (
 )
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.upstream.connection import Connection
-from tokenway.engines.upstream.losses import Losses
+from tokenway.engines.upstream.losses import Losses, most_losses
 from tokenway.engines.upstream.members import SOONEST_RECHECK, Members
 from tokenway.engines.upstream.placement import Placement
 from tokenway.engines.upstream.replica import Replica
@@ -113,7 +113,7 @@ class Pool(PushingEngine):
                     raise Aborted(error.message) from error
                 declined[replica] = error
             except Interrupted as error:
-                replica.suspect()
+                replica.suspected.set()
                 had_tokens = bool(inbox and inbox.has_delivered)
                 if isinstance(error, NotReached):
                     declined[replica] = Unavailable(error.message)
@@ -138,12 +138,11 @@ class Pool(PushingEngine):
         """Waits while the only replicas left are paused."""
         while True:
             in_rotation, losses = self._members.in_rotation(), self._losses.of(request.group)
-            most = losses.most(well=sum(not r.suspected.is_set() for r in in_rotation))
-            if losses.count >= most:
-                raise self._barred(placement, losses.count)
+            if len(losses) >= (most := most_losses(losses, in_rotation)):
+                raise self._barred(placement, len(losses))
             adapter = request.adapter
             able = [r for r in in_rotation if not adapter or adapter in r.adapters]
-            left = [r for r in placement.allowed(able, losses.count, most) if r not in declined]
+            left = [r for r in placement.allowed(able, len(losses), most) if r not in declined]
             if awake := [replica for replica in left if not replica.is_paused]:
                 return pick(placement.preferred(awake), request.affinity)
             full = next(

@@ -63,7 +63,6 @@ class Replica:
         self._probe: asyncio.Task[None] | None = None
         self._learning: asyncio.Task[None] | None = None
         self._rank_check: asyncio.Task[None] | None = None
-        self._suspicions = 0
         self._owned_by: object = None
         self._verdict: asyncio.Future[bool] | None = None
         self._excluded_until = 0.0
@@ -83,6 +82,8 @@ class Replica:
         self.in_flight = 0
         self.well_since = 0.0
         """When it last recovered, or first passed a check, in Unix seconds."""
+        self.checked_at = 0.0
+        """When the last full check began that it passed."""
         self.is_listed = True
         self.is_leaving = False
         """Whether it was still at work after it had left its name, as a pod being drained is."""
@@ -117,14 +118,10 @@ class Replica:
         self.fault, self._excluded_until = cause, time.monotonic() + self._settings.quarantine
         self.report()
 
-    def suspect(self) -> None:
-        self._suspicions += 1
-        self.suspected.set()
-
     async def is_well(self) -> bool:
         """As a check that starts after this call finds."""
         self._verdict = self._verdict or asyncio.get_running_loop().create_future()
-        self.suspect()
+        self.suspected.set()
         return await asyncio.shield(self._verdict)
 
     def close(self) -> None:
@@ -155,12 +152,13 @@ class Replica:
                 verdict.set_result(self.fault is None)
 
     async def _examine(self) -> None:
-        suspicions = self._suspicions
+        began = time.time()
         if self.suspected.is_set():  # It may have restarted already.
             self.connection.traits.doubt()
         if fault := await self._find_fault():
             self._forget_traits()
         else:
+            self.checked_at = began
             self._renew_traits()
         if self.fault and not fault:
             if self._learning:
@@ -169,7 +167,7 @@ class Replica:
             self.well_since = time.time()
         self.fault = fault
         self._note_tokens()
-        if suspicions == self._suspicions:
+        if self._verdict is None:  # Otherwise someone waits for a further check.
             self.suspected.clear()
 
     def _renew_traits(self) -> None:
