@@ -95,6 +95,8 @@ class Fork:
 
 def _preload():
     gc.disable()
+    # Tests find the engine by its title, which cannot be set if the environment changes first.
+    import_module("setproctitle").getproctitle()
     for name in MODULES:
         import_module(name)
     # A model with quantised weights, such as DeepSeek's, imports the kernels of every method.
