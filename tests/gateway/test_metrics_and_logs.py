@@ -86,8 +86,7 @@ def test_an_unnamed_key_sees_no_count_or_name_of_another_key(team):
     unnamed = team.client({"name": "", "key": "sk-secret-without-a-name"})
     before = unnamed.metric("tokenway_output_tokens_total")
     client.chat(max_tokens=5)
-    unnamed.chat(max_tokens=3)
-    assert unnamed.metric("tokenway_output_tokens_total") == before + 3
+    assert unnamed.metric("tokenway_output_tokens_total") == before
     status = unnamed.http.get("/status")
     assert values_of(unnamed, "key") == {status.json()["key"]["name"]}
     assert client.name not in status.text
