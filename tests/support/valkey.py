@@ -5,6 +5,7 @@ import socket
 import socketserver
 import subprocess
 from contextlib import contextmanager, suppress
+from tempfile import TemporaryDirectory
 from threading import Thread
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ class ValkeyServer:
 
     def __init__(self, *flags):
         self._flags = flags
+        self._folder = TemporaryDirectory()
         self.port = free_port()
         self.url = f"valkey://:{PASSWORD}@127.0.0.1:{self.port}/0"
         self.client = valkey.Valkey.from_url(self.url, decode_responses=True)
@@ -35,7 +37,7 @@ class ValkeyServer:
         if self._popen is None:
             flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", PASSWORD]
             command = [tool("valkey-server"), *flags, "--save", "", *self._flags]
-            self._popen = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+            self._popen = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=self._folder.name)
             wait_for(answers, 60)
         return self
 
@@ -86,3 +88,4 @@ class ValkeyServer:
     def __exit__(self, *_):
         self.client.close()
         self.kill()
+        self._folder.cleanup()

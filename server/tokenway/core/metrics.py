@@ -3,7 +3,7 @@
 import math
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import chain
 from typing import TypeVar
@@ -21,6 +21,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 M = TypeVar("M", Counter, Histogram)
+View = Callable[[dict[str, str]], dict[str, str] | None]
+"""From a series' labels to those that it is shown with, or to None if it is left out."""
 
 SHARED_DIRECTORY = "PROMETHEUS_MULTIPROC_DIR"
 
@@ -167,8 +169,8 @@ def retain(prefix: str) -> None:
 
 
 class _Selection(Collector):
-    def __init__(self, is_shown: Callable[[Mapping[str, str]], bool]) -> None:
-        self._is_shown = is_shown
+    def __init__(self, view: View) -> None:
+        self._view = view
 
     def collect(self) -> Iterable[Metric]:
         sources: list[Collector] = [REGISTRY, *_retained]
@@ -177,20 +179,28 @@ class _Selection(Collector):
         families: dict[str, Metric] = {}
         for family in chain.from_iterable(source.collect() for source in sources):
             samples, family.samples = family.samples, []
-            families.setdefault(family.name, family).samples += [
-                sample
-                for sample in samples
-                if self._is_shown(sample.labels) and not math.isnan(sample.value)
-            ]
+            families.setdefault(family.name, family).samples += self._shown(samples)
         return families.values()
+
+    def _shown(self, samples: Iterable[Sample]) -> Iterable[Sample]:
+        """Series that the view gives the same labels become one."""
+        shown: dict[object, Sample] = {}
+        for sample in samples:
+            if (labels := self._view(sample.labels)) is None or math.isnan(sample.value):
+                continue
+            series, value = (sample.name, frozenset(labels.items())), sample.value
+            if like := shown.get(series):
+                is_time = sample.name.endswith("_created")
+                value = min(value, like.value) if is_time else value + like.value
+            shown[series] = sample._replace(labels=labels, value=value)
+        return shown.values()
 
 
 def samples(*names: str) -> list[Sample]:
     """The series of these names, over all workers."""
-    families = _Selection(lambda labels: True).collect()
+    families = _Selection(lambda labels: labels).collect()
     return [sample for family in families for sample in family.samples if sample.name in names]
 
 
-def exposition(is_shown: Callable[[Mapping[str, str]], bool]) -> bytes:
-    """`is_shown` decides on each series by its labels."""
-    return generate_latest(_Selection(is_shown))
+def exposition(view: View) -> bytes:
+    return generate_latest(_Selection(view))

@@ -38,6 +38,7 @@ class Caller:
 class Callers:
     def __init__(self, keys: Sequence[Key] = (), *, share_prefix_cache: bool = False) -> None:
         self._by_digest = {key.digest: Caller(key, share_prefix_cache, key.digest) for key in keys}
+        self.has_named_keys = any(key.is_named for key in keys)
 
     def __bool__(self) -> bool:
         return bool(self._by_digest)
