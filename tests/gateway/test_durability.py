@@ -163,8 +163,11 @@ def test_an_answer_that_a_stalled_valkey_turned_into_a_503_is_not_trained_on(rep
     with serve(replica, free_port(), {}, "--store", valkey.url) as process:
         episode = Episode(process.wait().client).ask()
         replica.delay, sent = 0.05, len(replica.requests)
-        with ThreadPoolExecutor(1) as thread:
-            lost = thread.submit(episode.post)
+        with ThreadPoolExecutor(4) as threads:
+            # The write reaches a frozen server only on a connection that is open already.
+            valkey.client.client_pause(300)
+            assert all(threads.map(lambda _: episode.get(), range(4)))
+            lost = threads.submit(episode.post)
             wait_for(lambda: len(replica.requests) > sent)
             with valkey.frozen():
                 assert lost.result().status_code == 503
