@@ -8,8 +8,14 @@ import pytest
 
 from tests.support import models
 from tokenway.cli.main import load_config, parse_arguments
-from tokenway.config.vllm_flag_names import VALUE_COUNTS
-from tokenway.config.vllm_flags import IMPOSSIBLE, RENAMED, REPLACED, RETIRED, UNNEEDED
+from tokenway.config.vllm_flags import (
+    IMPOSSIBLE,
+    RENAMED,
+    REPLACED,
+    RETIRED,
+    UNNEEDED,
+    VALUE_COUNTS,
+)
 from tokenway.core.errors import SetupError
 from tokenway.engines.choose import create_engine
 
@@ -40,6 +46,7 @@ def keys_of(line):
         "--gpu-memory-util 0.9 --no-enable-prefix",
         "--download-dir=-odd",
         "--device cpu",
+        "--tomorrows-switch --tomorrows_list a b -tmr 2 --tomorrows-config.key 1",
     ],
 )
 def test_the_engines_flags_reach_it_as_they_were_written(flags):
@@ -58,6 +65,8 @@ def test_the_engines_flags_reach_it_as_they_were_written(flags):
         "--served-model-name a b --strict org/m",
         "--served-model-name a --served-model-name b org/m --port 1",
         "--config-format hf --served-model-name a b org/m",
+        "--new-number 1 --new-switch org/m --served-model-name a b",
+        "--served-model-name a b --new-word fast org/m --new-list 1 2",
     ],
 )
 def test_every_name_is_kept_wherever_the_model_stands(line):
@@ -158,8 +167,10 @@ def test_each_flag_that_cannot_be_honoured_stops_the_start_with_its_advice():
     [
         ("--tensor-paralel-size 2", r"Did you mean --tensor-parallel-size\?"),
         ("--upstrem x", r"Did you mean --upstream\?"),
-        ("--frobnicate=secret", r"the flag --frobnicate\. If your engine has it, put it after --"),
-        ("--max-num 2", "Neither tokenway nor vLLM"),
+        ("--api-kye=secret", r"--api-kye\. Did you mean --api-key\? If your engine has it, put it"),
+        ("--upstream http://127.0.0.1:9 --keys k", r"--keys\..* `vllm serve` on the replicas"),
+        ("--engine none --template t", r"Did you mean --chat-template\? .* leave it out"),
+        ("--engine some-plugin --frobnicate=secret", r"the flag --frobnicate\. If it is vLLM's"),
         ("--enable-auto-tool-choice=false", "takes no value"),
         ("--uvicorn-log-level --strict", "needs a value"),
         ("--port.number 1", "has no keys"),
@@ -170,11 +181,33 @@ def test_a_slip_is_named(flags, message):
         load(f"org/m {flags}")
 
 
+def test_a_file_passes_on_what_only_vllm_can_judge_and_another_engine_refuses_it(tmp_path):
+    path = tmp_path / "vllm.yaml"
+    path.write_text(
+        "model: org/m\nnew-list: [1, 2]\nnew_on: true\nnew-off: false\nno-new-other: false\n"
+    )
+    assert shlex.join(model_of(f"--config {path}").engine_args) == (
+        "--new-list 1 2 --new-on --no-new-off --new-other"
+    )
+    for flags in ("--engine none", "--upstream http://127.0.0.1:9"):
+        with pytest.raises(SetupError, match=r"vllm\.yaml: `new_list`: there is no such setting"):
+            load(f"--config {path} {flags}")
+
+
+def test_an_unknown_flag_keeps_its_value_where_the_model_is_named_elsewhere(monkeypatch):
+    monkeypatch.setenv("TOKENWAY_MODEL", "org/m")
+    settings = model_of("--new-folder /data --new-list 1 2")
+    assert (settings.model, shlex.join(settings.engine_args)) == (
+        "org/m",
+        "--new-folder /data --new-list 1 2",
+    )
+
+
 def test_vllms_own_config_file_works_and_the_line_wins(tmp_path):
     path = tmp_path / "vllm.yaml"
     path.write_text(
         "model: org/m\nport: 9\nmax-model-len: 8k\ntensor-parallel-size: 4\n"
-        "no-enable-prefix-caching: true\nenforce-eager: false\ndisable-log-stats: false\n"
+        "no-enable-prefix-caching: true\nenforce-eager: false\n"
         "enable-auto-tool-choice: true\ncompilation-config: {mode: 0}\n"
     )
     config = load(f"--config {path} -tp 2 --served-model-name a b")
@@ -268,7 +301,9 @@ def test_transformers_takes_what_it_has_and_logs_what_tunes_vllm(caplog):
     [
         ("-q fp8", "cannot honour -q"),
         ("--hf-overrides.rope_theta 5", "cannot honour --hf-overrides"),
-        ("--masked-token-ids 1 2", "cannot honour --masked-token-ids"),
+        ("--masked-token-ids 1 2", "does not take --masked-token-ids"),
+        ("--logprobs-mode processed_logprobs", "cannot honour --logprobs-mode"),
+        ("--template t", r"does not take --template\. Did you mean --chat-template\?"),
         ("--dtype fp4", "invalid choice: 'fp4'"),
         ("-- --frobnicate", "does not take --frobnicate"),
     ],

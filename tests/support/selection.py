@@ -21,6 +21,9 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     """A file whose tests are all left out is not imported, as its libraries can take seconds."""
+    if config.option.markexpr == "weights" and collection_path.match("test_*.py"):
+        # Other files read ../shared as they are imported, which these tests do without.
+        return None if "mark.weights" in collection_path.read_text(encoding="utf-8") else True
     left_out = _LEFT_OUT.fullmatch(config.option.markexpr)
     if not (left_out and collection_path.match("test_*.py")):
         return None

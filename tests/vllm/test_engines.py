@@ -1,7 +1,6 @@
 """Official vLLM, in process and as an upstream with either frontend."""
 
 import asyncio
-import os
 from contextlib import ExitStack
 from itertools import count
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from tests.support import models
 from tests.support.gateway import NAME, Client, Process, events_of, serve, wait_for
 from tests.support.replies import joined, summary
 from tests.support.requests import THINK, WEATHER, dsml, schema_format, user
-from tests.support.vllm import Script, adapter_folder, gateway_with_vllm, vllm_server
+from tests.support.vllm import NEW_FLAG, Script, adapter_folder, gateway_with_vllm, vllm_server
 
 pytestmark = pytest.mark.vllm
 
@@ -43,15 +42,11 @@ class Stack(NamedTuple):
 @pytest.fixture(
     scope="module", params=["in process", "untested release", "Python frontend", "Rust frontend"]
 )
-def stack(request, tmp_path_factory):
-    script = Script()
-    if request.param == "untested release":  # The same vLLM, under another version's name.
-        record = tmp_path_factory.mktemp("release") / "vllm-99.0.0.dist-info"
-        record.mkdir()
-        (record / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 99.0.0\n")
-        search_path = filter(None, [str(record.parent), os.environ.get("PYTHONPATH")])
-        script.environment["PYTHONPATH"] = os.pathsep.join(search_path)
-    flags = ["--block-size", "32", "--enable-lora", "--lora-modules", f"sql={adapter_folder()}"]
+def stack(request):
+    is_newer = request.param == "untested release"
+    script = Script().as_newer_release() if is_newer else Script()
+    flags = [NEW_FLAG if is_newer else "--block-size", "32"]
+    flags += ["--enable-lora", "--lora-modules", f"sql={adapter_folder()}"]
     with ExitStack() as processes:
         if "frontend" not in request.param:
             gateway = gateway_with_vllm(MODEL, script, *flags)

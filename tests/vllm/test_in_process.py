@@ -21,7 +21,7 @@ from tests.support.gateway import (
     wait_for,
 )
 from tests.support.replies import joined
-from tests.support.vllm import Script
+from tests.support.vllm import Script, still_running
 
 pytestmark = pytest.mark.vllm
 
@@ -66,10 +66,6 @@ def start(script, **options):
     command += ["--", "--served-model-name", NAME]
     environment = script.environment | {"VLLM_LOG_STATS_INTERVAL": "0.5"}
     return Process(command, port, environment, **options)
-
-
-def still_running(gateway):
-    return [p for p in gateway.family() if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_signals_to_the_whole_group_drain_the_streams_and_then_end_the_engine():

@@ -8,9 +8,20 @@ import pytest
 from tests.support import models
 from tests.support.gateway import Process
 from tests.support.vllm import Script
-from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS, flag_of
-from tokenway.config.vllm_flag_names import MANY, OTHER_NAMES, VALUE_COUNTS, WITHOUT_OPPOSITE
-from tokenway.config.vllm_flags import IMPOSSIBLE, RENAMED, REPLACED, RETIRED, UNNEEDED, find_flag
+from tokenway.cli.main import parse_arguments
+from tokenway.config.engine_flags import ENGINE_FLAGS, MANY
+from tokenway.config.layers import OUR_FLAGS
+from tokenway.config.vllm_flags import (
+    IMPOSSIBLE,
+    OTHER_NAMES,
+    RENAMED,
+    REPLACED,
+    RETIRED,
+    SHARED,
+    UNNEEDED,
+    VALUE_COUNTS,
+    find_flag,
+)
 
 pytestmark = pytest.mark.vllm
 
@@ -31,13 +42,29 @@ SAME = [
     "org/m --tokenizer org/t --revision a --tokenizer-revision b --code-revision c",
     "org/m --max-logprobs 100",
     "org/m -dp 4 -dpl 2 -dpa 127.0.0.1 --data-parallel-rpc-port 9001 --api-server-count 2",
+    "--enable-prefill-hold org/m --prefill-hold-max-wait 2 --release-weight-page-cache",
+    "org/m --enable-prompt-token-ids --endpoint-plugin-stop-timeout 5 --masked-token-ids 1 2",
 ]
 OUR_WORK = (
     "org/m --served-model-name a b --reasoning-parser qwen3 --generation-config vllm "
     "--override-generation-config.top_p 0.5 --allowed-media-domains example.com "
     "--structured-outputs-config.backend guidance"
 )
-BAD_VALUE = "org/m --max-num-seqs many"
+REFUSED = {
+    "org/m --max-num-seqs many": (
+        "vLLM refuses its flags: argument --max-num-seqs: invalid int value: 'many'"
+    ),
+    "org/m --frobnicate=secret": "Neither tokenway nor vLLM 0.36.0 has the flag --frobnicate.",
+    "org/m --enable-prefil-hold": (
+        "Neither tokenway nor vLLM 0.36.0 has the flag --enable-prefil-hold. "
+        "Did you mean --enable-prefill-hold?"
+    ),
+    "org/m -- --api-key k": "--api-key is not one of the engine's flags. Give it before --.",
+    "org/m -- --uds path": (
+        "--uds is for vLLM's own HTTP server, whose place tokenway takes. Leave it out, or run "
+        "`vllm serve` with it and give its address to --upstream."
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -45,27 +72,47 @@ def report(tmp_path_factory):
     output = tmp_path_factory.mktemp("parser") / "report.json"
     program = [sys.executable, "-P", models.ROOT / "tests/support/vllm_parser.py", output]
     environment = Script().environment | {"HF_HUB_OFFLINE": "1"}
-    with Process([*program, *SAME, OUR_WORK, BAD_VALUE], 0, environment) as process:
+    (file := output.with_name("vllm.yaml")).write_text(
+        "model: org/m\ndisable-log-stats: false\naggregate-engine-logging: false\n"
+        "release-weight-page-cache: true\nmasked-token-ids: [1, 2]\nprefill-hold-max-wait: 2\n"
+    )
+    lines = [f"--config {file}", *SAME, OUR_WORK, *REFUSED]
+    with Process([*program, *lines], 0, environment) as process:
         assert process.popen.wait(200) == 0, process.log
     return json.loads(output.read_text())
 
 
-def test_our_list_of_flags_is_the_parsers(report):
+def test_the_flags_that_we_know_are_as_the_parser_has_them(report):
     flags, counts = report["flags"], {0: 0, None: 1, "?": 1, "+": MANY}
-    assert {name: counts[flag["nargs"]] for name, flag in flags.items()} == VALUE_COUNTS
+    known = {name: count for name, count in VALUE_COUNTS.items() if name != "device"}
+    assert {name: counts[flags[name]["nargs"]] for name in known} == known
     names = {spelling: name for name, flag in flags.items() for spelling in flag["spellings"]}
-    assert {spelling: find_flag(spelling).name for spelling in names} == names
+    found = {spelling: flag.name for spelling in names if (flag := find_flag(spelling))}
+    assert found.items() <= names.items()
     assert OTHER_NAMES.items() <= names.items()
-    switches = {name for name, flag in flags.items() if flag["nargs"] == 0}
-    assert {name for name in switches if f"--no-{name}" not in names} == WITHOUT_OPPOSITE
     assert flags.keys() & {*RETIRED, *REPLACED} == set()
+    assert flags.keys() & {*OUR_FLAGS, "config"} == SHARED.keys()
+
+
+def test_every_spelling_of_the_engines_flags_reaches_it(report):
+    theirs = {*report["engine_flags"]} - (VALUE_COUNTS.keys() - ENGINE_FLAGS.keys())
+    assert len(theirs) > 200
+    words = []
+    for flag in map(report["flags"].get, theirs):
+        for spelling in flag["spellings"]:
+            words += [spelling] if flag["nargs"] == 0 else [spelling, "x"]
+    assert parse_arguments(["serve", "org/m", *words]).engine_args == words
 
 
 def test_no_flag_of_vllms_server_falls_through_to_the_engine(report):
-    ours = {flag_of(name).removeprefix("--") for name in MODEL_FIELDS | SERVER_FIELDS} | {"config"}
     listed = [*RENAMED, *UNNEEDED, *IMPOSSIBLE]
-    assert report["flags"].keys() - {*report["engine_flags"], *ours, *listed} == set()
-    assert sorted(listed) == sorted({*listed} & report["flags"].keys() - ours)
+    assert report["flags"].keys() - {*report["engine_flags"], *SHARED, *listed} == set()
+    assert sorted(listed) == sorted({*listed} & report["flags"].keys() - SHARED.keys())
+
+
+def test_vllms_own_file_gives_the_engine_the_same_arguments(report):
+    (differences,) = (found for line, found in report["lines"].items() if "--config " in line)
+    assert differences == {}
 
 
 def test_the_engine_gets_the_arguments_that_vllm_serve_gives_it(report):
@@ -85,7 +132,5 @@ def test_only_what_tokenway_does_itself_is_kept_from_the_engine(report):
     }
 
 
-def test_a_value_that_vllm_refuses_is_one_line(report):
-    assert report["lines"][BAD_VALUE] == (
-        "vLLM refuses its flags: argument --max-num-seqs: invalid int value: 'many'"
-    )
+def test_what_vllms_parser_refuses_is_one_line_with_advice(report):
+    assert {line: report["lines"][line] for line in REFUSED} == REFUSED

@@ -13,7 +13,7 @@ from tests.support.requests import schema_format, user
 from tests.support.sessions import check_recorded_logprobs
 from tests.support.vllm import Weights, gateway_with_vllm, vllm_server
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.vllm, pytest.mark.weights, pytest.mark.timeout(600)]
 
 GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 3, "return_token_ids": True}
 RECORD = ["--record", "sessions"]
@@ -23,14 +23,17 @@ CAPITAL = {"messages": [user("What is the capital of France?")], "max_tokens": 1
 @pytest.fixture(scope="module")
 def clients():
     with ExitStack() as running:
-        in_process = running.enter_context(
-            gateway_with_vllm(models.SMOL, Weights("float32"), *RECORD)
-        )
+        weights = Weights("float32")
+        in_process = running.enter_context(gateway_with_vllm(models.SMOL, weights, *RECORD))
+        if weights.is_on_gpu:
+            in_process.wait()
         replica = running.enter_context(vllm_server(models.SMOL, Weights("float32"), rust=True))
         remote = running.enter_context(
             serve(models.SMOL, "--upstream", replica.client.url, *RECORD)
         )
-        local = running.enter_context(serve(models.SMOL, "--engine", "transformers"))
+        local = running.enter_context(
+            serve(models.SMOL, "--engine", "transformers", "--device", "cpu")
+        )
         replica.wait()
         yield [gateway.wait().client for gateway in (local, in_process, remote)]
 

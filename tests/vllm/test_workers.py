@@ -27,6 +27,7 @@ from tests.support.gateway import (
     wait_for,
 )
 from tests.support.replies import joined
+from tests.support.requests import user
 from tests.support.vllm import Script, adapter_folder
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
@@ -189,6 +190,23 @@ def test_of_two_engines_one_may_die_and_the_server_exits_with_the_last(tmp_path)
         second.kill()
         assert server.popen.wait(60) == 1
         assert "tokenway: The vLLM engine has died." in server.log
+        wait_for(server.has_ended)
+
+
+@pytest.mark.external
+def test_a_long_prefill_of_one_worker_is_no_hang_to_the_other_but_a_frozen_engine_is(tmp_path):
+    with Server(tmp_path, {"health_timeout": 2, "health_interval": 0.2}) as server:
+        first, second = server.clients()
+        server.script.play(first_step_waits=5)
+        first.chat(messages=[user("word " * 400)], max_tokens=1)
+        assert (first.status("/live"), second.status("/live")) == (200, 200)
+        with ThreadPoolExecutor() as threads:
+            streams = server.streams(threads)
+            server.engine_core().suspend()
+            for stream in streams:
+                assert events_of(stream.result())[-1]["error"]["code"] == "engine_unavailable"
+        assert server.popen.wait(60) == 1
+        assert "tokenway: The vLLM engine has hung" in server.log
         wait_for(server.has_ended)
 
 

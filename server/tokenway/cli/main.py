@@ -45,7 +45,7 @@ serve = _imported_when_run("tokenway.http.workers:serve")
 def sources_of(arguments: argparse.Namespace) -> Sources:
     flags = {n: v for n, v in vars(arguments).items() if n in MODEL_FIELDS | SERVER_FIELDS}
     path = arguments.config or os.environ.get("TOKENWAY_CONFIG")
-    return Sources(flags, Path(path) if path else None, arguments.notes)
+    return Sources(flags, Path(path) if path else None, arguments.notes, arguments.unknown)
 
 
 def load_config(arguments: argparse.Namespace) -> tuple[Sources, Config]:
@@ -172,7 +172,8 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
         arguments.engine_args = engine_args
     if line.fits_to_memory:
         arguments.max_model_len = None
-    arguments.notes, arguments.hub_token = line.notes, line.hub_token
+    arguments.notes, arguments.unknown = line.notes, line.unknown
+    arguments.hub_token = line.hub_token
     return arguments
 
 

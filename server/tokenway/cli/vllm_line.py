@@ -2,22 +2,25 @@
 
 import json
 import os
+import re
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenway.config.engine_flags import MANY
 from tokenway.config.layers import JSON_FIELDS, flag_of
 from tokenway.config.values import read_count
-from tokenway.config.vllm_flag_names import MANY, VALUE_COUNTS
 from tokenway.config.vllm_flags import (
     FIT_TO_MEMORY,
     REPLACED,
+    VALUE_COUNTS,
     Flag,
     VllmFlags,
+    did_you_mean,
     find_flag,
     is_flag,
-    nearest,
+    is_slip,
 )
 from tokenway.core.errors import SetupError
 
@@ -32,6 +35,8 @@ class SortedLine:
     engine_args: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """For the log."""
+    unknown: list[str] = field(default_factory=list)
+    """What to say of each flag that only vLLM could judge, if the engine is another."""
     hub_token: str | None = None
     fits_to_memory: bool = False
     """The engine is to choose the context length, whatever a variable or a file says."""
@@ -46,6 +51,8 @@ class _Given:
     """In full and with dashes, without any `.key`."""
     in_vllm: Flag | None
     values: list[str]
+    unknown: str | None = None
+    """What to say of it, if we do not know it."""
 
 
 def sort_words(
@@ -55,7 +62,8 @@ def sort_words(
     models, flags = _group(words, switches, with_values)
     lengths = [given for given in flags if given.name == "--max-model-len"]
     theirs = VllmFlags()
-    line = SortedLine(models, notes=theirs.notes)
+    unknown = [given.unknown for given in flags if given.unknown]
+    line = SortedLine(models, notes=theirs.notes, unknown=unknown)
     dotted: dict[str, dict[str, Any]] = {}
     for given in flags:
         name, values = given.name, given.values
@@ -99,7 +107,7 @@ def _group(
         while left and not (has_value or is_flag(left[0]) or len(given.values) == count):
             given.values.append(left.popleft())
         # Alone, --hf-token stands for the saved login, which is used anyway.
-        if count and not given.values and given.name != "--hf-token":
+        if count and not given.values and given.name != "--hf-token" and not given.unknown:
             raise SetupError(f"{written} needs a value.")
         if given.name == "--model":
             models += given.values
@@ -109,13 +117,26 @@ def _group(
 
 
 def _model_in_a_list(flags: Sequence[_Given]) -> list[str]:
-    """In `--api-key KEY MODEL`, the flag has taken one word too many."""
-    if os.environ.get("TOKENWAY_CONFIG") or any(given.name == "--config" for given in flags):
-        return []
-    for given in flags:
-        if given.in_vllm and given.in_vllm.value_count == MANY and len(given.values) > 1:
-            return [given.values.pop()]
-    return []
+    """In `--api-key KEY MODEL` and `--some-switch MODEL`, the flag has taken one word too many.
+
+    A wrong choice leaves an unknown flag without its value, which vLLM's parser refuses.
+    """
+    has_file = os.environ.get("TOKENWAY_CONFIG") or any(given.name == "--config" for given in flags)
+    is_open = [given for given in flags if given.in_vllm and given.in_vllm.value_count == MANY]
+    longer = [given for given in is_open if len(given.values) > 1]
+    if has_file:
+        choices = [given for given in longer if given.unknown and _is_place(given.values[-1])]
+    else:
+        lone = [given for given in is_open if given.unknown and len(given.values) == 1]
+        lone = [] if os.environ.get("TOKENWAY_MODEL") else lone
+        choices = [given for given in (*longer, *lone) if _is_place(given.values[-1])]
+        choices += [given for given in longer if not given.values[-1].isdigit()]
+    return [choices[0].values.pop()] if choices else []
+
+
+def _is_place(word: str) -> bool:
+    """Whether it looks like a hub model's name or a folder."""
+    return ("/" in word and not re.search(r"[={]", word)) or os.path.isdir(word)  # noqa: PTH112
 
 
 def _recognise(written: str, ours: Collection[str]) -> _Given:
@@ -126,7 +147,7 @@ def _recognise(written: str, ours: Collection[str]) -> _Given:
     elif flag:
         name = f"--no-{flag.name}" if flag.is_off else f"--{flag.name}"
     else:
-        raise _unknown(name, ours)
+        return _unknown(written, name, ours)
     if name in ours and "." in written and name not in _TAKE_JSON:
         raise SetupError(f"{name} has no keys, so {written} means nothing.")
     return _Given(written, name, flag, [])
@@ -157,13 +178,11 @@ def _set(target: dict[str, Any], written: str, text: str) -> None:
         target[last] = read_count(text)
 
 
-def _unknown(flag: str, ours: Collection[str]) -> SetupError:
-    name = flag.lstrip("-")
+def _unknown(written: str, flag: str, ours: Collection[str]) -> _Given:
+    name, known = flag.lstrip("-"), [*(own.lstrip("-") for own in ours), *VALUE_COUNTS]
     if name in REPLACED:
-        return SetupError(f"vLLM 0.35 no longer has {flag}. {REPLACED[name]}")
-    guess = nearest(name, [*(own.lstrip("-") for own in ours), *VALUE_COUNTS], cutoff=0.75)
-    return SetupError(
-        f"Neither tokenway nor vLLM 0.35 has the flag {flag}."
-        + (f" Did you mean --{guess}?" if guess else "")
-        + " If your engine has it, put it after --."
-    )
+        raise SetupError(f"vLLM no longer has {flag}. {REPLACED[name]}")
+    message = f"tokenway does not know the flag {flag}.{did_you_mean(flag, known)}"
+    if is_slip(name, known):
+        raise SetupError(f"{message} If your engine has it, put it after --.")
+    return _Given(written, flag, Flag.unknown(written), [], message)

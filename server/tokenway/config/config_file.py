@@ -13,8 +13,15 @@ from tokenway.config.layers import (
     joined_engine_args,
     unknown_setting,
 )
-from tokenway.config.vllm_flag_names import VALUE_COUNTS
-from tokenway.config.vllm_flags import FIT_TO_MEMORY, VllmFlags, find_flag
+from tokenway.config.vllm_flags import (
+    FIT_TO_MEMORY,
+    REPLACED,
+    VALUE_COUNTS,
+    Flag,
+    VllmFlags,
+    find_flag,
+    is_slip,
+)
 from tokenway.config.yaml_file import read_yaml, typed
 from tokenway.core.errors import SetupError
 
@@ -40,6 +47,7 @@ class ConfigFile:
 
     def _layer(self, entry: dict[str, Any], where: str, own: frozenset[str]) -> Layer:
         values, theirs, place_of = {}, VllmFlags(notes=self.notes), _places_in(where)
+        unknown = []
         for name, value in entry.items():
             word = "--" + name.replace("_", "-")
             is_for_vllm = name == "max_model_len" and value in FIT_TO_MEMORY
@@ -50,11 +58,20 @@ class ConfigFile:
             flag = find_flag(word)
             if name in SERVER_FIELDS or name == "keys":
                 raise SetupError(f"{place_of(name)} is for the whole server: put it at the top.")
-            # An abbreviation is taken from a pasted command line, but here it is likelier a slip.
+            value = typed(value)
             if not flag or not (flag.is_off or word.partition(".")[0] == f"--{flag.name}"):
+                if advice := REPLACED.get(word[2:]):
+                    raise SetupError(f"{place_of(name)}: vLLM no longer has it. {advice}")
                 known = [*own, *(other.replace("-", "_") for other in VALUE_COUNTS)]
-                raise SetupError(f"{place_of(name)}: {unknown_setting(name, known)}")
-            if (value := typed(value)) is False and not flag.value_count:
+                unknown.append(f"{place_of(name)}: {unknown_setting(name, known)}")
+                # An abbreviation is taken from a pasted line, but here it is likelier a slip.
+                if flag or is_slip(name, [*known, *SERVER_FIELDS]) or value is None:
+                    raise SetupError(unknown[-1])
+                flag = Flag.unknown(word)
+                if isinstance(value, bool):
+                    is_off = flag.name.startswith("no-")
+                    flag = Flag(flag.name.removeprefix("no-"), 0, is_off)
+            if value is False and not flag.value_count:
                 word = f"--{flag.name}" if flag.is_off else f"--no-{flag.name}"
                 flag = flag._replace(is_off=not flag.is_off)
             try:
@@ -69,7 +86,7 @@ class ConfigFile:
         engine_args = joined_engine_args(
             [Layer(theirs.settings, place_of), Layer(values, place_of)]
         )
-        return Layer(theirs.settings | values | engine_args, place_of)
+        return Layer(theirs.settings | values | engine_args, place_of, unknown)
 
 
 def _places_in(where: str) -> Callable[[str], str]:

@@ -20,6 +20,7 @@ S = TypeVar("S", bound=BaseModel)
 
 MODEL_FIELDS = frozenset(name for group in MODEL_GROUPS for name in group.model_fields)
 SERVER_FIELDS = frozenset(ServerSettings.model_fields)
+OUR_FLAGS = frozenset(name.replace("_", "-") for name in MODEL_FIELDS | SERVER_FIELDS)
 JSON_FIELDS = ("default_chat_template_kwargs", "override_generation_config")
 _INNER_FIELDS: dict[str, type[BaseModel]] = {
     "override_generation_config": SamplingDefaults,
@@ -32,6 +33,8 @@ class Layer(NamedTuple):
 
     values: Mapping[str, Any]
     place_of: Callable[[str], str]
+    unknown: Sequence[str] = ()
+    """A message for each flag among its `engine_args` that only vLLM could judge."""
 
     def only(self, names: Iterable[str]) -> "Layer":
         return self._replace(values={n: self.values[n] for n in names if n in self.values})

@@ -185,9 +185,10 @@ class ReplicaSettings(Options):
     upstream_model: Listed[str] = []
     """The `root` or `id` in a replica's /v1/models, where it is not named like MODEL."""
     health_interval: PositiveFloat = 5
-    """Seconds between checks of an idle replica."""
+    """Seconds between checks of an idle replica, or of vLLM in process."""
     health_timeout: PositiveFloat = 15
-    """Seconds without any token after which a checked replica counts as failed."""
+    """Seconds without any token after which a checked replica counts as failed. vLLM in process
+    counts as hung when it leaves a check unanswered for so long."""
     busy_timeout: PositiveFloat = 900
     """The same, for one whose engine shows that it is at work, as during a long prefill."""
     quarantine: PositiveFloat = 300

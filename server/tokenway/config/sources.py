@@ -55,11 +55,13 @@ class Sources:
     flags: Mapping[str, Any] = field(default_factory=dict)
     path: Path | None = None
     notes: Sequence[str] = ()
+    unknown: Sequence[str] = ()
+    """As in a `Layer`."""
 
     def load(self) -> Config:
         stamps = stamps_of([self.path])
         file = ConfigFile(self.path)
-        given = given_layer(self.flags, SERVER_FIELDS | MODEL_FIELDS)
+        given = given_layer(self.flags, SERVER_FIELDS | MODEL_FIELDS)._replace(unknown=self.unknown)
         shared = [file.top, given]
         server = validated(ServerSettings, [layer.only(SERVER_FIELDS) for layer in shared])
         models = _models(file, given, server)
@@ -84,6 +86,7 @@ def _models(file: ConfigFile, given: Layer, server: ServerSettings) -> list[Pipe
     for where, layers in stacks:
         derived = Layer(limits | joined_engine_args(layers), flag_of)
         models.append(model := validated(PipelineSettings, [*layers, derived], where))
+        _check_unknown_flags(model, layers)
         entry_name = where or model.model
         for name in (*model.names, *(adapter.name for adapter in model.lora_modules)):
             if name in first_use:
@@ -92,6 +95,18 @@ def _models(file: ConfigFile, given: Layer, server: ServerSettings) -> list[Pipe
                 )
             first_use[name] = entry_name
     return models
+
+
+def _check_unknown_flags(model: PipelineSettings, layers: Sequence[Layer]) -> None:
+    """Only where the engine may be vLLM is there a parser to tell a new flag from a slip."""
+    unknown = next((message for layer in layers for message in layer.unknown), None)
+    if unknown and model.upstream:
+        raise SetupError(f"{unknown} If it is vLLM's, give it to `vllm serve` on the replicas.")
+    if unknown and model.engine not in ("auto", "vllm"):
+        raise SetupError(
+            f"{unknown} If it is vLLM's, leave it out: with --engine {model.engine}, nothing can "
+            "tell whether it would change the results."
+        )
 
 
 def _keys(entries: Sequence[tuple[str, KeyEntry]], server: ServerSettings) -> list[Key]:

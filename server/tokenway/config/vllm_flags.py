@@ -1,4 +1,4 @@
-"""What becomes of each flag of `vllm serve` that is not one of ours."""
+"""The flags of `vllm serve` that we handle or refuse ourselves. Any other is for vLLM to judge."""
 
 import json
 import re
@@ -6,13 +6,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cache
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from tokenway.config.vllm_flag_names import OTHER_NAMES, VALUE_COUNTS, WITHOUT_OPPOSITE
+from tokenway.config.engine_flags import ENGINE_FLAGS, MANY, value_counts
 from tokenway.core.errors import SetupError
 
 FIT_TO_MEMORY = ("auto", "-1")
 """As a `max_model_len`, these leave the choice to vLLM."""
+SHARED = value_counts(
+    switches="disable-fastapi-docs enable-force-include-usage trust-remote-code",
+    with_one="""chat-template config convert default-chat-template-kwargs generation-config host
+    log-level max-logprobs max-model-len model override-generation-config port reasoning-parser
+    revision runner tokenizer tokenizer-revision tool-call-parser tool-strict-level""",
+    with_many="api-key lora-modules served-model-name",
+)
+"""Flags of ours that vLLM has too, which may therefore be spelled in its ways."""
 RENAMED = {
     "api-server-count": "workers",
     "allowed-origins": "cors_origin",
@@ -40,11 +49,13 @@ UNNEEDED = _each(
         "h11-max-header-count max-tokenize-tokens": "limits in bytes bound that",
         "fingerprint-mode fingerprint-value": "replies carry no fingerprint",
         "allowed-local-media-path": "no request can name a file, so send images as data: URLs",
-        "enable-scale-out": "/v1/completions takes and returns token ids",
+        "enable-scale-out enable-prompt-token-ids": "/v1/completions takes and returns token ids",
         "enable-offline-docs enable-flash-late-interaction cohere-is-reasoning-model "
         "cohere-format anthropic-disabled-thinking-effort dp-supervisor-probe-interval-s "
         "dp-supervisor-probe-timeout-s dp-supervisor-probe-failure-threshold "
-        "data-parallel-supervisor-port": "it tunes a part of vLLM's server that is not used",
+        "data-parallel-supervisor-port endpoint-plugin-stop-timeout": (
+            "it tunes a part of vLLM's server that is not used"
+        ),
     }
 )
 RETIRED = {
@@ -97,12 +108,45 @@ IMPOSSIBLE = _each(
 )
 _ALWAYS = {"response-role": "assistant", "ssl-cert-reqs": "0"}
 """With these values, or an empty one, a flag that we cannot honour asks for nothing."""
+VALUE_COUNTS = (
+    dict.fromkeys([*RENAMED, *UNNEEDED, *IMPOSSIBLE], 1)
+    | value_counts(
+        switches="""allow-credentials cohere-is-reasoning-model data-parallel-multi-port-external-lb
+        disable-uvicorn-access-log enable-auto-tool-choice enable-flash-late-interaction
+        enable-log-deltas enable-log-outputs enable-offline-docs enable-per-request-metrics
+        enable-prompt-token-ids enable-prompt-tokens-details enable-request-id-headers
+        enable-scale-out enable-server-load-tracking enable-ssl-refresh
+        enable-tokenizer-info-endpoint exclude-tools-when-tool-choice-none grpc headless
+        log-error-stack return-tokens-as-token-ids tokens-only trust-request-chat-template
+        trust-request-mm-kwargs""",
+        with_many="allowed-media-domains",
+    )
+    | SHARED
+    | ENGINE_FLAGS
+)
+"""Of all the flags that we know."""
+OTHER_NAMES = {
+    "-asc": "api-server-count",
+    "-cc": "compilation-config",
+    "-dp": "data-parallel-size",
+    "-dpm": "data-parallel-multi-port-external-lb",
+    "-ep": "enable-expert-parallel",
+    "-pp": "pipeline-parallel-size",
+    "-q": "quantization",
+    "-sc": "speculative-config",
+    "-tp": "tensor-parallel-size",
+}
 
 
 class Flag(NamedTuple):
     name: str
     value_count: int
     is_off: bool = False
+
+    @classmethod
+    def unknown(cls, word: str) -> "Flag":
+        """It is for vLLM's parser, with whatever values follow it."""
+        return cls(word.lstrip("-").partition(".")[0].replace("_", "-"), MANY)
 
 
 def is_flag(word: str) -> bool:
@@ -118,8 +162,7 @@ def _opposite(name: str) -> str:
 
 @cache
 def _spellings() -> dict[str, Flag]:
-    # --device is the transformers engine's. Unlisted, it would pass for the start of --device-ids.
-    counts = VALUE_COUNTS | RETIRED | {"device": 1}
+    counts = VALUE_COUNTS | RETIRED
     flags = {f"--{name}": Flag(name, count) for name, count in counts.items()}
     for name in (name for name, count in counts.items() if not count):
         for negation in (f"--no-{name}", f"--{_opposite(name)}"):
@@ -128,7 +171,7 @@ def _spellings() -> dict[str, Flag]:
 
 
 def find_flag(word: str) -> Flag | None:
-    """By any spelling that vLLM takes: short, negated, abbreviated, or with underscores or keys."""
+    """One that we know, be it short, negated, abbreviated, or with underscores or keys."""
     if word.startswith("-O"):
         return Flag("optimization-level", int(word == "-O"))
     written, spellings = word.partition(".")[0].replace("_", "-"), _spellings()
@@ -137,13 +180,33 @@ def find_flag(word: str) -> Flag | None:
     longer = {
         flag
         for spelling, flag in spellings.items()
-        if spelling.startswith(written) and flag.name in VALUE_COUNTS
+        if spelling.startswith(written) and written.startswith("--") and flag.name not in RETIRED
     }
     return longer.pop() if len(longer) == 1 else None
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.5) -> str | None:
     return next(iter(get_close_matches(name, list(known), n=1, cutoff=cutoff)), None)
+
+
+def is_slip(name: str, known: Iterable[str]) -> bool:
+    """Whether one wrong, missing, extra or swapped letter is all that parts it from a known name.
+
+    No flag of vLLM's comes so close to another, so this need not wait for vLLM's parser.
+    """
+    for other in known:
+        same = len(commonprefix([name, other]))
+        a, b = name[same:], other[same:]
+        is_swap = a[:2] == b[1::-1] and a[2:] == b[2:]
+        if len(name) > 3 and a != b and (a[1:] in (b, b[1:]) or a == b[1:] or is_swap):
+            return True
+    return False
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to add to a message about this flag, or nothing. `known` has no dashes."""
+    guess = nearest(word.lstrip("-").partition(".")[0].replace("_", "-"), known, cutoff=0.75)
+    return f" Did you mean --{guess}?" if guess else ""
 
 
 @dataclass
@@ -162,10 +225,10 @@ class VllmFlags:
         if name in RENAMED:
             self.settings[RENAMED[name]] = _renamed_value(flag, values)
         elif name in RETIRED:
-            self.notes.append(f"{word} is not needed: vLLM 0.35 no longer has it")
+            self.notes.append(f"{word} is not needed: vLLM no longer has it")
         elif name in UNNEEDED:
             self.notes.append(f"{word} is not needed: {UNNEEDED[name]}")
-        elif name in IMPOSSIBLE or (flag.is_off and name in WITHOUT_OPPOSITE):
+        elif name in IMPOSSIBLE:
             self.notes.append(f"{word} is not needed: that is the default")
         else:
             is_like_flag = len(values) == 1 and is_flag(values[0])

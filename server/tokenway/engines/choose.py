@@ -4,6 +4,7 @@ import logging
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -12,9 +13,11 @@ from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS, flag_of
 from tokenway.config.settings import PipelineSettings
 from tokenway.config.vllm_flags import FIT_TO_MEMORY, IMPOSSIBLE, RENAMED, find_flag, is_flag
 from tokenway.core.errors import SetupError
+from tokenway.core.location import beside_gguf, is_in_bucket
 from tokenway.core.registry import Registry
 from tokenway.engines.base import Engine
 from tokenway.engines.vllm.link import EngineLink
+from tokenway.engines.vllm.release import IN_PROCESS, WORKERS, relying_on_vllm
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens.files import read_model_files
 
@@ -88,12 +91,11 @@ def create_shared_engine(settings: PipelineSettings, workers: int) -> "SharedEng
         )
     _check_is_installed(name)
     read_model_files(*settings.location)  # For our own errors, which name the cause.
-    try:
-        from tokenway.engines.vllm.shared import SharedEngine
-    except ImportError as error:
-        raise SetupError(f"--workers does not work with this release of vLLM: {error}") from None
     logger.info("engine: %s for %d workers, because %s", name, workers, reason)
-    return SharedEngine(settings, workers)
+    with relying_on_vllm(*WORKERS):
+        from tokenway.engines.vllm.shared import SharedEngine
+
+        return SharedEngine(settings, workers)
 
 
 def create_engine(
@@ -108,9 +110,12 @@ def create_engine(
         )
     if name in ("transformers", "none"):
         _check_are_for_engine(settings.engine_args)
+    if name == "transformers":
+        _check_has_plain_weights(settings, model)
     if settings.engine_args and name == "none":
         logger.info("the engine's flags are not needed: there is no engine")
-    kind = ENGINES[name]
+    with relying_on_vllm(*IN_PROCESS) if name == "vllm" else nullcontext():
+        kind = ENGINES[name]
     if settings.lora_modules and not kind.takes_adapters:
         raise SetupError(
             f"The {name} engine loads no adapters. Give --lora-modules to `vllm serve`: those that "
@@ -146,6 +151,21 @@ def _check_are_for_engine(words: Sequence[str]) -> None:
         )
         if name in ours and not is_left_to_engine:
             raise SetupError(f"{written} is not one of the engine's flags. Give it before --.")
+
+
+def _check_has_plain_weights(settings: PipelineSettings, model: ModelFormat) -> None:
+    if is_in_bucket(settings.model):
+        kind, instead = "from object storage", "a folder with a copy of it"
+    elif beside_gguf(settings.model):
+        kind, instead = "in GGUF", "the model that it was made from"
+    elif model.files.verifier:
+        kind, instead = "that is a speculator", f"its verifier, {model.files.verifier}"
+    else:
+        return
+    raise SetupError(
+        f"The transformers engine loads no model {kind}. Name {instead}, or use vLLM: "
+        "--engine vllm or --upstream URL."
+    )
 
 
 def _needs_pair_template(settings: PipelineSettings, model: ModelFormat) -> bool:

@@ -9,15 +9,17 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenway.tokens.merges import load_without_merges
+from tokenway.tokens.remote import has_cached_weights, is_refusal, verifier_of, within_reach
 from tokenway.tokens.transformers_import import defer_listing
 
 _PLAIN = "--plain"
+_ESSENTIAL = ("config.json", "generation_config.json")
 
 
 def export(
@@ -28,8 +30,12 @@ def export(
     tokenizer_revision: str | None,
     *,
     is_plain: bool = False,
+    is_refused: bool = False,
 ) -> tuple[dict[str, Any], str]:
-    """With `is_plain` it takes no shortcut, and gives the same tokenizer."""
+    """With `is_plain` it takes no shortcut, and gives the same tokenizer.
+
+    With `is_refused`, the client is offline only because the hub has denied access.
+    """
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     def find(name: str, model: str, revision: str | None) -> Path | None:
@@ -45,14 +51,18 @@ def export(
             if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
                 return None
             is_known_missing = try_to_load_from_cache(model, name, revision=revision) is not None
-            if is_known_missing or constants.HF_HUB_OFFLINE:
+            is_in_doubt = (
+                is_refused and name in _ESSENTIAL and not has_cached_weights(model, revision)
+            )
+            if is_known_missing or (constants.HF_HUB_OFFLINE and not is_in_doubt):
                 return None
             raise OSError(
                 f"the hub cannot be reached for {name}. Try again, or set HF_HUB_OFFLINE=1 to go "
                 "by the files that are in the cache."
             ) from None
 
-    def read(name: str, source: tuple[str, str | None] = (model, revision)) -> Any:
+    def read(name: str, source: tuple[str, str | None] | None = None) -> Any:
+        source = source or (model, revision)
         try:
             return json.loads(path.read_bytes()) if (path := find(name, *source)) else {}
         except ValueError as error:
@@ -63,6 +73,10 @@ def export(
             return find(name, tokenizer_name, tokenizer_revision)
         return None
 
+    config = read("config.json")
+    if verifier := verifier_of(config):  # vLLM keeps the revision, so the engine loads that one.
+        model, tokenizer_name = verifier, verifier if tokenizer_name == model else tokenizer_name
+        config = read("config.json")
     tokenizer_config = read("tokenizer_config.json", (tokenizer_name, tokenizer_revision))
     if converted := _convert(tokenizer_config, find_optional):
         tokenizer, origin = converted
@@ -82,7 +96,7 @@ def export(
             tokenizer = load()
             source = tokenizer.backend_tokenizer.to_str()
         templates, origin = tokenizer.chat_template, ""
-    config = read("config.json") or (read("params.json") if converted else {})
+    config = config or (read("params.json") if converted else {})
     if "vision_config" in config:
         templates = read("chat_template.json").get("chat_template") or templates
     if not templates and (path := find_optional("tekken.json")):
@@ -105,6 +119,7 @@ def export(
         "longest_input": tokenizer.model_max_length,
         "sentence_modules": [module["type"].rpartition(".")[2] for module in modules],
         "sentence_config": read("sentence_bert_config.json") if modules else {},
+        "verifier": verifier,
     }
     return facts, source
 
@@ -134,17 +149,43 @@ def _load(name: str, revision: str | None, trust_remote_code: bool, **files: str
     return tokenizer
 
 
+def _export_or_go_by_cache(arguments: dict[str, Any], is_plain: bool) -> tuple[dict[str, Any], str]:
+    from huggingface_hub import constants
+
+    try:
+        return export(**arguments, is_plain=is_plain)
+    except OSError as error:
+        if not is_refusal(error):
+            raise
+        constants.HF_HUB_OFFLINE = True
+        try:
+            return export(**arguments, is_plain=is_plain, is_refused=True)
+        except (OSError, ValueError):
+            raise OSError(
+                f"the hub denies access, and not all of its files are in the cache. Set HF_TOKEN "
+                f"to a token that may read it. The hub says: {error}"
+            ) from None
+
+
+def _export_from_anywhere(arguments: dict[str, Any], is_plain: bool) -> tuple[dict[str, Any], str]:
+    with ExitStack() as stack:
+        names = {arguments["model"], arguments["tokenizer_name"]}
+        places = {name: stack.enter_context(within_reach(name)) for name in names}
+        arguments = arguments | {key: places[arguments[key]] for key in ("model", "tokenizer_name")}
+        if not arguments["trust_remote_code"]:  # Unless object storage has needed it.
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        if not is_plain:
+            defer_listing()
+        return _export_or_go_by_cache(arguments, is_plain)
+
+
 def main() -> None:
     gc.disable()
     arguments = json.loads(sys.argv[1])
     result, sys.stdout = sys.stdout.buffer, sys.stderr
     is_plain = arguments["trust_remote_code"] or _PLAIN in sys.argv[2:]
-    if not arguments["trust_remote_code"]:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    if not is_plain:
-        defer_listing()
     try:
-        facts, tokenizer = export(**arguments, is_plain=is_plain)
+        facts, tokenizer = _export_from_anywhere(arguments, is_plain)
     except (OSError, ValueError) as error:
         sys.exit(" ".join(str(error).split()))
     except Exception:

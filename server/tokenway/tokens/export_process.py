@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from tokenway.core.errors import SetupError
-from tokenway.core.location import Location
+from tokenway.core.location import Location, beside_gguf
 
 _started: dict[Location, subprocess.Popen[bytes]] = {}
 
@@ -34,12 +34,19 @@ def run_export(location: Location) -> bytes:
     if process.returncode:
         cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
         name = location.tokenizer or location.model
+        if beside_gguf(name):
+            cause += " Give --tokenizer the model that this GGUF file was made from."
         raise SetupError(f"Cannot load the tokenizer of {name!r}: {cause}")
     return output
 
 
 def _start(location: Location) -> subprocess.Popen[bytes]:
     model, revision, trust_remote_code, tokenizer, tokenizer_revision = location
+    if home := beside_gguf(model):  # As vLLM's GGUF plugin does, which reads no config from it.
+        if tokenizer in (None, model):
+            model, tokenizer = home, None
+        else:
+            model, revision = str(tokenizer), tokenizer_revision
     arguments = {
         "model": model,
         "revision": revision,

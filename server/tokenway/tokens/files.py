@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenway.core.conversation import Json
 from tokenway.core.errors import SetupError
-from tokenway.core.location import Location
+from tokenway.core.location import Location, beside_gguf, is_in_bucket
 from tokenway.tokens.export_process import run_export
 from tokenway.tokens.guard import Guard
 from tokenway.tokens.sharing import shared, vocabulary_of
@@ -40,6 +40,8 @@ class ModelFiles:
     sentence_config: Json = field(default_factory=dict)
     response_template: Any = None
     """How to parse the model's output, where its tokenizer's config says so."""
+    verifier: str | None = None
+    """Where the name is a speculator's: the model that it drafts for, whose files these are."""
 
     @property
     def guard(self) -> Guard:
@@ -79,7 +81,9 @@ def read_model_files(
 def _check_is_somewhere(name: str) -> None:
     """The hub's client would call a mistyped folder a badly formed repository id."""
     path = Path(name)
-    if path.is_dir() or (_HUB_NAME.fullmatch(name) and not path.exists()):
+    if path.is_dir() or (_HUB_NAME.fullmatch(name) and not path.exists()) or is_in_bucket(name):
+        return
+    if (home := beside_gguf(name)) and (path.is_file() or _HUB_NAME.fullmatch(home)):
         return
     if path.exists():
         raise SetupError(f"{name} is a file. Name the model's folder.")

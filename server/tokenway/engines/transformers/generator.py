@@ -81,6 +81,7 @@ class Generator:
             step.token_ids = [sampler.pick(logits[-1])]
             if sampling.logprobs is not None:
                 step.logprobs = score(logits[-1:], step.token_ids, sampling.logprobs)
+                step.logprobs_mode = "raw_logprobs"
             if step.token_ids[0] in sampling.stop_token_ids:
                 step.finish = "stop"
             elif sampler.generated == sampling.max_tokens:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from tokenway.config.vllm_flags import find_flag, is_flag
+from tokenway.config.engine_flags import CHANGE_RESULTS, ENGINE_FLAGS, FOR_TRANSFORMERS
+from tokenway.config.layers import OUR_FLAGS
+from tokenway.config.vllm_flags import did_you_mean, find_flag, is_flag
 from tokenway.core.conversation import Json
 from tokenway.core.errors import SetupError
 from tokenway.engines.hf_overrides import MATRYOSHKA_KEYS, hf_overrides
@@ -17,13 +19,6 @@ from tokenway.engines.hf_overrides import MATRYOSHKA_KEYS, hf_overrides
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"half": "float16", "float": "float32"}
-_CHANGE_RESULTS = frozenset(
-    """hf-overrides hf-config-path model-class-overrides code-revision pooler-config
-    logits-processors logprobs-mode masked-token-ids watermark-config diffusion-config
-    default-mm-loras io-processor-plugin disable-sliding-window quantization
-    quantization-config""".split()
-)
-"""Of vLLM's flags. The others decide how fast it is, or where it runs."""
 
 
 class Options(NamedTuple):
@@ -37,7 +32,7 @@ class Options(NamedTuple):
 def _in_full(word: str) -> str:
     written, equals, value = word.partition("=")
     flag = find_flag(written) if is_flag(word) else None
-    if flag and flag.name in ("dtype", "max-num-seqs", "mm-processor-kwargs"):
+    if flag and flag.name in FOR_TRANSFORMERS:
         return f"--{flag.name}{equals}{value}"
     return word
 
@@ -58,10 +53,14 @@ def read_options(words: Sequence[str]) -> Options:
         raise SetupError(f"The transformers engine does not take {others[0]}.")
     for written in (word.partition("=")[0] for word in others if is_flag(word)):
         if not (flag := find_flag(written)):
-            raise SetupError(f"The transformers engine does not take {written}.")
+            raise SetupError(
+                f"The transformers engine does not take {written}."
+                f"{did_you_mean(written, [*OUR_FLAGS, *ENGINE_FLAGS])} If it is a flag of vLLM's, "
+                "leave it out, or use vLLM: --engine vllm or --upstream URL."
+            )
         if flag.name == "hf-overrides" and hf_overrides(others).keys() <= MATRYOSHKA_KEYS:
             continue
-        if flag.name in _CHANGE_RESULTS and not flag.is_off:
+        if flag.name in CHANGE_RESULTS and not flag.is_off:
             raise SetupError(
                 f"The transformers engine cannot honour {written}. Leave it out, or use vLLM: "
                 "--engine vllm or --upstream URL."

@@ -2,7 +2,10 @@
 
 import logging
 import os
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from vllm import AsyncEngineArgs
@@ -10,8 +13,12 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from tokenway.config.layers import OUR_FLAGS
 from tokenway.config.settings import PipelineSettings
+from tokenway.config.vllm_flags import did_you_mean, is_flag
 from tokenway.core.errors import SetupError
+from tokenway.core.location import beside_gguf
+from tokenway.engines.vllm import release
 from tokenway.engines.vllm.link import EngineLink
 
 logger = logging.getLogger(__name__)
@@ -28,10 +35,51 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
         """Without the usage, which fills several screens."""
         raise SetupError(f"vLLM refuses its flags: {message}")
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Namespace, Any]:
+        """vLLM's `parse_args` calls this, after it has resolved underscores and keys."""
+        arguments, left = super().parse_known_args(args, namespace)
+        if unknown := next(filter(is_flag, left), None):  # Its value may be a secret.
+            raise SetupError(_advice(unknown.partition("=")[0], _flags_of(self)))
+        return arguments, left
+
+
+def _flags_of(parser: ArgumentParser) -> set[str]:
+    return set(parser._option_string_actions)
+
+
+def _advice(flag: str, for_engine: set[str]) -> str:
+    if flag.lstrip("-") in OUR_FLAGS:
+        return f"{flag} is not one of the engine's flags. Give it before --."
+    with suppress(ImportError):
+        from vllm.entrypoints.common.cli_args import make_arg_parser
+
+        if flag in _flags_of(make_arg_parser(FlexibleArgumentParser())):
+            return (
+                f"{flag} is for vLLM's own HTTP server, whose place tokenway takes. Leave it out, "
+                "or run `vllm serve` with it and give its address to --upstream."
+            )
+    hint = did_you_mean(flag, [*OUR_FLAGS, *(known.lstrip("-") for known in for_engine)])
+    return f"Neither tokenway nor vLLM {release.installed()} has the flag {flag}.{hint}"
+
+
+def _without_idle_negations(words: Sequence[str], parser: ArgumentParser) -> list[str]:
+    """A file's `false` has become `--no-NAME`, which vLLM lacks for some switches that are off."""
+    flags = parser._option_string_actions
+    switches = {flag for flag, action in flags.items() if action.nargs == 0}
+    kept: list[str] = []
+    for word in words:
+        switch = word.replace("--no-", "--", 1)
+        if word.startswith("--no-") and word not in flags and switch in switches:
+            kept = [earlier for earlier in kept if earlier != switch]
+        else:
+            kept.append(word)
+    return kept
+
 
 def parse_flags(settings: PipelineSettings) -> Namespace:
     parser = AsyncEngineArgs.add_cli_args(_Parser(prog="tokenway serve MODEL --"))
-    arguments: Namespace = parser.parse_args(settings.engine_args)
+    words = _without_idle_negations(settings.engine_args, parser)
+    arguments: Namespace = parser.parse_args(words)
     for name in _OURS:
         if getattr(arguments, name) != parser.get_default(name):
             flag = "--" + name.replace("_", "-")
@@ -70,7 +118,12 @@ def engine_config(arguments: Namespace, workers: int = 1, index: int = 0) -> tup
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     engine_args = AsyncEngineArgs.from_cli_args(arguments)
     engine_args._api_process_count, engine_args._api_process_rank = workers, index
-    return engine_args, engine_args.create_engine_config(usage_context=_USAGE)
+    try:
+        return engine_args, engine_args.create_engine_config(usage_context=_USAGE)
+    except (OSError, ValueError) as error:
+        if beside_gguf(arguments.model) and not find_spec("vllm_gguf_plugin"):
+            raise SetupError(f"Install vllm-gguf-plugin, which reads GGUF: {error}") from None
+        raise
 
 
 def start_engine(arguments: Namespace, link: EngineLink | None = None) -> Any:

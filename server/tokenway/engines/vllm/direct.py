@@ -23,7 +23,7 @@ __all__ = ["DirectClient", "configure_logging_from_args"]
 class DirectClient(PublicClient):
     async def start(self) -> None:
         envs.enable_envs_cache()
-        self._outputs = OutputLoop(self.llm)
+        self._outputs = OutputLoop(self.llm, self.prefills)
         self._tasks = await self.llm.get_supported_tasks()
         await self._outputs.start()
 
@@ -35,10 +35,10 @@ class DirectClient(PublicClient):
         )
         return checked.sampling_params.structured_outputs
 
-    async def push(self, request: EngineRequest, receiver: Receiver) -> None:
+    async def run(self, request: EngineRequest, receiver: Receiver, rank: int | None) -> None:
         llm, inbox = self.llm, Inbox(receiver, is_watched=request.is_watched)
         try:
-            core_request = await self._core_request(request)
+            core_request = await self._core_request(request, rank)
             if llm.errored:
                 raise EngineDeadError
             llm.check_admission(request_id=core_request.request_id)
@@ -59,7 +59,7 @@ class DirectClient(PublicClient):
             if not running.is_done and not llm.errored:
                 await llm.abort(core_id, internal=True)
 
-    async def _core_request(self, request: EngineRequest) -> Any:
+    async def _core_request(self, request: EngineRequest, rank: int | None) -> Any:
         if request.images:
             prompt = await self.with_images(request)
         else:
@@ -80,6 +80,7 @@ class DirectClient(PublicClient):
             self._tasks,
             lora_request=self.adapters[request.adapter],
             priority=request.priority,
+            data_parallel_rank=rank,
         )
         processor.assign_request_id(core_request)
         core_request.reasoning_ended = True

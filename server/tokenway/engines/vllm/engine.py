@@ -3,18 +3,20 @@
 import asyncio
 import logging
 from argparse import Namespace
-from collections.abc import Sequence
-from importlib.metadata import version
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 from vllm import envs
 
 from tokenway.config.settings import PipelineSettings
 from tokenway.core import metrics
+from tokenway.core.errors import InvalidRequest, Unavailable
 from tokenway.engines.base import EngineRequest, PoolingRequest, PushingEngine, Receiver, Vector
 from tokenway.engines.vllm import config as vllm_config
-from tokenway.engines.vllm import pooling
+from tokenway.engines.vllm import pooling, release
 from tokenway.engines.vllm.adapters import load_adapters
+from tokenway.engines.vllm.health import LONG_PROMPT, Prefills, Processes, Watch, started_processes
 from tokenway.engines.vllm.link import EngineLink
 from tokenway.engines.vllm.public import DEAD, PublicClient
 from tokenway.engines.vllm.signals import EngineLock
@@ -23,14 +25,12 @@ from tokenway.formats.model_format import ModelFormat
 
 logger = logging.getLogger(__name__)
 
-TESTED_RELEASE = "0.36.0"
-
 
 class VllmEngine(PushingEngine):
     takes_adapters = True
     _llm: Any = None
     _lock: EngineLock | None = None
-    _throughput: asyncio.Task[None] | None = None
+    _hang: str | None = None
 
     def __init__(
         self, settings: PipelineSettings, model: ModelFormat, link: EngineLink | None = None
@@ -38,12 +38,19 @@ class VllmEngine(PushingEngine):
         """With a link, the engine's processes are those that a supervisor has started."""
         super().__init__(settings, model)
         self._link = link
+        self._prefills = Prefills(link.prefills, link.index) if link else Prefills()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._running: set[asyncio.Timeout] = set()
 
     async def start(self) -> None:
-        is_tested = version("vllm").partition("+")[0] == TESTED_RELEASE
+        with release.relying_on_vllm(*(release.WORKERS if self._link else release.IN_PROCESS)):
+            await self._start()
+        self._tasks += map(asyncio.create_task, (self._log_throughput(), self._end_when_hung()))
+
+    async def _start(self) -> None:
         arguments = vllm_config.parse_flags(self.settings)
         client = PublicClient
-        if is_tested:
+        if release.is_tested():
             from tokenway.engines.vllm.direct import DirectClient, configure_logging_from_args
 
             configure_logging_from_args(arguments)
@@ -52,35 +59,48 @@ class VllmEngine(PushingEngine):
             logger.warning(
                 "vLLM %s is not the tested release, %s, so only its public AsyncLLM.generate is "
                 "used, which takes more CPU",
-                version("vllm"),
-                TESTED_RELEASE,
+                release.installed(),
+                release.TESTED_RELEASE,
             )
-        self._llm = llm = (
-            self._connect(arguments, self._link) if self._link else self._launch(arguments)
-        )
+        if self._link:
+            self._connect(arguments, self._link)
+        else:
+            self._launch(arguments)
+        llm = self._llm
         metrics.retain("vllm:")
         self.context_length = llm.model_config.max_model_len
         self.takes_images = llm.model_config.is_multimodal_model
-        self._client = client(llm, self.model.vocabulary)
+        self._skips_prompt = getattr(llm.vllm_config.cache_config, "kv_sharing_fast_prefill", False)
+        self._client = client(llm, self.model.vocabulary, self._prefills)
         await self._client.start()
         await pooling.check_purpose(llm, self.model.purpose)
         self._client.adapters = await load_adapters(llm, self.settings.lora_modules)
         await llm.reset_mm_cache()  # Profiling leaves dummy images in it.
-        self._throughput = asyncio.create_task(self._log_throughput())
 
-    def _launch(self, arguments: Namespace) -> Any:
+    def _launch(self, arguments: Namespace) -> None:
         self._lock = EngineLock()
-        llm = vllm_config.start_engine(arguments)
+        with started_processes() as processes:
+            self._llm = vllm_config.start_engine(arguments)
+        self._processes = Processes(processes)
         self._lock.hold()
-        return llm
 
-    def _connect(self, arguments: Namespace, link: EngineLink) -> Any:
-        from tokenway.engines.vllm.shared_gauges import date_gauges_by_step
+    def _connect(self, arguments: Namespace, link: EngineLink) -> None:
+        self._llm = vllm_config.start_engine(arguments, link)
+        self._processes = Processes(link.processes)
+        link.watch(self._llm)
+        if release.is_tested():  # Elsewhere the gauges are as exact as `vllm serve` has them.
+            from tokenway.engines.vllm.shared_gauges import date_gauges_by_step
 
-        llm = vllm_config.start_engine(arguments, link)
-        link.watch(llm)
-        date_gauges_by_step(llm)
-        return llm
+            date_gauges_by_step(self._llm)
+
+    async def _end_when_hung(self) -> None:
+        watch = Watch(self._llm, self.settings, self._processes, self._prefills)
+        seconds = await watch.until_hung()
+        self._hang = f"The vLLM engine has hung: it gave no answer for {seconds:.0f} s."
+        for request in self._running:
+            request.reschedule(0)
+        # That frees the GPU, tells the other workers, and leaves nothing for `close` to wait for.
+        self._processes.kill()
 
     async def _log_throughput(self) -> None:
         while True:
@@ -88,23 +108,52 @@ class VllmEngine(PushingEngine):
             await self._llm.do_log_stats()
 
     async def close(self) -> None:
-        if self._throughput:
-            self._throughput.cancel()
+        for task in self._tasks:
+            task.cancel()
         if self._lock:
             self._lock.release()
         if self._llm:
             self._llm.shutdown()
 
     def problem(self) -> str | None:
-        return DEAD if self._llm.errored else None
+        return self._hang or (DEAD if self._llm.errored else None)
+
+    @asynccontextmanager
+    async def _watched(self, request: object, *, is_long: bool) -> AsyncIterator[None]:
+        """Ends the block if the engine hangs, even where its processes cannot be killed."""
+        if self._hang:
+            raise Unavailable(self._hang)
+        if is_long:
+            self._prefills.begin(id(request))
+        try:
+            async with asyncio.timeout(None) as scope:
+                self._running.add(scope)
+                yield
+        except TimeoutError:
+            if self._hang:
+                raise Unavailable(self._hang) from None
+            raise
+        finally:
+            self._running.discard(scope)
+            self._prefills.end(id(request))
 
     async def push(self, request: EngineRequest, receiver: Receiver) -> None:
         check_for_vllm(request, self.model, self.context_length)
-        await self._client.push(request, receiver)
+        if self._skips_prompt and request.sampling.prompt_logprobs is not None:
+            raise InvalidRequest(
+                "The engine runs with --kv-sharing-fast-prefill, which gives wrong logprobs for a "
+                "prompt. Serve the model without that flag to score prompts.",
+                "prompt_logprobs",
+            )
+        is_long = len(request.prompt) >= LONG_PROMPT or bool(request.images)
+        async with self._watched(request, is_long=is_long):
+            await self._client.push(request, receiver)
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
         adapter = self._client.adapters[request.adapter]
-        try:
-            return await pooling.pool(self._llm, request, self.model.purpose, adapter)
-        except Exception as error:
-            raise self._client.translate(error) from error
+        is_long = sum(len(each.ids) for each in request.inputs) >= LONG_PROMPT
+        async with self._watched(request, is_long=is_long):
+            try:
+                return await pooling.pool(self._llm, request, self.model.purpose, adapter)
+            except Exception as error:
+                raise self._client.translate(error) from error

@@ -1,5 +1,6 @@
 """What a worker needs to use an engine that its supervisor has started. It imports no vLLM."""
 
+from collections.abc import MutableSequence, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -20,10 +21,17 @@ class EngineLink:
     lock: LockShare
     deaths: Connection
     """The supervisor writes to it when the engine has ended."""
+    processes: Sequence[int]
+    """The ids of those that the supervisor has started for the engine."""
+    prefills: MutableSequence[float]
+    """For `Prefills`."""
 
     def watch(self, llm: Any) -> None:
         """Has the client notice the engine's death, as it does that of an engine of its own."""
-        llm.engine_core.resources.engine_manager = _SupervisedEngine(self.deaths)
+        resources = llm.engine_core.resources
+        if not hasattr(resources, "engine_manager"):
+            raise AttributeError("its client has no engine_manager")
+        resources.engine_manager = _SupervisedEngine(self.deaths)
         llm.engine_core.start_engine_core_monitor()
 
 

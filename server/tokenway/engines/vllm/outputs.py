@@ -19,6 +19,8 @@ from tokenway.core.sampling import Logprob
 from tokenway.engines.base import EngineRequest, Step, WeightSpan
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.vllm.batches import Batches
+from tokenway.engines.vllm.health import Prefills
+from tokenway.engines.vllm.public import ImagesMissing
 from tokenway.engines.vllm.statistics import Statistics
 from tokenway.engines.vllm_params import check_finish, to_logprob
 
@@ -36,6 +38,7 @@ class Running:
         translate: Callable[[Exception], TokenwayError],
         logprobs_mode: str,
     ) -> None:
+        self.key = id(request)
         self.inbox = inbox
         self.tokens = 0
         self.version: str | None = None
@@ -84,6 +87,8 @@ class Running:
         if output.finish_reason is not None:
             self.is_done, step.weight_versions = True, self._weight_versions()
             try:
+                if output.mm_cache_miss_hashes:
+                    raise ImagesMissing
                 step.finish = check_finish(str(output.finish_reason))
             except TokenwayError as error:
                 self.inbox.fail(error)
@@ -127,8 +132,9 @@ class _Logprobs(Sequence[Logprob]):
 
 
 class OutputLoop:
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: Any, prefills: Prefills) -> None:
         self._llm = llm
+        self._prefills = prefills
         self._statistics = Statistics(llm) if llm.logger_manager else None
         self._running: dict[str, Running] = {}
         self._batches = Batches(llm.engine_core, self._process)
@@ -184,6 +190,8 @@ class OutputLoop:
                         )
                     continue
                 running.is_decoding = True
+                if ids:
+                    self._prefills.end(running.key)
             if output.mm_cache_miss_hashes:
                 llm.renderer.queue_mm_cache_invalidations(output.mm_cache_miss_hashes)
             # We have them; the processor would only build its own copy.

@@ -20,8 +20,17 @@ from tokenway.core.errors import (
 )
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import PackedLogprobs
-from tokenway.engines.base import EngineRequest, Receiver, RequestGroup, Step, push_all
+from tokenway.engines.base import (
+    EngineRequest,
+    Receiver,
+    RequestGroup,
+    Step,
+    WeightSpan,
+    push_all,
+)
 from tokenway.engines.pictures import open_picture
+from tokenway.engines.vllm.health import Prefills
+from tokenway.engines.vllm.ranks import Ranks
 from tokenway.engines.vllm_params import (
     SharedGrammars,
     check_finish,
@@ -36,11 +45,25 @@ DEAD = "The vLLM engine has died."
 # Looked up by name, since releases differ in which of them they have.
 _FULL: Any = getattr(exceptions, "GracefulHTTPError", ())
 _REFUSED: Any = getattr(exceptions, "VLLMClientError", ValueError)
+_IMAGE_RETRIES = 3
+
+
+class ImagesMissing(GenerationFailed):
+    """vLLM takes an image for sent once it is expanded, even if that request is then refused.
+
+    The engine ends the next request with that image at once, whereupon vLLM forgets the image.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("The engine failed on this request's images.")
 
 
 class PublicClient:
-    def __init__(self, llm: Any, vocabulary: Vocabulary) -> None:
+    def __init__(self, llm: Any, vocabulary: Vocabulary, prefills: Prefills) -> None:
         self.llm = llm
+        self.prefills = prefills
+        """It is told when a request's first output comes."""
+        self._ranks = Ranks(llm.vllm_config.parallel_config)
         self.adapters: Mapping[str | None, Any] = {}
         """A `LoRARequest` for each name, and None for None."""
         self.vocabulary = vocabulary
@@ -56,9 +79,24 @@ class PublicClient:
         return StructuredOutputsParams(structural_tag=structural_tag(grammar, self.vocabulary))
 
     async def push(self, request: EngineRequest, receiver: Receiver) -> None:
-        await push_all(self._generate(request), receiver)
+        with self._ranks.place(request.affinity) as rank:
+            for _ in range(_IMAGE_RETRIES if request.images else 0):
+                expansion = self._expansion(request)
+                try:
+                    await self.run(request, receiver, rank)
+                    return
+                except ImagesMissing:
+                    # Another choice may have had them expanded again already.
+                    if self._expanded.get(request.group) == (len(request.prompt), expansion):
+                        del self._expanded[request.group]
+            await self.run(request, receiver, rank)
 
-    async def _generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+    async def run(self, request: EngineRequest, receiver: Receiver, rank: int | None) -> None:
+        await push_all(self._generate(request, rank), receiver)
+
+    async def _generate(
+        self, request: EngineRequest, rank: int | None
+    ) -> AsyncGenerator[Step, None]:
         sampling, is_first = request.sampling, True
         try:
             params = SamplingParams(
@@ -78,16 +116,23 @@ class PublicClient:
                 request.id,
                 lora_request=self.adapters[request.adapter],
                 priority=request.priority,
+                data_parallel_rank=rank,
                 reasoning_ended=True,
             )
             async with aclosing(outputs):
                 async for output in outputs:
                     (choice,) = output.outputs
                     ids = list(choice.token_ids)
+                    if request.images and is_first and not ids and choice.finish_reason == "error":
+                        raise ImagesMissing
                     step = Step(ids, finish=check_finish(choice.finish_reason))
+                    if step.finish:
+                        step.weight_versions = _weight_versions(choice)
                     if sampling.logprobs is not None:
                         step.logprobs = _logprobs(ids, choice.logprobs or (), sampling.logprobs)
+                        step.logprobs_mode = getattr(self.llm.model_config, "logprobs_mode", None)
                     if is_first:
+                        self.prefills.end(id(request))
                         is_first, step.cached_tokens = False, output.num_cached_tokens
                         step.prompt_tokens = len(prompt["prompt_token_ids"])
                         if (count := sampling.prompt_logprobs) is not None:
@@ -102,13 +147,16 @@ class PublicClient:
 
     async def with_images(self, request: EngineRequest) -> Any:
         """The prompt with its placeholders expanded, once for all the choices that have it."""
+        return await asyncio.shield(self._expansion(request))
+
+    def _expansion(self, request: EngineRequest) -> asyncio.Task[Any]:
         length, work = self._expanded.get(request.group, (0, None))
         if work is None or length != len(request.prompt):
             work = asyncio.create_task(
                 self._expand(request.prompt, request.images, request.cache_salt)
             )
             self._expanded[request.group] = (len(request.prompt), work)
-        return await asyncio.shield(work)
+        return work
 
     async def _expand(self, ids: Sequence[int], images: Sequence[Image], salt: str | None) -> Any:
         pictures = await asyncio.to_thread(lambda: [open_picture(image) for image in images])
@@ -126,6 +174,11 @@ class PublicClient:
         if isinstance(error, (_REFUSED, ValueError)):
             return refusal(str(error), getattr(error, "parameter", None))
         return GenerationFailed("The engine failed on this request.")
+
+
+def _weight_versions(choice: Any) -> list[WeightSpan] | None:
+    spans = getattr(choice, "weight_versions", None)
+    return [WeightSpan(span.version, span.start, span.end) for span in spans] if spans else None
 
 
 def _logprobs(ids: Sequence[int], rows: Any, count: int) -> PackedLogprobs:

@@ -1,6 +1,7 @@
 """The script file: which tokens a request emits, and how fast."""
 
 import json
+import time
 from collections.abc import Callable, Iterator
 from itertools import chain, cycle, repeat
 from pathlib import Path
@@ -44,6 +45,12 @@ class ScriptFile:
     @property
     def tokens_per_step(self) -> int:
         return int(self._data.get("tokens_per_step", 1))
+
+    def hold_up_first_step(self) -> None:
+        time.sleep(self._data.get("first_step_waits", 0))
+        end = time.monotonic() + self._data.get("first_step_computes", 0)
+        while time.monotonic() < end:
+            pass
 
     def tokens(self, seed: int | None, eos: int, prompt: list[int]) -> Iterator[int]:
         """The seed's script and then EOS, or else the default script in a loop."""

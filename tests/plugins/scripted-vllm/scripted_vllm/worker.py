@@ -73,6 +73,7 @@ class ScriptedWorker(BaseWorker):
             params = new.sampling_params
             check_as_the_gpu_sampler_does(params)
             self._script.refresh()
+            self._script.hold_up_first_step()
             eos = self._fallback_eos if params.eos_token_id is None else params.eos_token_id
             prompt = list(new.prefill_token_ids)
             tokens = self._script.tokens(params.seed, eos, prompt)
