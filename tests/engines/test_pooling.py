@@ -9,11 +9,14 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support.gateway import serve_config, wait_for
 from tests.support.models import EMBEDDER, RANKER
-from tests.support.vllm import Script, quick_start, vllm_server
+from tests.support.vllm import Script, Weights, quick_start, vllm_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-ON_VLLM = [pytest.param(engine, marks=pytest.mark.vllm) for engine in ("vllm", "remote")]
+ON_VLLM = [
+    pytest.param(engine, marks=[pytest.mark.vllm, pytest.mark.weights])
+    for engine in ("vllm", "remote")
+]
 LONG = "The river rose in the night, and by morning the bridge was gone. " * 60
 TEXTS = [
     "Hello world",
@@ -28,7 +31,8 @@ DOCUMENTS = ["Berlin is known for its museums.", "Berlin has 3.5 million people.
 
 @pytest.fixture(scope="module", params=["transformers", *ON_VLLM])
 def client(request, tmp_path_factory):
-    engine, script = request.param, Script()
+    engine = request.param
+    script = Script() if engine == "transformers" else Weights("float32")
     entries = [
         {"model": model, "served_model_name": name, "engine": engine}
         for model, name in ((EMBEDDER, "embed"), (RANKER, "rank"))
@@ -40,12 +44,15 @@ def client(request, tmp_path_factory):
             flags = entry.pop("engine_args", ())
             replica = vllm_server(entry["model"], script, *flags, token_route=False)
             replicas.append(running.enter_context(replica))
+            if script.is_on_gpu:
+                replicas[-1].wait()
             entry |= {"upstream": replicas[-1].client.url, "health_interval": 0.5}
         for replica in replicas:
             replica.wait()
         path = tmp_path_factory.mktemp("pooling") / "config.yaml"
         options = quick_start(script) if engine == "vllm" else {}
-        gateway = serve_config(path, {"models": entries}, **options)
+        flags = script.flags if engine == "vllm" else ()
+        gateway = serve_config(path, {"models": entries}, *flags, **options)
         client = running.enter_context(gateway).wait().client
         client.engine_name = engine
         yield client

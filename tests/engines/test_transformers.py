@@ -1,6 +1,7 @@
 """SmolLM2 with its real weights, on the CPU."""
 
 import json
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pydantic
@@ -12,7 +13,11 @@ from tests.support import models
 from tests.support.gateway import NAME, serve, wait_for
 from tests.support.requests import tool, user
 from tests.support.sessions import check_recorded_logprobs
+from tokenway.config.settings import PipelineSettings
 from tokenway.core.sampling import Sampling
+from tokenway.engines.base import EngineRequest
+from tokenway.engines.transformers.generator import Generator
+from tokenway.engines.transformers.options import read_options
 from tokenway.engines.transformers.sampler import Sampler
 
 pytestmark = pytest.mark.slow
@@ -69,6 +74,17 @@ def test_prompt_logprobs_are_the_networks(server, network):
     assert reply["choices"][0]["logprobs"]["token_logprobs"][1:] == pytest.approx(
         expected, abs=1e-3
     )
+
+
+def test_a_step_says_that_its_logprobs_are_raw_and_names_no_weights(network):
+    settings = PipelineSettings(model=models.SMOL)
+    generator = Generator(settings, models.model(models.SMOL), read_options(["--device", "cpu"]))
+    sampling = Sampling(temperature=0.5, top_k=2, seed=1, logprobs=0, max_tokens=1)
+    with torch.inference_mode():
+        *_, step = generator.steps(EngineRequest("a", array("i", [504, 3575]), sampling))
+        raw = network(torch.tensor([[504, 3575]])).logits[0, -1].log_softmax(-1)
+    assert (step.logprobs_mode, step.weight_versions) == ("raw_logprobs", None)
+    assert step.logprobs[0].logprob == pytest.approx(float(raw[step.token_ids[0]]), abs=1e-4)
 
 
 def test_the_sdks_stream_helper_gets_a_real_answer(server):

@@ -16,6 +16,10 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+def _id(body):
+    return hashlib.sha1(b"blob %d\0%b" % (len(body), body)).hexdigest()
+
+
 @contextmanager
 def _serving(answer):
     """`answer` maps a path to a status, headers and a body. Yields the address."""
@@ -60,10 +64,10 @@ class Hub:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         headers = {"X-Repo-Commit": COMMIT}
         if file and (body := files.get(file[2])) is not None:
-            return 200, headers | {"ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body
+            return 200, headers | {"ETag": f'"{_id(body)}"'}, body
         if listing and re.fullmatch(r"/tree/[^/]+", urlsplit(listing[2]).path):
             entries = [
-                {"type": "file", "path": name, "size": len(body), "oid": COMMIT}
+                {"type": "file", "path": name, "size": len(body), "oid": _id(body)}
                 for name, body in files.items()
             ]
             return 200, headers, json.dumps(entries).encode()

@@ -3,12 +3,14 @@
 import json
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from tests.support import models
-from tests.support.gateway import NAME, Process, serve, wait_for
+from tests.support.gateway import NAME, Process, serve, serve_config, wait_for
+from tests.support.model_hosts import Hub, bucket, files_in
 from tests.support.replies import summary
 from tests.support.requests import WEATHER, schema_format
-from tests.support.vllm import VLLM, Script, gateway_with_vllm, vllm_server
+from tests.support.vllm import START_METHOD, VLLM, Script, gateway_with_vllm, vllm_server
 
 pytestmark = pytest.mark.vllm
 
@@ -87,6 +89,25 @@ def test_harmony_is_bound_from_its_final_channel():
         assert client.try_chat(seed=2, **wanted).status_code == 500
         (choice,) = summary(client.chat(seed=3, tools=[WEATHER], tool_choice="required"))["choices"]
         assert choice["calls"] == [("get_weather", '{"city": "Paris"}')]
+
+
+def test_a_bucket_and_a_cached_model_that_the_hub_denies_are_served(tmp_path):
+    files, script, hub = files_in(models.folder("llama-3.1")), Script(), Hub()
+    script.play({1: "Hello."})
+    hub.repositories["org/gated"] = files
+    objects = {f"chat/{name}": body for name, body in files.items()}
+    names = ["s3://models/chat", "org/gated"]
+    with hub.serving(tmp_path) as to_hub, bucket(objects, set()) as to_bucket:
+        snapshot_download("org/gated", endpoint=to_hub["HF_ENDPOINT"], cache_dir=tmp_path)
+        hub.denial = (401, "GatedRepo")
+        variables = script.environment | to_hub | to_bucket
+        variables |= {"VLLM_ASSETS_CACHE": str(tmp_path), START_METHOD: "fork"}
+        config = {"models": [{"model": name, "engine": "vllm"} for name in names]}
+        # Not preloaded, since the hub's client reads its variables as it is imported.
+        with serve_config(tmp_path / "config.yaml", config, environment=variables) as gateway:
+            for name in names:
+                reply = gateway.wait().client.chat(model=name, seed=1)
+                assert reply["choices"][0]["message"]["content"] == "Hello."
 
 
 def test_a_stock_replica_is_refused_for_its_missing_flag_or_its_vocabulary():

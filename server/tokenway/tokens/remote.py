@@ -1,4 +1,4 @@
-"""For `export.py`: models that are in object storage, behind another's name, or refused to us."""
+"""Models that are in object storage, behind another's name, or refused to us."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,10 +62,16 @@ def is_refusal(error: BaseException | None) -> bool:
     return False
 
 
-def has_cached_weights(model: str, revision: str | None) -> bool:
-    """Whatever has fetched them has also fetched the configuration that there is."""
+def cached_folder(model: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
+    if Path(model).is_dir():
+        return None
     config = try_to_load_from_cache(model, "config.json", revision=revision)
-    files = Path(config).parent.iterdir() if isinstance(config, str) else ()
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def has_cached_weights(model: str, revision: str | None) -> bool:
+    """Whatever has fetched them has also fetched the configuration that there is."""
+    files = folder.iterdir() if (folder := cached_folder(model, revision)) else ()
     return any(file.suffix in (".safetensors", ".bin") for file in files)

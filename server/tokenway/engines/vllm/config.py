@@ -20,6 +20,7 @@ from tokenway.core.errors import SetupError
 from tokenway.core.location import beside_gguf
 from tokenway.engines.vllm import release
 from tokenway.engines.vllm.link import EngineLink
+from tokenway.tokens.remote import cached_folder, is_refusal
 
 logger = logging.getLogger(__name__)
 
@@ -121,6 +122,10 @@ def engine_config(arguments: Namespace, workers: int = 1, index: int = 0) -> tup
     try:
         return engine_args, engine_args.create_engine_config(usage_context=_USAGE)
     except (OSError, ValueError) as error:
+        if is_refusal(error) and (folder := cached_folder(arguments.model, arguments.revision)):
+            logger.warning("the hub denies access, so vLLM loads the cached %s", folder)
+            from_cache = Namespace(**vars(arguments) | {"model": str(folder)})
+            return engine_config(from_cache, workers, index)
         if beside_gguf(arguments.model) and not find_spec("vllm_gguf_plugin"):
             raise SetupError(f"Install vllm-gguf-plugin, which reads GGUF: {error}") from None
         raise
