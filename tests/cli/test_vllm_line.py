@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import models
 from tokenway.cli.main import load_config, parse_arguments
+from tokenway.config.engine_flags import CHANGE_RESULTS, TUNING
 from tokenway.config.vllm_flags import (
     IMPOSSIBLE,
     RENAMED,
@@ -313,6 +314,7 @@ def test_transformers_refuses_what_would_change_the_results(flags, message):
         transformers_options(flags)
 
 
-def test_the_docs_name_each_flag_that_stops_the_start_or_has_another_name():
+def test_the_docs_name_each_flag_that_stops_the_start_is_passed_over_or_has_another_name():
     docs = (models.ROOT / "docs/from-vllm.md").read_text(encoding="utf-8")
-    assert [name for name in (*IMPOSSIBLE, *REPLACED, *RENAMED) if f"`--{name}`" not in docs] == []
+    names = (*IMPOSSIBLE, *REPLACED, *RENAMED, *TUNING, *CHANGE_RESULTS)
+    assert [name for name in names if f"`--{name}`" not in docs] == []

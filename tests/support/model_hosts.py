@@ -86,7 +86,10 @@ class Hub:
 
 @contextmanager
 def bucket(objects, fetched):
-    """Serves `s3://models/`, and adds to `fetched`. Yields the variables that lead to it."""
+    """Serves `s3://models/`, and adds to `fetched`. Yields the variables that lead to it.
+
+    Objects must be under 8 MB, from where the client asks for ranges.
+    """
 
     def answer(path):
         address = urlsplit(path)

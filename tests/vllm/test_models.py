@@ -1,13 +1,14 @@
 """Other makers' models on official vLLM."""
 
 import json
+from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from tests.support import models
 from tests.support.gateway import NAME, Process, serve, serve_config, wait_for
-from tests.support.model_hosts import Hub, bucket, files_in
+from tests.support.model_hosts import Hub, bucket
 from tests.support.replies import summary
 from tests.support.requests import WEATHER, schema_format
 from tests.support.vllm import START_METHOD, VLLM, Script, gateway_with_vllm, vllm_server
@@ -92,7 +93,9 @@ def test_harmony_is_bound_from_its_final_channel():
 
 
 def test_a_bucket_and_a_cached_model_that_the_hub_denies_are_served(tmp_path):
-    files, script, hub = files_in(models.folder("llama-3.1")), Script(), Hub()
+    needed = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+    files = {name: Path(hf_hub_download(models.SMOL, name)).read_bytes() for name in needed}
+    script, hub = Script(), Hub()
     script.play({1: "Hello."})
     hub.repositories["org/gated"] = files
     objects = {f"chat/{name}": body for name, body in files.items()}
