@@ -107,6 +107,11 @@ def test_entries_may_share_settings_through_an_anchor(load):
         ("32K", "lots", "models[1] (org/b): `max_model_len`: "),
         ("http://a:8000", "a", "models[0] (org/a): `upstream`: "),
         ("models: [größe]", "models: ", "keys[0] (web): `models` is empty"),
+        ("50M", "", "keys[0] (web): `tokens_per_day` is empty"),
+        ("tokens_per_day: 50M", "tokens_per_minute: null", "`tokens_per_minute` is empty"),
+        ("tokens_per_day: 50M", 'requests_per_minute: ""', "`requests_per_minute` is empty"),
+        ("replay: true", "api_key:", "`api_key` is empty"),
+        ("replay: true", "api-key-file:", "`api_key_file` is empty"),
         ("50M", "0", "keys[0] (web): `tokens_per_day`: "),
         ("replay: no", "port: 1", "models[1] (org/b): `port` is for the whole server"),
         (

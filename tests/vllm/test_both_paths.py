@@ -136,16 +136,23 @@ def test_an_image_is_served_after_a_request_with_it_was_refused(path):
     script.play(steps_per_second=10)
     folder, red, blue = vision.folder_with_weights(), *map(vision.picture, ("red", "blue"))
 
+    flags = ["--max-num-queued-reqs", 2, "--return-sampling-mask"]
+    flags += ["--logprobs-mode", "processed_logprobs"]
+    top_k = {"top_k": 5}
+
     def ask(*pictures, **fields):
         messages = [user([*map(vision.image, pictures)])]
-        return gateway.client.try_chat(messages=messages, max_tokens=1, **fields).status_code
+        return gateway.client.try_chat(
+            messages=messages, max_tokens=1, **top_k | fields
+        ).status_code
 
-    with gateway_with_vllm(folder, script, "--max-num-queued-reqs", 2) as gateway:
-        with open_stream(gateway.wait().client), open_stream(gateway.client):
+    with gateway_with_vllm(folder, script, *flags) as gateway:
+        with open_stream(gateway.wait().client, **top_k), open_stream(gateway.client, **top_k):
             assert ask(red) == 429
         wait_for(lambda: not script.running())
         assert ask(red, n=2) == 200
         assert ask(*[blue] * (vision.CONTEXT // vision.IMAGE_TOKENS)) == 400
+        assert ask(red, blue, top_k=0) == 400  # Sampling masks need it.
         assert ask(red, blue) == 200
     means = [image["channel_means"] for image in script.records("add")[-1]["images"]]
     assert means == [[1, 0, 0], [0, 0, 1]]

@@ -65,6 +65,8 @@ def start(script, **options):
     command = [*TOKENWAY, "serve", models.folder(MODEL), "--port", port, "--engine", "vllm"]
     command += ["--", "--served-model-name", NAME]
     environment = script.environment | {"VLLM_LOG_STATS_INTERVAL": "0.5"}
+    # On a busy machine, an engine needs more than vLLM's five seconds to end by itself.
+    environment["VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS"] = "25"
     return Process(command, port, environment, **options)
 
 

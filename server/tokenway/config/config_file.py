@@ -25,6 +25,8 @@ from tokenway.config.vllm_flags import (
 from tokenway.config.yaml_file import read_yaml, typed
 from tokenway.core.errors import SetupError
 
+_QUOTAS = ("requests_per_minute", "tokens_per_minute", "tokens_per_day")
+
 
 class ConfigFile:
     """Like vLLM's own, it may hold any flag at its top. There, a model's is for every model."""
@@ -35,6 +37,11 @@ class ConfigFile:
         if content is None:
             raise SetupError(f"{path} is empty.")
         top = _mapping(content, str(path))
+        for name in ("api_key", "api_key_file"):
+            if top.get(name, 0) in (None, ""):
+                raise SetupError(
+                    f"{path}: `{name}` is empty. Fill it in, or leave it out if no key is needed."
+                )
         self.models = [
             (where, self._layer(entry, where, MODEL_FIELDS))
             for where, entry in _entries(top, "models", "model", path)
@@ -96,6 +103,11 @@ def _places_in(where: str) -> Callable[[str], str]:
 def _key_layer(entry: dict[str, Any], where: str) -> Layer:
     if entry.get("models", ()) is None:  # Taking its last model away must not give a key all.
         raise SetupError(f"{where}: `models` is empty. Write [] for none, or leave it out for all.")
+    for name in _QUOTAS:
+        if entry.get(name, 0) in (None, ""):
+            raise SetupError(
+                f"{where}: `{name}` is empty. Give a number, or leave it out for no limit."
+            )
     return Layer({n: v for n, v in entry.items() if v is not None}, _places_in(where))
 
 

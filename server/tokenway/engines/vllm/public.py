@@ -169,6 +169,8 @@ class PublicClient:
     def translate(self, error: Exception) -> TokenwayError:
         if self.llm.errored or isinstance(error, EngineDeadError):
             return Unavailable(DEAD)
+        if isinstance(error.__cause__, ValueError) and not str(error):
+            error = error.__cause__  # `generate` wraps the refusals that lack a class of their own.
         if isinstance(error, _FULL):
             return Overloaded(str(error))
         if isinstance(error, (_REFUSED, ValueError)):
