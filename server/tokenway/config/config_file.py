@@ -13,10 +13,19 @@ from tokenway.config.layers import (
     joined_engine_args,
     unknown_setting,
 )
-from tokenway.config.vllm_flag_names import VALUE_COUNTS
-from tokenway.config.vllm_flags import FIT_TO_MEMORY, VllmFlags, find_flag
+from tokenway.config.vllm_flags import (
+    FIT_TO_MEMORY,
+    REPLACED,
+    VALUE_COUNTS,
+    Flag,
+    VllmFlags,
+    find_flag,
+    is_slip,
+)
 from tokenway.config.yaml_file import read_yaml, typed
 from tokenway.core.errors import SetupError
+
+_QUOTAS = ("requests_per_minute", "tokens_per_minute", "tokens_per_day")
 
 
 class ConfigFile:
@@ -28,6 +37,11 @@ class ConfigFile:
         if content is None:
             raise SetupError(f"{path} is empty.")
         top = _mapping(content, str(path))
+        for name in ("api_key", "api_key_file"):
+            if top.get(name, 0) in (None, ""):
+                raise SetupError(
+                    f"{path}: `{name}` is empty. Fill it in, or leave it out if no key is needed."
+                )
         self.models = [
             (where, self._layer(entry, where, MODEL_FIELDS))
             for where, entry in _entries(top, "models", "model", path)
@@ -40,6 +54,7 @@ class ConfigFile:
 
     def _layer(self, entry: dict[str, Any], where: str, own: frozenset[str]) -> Layer:
         values, theirs, place_of = {}, VllmFlags(notes=self.notes), _places_in(where)
+        unknown = []
         for name, value in entry.items():
             word = "--" + name.replace("_", "-")
             is_for_vllm = name == "max_model_len" and value in FIT_TO_MEMORY
@@ -50,11 +65,20 @@ class ConfigFile:
             flag = find_flag(word)
             if name in SERVER_FIELDS or name == "keys":
                 raise SetupError(f"{place_of(name)} is for the whole server: put it at the top.")
-            # An abbreviation is taken from a pasted command line, but here it is likelier a slip.
+            value = typed(value)
             if not flag or not (flag.is_off or word.partition(".")[0] == f"--{flag.name}"):
+                if advice := REPLACED.get(word[2:]):
+                    raise SetupError(f"{place_of(name)}: vLLM no longer has it. {advice}")
                 known = [*own, *(other.replace("-", "_") for other in VALUE_COUNTS)]
-                raise SetupError(f"{place_of(name)}: {unknown_setting(name, known)}")
-            if (value := typed(value)) is False and not flag.value_count:
+                unknown.append(f"{place_of(name)}: {unknown_setting(name, known)}")
+                # An abbreviation is taken from a pasted line, but here it is likelier a slip.
+                if flag or is_slip(name, [*known, *SERVER_FIELDS]) or value is None:
+                    raise SetupError(unknown[-1])
+                flag = Flag.unknown(word)
+                if isinstance(value, bool):
+                    is_off = flag.name.startswith("no-")
+                    flag = Flag(flag.name.removeprefix("no-"), 0, is_off)
+            if value is False and not flag.value_count:
                 word = f"--{flag.name}" if flag.is_off else f"--no-{flag.name}"
                 flag = flag._replace(is_off=not flag.is_off)
             try:
@@ -69,7 +93,7 @@ class ConfigFile:
         engine_args = joined_engine_args(
             [Layer(theirs.settings, place_of), Layer(values, place_of)]
         )
-        return Layer(theirs.settings | values | engine_args, place_of)
+        return Layer(theirs.settings | values | engine_args, place_of, unknown)
 
 
 def _places_in(where: str) -> Callable[[str], str]:
@@ -79,6 +103,11 @@ def _places_in(where: str) -> Callable[[str], str]:
 def _key_layer(entry: dict[str, Any], where: str) -> Layer:
     if entry.get("models", ()) is None:  # Taking its last model away must not give a key all.
         raise SetupError(f"{where}: `models` is empty. Write [] for none, or leave it out for all.")
+    for name in _QUOTAS:
+        if entry.get(name, 0) in (None, ""):
+            raise SetupError(
+                f"{where}: `{name}` is empty. Give a number, or leave it out for no limit."
+            )
     return Layer({n: v for n, v in entry.items() if v is not None}, _places_in(where))
 
 
