@@ -29,8 +29,8 @@ from tokenway.engines.base import (
     push_all,
 )
 from tokenway.engines.pictures import open_picture
+from tokenway.engines.upstream.routing import Ranks
 from tokenway.engines.vllm.health import Prefills
-from tokenway.engines.vllm.ranks import Ranks
 from tokenway.engines.vllm_params import (
     SharedGrammars,
     check_finish,
@@ -63,7 +63,12 @@ class PublicClient:
         self.llm = llm
         self.prefills = prefills
         """It is told when a request's first output comes."""
-        self._ranks = Ranks(llm.vllm_config.parallel_config)
+        parallel = llm.vllm_config.parallel_config
+        count = parallel.data_parallel_size
+        if parallel.local_engines_only:  # A load balancer in front chooses the host.
+            count = parallel.data_parallel_size_local
+        self._ranks = Ranks()
+        self._ranks.set(range(count))
         self.adapters: Mapping[str | None, Any] = {}
         """A `LoRARequest` for each name, and None for None."""
         self.vocabulary = vocabulary
