@@ -37,7 +37,9 @@ class ValkeyServer:
         if self._popen is None:
             flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", PASSWORD]
             command = [tool("valkey-server"), *flags, "--save", "", *self._flags]
-            self._popen = subprocess.Popen(command, stdout=subprocess.DEVNULL, cwd=self._folder.name)
+            self._popen = subprocess.Popen(
+                command, stdout=subprocess.DEVNULL, cwd=self._folder.name
+            )
             wait_for(answers, 60)
         return self
 
