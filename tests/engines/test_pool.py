@@ -197,6 +197,7 @@ def test_the_turns_of_a_conversation_stay_together_and_conversations_spread():
         assert homes == {0, 3}
 
 
+@pytest.mark.slow
 def test_a_name_with_many_addresses_is_many_replicas_and_may_change(monkeypatch):
     addresses = ["127.0.0.2", "127.0.0.3"]
 

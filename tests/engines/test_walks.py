@@ -40,6 +40,7 @@ def thinking(family):
     return THINK if models.model(family).switches_thinking else {}
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("budget", [None, 2])
 @pytest.mark.parametrize(("masks", "family"), CASES)
 def test_a_required_call_is_valid_or_caught(masks, family, budget):

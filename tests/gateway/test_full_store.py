@@ -110,6 +110,7 @@ def test_a_full_disk_refuses_what_is_new_and_serves_what_is_there(tmp_path, monk
         assert client.http.get(f"{PATH}/{responses[0]['id']}").json() == responses[0]
 
 
+@pytest.mark.slow
 def test_a_session_outlasts_the_time_that_the_operator_no_longer_sets(url):
     with in_thread("qwen", store=url, record="sessions", record_ttl=3) as client:
         episode = Episode(client).ask("One")

@@ -88,6 +88,7 @@ def test_sighup_reloads_a_file_that_has_not_changed(served):
     assert 'result="failed"' in served.admin.http.get("/metrics").text
 
 
+@pytest.mark.slow
 def test_a_change_is_found_however_the_file_is_written(served, tmp_path):
     def in_place(text):
         served.path.write_text(text)

@@ -32,6 +32,7 @@ def test_usage_is_the_sum_of_the_replies_by_key_and_model(team):
     assert (neighbour.name, NAME) in everyone
 
 
+@pytest.mark.slow
 def test_a_period_holds_what_ended_in_it(team):
     client, start = team.add_key(new_key()), time.time()
     client.chat()

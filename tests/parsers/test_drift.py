@@ -113,6 +113,7 @@ def test_any_one_closing_tag_may_be_missing(name):
         assert whole_calls(reply) == CALLS, (left, output[left:right])
 
 
+@pytest.mark.mostly_slow
 @every_format
 def test_no_damage_delivers_a_call_without_an_argument_that_it_had(name):
     """Each mark of the markup is left out in turn. Words stay, so every argument is still there."""
@@ -179,6 +180,7 @@ def test_what_is_no_whole_call_of_a_known_tool_is_text(name, answer):
     assert (reply.content, reply.tool_calls) == (answer, [])
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("stretch", ["<function=book><parameter=to>", '[{"name": "book", ', "<a> "])
 def test_text_that_keeps_looking_like_a_call_costs_the_same_late_as_early(stretch):
     model = model_of("hermes")

@@ -39,6 +39,7 @@ def test_a_marker_in_ordinary_tokens_is_part_of_a_value(name):
     assert (values(reply)[0][1]["to"], reply.malformed) == (typed, [])
 
 
+@pytest.mark.mostly_slow
 def test_a_call_that_is_cut_off_is_never_completed(name):
     model = model_of(name)
     ids = models.encode(model, SAMPLES[name].output)
@@ -71,6 +72,7 @@ def damaged(text, chance):
     return parts[: chance.choice([None, chance.randrange(len(parts)) + 1])]
 
 
+@pytest.mark.mostly_slow
 def test_any_chunking_of_a_damaged_output_gives_one_reply(name):
     model, chance = model_of(name), random.Random(12)
     for _ in range(120):
@@ -83,6 +85,7 @@ def test_any_chunking_of_a_damaged_output_gives_one_reply(name):
         assert read(model, pieces, cut_off=cut_off) == whole, ascii(text)
 
 
+@pytest.mark.mostly_slow
 def test_no_text_is_lost_in_a_damaged_output(name):
     model, chance = model_of(name), random.Random(7)
     witness = " zq" * 100  # Too long to pass for a name or a key, which are markup.
@@ -108,6 +111,7 @@ def work(reader, ids):
         tracemalloc.stop()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("word", ["Bern", "Thun"], ids=["a string", "a string in a list"])
 def test_a_token_late_in_a_long_argument_costs_what_an_early_one_does(name, word):
     model = model_of(name)

@@ -62,6 +62,7 @@ def test_any_chunking_of_any_output_gives_the_same_reply(gateway, family, data):
         assert joined(client.chunks(**request)) == whole
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("family", models.FAMILIES)
 @settings(max_examples=300)
 @given(data=st.data())
@@ -85,6 +86,7 @@ def test_no_output_makes_a_parser_raise_or_lose_text(family, data):
     json.dumps(everything, ensure_ascii=False).encode()
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize(
     "family",
     [

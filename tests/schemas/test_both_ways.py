@@ -40,6 +40,7 @@ def test_a_valid_answer_is_delivered_as_it_was_written(masks, family):
             assert (outcome.answer.content, outcome.fault) == (text, None), (seed, schema)
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("masks", LIBRARIES)
 @pytest.mark.parametrize("name", formats.SAMPLES)
 def test_a_valid_call_is_delivered_in_every_format(masks, name):

@@ -148,6 +148,7 @@ def refusing_by_name(seed, schema):
         raise
 
 
+@pytest.mark.mostly_slow
 @pytest.mark.parametrize("family", ["qwen", "v32"])
 @pytest.mark.parametrize("masks", LIBRARIES)
 def test_a_random_output_is_valid_or_caught_unless_its_keyword_and_path_are_named(masks, family):
@@ -168,6 +169,7 @@ def test_a_random_output_is_valid_or_caught_unless_its_keyword_and_path_are_name
     assert delivered > len(seeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", LIBRARIES)
 def test_no_valid_value_is_forbidden(masks):
     """Objects are left to the next test, since a grammar may order and close them."""
@@ -202,7 +204,7 @@ def test_no_valid_value_is_forbidden(masks):
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize(("writer", "reader"), permutations([LlguidanceMasks, VllmMasks]))
+@pytest.mark.parametrize(("writer", "reader"), list(permutations([LlguidanceMasks, VllmMasks])))
 def test_a_valid_value_from_one_library_passes_the_other(writer, reader):
     for seed in range(150):
         fields = schema_format(schema := whole_schema(seed))

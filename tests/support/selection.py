@@ -32,9 +32,26 @@ def pytest_ignore_collect(collection_path, config):
     return True if set(marks) & set(left_out[1].split(" or ")) else None
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Short files come last, so that no process is left to finish a long one alone."""
+    mark_further_cases_slow(items)
+    yield  # pytest leaves out what -m does not choose.
+    put_short_files_last(items)
+
+
+def mark_further_cases_slow(items):
+    cases = defaultdict(list)
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "mostly_slow" in marks and marks.isdisjoint(NEED_SETUP):
+            cases[item.path, item.originalname].append(item)
+    for _, *further in cases.values():
+        for item in further:
+            item.add_marker("slow")
+
+
+def put_short_files_last(items):
+    """So no process is left to finish a long one alone."""
     marks = defaultdict(set)
     for item in items:
         marks[item.path].update(mark.name for mark in item.iter_markers())
