@@ -2,6 +2,7 @@
 
 import mmap
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 
@@ -16,10 +17,10 @@ class SlowWorker:
 
     def map_while_it_exists(self, path):
         """As safetensors loads them, with no call that reads."""
-        with Path(path).open("rb") as file:
+        with Path(path).open("rb") as file, ExitStack() as shards:
             while Path(path).exists():
-                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as weights:
-                    weights.read()
+                shard = shards.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                sum(shard[:: mmap.PAGESIZE])
                 time.sleep(0.1)
 
     def spin_while_it_exists(self, path):

@@ -37,13 +37,16 @@ def engine_processes(port: int) -> set[psutil.Process]:
 
 
 def bytes_loaded(processes: set[psutil.Process]) -> int:
-    """Weights that are mapped from a file, or come over a socket, show only as page faults."""
+    """Weights that are mapped from a file, or come over a socket, are read by no call.
+
+    They show as page faults, and as resident memory, since one fault may map megabytes.
+    """
     total = 0
     for process in processes:
         with suppress(psutil.Error, OSError):
             fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
             minor_faults, major_faults = int(fields[7]), int(fields[9])
-            total += (minor_faults + major_faults) * PAGE_BYTES
+            total += (minor_faults + major_faults) * PAGE_BYTES + process.memory_info().rss
             counters = process.io_counters()
             total += max(counters.read_bytes, counters.read_chars)
     return total
