@@ -1,11 +1,14 @@
 """What programs can rely on, one fact a line. To record a release, run this on its commit:
 
 python -m tests.compatibility.surface > tests/compatibility/COMMIT/surface.txt
+
+Of the Python names, it keeps those that the release's docs show. The rest may change freely.
 """
 
 import argparse
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import yaml
@@ -20,7 +23,8 @@ from tokenway.config.layers import MODEL_FIELDS, SERVER_FIELDS
 from tokenway.config.settings import BatchOptions
 from tokenway.core import metrics
 
-VALUES = Path(__file__).parents[2] / "deploy/helm/tokenway/values.yaml"
+ROOT = Path(__file__).parents[2]
+VALUES = ROOT / "deploy/helm/tokenway/values.yaml"
 OUTPUT = "<think>\nA thought.\n</think>\n\nLet me look.\n" + hermes("get_weather", city="Oslo")
 _FUNCTION = WEATHER["function"]
 _TOKENS = {"return_token_ids": True}
@@ -149,5 +153,23 @@ def surface():
         return {*_python(), *_command_line(), *_metrics(), *helm, *_http(client)}
 
 
+def shown_in(docs, facts):
+    """A Python fact is shown if the docs have its class, its member and its parameter as code.
+
+    A class also counts as shown by a variable of its kind, as `ToolCall` does by `call.name`.
+    """
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", docs, re.DOTALL))
+    words = {"plugins", "__init__", *re.findall(r"\w+", code)}
+
+    def is_shown(fact):
+        about = re.match(r"python ([\w.]+)(?: takes (\w+))?", fact)
+        names = ".".join(filter(None, about.groups())).split(".") if about else ()
+        return all(words & {name, re.sub(r".*(?=[A-Z])", "", name).lower()} for name in names)
+
+    return sorted(filter(is_shown, facts))
+
+
 if __name__ == "__main__":
-    print(*sorted(surface()), sep="\n")
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    docs = "\n".join(page.read_text(encoding="utf-8") for page in pages)
+    print(*shown_in(docs, surface()), sep="\n")
