@@ -12,18 +12,18 @@ STAGES = {
     "reading HTTP": ["http.connection:LimitedConnection.data_received"],
     "parsing JSON": ["http.body:decode_json"],
     "limits and validation": ["gateway.prepare:validate"],
-    "converting to a task": ["gateway.prepare:convert"],
+    "converting to a task": ["gateway.prepare:_convert"],
     "guarding typed text": ["tokens.guard:Guard.conversation"],
     "rendering": ["formats.model_format:ModelFormat.write_guarded"],
     "splitting and tokenising": ["formats.model_format:ModelFormat.encode"],
-    "checks, sampling and parsers' set-up": ["gateway.run:Run.__init__"],
+    "checks, sampling and parsers' set-up": ["gateway.answer:Run.__init__"],
     "JSON to and from the replica": [
         "engines.upstream.connection:request_body",
         "engines.upstream.http_client:Socket.data_received",
     ],
     "parsing the output": ["pipeline.generation:Generation.receive"],
     "usage, metrics and the log": [
-        "gateway.run:Run.complete",
+        "gateway.answer:Run.count",
         "http.middleware:RequestMiddleware._record",
     ],
 }

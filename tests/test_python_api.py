@@ -10,7 +10,7 @@ import tokenway
 from tests.support import models
 from tests.support.requests import WEATHER, hermes, user
 from tokenway import plugins
-from tokenway.gateway.prepare import prepare
+from tokenway.gateway.prepare import prepare_now
 
 THOUGHT = "<think>\nHm.\n</think>\n\n"
 CALL = hermes("get_weather", city="Oslo")
@@ -65,11 +65,11 @@ def test_an_id_outside_the_vocabulary_is_an_invalid_request(id):
 
 def test_strict_refuses_what_is_otherwise_adjusted_and_named(monkeypatch):
     def prepare_with_an_adjustment(*arguments):
-        prepared = prepare(*arguments)
+        prepared = prepare_now(*arguments)
         prepared.adjustments.add("seed", "It is unlucky.")
         return prepared
 
-    monkeypatch.setattr("tokenway.offline.prepare", prepare_with_an_adjustment)
+    monkeypatch.setattr("tokenway.offline.prepare_now", prepare_with_an_adjustment)
     request, lenient = {"messages": [user("Hi")]}, models.chat_format("qwen")
     assert lenient.render(request).adjusted == lenient.parse(request, []).adjusted == ["seed"]
     with pytest.raises(tokenway.InvalidRequest, match="This model is strict"):

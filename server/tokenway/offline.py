@@ -10,9 +10,8 @@ from tokenway.config.settings import FormatSettings, PipelineSettings
 from tokenway.core.errors import SetupError
 from tokenway.core.events import Call, FinishReason, fold
 from tokenway.formats.model_format import ModelFormat
-from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue
-from tokenway.gateway.prepare import Prepared, prepare
+from tokenway.gateway.prepare import Prepared, prepare_now
 from tokenway.pipeline.checks import check_ids
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.task import Task
@@ -76,8 +75,7 @@ class ChatFormat:
     def _prepare(self, request: Mapping[str, Any]) -> tuple[Prepared, Task, Prompt]:
         # By way of JSON, so that the request is checked exactly as one from the network is.
         raw = decode_json(json.dumps(dict(request)).encode(), self._catalogue.limits)
-        prepared = prepare(self._catalogue, CHAT, raw, Caller())
-        prepared.check_images()
+        prepared = prepare_now(self._catalogue, CHAT, raw)
         task = cast(Task, prepared.task)
         # The caller's own engine may have a longer context than the model's files say.
         return prepared, task, prepared.prompt(must_fit=task.truncation in ("auto", "middle"))

@@ -18,10 +18,10 @@ from tests.support.requests import WEATHER
 from tests.support.sessions import Episode
 from tests.support.valkey import ValkeyServer
 from tokenway.core.errors import StoreFailed
-from tokenway.gateway.store import valkey as valkey_store
-from tokenway.gateway.store.base import Change, Increment
-from tokenway.gateway.store.choose import create_store
-from tokenway.gateway.store.valkey_scripts import Scripts
+from tokenway.store import valkey as valkey_store
+from tokenway.store.base import Change, Increment
+from tokenway.store.choose import create_store
+from tokenway.store.valkey_scripts import Scripts
 
 RELEASE = Path(__file__).parent / "6e4b77f"
 SAID = json.loads((RELEASE / "stores.json").read_text())
@@ -126,7 +126,7 @@ def test_a_spent_quota_stays_spent(old):
 
 KILLED_AT = """
 import asyncio, os, sqlite3, sys
-from tokenway.gateway.store.choose import create_store
+from tokenway.store.choose import create_store
 
 def connect(*arguments, real=sqlite3.connect, **options):
     connection = real(*arguments, **options)

@@ -7,7 +7,7 @@ from tests.support.deployment import Deployment, model_entry
 from tests.support.gateway import NAME
 from tests.support.replica import FakeReplica
 from tests.support.valkey import ValkeyServer
-from tokenway.gateway.store.choose import create_store
+from tokenway.store.choose import create_store
 
 
 @pytest.fixture(scope="session")

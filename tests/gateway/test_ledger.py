@@ -8,10 +8,10 @@ from random import Random
 import pytest
 
 from tokenway.core.errors import StoreFailed
-from tokenway.gateway import ledger as ledger_module
-from tokenway.gateway.ledger import Ledger
-from tokenway.gateway.store.base import END_OF_TIME, Change, Increment, Totals
-from tokenway.gateway.store.sqlite import SqliteStore
+from tokenway.store import ledger as ledger_module
+from tokenway.store.base import END_OF_TIME, Change, Increment, Totals
+from tokenway.store.ledger import Ledger
+from tokenway.store.sqlite import SqliteStore
 
 PAIR = ("web", "coder")
 

@@ -13,10 +13,10 @@ from tests.support.gateway import NAME, wait_for
 from tests.support.requests import user
 from tokenway.config.keys import Quota
 from tokenway.gateway import quotas
-from tokenway.gateway.ledger import Ledger
-from tokenway.gateway.store.base import Reading
-from tokenway.gateway.store.choose import create_store
 from tokenway.http.rate_limits import rate_limit_headers
+from tokenway.store.base import Reading
+from tokenway.store.choose import create_store
+from tokenway.store.ledger import Ledger
 
 CHAT = {"model": NAME, "messages": [user("Hi")]}
 

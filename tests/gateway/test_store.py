@@ -12,7 +12,7 @@ from tests.support.pauses import despite_a_pause
 from tests.support.valkey import PASSWORD, ValkeyServer
 from tokenway.core import metrics
 from tokenway.core.errors import SetupError, StoreFailed
-from tokenway.gateway.store.base import (
+from tokenway.store.base import (
     END_OF_TIME,
     HOUR,
     VERSION,
@@ -21,7 +21,7 @@ from tokenway.gateway.store.base import (
     Increment,
     Totals,
 )
-from tokenway.gateway.store.choose import create_store
+from tokenway.store.choose import create_store
 
 PAIR = ("web", "coder")
 

@@ -10,9 +10,8 @@ from tests.support.histories import History, as_sent
 from tests.support.requests import WEATHER, assistant, call, result, user
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.conversation import Conversation, Message
-from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue
-from tokenway.gateway.prepare import prepare
+from tokenway.gateway.prepare import prepare_now
 from tokenway.pipeline.samples import history_of
 from tokenway.protocols.chat import history
 from tokenway.protocols.decoding import decode_json
@@ -35,7 +34,7 @@ def server(model):
     catalogue = Catalogue.without_engine(settings, model)
 
     def render(body):
-        request = prepare(catalogue, CHAT, decode_json(as_sent(body), settings), Caller())
+        request = prepare_now(catalogue, CHAT, decode_json(as_sent(body), settings))
         return request.prompt(must_fit=False), request.adjustments.explained()
 
     return render

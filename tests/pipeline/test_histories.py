@@ -7,9 +7,8 @@ from tests.support.histories import History, Part, Turn, as_sent
 from tokenway.config.settings import FormatSettings, PipelineSettings
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
-from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue
-from tokenway.gateway.prepare import prepare
+from tokenway.gateway.prepare import prepare_now
 from tokenway.protocols.decoding import decode_json
 from tokenway.protocols.endpoints import ENDPOINTS
 from tokenway.protocols.tokenizer import rendered
@@ -46,7 +45,7 @@ def renderer(model, protocol, *, strict=False):
 
     def prepared(history):
         raw = decode_json(as_sent(getattr(history, protocol)()), settings)
-        return prepare(catalogue, ENDPOINTS[ROUTES[protocol]], raw, Caller())
+        return prepare_now(catalogue, ENDPOINTS[ROUTES[protocol]], raw)
 
     def render(history):
         """A question may be refused for its media, and then the user says something else."""

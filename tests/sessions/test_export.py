@@ -10,7 +10,7 @@ from tests.support.gateway import Client, free_port, in_thread
 from tests.support.requests import WEATHER
 from tests.support.sessions import CALL, Episode
 from tokenway.cli.main import main
-from tokenway.gateway.sessions.training_files import JsonLines
+from tokenway.sessions.training_files import JsonLines
 
 
 @pytest.fixture(scope="module")

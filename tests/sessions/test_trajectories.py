@@ -13,7 +13,7 @@ from tests.support.protocols import as_messages, as_responses
 from tests.support.requests import THINK, WEATHER, WHOLE_CALLS, assistant, system, user
 from tests.support.sessions import CALL, Episode, sunset, trained
 from tokenway.core.errors import GenerationFailed, Overloaded
-from tokenway.gateway.sessions import recorder
+from tokenway.sessions import recorder
 from tokenway.templates import dates
 
 THOUGHTS = {

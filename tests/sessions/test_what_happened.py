@@ -11,7 +11,7 @@ from tests.support.requests import THINK, WEATHER, assistant, user
 from tests.support.sessions import Episode, trained
 from tokenway.core.errors import Interrupted, StoreFailed
 from tokenway.engines.base import WeightSpan
-from tokenway.gateway.sessions.storage import Storage
+from tokenway.sessions.storage import Storage
 
 
 @pytest.fixture

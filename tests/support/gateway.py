@@ -32,9 +32,9 @@ from tokenway.gateway.batch import Batch
 from tokenway.gateway.callers import Callers
 from tokenway.gateway.catalogue import Catalogue, ServedModel
 from tokenway.gateway.gateway import Gateway, create_ledger
-from tokenway.gateway.store.choose import MEMORY
 from tokenway.http.server import Server, bind
 from tokenway.pipeline.pipeline import Pipeline
+from tokenway.store.choose import MEMORY
 
 NAME = "test-model"
 TOKENWAY = [sys.executable, "-m", "tokenway"]

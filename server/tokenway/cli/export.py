@@ -17,9 +17,9 @@ from tokenway.config.export_options import EXPORT_VARIABLES, ExportOptions
 from tokenway.config.layers import Layer, flag_of, given_layer, validated
 from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, SetupError
-from tokenway.gateway.sessions.notes import is_rewarded
-from tokenway.gateway.sessions.recording import check_id
-from tokenway.gateway.sessions.training_files import JsonLines, Parquet, TrainingFile
+from tokenway.gateway.recording import check_id
+from tokenway.sessions.notes import is_rewarded
+from tokenway.sessions.training_files import JsonLines, Parquet, TrainingFile
 
 _PAGE = 64
 _SQLITE_HEADER = b"SQLite format 3\0"

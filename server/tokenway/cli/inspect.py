@@ -14,9 +14,8 @@ from tokenway.formats import report
 from tokenway.formats.format_file import as_format_file
 from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.parser_choice import INFERRED, RESPONSE_TEMPLATE
-from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue
-from tokenway.gateway.prepare import prepare
+from tokenway.gateway.prepare import prepare_now
 from tokenway.protocols.decoding import decode_json
 from tokenway.protocols.endpoints import CHAT
 from tokenway.protocols.long_json import dumps
@@ -38,8 +37,7 @@ def render(arguments: argparse.Namespace) -> int:
         raise SetupError(f"Cannot read {arguments.request}: {error.strerror}.") from None
     raw = decode_json(data, settings)
     model = ModelFormat(settings)
-    request = prepare(Catalogue.without_engine(settings, model), CHAT, raw, Caller())
-    request.check_images()
+    request = prepare_now(Catalogue.without_engine(settings, model), CHAT, raw)
     prompt = request.prompt()
     if adjusted := request.adjustments.fields:
         print(f"adjusted: {', '.join(adjusted)}", file=sys.stderr)

@@ -13,10 +13,10 @@ from tokenway.config.server_settings import ServerSettings
 from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, SetupError
 from tokenway.gateway.callers import Caller
-from tokenway.gateway.ledger import Ledger
-from tokenway.gateway.sessions.archive import Archive, Paging, Search
-from tokenway.gateway.sessions.recording import Recording
-from tokenway.gateway.store.choose import create_store
+from tokenway.gateway.recording import Recording
+from tokenway.sessions.archive import Archive, Paging, Search
+from tokenway.store.choose import create_store
+from tokenway.store.ledger import Ledger
 
 Source = Callable[[str | None, Json], Awaitable[Json]]
 """Gives a page of a session's trajectories, or without an id a page of sessions."""
@@ -71,7 +71,7 @@ async def _store(settings: ServerSettings) -> AsyncIterator[Source]:
 
     address = settings.store.get_secret_value() if settings.store else ""
     ledger = Ledger(create_store(address, must_exist=True))
-    archive = Archive(Recording(ledger, settings).storage, Caller(), settings, compute)
+    archive = Archive(Recording(ledger, settings).storage, Caller().key, settings, compute, {})
     try:
         await ledger.open()
         yield page

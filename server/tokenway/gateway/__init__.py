@@ -1,1 +1,1 @@
-"""Served models, callers, quotas and usage: the one way in for every request."""
+"""The way of a request, and the models, callers and quotas that it meets."""

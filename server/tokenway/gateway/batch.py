@@ -7,12 +7,11 @@ import os
 import secrets
 import shutil
 import tempfile
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from tokenway.config.limits import Limits
 from tokenway.config.settings import PipelineSettings
@@ -25,12 +24,13 @@ from tokenway.core.errors import (
     TokenwayError,
     Unavailable,
 )
+from tokenway.gateway.answer import ReplyChannel, Run, answer
 from tokenway.gateway.batch_output import Origin, Output
-from tokenway.gateway.callers import Caller
 from tokenway.gateway.gateway import Gateway
-from tokenway.gateway.run import Run, load_attachments
 from tokenway.protocols.decoding import decode_json, member
 from tokenway.protocols.endpoints import ENDPOINTS, error_body
+
+T = TypeVar("T")
 
 _MOST_NAMED = 20
 
@@ -174,7 +174,7 @@ class Batch:
 
         async def work() -> None:
             for line in lines:
-                result = await _answer(line, gateway)
+                result = await _result(line, gateway)
                 self._output.add(result | {"origin": self._origin(line)._asdict()})
                 self.outcomes["failed" if result["error"] else "succeeded"] += 1
                 advance()
@@ -188,7 +188,7 @@ class Batch:
         self._output.finish()
 
 
-async def _answer(line: Line, gateway: Gateway) -> Json:
+async def _result(line: Line, gateway: Gateway) -> Json:
     token = secrets.token_hex(12)
     url = str(line.request.get("url")) if isinstance(line.request, dict) else ""
     problem = None
@@ -222,8 +222,26 @@ def _is_the_lines_own(error: Unavailable, gateway: Gateway) -> bool:
     return isinstance(error, ReplicaLost) and not (error.should_retry and gateway.problem())
 
 
-async def _on_a_thread(size: int, work: Callable[[], Any]) -> Any:
-    return await asyncio.to_thread(work)
+class _LineChannel(ReplyChannel):
+    can_ask_again = False
+    reply: Json
+
+    def __init__(self, body: Any, limits: Limits, notes: Json) -> None:
+        super().__init__(body)
+        self.notes = notes
+        self._limits = limits
+
+    async def compute(self, more: int, work: Callable[[], T], /, *, is_slow: bool = False) -> T:
+        return await asyncio.to_thread(work)
+
+    async def generate(self, run: Run) -> Sequence[Any]:
+        if getattr(run.writer.body, "stream", False):
+            raise InvalidRequest("A batch cannot stream.", "stream")
+        return await run.writer.job.collect(self._limits)
+
+    async def finish(self, run: Run, unsent: Sequence[Any], *, is_changed: bool) -> None:
+        self.reply = run.writer.reply(list(unsent))
+        run.note_delivered(unsent)
 
 
 async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes: Json) -> Json:
@@ -231,27 +249,15 @@ async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes:
         raise line
     if url not in ENDPOINTS or line.get("method", "POST") != "POST":
         raise InvalidRequest(f"It must be a POST to one of {', '.join(ENDPOINTS)}.", "url")
-    request = gateway.prepare(ENDPOINTS[url], member(line, "body"), Caller(), notes)
-    if getattr(request.body, "stream", False):
-        raise InvalidRequest("A batch cannot stream.", "stream")
-    if request.needs_recall:
-        await gateway.recall(request, _on_a_thread)
-    await load_attachments(request)
-    await gateway.give_keeper(request, _on_a_thread)
     may_start_over = True
     while True:
-        run = await asyncio.to_thread(Run, request, gateway.ledger, time.monotonic(), notes)
-        writer: Any = run.writer
+        channel = _LineChannel(member(line, "body"), gateway.catalogue.limits, notes)
         try:
-            choices = await writer.job.collect(gateway.catalogue.limits)
-            await run.keep(choices, _on_a_thread)
-            reply: Json = writer.reply(choices)
-            return reply
+            await answer(gateway, ENDPOINTS[url], channel)
+            return channel.reply
         except ReplicaLost as error:  # An answer under a grammar can only be done again.
             if not (may_start_over and error.should_retry):
                 raise
             may_start_over = False
         except Overloaded:
             await asyncio.sleep(1)
-        finally:
-            run.complete()

@@ -3,32 +3,31 @@
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.config.sources import Config
 from tokenway.core import metrics
-from tokenway.core.conversation import Json
 from tokenway.core.errors import StoreFailed
 from tokenway.engines.base import Engine
 from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.callers import Caller, Callers, matches
 from tokenway.gateway.catalogue import Catalogue
-from tokenway.gateway.keeping import Compute
-from tokenway.gateway.ledger import Ledger
 from tokenway.gateway.loading import Loader
-from tokenway.gateway.prepare import Prepared, convert, prepare
-from tokenway.gateway.sessions.recording import Recording
-from tokenway.gateway.sessions.storage import sessions_collection
-from tokenway.gateway.store.choose import MEMORY, create_store
+from tokenway.gateway.prepare import Channel, Host, Prepared, Validated, with_attachments
+from tokenway.gateway.recording import Recording
 from tokenway.gateway.stored_responses import StoredResponses
 from tokenway.gateway.stored_turns import StoredTurns
-from tokenway.protocols.endpoints import Protocol
+from tokenway.pipeline.images import fetch_image
+from tokenway.sessions.storage import sessions_collection
+from tokenway.store.choose import MEMORY, create_store
+from tokenway.store.ledger import Ledger
 
 logger = logging.getLogger(__name__)
 
 
-class Gateway:
+class Gateway(Host):
     def __init__(
         self,
         catalogue: Catalogue,
@@ -37,7 +36,7 @@ class Gateway:
         settings: ServerSettings,
         loader: Loader | None = None,
     ) -> None:
-        self.catalogue = catalogue
+        super().__init__(catalogue)
         self.callers = callers
         self.ledger = ledger
         self.loader = loader or Loader()
@@ -45,31 +44,25 @@ class Gateway:
         self.recording = Recording(ledger, settings)
         self._turns = StoredTurns(ledger)
 
-    def prepare(self, protocol: Protocol, body: Any, caller: Caller, notes: Json) -> Prepared:
-        request = prepare(self.catalogue, protocol, body, caller, notes)
+    async def recall(self, request: Validated, channel: Channel) -> None:
+        body = request.body
+        body.recall(await self.responses.recall(request.caller, body, channel.compute))
+
+    async def load_attachments(self, request: Prepared) -> Prepared:
+        fetch = partial(fetch_image, request.served.pipeline.settings)
+        return await with_attachments(request, fetch)
+
+    async def add_history(
+        self, request: Prepared, channel: Channel, *, generates: bool
+    ) -> Prepared:
         if self.recording.covers(request):
-            request.sent = body
-        return request
-
-    def needs_keeper(self, request: Prepared) -> bool:
-        is_covered = self._turns.covers(request) or self.recording.covers(request)
-        return is_covered and not request.keeper
-
-    async def give_keeper(self, request: Prepared, compute: Compute, *, runs: bool = True) -> None:
-        """Call it once the attachments are loaded. `runs` is false if it is only rendered."""
-        if not request.keeper and self.recording.covers(request):
             try:
-                request.keeper = await self.recording.recorder(request, compute)
+                return await self.recording.with_recorder(request, channel, generates=generates)
             except StoreFailed:
-                if runs or request.caller.session is not None:
+                if generates or request.caller.session is not None:
                     raise
-        if not request.keeper and self._turns.covers(request):
-            request.keeper = await self._turns.keeper(request, compute)
-
-    async def recall(self, request: Prepared, compute: Compute) -> None:
-        """Completes a request that `needs_recall`."""
-        request.body.recall(await self.responses.recall(request.caller, request.body, compute))
-        await compute(0, lambda: convert(request))
+        keeper = await self._turns.keeper(request, channel.compute)
+        return replace(request, sent=None, keeper=keeper)
 
     def problem(self) -> str | None:
         """Why no model can be served just now, if none can."""

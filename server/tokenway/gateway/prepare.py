@@ -1,25 +1,32 @@
-"""The one way in, for the server, batch files, `render` and the Python API."""
+"""The first half of a request's way, from its JSON to its prompt. `answer.py` has the second.
+
+The server, batch files, `render` and the Python API all call `prepare`. The last two have no
+store, so nothing here imports one.
+"""
 
 import asyncio
 import re
-from collections.abc import Iterator
+import time
+import typing
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Conversation, Document, Image, Json
+from tokenway.core.conversation import Conversation, Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue, ServedModel
-from tokenway.gateway.keeping import Keeper
 from tokenway.pipeline.checks import check_scoring
 from tokenway.pipeline.fitting import fit
 from tokenway.pipeline.pace import Timings
 from tokenway.pipeline.prompts import Prompt
-from tokenway.pipeline.samples import SentTurn
+from tokenway.pipeline.samples import Memory, SentTurn
 from tokenway.pipeline.task import PoolingTask, Scope, Task
+from tokenway.pipeline.transcript import Transcript
 from tokenway.protocols.decoding import note_mended, validate
 from tokenway.protocols.endpoints import AnyWriter, Protocol
 from tokenway.protocols.fields import GenerationBody
@@ -28,86 +35,127 @@ from tokenway.protocols.spellings import as_sent, with_common_names, without_wra
 from tokenway.protocols.thinking import with_defaults, with_known_effort
 from tokenway.protocols.translated import TranslatedBody
 
+if typing.TYPE_CHECKING:
+    from tokenway.pipeline.image_checks import Fetch
 
-@dataclass(slots=True)
-class Prepared:
+T = TypeVar("T")
+
+_DOCUMENT_THREADS = ThreadPoolExecutor(4, thread_name_prefix="documents")
+"""Each may wait for a process that reads a PDF."""
+
+
+async def prepare(
+    host: "Host",
+    protocol: Protocol,
+    channel: "Channel",
+    to_prompt: Callable[["Prepared"], T],
+    *,
+    generates: bool = False,
+) -> T:
+    """`to_prompt` is the last step. All that it does not return is let go, the body above all."""
+    async with channel.turn():
+        valid = await channel.compute(0, partial(_validate, host.catalogue, protocol, channel))
+        if valid.needs_recall:
+            await host.recall(valid, channel)
+        request = await channel.compute(0, partial(_convert, valid))
+        del valid
+    is_slow = request.has_attachments or not request.task.is_light
+    if request.has_attachments:
+        request = await host.load_attachments(request)
+    request = await host.add_history(request, channel, generates=generates)
+    return await channel.compute(0, partial(to_prompt, request), is_slow=is_slow)
+
+
+def prepare_now(catalogue: Catalogue, protocol: Protocol, raw: Any) -> "Prepared":
+    """For code that is not asynchronous. With a plain host and channel, no step ever waits."""
+    steps = prepare(Host(catalogue), protocol, Channel(raw), lambda request: request)
+    try:
+        steps.send(None)
+    except StopIteration as end:
+        return cast(Prepared, end.value)
+    raise RuntimeError("A step has waited, though there is no event loop.")
+
+
+class Channel:
+    """By which one request came. This plain one is a call, whose steps all run at once."""
+
+    def __init__(self, json: Any) -> None:
+        self._json = json
+        self.caller = Caller()
+        self.arrival = time.monotonic()
+        self.notes: Json = {}
+        """For the log line and the reply's headers."""
+
+    def read(self) -> Any:
+        """The request's JSON. Only once: it is let go, since a request may then run for long."""
+        json, self._json = self._json, None
+        return json
+
+    def turn(self) -> AbstractAsyncContextManager[object]:
+        """Few large requests have one at a time, so that those which wait stay unparsed."""
+        return nullcontext()
+
+    async def compute(self, more: int, work: Callable[[], T], /, *, is_slow: bool = False) -> T:
+        """`more` is the bytes that have been read for it. `is_slow` may hold for a small one."""
+        return work()
+
+
+class Host:
+    """The steps that need the outside world. This plain one has no store and fetches nothing."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.catalogue = catalogue
+
+    async def recall(self, request: "Validated", channel: Channel) -> None:
+        """Puts what it refers to, from stored responses, into its body."""
+        raise InvalidRequest("Only a server has stored responses.")
+
+    async def load_attachments(self, request: "Prepared") -> "Prepared":
+        with ThreadPoolExecutor(1) as thread:  # This thread may run an event loop already.
+            return thread.submit(asyncio.run, with_attachments(request)).result()
+
+    async def add_history(
+        self, request: "Prepared", channel: Channel, *, generates: bool
+    ) -> "Prepared":
+        """Gives it a keeper, if its turns are replayed or recorded."""
+        return request
+
+
+class Keeper(typing.Protocol):
+    """What a request replays from, and where its choices go when they end."""
+
+    memory: Memory | None
+    """None if no turn is to be replayed."""
+    session_id: str | None
+    """None if it is not recorded."""
+    held_bytes: int
+    """How much of the request it keeps in memory while the engine works."""
+
+    async def keep(self, finished: Sequence[Transcript]) -> None: ...
+
+    def note_delivered(self, indices: Sequence[int]) -> None:
+        """Of the choices whose ends the client has been sent."""
+
+    def keep_aborted(self, choices: Sequence[Transcript]) -> None:
+        """In the background, for those that were not delivered, whether or not they were kept."""
+
+
+@dataclass(frozen=True, slots=True)
+class Validated:
     """A request that is valid, and whose model is known."""
 
     protocol: Protocol
     body: Any
+    """Of the protocol's `schema`."""
+    sent: Any
+    """The body's JSON, until it is recorded or known not to be."""
     caller: Caller
     served: ServedModel
     adjustments: Adjustments
-    task: Task | PoolingTask = field(init=False)
-    sent: Any = None
-    """The body's JSON, while it may have to be recorded."""
-    keeper: Keeper | None = None
-    """If it is replayed or recorded."""
-
-    @property
-    def conversation(self) -> Conversation | None:
-        source = self.task.source if isinstance(self.task, Task) else None
-        return source if isinstance(source, Conversation) else None
 
     @property
     def needs_recall(self) -> bool:
-        """If so, a part of its history is in the store, and it has no task until that is read."""
         return isinstance(self.body, ResponsesBody) and self.body.needs_recall
-
-    @property
-    def images(self) -> list[Image]:
-        return self.conversation.images if self.conversation else []
-
-    @property
-    def documents(self) -> list[Document]:
-        return self.conversation.documents if self.conversation else []
-
-    def sent_turns(self) -> list[SentTurn]:
-        """Those that could be replayed. Their keys hold once the attachments are loaded."""
-        if self.conversation is None:
-            return []
-        task, builder = cast(Task, self.task), self.served.pipeline.builder
-        return builder.history(task, self.conversation, self._scope()).turns
-
-    def read_documents(self) -> None:
-        """This can take seconds. A server calls it on a thread that nothing else waits for."""
-        if self.documents:
-            task, reader = cast(Task, self.task), self.served.pipeline.documents
-            source = reader.inline(cast(Conversation, task.source), self.adjustments)
-            self.task = replace(task, source=source)
-
-    def check_images(self) -> None:
-        """For a caller without a server, which gets the same notes and refusals but no fetch."""
-        if self.images:
-            from tokenway.pipeline.image_checks import check_images  # Pillow loads slowly.
-
-            task, settings = cast(Task, self.task), self.served.pipeline.settings
-            work = check_images(task, settings, self.adjustments)
-            with ThreadPoolExecutor(1) as thread:  # This thread may run an event loop already.
-                self.task = thread.submit(asyncio.run, work).result()
-
-    def prompt(self, *, must_fit: bool = True) -> Prompt:
-        return self.prompts(must_fit=must_fit)[0]
-
-    def prompts(self, *, must_fit: bool = True) -> list[Prompt]:
-        """What the engine would get, for a protocol that generates."""
-        self.read_documents()
-        task, pipeline = cast(Task, self.task), self.served.pipeline
-        with self.in_own_words():
-            return pipeline.prompts(task, self._scope(), self.adjustments, must_fit=must_fit)
-
-    def writer(self, timings: Timings) -> AnyWriter:
-        """With its job, which is ready to run."""
-        task, pipeline = self.task, self.served.pipeline
-        with self.in_own_words():
-            job = (
-                pipeline.job(task, self._scope(), self.adjustments, timings)
-                if isinstance(task, Task)
-                else pipeline.pooling_job(task, self._scope(), self.adjustments)
-            )
-        self.body.forget_input()
-        context = self.served.reply_context(replays=bool(self.keeper and self.keeper.memory))
-        return self.protocol.writer(self.body, job, context)
 
     @contextmanager
     def in_own_words(self) -> Iterator[None]:
@@ -121,9 +169,56 @@ class Prepared:
             self.adjustments.respelled(error)
             raise
 
+
+@dataclass(frozen=True, slots=True)
+class Prepared(Validated):
+    """One that has been converted to a task, which is the same for every protocol."""
+
+    task: Task | PoolingTask
+    keeper: Keeper | None = None
+
+    @property
+    def conversation(self) -> Conversation | None:
+        source = self.task.source if isinstance(self.task, Task) else None
+        return source if isinstance(source, Conversation) else None
+
+    @property
+    def has_attachments(self) -> bool:
+        conversation = self.conversation
+        return bool(conversation and (conversation.images or conversation.documents))
+
+    def sent_turns(self) -> list[SentTurn]:
+        """Those that could be replayed. Their keys hold once the attachments are loaded."""
+        if self.conversation is None:
+            return []
+        task, builder = cast(Task, self.task), self.served.pipeline.builder
+        return builder.history(task, self.conversation, self._scope()).turns
+
+    def prompt(self, *, must_fit: bool = True) -> Prompt:
+        return self.prompts(must_fit=must_fit)[0]
+
+    def prompts(self, *, must_fit: bool = True) -> list[Prompt]:
+        """What the engine would get, for a protocol that generates."""
+        task, pipeline = cast(Task, self.task), self.served.pipeline
+        with self.in_own_words():
+            return pipeline.prompts(task, self._scope(), self.adjustments, must_fit=must_fit)
+
+    def writer(self, timings: Timings) -> AnyWriter:
+        """With its job, which has the prompts and is ready to run."""
+        task, pipeline = self.task, self.served.pipeline
+        with self.in_own_words():
+            job = (
+                pipeline.job(task, self._scope(), self.adjustments, timings)
+                if isinstance(task, Task)
+                else pipeline.pooling_job(task, self._scope(), self.adjustments)
+            )
+        self.body.forget_input()
+        context = self.served.reply_context(replays=bool(self.keeper and self.keeper.memory))
+        return self.protocol.writer(self.body, job, context)
+
     def _scope(self) -> Scope:
         caller, keeper = self.caller, self.keeper
-        is_recorded = bool(keeper and keeper.is_recording)
+        is_recorded = bool(keeper and keeper.session_id)
         return Scope(
             caller.key.digest,
             caller.shares_prefix_cache,
@@ -135,37 +230,30 @@ class Prepared:
         )
 
 
-def prepare(
-    catalogue: Catalogue, protocol: Protocol, raw: Any, caller: Caller, notes: Json | None = None
-) -> Prepared:
-    """`notes` gets the model's name as soon as that is known, so that a refusal has it too."""
-    sent = fields = raw
+def _validate(catalogue: Catalogue, protocol: Protocol, channel: Channel) -> Validated:
+    raw = unwrapped = fields = channel.read()
     if issubclass(protocol.schema, GenerationBody) and isinstance(raw, dict):
-        fields = with_common_names(sent := without_wrapper(raw))
+        fields = with_common_names(unwrapped := without_wrapper(raw))
     body = validate(protocol.schema, fields, catalogue.limits, catalogue.seen_items)
-    served = catalogue.find(body.model, caller, protocol.purposes)
-    if notes is not None:
-        notes["model"] = served.name
+    served = catalogue.find(body.model, channel.caller, protocol.purposes)
+    channel.notes["model"] = served.name  # At once, so that a refusal has it too.
     adjustments = Adjustments(strict=served.pipeline.settings.strict)
     note_mended(raw, protocol.schema, adjustments)
     body.note_left_out(fields, adjustments)
-    adjustments.spellings = as_sent(body.spellings, sent)
+    adjustments.spellings = as_sent(body.spellings, unwrapped)
     if isinstance(body, GenerationBody):
         model = served.pipeline.model
         # An engine has logprobs for the network's outputs, which need not be the tokenizer's.
         size = model.files.setting("vocab_size") or model.vocabulary_size
         body.settle_alternatives(served.pipeline.settings.most_logprobs, size)
-    request = Prepared(protocol, body, caller, served, adjustments)
-    if not request.needs_recall:
-        convert(request)
-    return request
+    return Validated(protocol, body, raw, channel.caller, served, adjustments)
 
 
-def convert(request: Prepared) -> None:
-    served, adjustments = request.served, request.adjustments
+def _convert(valid: Validated) -> Prepared:
+    served, adjustments = valid.served, valid.adjustments
     model, defaults = served.pipeline.model, served.template_defaults
-    with request.in_own_words():
-        task = request.protocol.to_task(request.body, model, adjustments)
+    with valid.in_own_words():
+        task = valid.protocol.to_task(valid.body, model, adjustments)
         if isinstance(task, Task) and isinstance(task.source, Conversation):
             source = fit(task.source, adjustments, sees=served.pipeline.sees_images)
             source = with_known_effort(source, model, adjustments)
@@ -174,4 +262,19 @@ def convert(request: Prepared) -> None:
                 source = replace(source, tool_strict_level=level)
             check_scoring(task, source)
             task = task if source is task.source else replace(task, source=source)
-    request.task = task
+    return Prepared(valid.protocol, valid.body, valid.sent, valid.caller, served, adjustments, task)
+
+
+async def with_attachments(request: Prepared, fetch: "Fetch | None" = None) -> Prepared:
+    """Documents become text, and images are checked. Without `fetch`, an address stays one."""
+    task, source = cast(Task, request.task), cast(Conversation, request.conversation)
+    pipeline, adjustments = request.served.pipeline, request.adjustments
+    if source.documents:
+        read = partial(pipeline.documents.inline, source, adjustments)
+        source = await asyncio.get_running_loop().run_in_executor(_DOCUMENT_THREADS, read)
+        task = replace(task, source=source)
+    if source.images:
+        from tokenway.pipeline.image_checks import check_images  # Pillow loads slowly.
+
+        task = await check_images(task, pipeline.settings, adjustments, fetch)
+    return replace(request, task=task)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tokenway.config.keys import Quota
 from tokenway.core.errors import Overloaded
-from tokenway.gateway.store.base import Change, Increment, Reading
+from tokenway.store.base import Change, Increment, Reading
 
 _MINUTE, _DAY = 60, 86_400
 _OUTPUT_OF_A_MINUTE = 4096

@@ -9,16 +9,16 @@ from tokenway.config.server_settings import ServerSettings
 from tokenway.config.values import MIB
 from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, StoreFailed
+from tokenway.core.threads import Compute
 from tokenway.gateway.callers import Caller
-from tokenway.gateway.keeping import Compute
-from tokenway.gateway.ledger import Ledger
-from tokenway.gateway.store.records import Amendment, Collection, Query, Record
-from tokenway.gateway.store_access import StoreAccess, share_is_full
 from tokenway.protocols.responses import stored
 from tokenway.protocols.responses.ids import place_of, token_of
 from tokenway.protocols.responses.listing import Page, page_of
 from tokenway.protocols.responses.request import Recalled, ResponsesBody
 from tokenway.protocols.responses.stored import FIELDS, INPUT, OUTPUT, ItemReader, Placed
+from tokenway.store.access import StoreAccess, share_is_full
+from tokenway.store.ledger import Ledger
+from tokenway.store.records import Amendment, Collection, Query, Record
 
 _ADDED_MESSAGES = 2
 """The instructions, and the note on a lost start."""

@@ -11,13 +11,13 @@ from zlib import crc32
 from pydantic import TypeAdapter
 
 from tokenway.core.errors import StoreFailed
-from tokenway.gateway.keeping import Compute, Keeper
-from tokenway.gateway.ledger import Ledger
-from tokenway.gateway.prepare import Prepared
-from tokenway.gateway.store.records import Amendment, Collection, Query, Record
-from tokenway.gateway.store_access import StoreAccess
+from tokenway.core.threads import Compute
+from tokenway.gateway.prepare import Keeper, Prepared
 from tokenway.pipeline.samples import Memory, Sample, digest, digest_bytes
 from tokenway.pipeline.transcript import Transcript
+from tokenway.store.access import StoreAccess
+from tokenway.store.ledger import Ledger
+from tokenway.store.records import Amendment, Collection, Query, Record
 from tokenway.tokens.encoder import Ids, to_ids
 
 _STORED = TypeAdapter(tuple[Sample, str])
@@ -67,6 +67,7 @@ class _TurnKeeper(Keeper):
     """Without the store, turns are rendered afresh, and `replayed_tokens` says so."""
 
     def __init__(self, access: StoreAccess, request: Prepared) -> None:
+        self.memory, self.session_id, self.held_bytes = None, None, 0
         settings = request.served.pipeline.settings
         name = f"replay-{digest(settings.name)}"
         self._place = (
@@ -85,11 +86,17 @@ class _TurnKeeper(Keeper):
         size = sum(record.size for record in found)
         self.memory = await compute(size, lambda: _StoredSamples(found))
 
-    async def keep(self, finished: Sequence[Transcript], compute: Compute) -> None:
+    async def keep(self, finished: Sequence[Transcript]) -> None:
         with suppress(StoreFailed):
             for choice in finished:
                 if choice.sample:
                     await self._add(_to_record(choice.sample, choice))
+
+    def note_delivered(self, indices: Sequence[int]) -> None:
+        """A turn that its client never got is never sent back, so it does no harm."""
+
+    def keep_aborted(self, choices: Sequence[Transcript]) -> None:
+        """Only finished turns are replayed."""
 
     async def _add(self, record: Record) -> None:
         amendment = Amendment(record, max_bytes=_MOST_RECORD_BYTES, is_spare=True)
@@ -103,10 +110,9 @@ class StoredTurns:
     def __init__(self, ledger: Ledger) -> None:
         self._access = StoreAccess(ledger, "replayed turn")
 
-    def covers(self, request: Prepared) -> bool:
-        return request.served.pipeline.settings.replay and request.conversation is not None
-
-    async def keeper(self, request: Prepared, compute: Compute) -> Keeper:
+    async def keeper(self, request: Prepared, compute: Compute) -> Keeper | None:
+        if not request.served.pipeline.settings.replay or request.conversation is None:
+            return None
         keeper, turns = _TurnKeeper(self._access, request), await compute(0, request.sent_turns)
         await keeper.read([turn.key for turn in turns], compute)
         return keeper

@@ -4,11 +4,11 @@ from tokenway.core import metrics
 from tokenway.core.conversation import Json
 from tokenway.core.errors import StoreFailed
 from tokenway.gateway.prepare import Prepared
-from tokenway.gateway.store_access import count_refusal
 from tokenway.gateway.stored_responses import StoredResponses
 from tokenway.protocols.long_json import dumps
 from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.responses.writer import ResponsesWriter
+from tokenway.store.access import count_refusal
 
 
 class Storing:

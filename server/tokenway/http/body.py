@@ -1,10 +1,9 @@
-"""Reads a request's body, and takes it to a prompt off the event loop where that takes long."""
+"""Reads a request's body, and accounts for the memory that the request takes."""
 
 import asyncio
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -12,18 +11,15 @@ from fastapi import Request
 from tokenway.config.limits import Limits
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import InvalidRequest, RequestTimeout, TooLarge, UnsupportedEncoding
-from tokenway.gateway.gateway import Gateway
-from tokenway.gateway.prepare import Prepared
-from tokenway.gateway.run import load_attachments
-from tokenway.gateway.sessions.recording import continue_session
+from tokenway.core.threads import SMALL, run_by_size
+from tokenway.gateway.prepare import Channel
 from tokenway.http.request_state import STATE, RequestState
-from tokenway.http.threads import SMALL, run_by_size
 from tokenway.protocols.decoding import decode_json
 
 T = TypeVar("T")
 
 
-async def read_body(request: Request, settings: ServerSettings) -> "ReceivedBody":
+async def read_body(request: Request, settings: ServerSettings) -> bytes:
     limit, state = settings.max_body_bytes, request.scope[STATE]
     too_large = f"The body is over this server's limit of {limit} bytes (--max-body-bytes)."
     if int(request.headers.get("content-length", 0)) > limit:
@@ -48,82 +44,48 @@ async def read_body(request: Request, settings: ServerSettings) -> "ReceivedBody
         raise InvalidRequest(f"The body is not valid {encoding}.") from None
     except TimeoutError:
         raise RequestTimeout("The body took too long to arrive (--stall-timeout).") from None
-    return ReceivedBody(b"".join(chunks), settings, state)
+    return b"".join(chunks)
 
 
-class HeldBytes:
-    """What a request has in memory. That which it reads from the store counts as its body does."""
+class HttpChannel(Channel):
+    """What a request reads from the store counts towards its size, as its body does."""
 
-    def __init__(self, state: RequestState, size: int = 0) -> None:
+    def __init__(self, state: RequestState, limits: Limits, data: bytes = b"") -> None:
+        super().__init__(None)
+        self.caller, self.arrival, self.notes = state.caller, state.arrival, state.notes
+        self.size = len(data)
         self._state = state
-        self.size = size
+        self._limits = limits
+        self._data: bytes | None = data
 
-    async def compute(self, more: int, work: Callable[[], T]) -> T:
+    def peek(self) -> Any:
+        """The JSON, which can then still be read."""
+        if self._data is not None:
+            data, self._data = self._data, None
+            self._json = decode_json(data, self._limits)
+        return self._json
+
+    def read(self) -> Any:
+        self.peek()
+        return super().read()
+
+    def turn(self) -> AbstractAsyncContextManager[object]:
+        return self._state.turns.for_size(self.size)
+
+    async def compute(self, more: int, work: Callable[[], T], /, *, is_slow: bool = False) -> T:
         self.size += more
         self._state.hold(self.size)
-        return await run_by_size(self.size, work)
+        return await run_by_size(max(self.size, SMALL + 1) if is_slow else self.size, work)
+
+
+async def receive(request: Request, settings: ServerSettings) -> HttpChannel:
+    return HttpChannel(request.scope[STATE], settings, await read_body(request, settings))
 
 
 @contextmanager
-def holding(state: RequestState) -> Iterator[HeldBytes]:
+def holding(state: RequestState, limits: Limits) -> Iterator[HttpChannel]:
     """For a request that is not a POST, whose bytes nothing else lets go of."""
     try:
-        yield HeldBytes(state)
+        yield HttpChannel(state, limits)
     finally:
         state.hold(0)
-
-
-class ReceivedBody(HeldBytes):
-    def __init__(self, data: bytes, limits: Limits, state: RequestState) -> None:
-        super().__init__(state, len(data))
-        self._data = data
-        self._limits = limits
-        self.image_bytes = 0
-
-    def json(self) -> Any:
-        """Only once: the bytes are let go, since a request may then wait or run for long."""
-        data, self._data = self._data, b""
-        return decode_json(data, self._limits)
-
-    async def process(
-        self,
-        gateway: Gateway,
-        prepare: Callable[[Any], Prepared],
-        finish: Callable[[Prepared], T],
-        *,
-        runs: bool = False,
-    ) -> T:
-        """Both steps take one turn on a thread if they can, so waiting bodies stay unparsed.
-
-        `runs` says that the request goes on to generate.
-        """
-        caller = self._state.caller
-        recorder = None
-        if runs:
-            recorder = await gateway.recording.named_by(caller, self.compute, runs=True)
-
-        def is_heavy(request: Prepared) -> bool:
-            return bool(request.images or request.documents) or (
-                self.size <= SMALL and not request.task.is_light
-            )
-
-        def go_on(request: Prepared) -> list[T] | Prepared:
-            if request.needs_recall:
-                return request
-            if recorder:
-                continue_session(request, recorder)
-            if gateway.needs_keeper(request) or is_heavy(request):
-                return request
-            return [finish(request)]
-
-        begun = await run_by_size(self.size, lambda: go_on(prepare(self.json())))
-        if isinstance(begun, Prepared) and begun.needs_recall:
-            await gateway.recall(begun, self.compute)
-            begun = await run_by_size(self.size, partial(go_on, begun))
-        if isinstance(begun, list):
-            return begun[0]
-        least = SMALL + 1 if is_heavy(begun) else 0
-        await load_attachments(begun)
-        await gateway.give_keeper(begun, self.compute, runs=runs)
-        self.image_bytes = sum(len(image.url) for image in begun.images)
-        return await run_by_size(max(self.size, least), partial(finish, begun))

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, cast
 
 from tokenway.core.events import TextKind
+from tokenway.core.threads import run_by_size
 from tokenway.engines.base import Pending
-from tokenway.gateway.run import Run
+from tokenway.gateway.answer import Run
 from tokenway.http.connection import LimitedConnection
 from tokenway.http.outbox import Outbox
 from tokenway.http.request_state import RequestState
-from tokenway.http.threads import run_by_size
 from tokenway.pipeline.generation import Delta, Outlet
 from tokenway.protocols.writer import TextWriter, Writer
 
@@ -60,8 +60,8 @@ class EventStream(Outlet):
         self._quiet_ticks = 0
         self._beat: asyncio.Task[None] | None = None
 
-    async def send(self) -> None:
-        run, writer, connection = self._run, self._writer, self._connection
+    async def send_deltas(self) -> None:
+        writer, connection = self._writer, self._connection
         connection.on_pause = self._close_sinks
         self._schedule_tick()
         try:
@@ -72,10 +72,9 @@ class EventStream(Outlet):
             self._timer.cancel()
             if self._beat:
                 self._beat.cancel()
-        if counted := run.complete():
-            await counted
-        if run.storing:
-            await run.storing.finish()
+
+    async def send_closing(self) -> None:
+        writer = self._writer
         closing = await run_by_size(writer.closing_size(), writer.closing)
         await self._state.send({"type": "http.response.body", "body": closing})
 
@@ -111,7 +110,7 @@ class EventStream(Outlet):
         """None stands for a heartbeat."""
         writer = self._writer
         if delta and delta.finish:
-            await self._run.keep([delta], run_by_size)
+            await self._run.record([delta])
         async with self._turn:
             self._is_direct = False
             self._close_sinks()

@@ -15,7 +15,7 @@ from tokenway.core import logs, metrics
 from tokenway.core.errors import NotFound, Overloaded, TokenwayError, Unavailable
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.quotas import OverQuota
-from tokenway.gateway.sessions.recording import check_id
+from tokenway.gateway.recording import check_id
 from tokenway.http.base_url import address_of
 from tokenway.http.rate_limits import rate_limit_headers
 from tokenway.http.request_state import STATE, ActiveRequests, PendingBodies, RequestState

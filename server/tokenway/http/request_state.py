@@ -11,6 +11,7 @@ from starlette.types import Message, Scope, Send
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import Overloaded, TokenwayError, Unavailable
+from tokenway.core.threads import Turns
 from tokenway.gateway.callers import Caller
 
 STATE = "tokenway"
@@ -42,6 +43,7 @@ class RequestState:
         self.limit = asyncio.timeout(None)
         self._send = send
         self._bodies = bodies
+        self.turns = bodies.turns
         self._held = 0
 
     def hold(self, size: int) -> None:
@@ -76,6 +78,7 @@ class RequestState:
 class PendingBodies:
     def __init__(self, settings: ServerSettings) -> None:
         self._room = max(settings.max_pending_body_bytes, settings.max_body_bytes)
+        self.turns = Turns()
 
     def change(self, size: int) -> None:
         if size > self._room:

@@ -20,9 +20,9 @@ from tokenway.core.errors import StoreFailed, TokenwayError
 from tokenway.engines.choose import create_shared_engine
 from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.loading import naming
-from tokenway.gateway.store.choose import create_store, store_address
 from tokenway.http.server import bind, run
 from tokenway.http.workers_folder import workers_folder
+from tokenway.store.choose import create_store, store_address
 
 logger = logging.getLogger(__name__)
 

@@ -1,28 +1,19 @@
-"""Loads a request's images on a server, which fetches those that the operator allows.
+"""Fetches the images that the operator allows.
 
 Engines only ever get `data:` URLs, so no replica fetches anything on a user's behalf.
 """
-
-from functools import partial
 
 import aiohttp
 from yarl import URL
 
 from tokenway.config.settings import PipelineSettings
-from tokenway.core.adjustments import Adjustments
 from tokenway.core.errors import InvalidRequest
 from tokenway.pipeline.checks import check_limit
-from tokenway.pipeline.image_checks import check_images
-from tokenway.pipeline.task import Task
 
 _FETCH_SECONDS = 20
 
 
-async def load_images(task: Task, settings: PipelineSettings, adjustments: Adjustments) -> Task:
-    return await check_images(task, settings, adjustments, partial(_fetch, settings))
-
-
-async def _fetch(settings: PipelineSettings, address: str, param: str) -> bytes:
+async def fetch_image(settings: PipelineSettings, address: str, param: str) -> bytes:
     allowed = {host.lower() for host in settings.allowed_image_host}
     try:
         url = URL(address)

@@ -25,7 +25,7 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     @app.get("/v1/responses/{id}", **takes_query(Retrieval))
     async def get_response(request: Request, id: str) -> Response:
         query = query_of(request, Retrieval)
-        with holding(state := request.scope[STATE]) as held:
+        with holding(state := request.scope[STATE], settings) as held:
             response = await gateway.responses.get(state.caller, id, held.compute)
             if "message.output_text.logprobs" in query.include:  # They are not stored.
                 state.notes["adjusted"] = ["include"]
@@ -35,7 +35,7 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     @app.get("/v1/responses/{id}/input_items", **takes_query(Page))
     async def list_input_items(request: Request, id: str) -> Response:
         query = query_of(request, Page)
-        with holding(state := request.scope[STATE]) as held:
+        with holding(state := request.scope[STATE], settings) as held:
             page = await gateway.responses.input_items(state.caller, id, query, held.compute)
             return await held.compute(0, lambda: json_response(page))
 

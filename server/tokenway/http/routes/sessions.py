@@ -8,14 +8,14 @@ from fastapi import FastAPI, Request, Response
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import InvalidRequest
+from tokenway.core.threads import run_by_size
 from tokenway.gateway.gateway import Gateway
-from tokenway.gateway.sessions.archive import Archive, Holder, Paging, Search
-from tokenway.gateway.sessions.notes import SessionNotes
-from tokenway.http.body import holding, read_body
+from tokenway.http.body import holding, receive
 from tokenway.http.openapi import takes, takes_query
 from tokenway.http.request_state import STATE
-from tokenway.http.threads import run_by_size
 from tokenway.protocols.decoding import validate
+from tokenway.sessions.archive import Archive, Holder, Paging, Search
+from tokenway.sessions.notes import SessionNotes
 
 Q = TypeVar("Q", bound=Holder)
 
@@ -35,9 +35,11 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     @contextmanager
     def archive_of(request: Request) -> Iterator[Archive]:
         gateway.recording.check_is_on()
-        with holding(state := request.scope[STATE]) as held:
+        with holding(state := request.scope[STATE], settings) as held:
             models = gateway.catalogue.visible(state.caller)
-            yield Archive(gateway.recording.storage, state.caller, settings, held.compute, models)
+            vocabularies = {model.name: model.pipeline.model.vocabulary for model in models}
+            storage, key = gateway.recording.storage, state.caller.key
+            yield Archive(storage, key, settings, held.compute, vocabularies)
 
     @app.get("/sessions", **takes_query(Search))
     async def list_sessions(request: Request) -> Response:
@@ -70,8 +72,8 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     async def annotate_session(request: Request, id: str) -> Response:
         """Sets its rewards, its group or its metadata."""
         with archive_of(request) as archive:
-            body = await read_body(request, settings)
-            change = await run_by_size(body.size, body.json)
+            body = await receive(request, settings)
+            change = await run_by_size(body.size, body.read)
             await run_by_size(body.size, lambda: validate(SessionNotes, change, settings))
             return _reply(await archive.annotate(id, query_of(request, Holder), change))
 

@@ -4,22 +4,21 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import FastAPI, Query, Request, Response
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest, Unavailable
+from tokenway.gateway.answer import note_adjustments
 from tokenway.gateway.catalogue import ServedModel
 from tokenway.gateway.gateway import Gateway
-from tokenway.gateway.prepare import Prepared
-from tokenway.gateway.run import note_adjustments
-from tokenway.http.body import read_body
+from tokenway.gateway.prepare import Prepared, prepare
+from tokenway.http.body import HttpChannel, receive
 from tokenway.http.json_response import json_response
 from tokenway.http.openapi import takes
 from tokenway.http.request_state import STATE, RequestState
-from tokenway.http.threads import run_by_size
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols import tokenizer
 from tokenway.protocols.decoding import validate
@@ -28,6 +27,7 @@ from tokenway.protocols.messages.request import CountBody
 
 _COUNT = MESSAGES._replace(schema=CountBody)
 """It needs no `max_tokens`."""
+_TOKENIZE_CHAT = CHAT._replace(schema=tokenizer.TokenizeChatBody)
 Explain = Annotated[str, Query(description="With `true`, each adjustment comes with its cause.")]
 
 
@@ -60,24 +60,14 @@ def _description(served: ServedModel) -> object:
 
 def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
     async def respond(
-        request: Request, protocol_of: Callable[[Any], Protocol], answer: Callable[[Prepared], Json]
+        channel: HttpChannel, protocol: Protocol, answer: Callable[[Prepared], Json]
     ) -> Response:
-        state: RequestState = request.scope[STATE]
-
-        def prepare(raw: Any) -> Prepared:
-            protocol, caller = protocol_of(raw), state.caller
-            if protocol is TOKENIZE and isinstance(raw, dict) and not raw.get("model"):
-                encoding = partial(_encoding, is_framed=raw.get("add_special_tokens") is not False)
-                caller = replace(caller, model=find(request, None, encoding).name)
-            return gateway.prepare(protocol, raw, caller, state.notes)
-
         def finish(prepared: Prepared) -> Response:
             reply = answer(prepared)
-            note_adjustments(prepared, state.notes)
+            note_adjustments(prepared, channel.notes)
             return json_response(reply)
 
-        body = await read_body(request, settings)
-        return await body.process(gateway, prepare, finish)
+        return await prepare(gateway, protocol, channel, finish)
 
     def find(
         request: Request, name: str | None, depends_on: Callable[[ServedModel], object]
@@ -100,9 +90,8 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
             """The ids that the engine would get for the request, and their text."""
             if explain not in ("true", "false"):
                 raise InvalidRequest("`explain` is `true` or `false`.", "explain")
-            return await respond(
-                request, lambda _: protocol, explained if explain == "true" else answer
-            )
+            channel = await receive(request, settings)
+            return await respond(channel, protocol, explained if explain == "true" else answer)
 
     for path, protocol in ENDPOINTS.items():
         if "generate" in protocol.purposes:
@@ -113,14 +102,10 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
         def answer(prepared: Prepared) -> Json:
             return {"input_tokens": len(prepared.prompt(must_fit=False).ids)}
 
-        return await respond(request, lambda _: _COUNT, answer)
+        return await respond(await receive(request, settings), _COUNT, answer)
 
     @app.post("/tokenize", **takes(tokenizer.TokenizeBody, CHAT.schema))
     async def tokenize(request: Request) -> Response:
-        def protocol_of(raw: Any) -> Protocol:
-            is_chat = isinstance(raw, dict) and raw.get("messages") is not None
-            return CHAT._replace(schema=tokenizer.TokenizeChatBody) if is_chat else TOKENIZE
-
         def answer(prepared: Prepared) -> Json:
             body, pipeline = prepared.body, prepared.served.pipeline
             if isinstance(body, tokenizer.TokenizeBody):
@@ -131,17 +116,24 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
             check_limit(len(ids) * (8 + 8 * with_strings), settings, "max_reply_bytes", "prompt")
             return tokenizer.tokenized(pipeline.model, ids, pipeline.context_length, with_strings)
 
-        return await respond(request, protocol_of, answer)
+        channel = await receive(request, settings)
+        raw = await channel.compute(0, channel.peek)
+        if isinstance(raw, dict) and raw.get("messages") is not None:
+            return await respond(channel, _TOKENIZE_CHAT, answer)
+        if isinstance(raw, dict) and not raw.get("model"):
+            encoding = partial(_encoding, is_framed=raw.get("add_special_tokens") is not False)
+            channel.caller = replace(channel.caller, model=find(request, None, encoding).name)
+        return await respond(channel, TOKENIZE, answer)
 
     @app.post("/detokenize", **takes(tokenizer.DetokenizeBody))
     async def detokenize(request: Request) -> Response:
         def answer() -> Response:
-            body = validate(tokenizer.DetokenizeBody, received.json(), settings)
+            body = validate(tokenizer.DetokenizeBody, received.read(), settings)
             model = find(request, body.model, _encoding).pipeline.model
             return json_response(tokenizer.detokenized(model, body, settings))
 
-        received = await read_body(request, settings)
-        return await run_by_size(received.size, answer)
+        received = await receive(request, settings)
+        return await received.compute(0, answer)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info(request: Request, model: str | None = None) -> Response:

@@ -11,9 +11,9 @@ from fastapi import FastAPI, Query, Request, Response
 from tokenway.core import metrics
 from tokenway.core.errors import InvalidRequest, UnsupportedParameter
 from tokenway.gateway.gateway import Gateway
-from tokenway.gateway.store.base import END_OF_TIME, HOUR
 from tokenway.http.json_response import json_response
 from tokenway.http.request_state import STATE, RequestState
+from tokenway.store.base import END_OF_TIME, HOUR
 
 Time = Annotated[str | None, Query(description="Unix seconds or ISO 8601, in UTC by default.")]
 

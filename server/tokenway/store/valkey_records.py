@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from tokenway.core.errors import StoreReadOnly
-from tokenway.gateway.store.records import (
+from tokenway.store.records import (
     OVERHEAD,
     SWEPT_AT_ONCE,
     Amendment,
@@ -16,7 +16,7 @@ from tokenway.gateway.store.records import (
     Scan,
     Written,
 )
-from tokenway.gateway.store.valkey_scripts import Access, Scripts
+from tokenway.store.valkey_scripts import Access, Scripts
 
 
 def _record(name: str, fields: list[bytes]) -> Record:

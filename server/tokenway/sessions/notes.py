@@ -7,8 +7,8 @@ from pydantic_core import from_json
 
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest
-from tokenway.gateway.sessions.session import Summary
 from tokenway.protocols.long_json import dumps
+from tokenway.sessions.session import Summary
 
 _MOST_BYTES = 64 * 1024
 _Reward = Annotated[float | None, Field(strict=True)]

@@ -11,9 +11,6 @@ from collections.abc import Iterable, Sequence
 from tokenway.config.server_settings import RecordingSettings
 from tokenway.core.conversation import Conversation, Json
 from tokenway.core.events import Answer
-from tokenway.gateway.sessions.storage import Name
-from tokenway.gateway.store.records import OVERHEAD, Amendment, Collection, Query, Record
-from tokenway.gateway.store_access import StoreAccess
 from tokenway.pipeline.samples import (
     answer_digest,
     digest,
@@ -22,6 +19,9 @@ from tokenway.pipeline.samples import (
     next_key,
     reasoning_digest,
 )
+from tokenway.sessions.storage import Name
+from tokenway.store.access import StoreAccess
+from tokenway.store.records import OVERHEAD, Amendment, Collection, Query, Record
 
 _INDEX_BYTES = 64 << 20
 _TURNS_TRIED = 64

@@ -23,7 +23,7 @@ from valkey.exceptions import (
 
 from tokenway.core.errors import SetupError, StoreFailed, StoreFull, StoreReadOnly
 from tokenway.core.peer_timeout import peer_timeout
-from tokenway.gateway.store.base import VERSION, check_version
+from tokenway.store.base import VERSION, check_version
 
 Access = Literal["read", "change", "grow"]
 """A read-only Valkey runs only the first kind of operation, and a full one all but the last."""
@@ -42,7 +42,7 @@ class _Script(NamedTuple):
 @cache
 def _script(names: tuple[str, ...], access: Access) -> _Script:
     def text(name: str) -> str:
-        return files("tokenway.gateway.store").joinpath(f"{name}.lua").read_text()
+        return files("tokenway.store").joinpath(f"{name}.lua").read_text()
 
     framed = text("valkey_frame").replace("-- SCRIPT", "".join(map(text, names)))
     source = f"#!lua{_FLAGS[access]}\n{framed}"

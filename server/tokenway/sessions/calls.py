@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from tokenway.core.conversation import Json
 from tokenway.core.spans import Span
-from tokenway.gateway.sessions.requests import Growth, Node
 from tokenway.pipeline.samples import Link, Sample
+from tokenway.sessions.requests import Growth, Node
 from tokenway.tokens.encoder import Ids, to_ids
 
 

@@ -17,8 +17,7 @@ from itertools import compress, count
 from tokenway.config.keys import Key
 from tokenway.core import metrics
 from tokenway.core.errors import SetupError, StoreFailed, StoreReadOnly, TokenwayError
-from tokenway.gateway.holders import Holders
-from tokenway.gateway.store.base import (
+from tokenway.store.base import (
     END_OF_TIME,
     HOLD_SECONDS,
     Change,
@@ -32,7 +31,8 @@ from tokenway.gateway.store.base import (
     UsageRows,
     apply,
 )
-from tokenway.gateway.store.records import Collection, Records
+from tokenway.store.holders import Holders
+from tokenway.store.records import Collection, Records
 
 logger = logging.getLogger(__name__)
 

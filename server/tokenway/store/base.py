@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tokenway.core.errors import SetupError
-from tokenway.gateway.store.records import Records
+from tokenway.store.records import Records
 
 VERSION = 2
 HOUR = 3600

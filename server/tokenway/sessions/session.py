@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenway.core.spans import Span
-from tokenway.gateway.sessions.calls import Call, Place
-from tokenway.gateway.sessions.requests import Requests
 from tokenway.pipeline.samples import Memory, Sample
+from tokenway.sessions.calls import Call, Place
+from tokenway.sessions.requests import Requests
 from tokenway.tokens.encoder import Ids, to_ids
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from tokenway.gateway.store.base import (
+from tokenway.store.base import (
     HOLD_SECONDS,
     HOUR,
     NO_HOLDS,
@@ -21,9 +21,9 @@ from tokenway.gateway.store.base import (
     UsageRows,
     apply,
 )
-from tokenway.gateway.store.sqlite_database import Database
-from tokenway.gateway.store.sqlite_records import SqliteRecords
-from tokenway.gateway.store.sqlite_schema import AMOUNTS
+from tokenway.store.sqlite_database import Database
+from tokenway.store.sqlite_records import SqliteRecords
+from tokenway.store.sqlite_schema import AMOUNTS
 
 
 class SqliteStore(Store):

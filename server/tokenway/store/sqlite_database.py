@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from tokenway.core.errors import SetupError, StoreFailed, StoreFull
-from tokenway.gateway.store.sqlite_schema import bring_up_to_date
+from tokenway.store.sqlite_schema import bring_up_to_date
 
 P = ParamSpec("P")
 T = TypeVar("T")

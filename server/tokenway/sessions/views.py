@@ -1,22 +1,22 @@
 """Sessions, calls and trajectories as JSON. Long arrays are made only as they are written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache, cached_property
 
 import orjson
 from pydantic_core import from_json
 
 from tokenway.core.conversation import Json
-from tokenway.gateway.catalogue import ServedModel
-from tokenway.gateway.holders import Holders
-from tokenway.gateway.sessions.calls import Call
-from tokenway.gateway.sessions.notes import is_rewarded, read_notes
-from tokenway.gateway.sessions.session import Session, Summary
-from tokenway.gateway.sessions.storage import NOTES, SUMMARY, read_summary
-from tokenway.gateway.sessions.trajectories import Chain, chains_of, targets_of
 from tokenway.pipeline.policy import Policy
 from tokenway.pipeline.samples import fingerprint
 from tokenway.protocols.long_json import LargeItems, as_array
+from tokenway.sessions.calls import Call
+from tokenway.sessions.notes import is_rewarded, read_notes
+from tokenway.sessions.session import Session, Summary
+from tokenway.sessions.storage import NOTES, SUMMARY, read_summary
+from tokenway.sessions.trajectories import Chain, chains_of, targets_of
+from tokenway.store.holders import Holders
+from tokenway.tokens.vocabulary import Vocabulary
 
 _CALL_BYTES = 1000
 _TOKEN_BYTES, _LOGPROB_BYTES = 13, 20
@@ -40,12 +40,16 @@ class SessionView:
     """A session as it was at one moment. Its methods only compute."""
 
     def __init__(
-        self, session: Session, summary: Summary, overview: Json, models: Sequence[ServedModel]
+        self,
+        session: Session,
+        summary: Summary,
+        overview: Json,
+        vocabularies: Mapping[str, Vocabulary],
     ) -> None:
         self._session = session
         self._summary = summary
         self._overview = overview
-        self._models = models
+        self._vocabularies = vocabularies
         self._sampling = cache(lambda node: from_json(session.requests.json([node]))["sampling"])
         self._sampling_size = cache(lambda node: len(session.requests.json([node])))
         self._speller = cache(self._find_speller)
@@ -186,11 +190,11 @@ class SessionView:
 
     def _find_speller(self, name: str, tokenizer: str | None) -> str | None:
         """A served model that has the call's tokenizer, if possible the one of that name."""
-        for model in sorted(self._models, key=lambda model: model.name != name):
-            vocabulary = model.pipeline.model.vocabulary
+        for model in sorted(self._vocabularies, key=lambda model: model != name):
+            vocabulary = self._vocabularies[model]
             if tokenizer == fingerprint(vocabulary):
-                return model.name
-            if tokenizer is None and model.name == name:  # In format 1, only its text can tell.
+                return model
+            if tokenizer is None and model == name:  # In format 1, only its text can tell.
                 call = next(call for call in self.calls if call.head.facts["model"] == name)
                 ids = self._session.sequence(call)[:_TOKENS_SEARCHED]
                 known = (id for id in ids if id < vocabulary.size)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenway.core.errors import SetupError
-from tokenway.gateway.store.base import (
+from tokenway.store.base import (
     HOLD_SECONDS,
     NO_HOLDS,
     Change,
@@ -19,8 +19,8 @@ from tokenway.gateway.store.base import (
     UsageRows,
     check_version,
 )
-from tokenway.gateway.store.valkey_records import ValkeyRecords
-from tokenway.gateway.store.valkey_scripts import Scripts
+from tokenway.store.valkey_records import ValkeyRecords
+from tokenway.store.valkey_scripts import Scripts
 
 _COUNTING, _OPENING = ("valkey",), ("valkey_records", "valkey_migration")
 _KEYS_PER_STEP = 500

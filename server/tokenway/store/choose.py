@@ -7,8 +7,8 @@ from pathlib import Path
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core import metrics
 from tokenway.core.errors import SetupError
-from tokenway.gateway.store.base import Store
-from tokenway.gateway.store.sqlite import SqliteStore
+from tokenway.store.base import Store
+from tokenway.store.sqlite import SqliteStore
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def create_store(address: str, workers: int = 1, *, must_exist: bool = False) ->
             raise SetupError(f"--store: there is no file {path}.")
         return SqliteStore(path)
     if address.partition("://")[0] in ("valkey", "valkeys", "redis", "rediss"):
-        from tokenway.gateway.store.valkey import ValkeyStore
+        from tokenway.store.valkey import ValkeyStore
 
         return ValkeyStore(address)
     raise SetupError("--store takes sqlite:///PATH, valkey://HOST:PORT/DB or memory.")

@@ -11,22 +11,19 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from tokenway.core import logs
 from tokenway.core.conversation import Conversation, Json
 from tokenway.core.errors import StoreFailed, StoreFull
 from tokenway.core.sampling import Sampling
-from tokenway.gateway.keeping import Compute, Keeper
-from tokenway.gateway.prepare import Prepared
-from tokenway.gateway.sessions.calls import Call, Head, Place
-from tokenway.gateway.sessions.conversations import Conversations, Traces
-from tokenway.gateway.sessions.requests import Growth
-from tokenway.gateway.sessions.session import Session, Summary
-from tokenway.gateway.sessions.storage import Addition, Name, Storage
-from tokenway.gateway.sessions.writes import Writes
-from tokenway.gateway.store_access import count_refusal
-from tokenway.pipeline.samples import answer_digest, fingerprint, message_digest, next_key
+from tokenway.pipeline.samples import Memory, answer_digest, fingerprint, message_digest, next_key
 from tokenway.pipeline.transcript import Transcript
-from tokenway.protocols.endpoints import ENDPOINTS
+from tokenway.sessions.calls import Call, Head, Place
+from tokenway.sessions.conversations import Conversations, Traces
+from tokenway.sessions.requests import Growth
+from tokenway.sessions.session import Session, Summary
+from tokenway.sessions.storage import Addition, Name, Storage
+from tokenway.sessions.writes import Writes
+from tokenway.store.access import count_refusal
+from tokenway.tokens.vocabulary import Vocabulary
 
 _PREVIEW_CHARACTERS = 200
 _OWN_SAMPLING = ("max_tokens", "min_tokens", "seed")
@@ -42,53 +39,66 @@ class Grouping(NamedTuple):
     parent_session: str | None
 
 
-class Recorder(Keeper):
-    is_recording = True
+class Asked(NamedTuple):
+    """What a session keeps of a request, beside its ids."""
+
+    request_id: str | None
+    route: str | None
+    """None if it is only tokenised."""
+    key_name: str
+    model: str
+    adapter: str | None
+    vocabulary: Vocabulary
+    conversation: Conversation
+    sent: Json
+    arrival: float
+    notes: Json
+    """Those of its log line, which come to hold its adjustments."""
+
+
+class Recorder:
+    """Making one only computes, so that may happen on any thread."""
 
     def __init__(
         self,
         storage: Storage,
+        writes: Writes,
         name: Name,
         session: Session,
-        writes: Writes,
-        grouping: Grouping | None = None,
+        grouping: Grouping | None,
+        asked: Asked,
     ) -> None:
         self._storage = storage
-        self._name = name
-        self._session = session
         self._writes = writes
+        self._name = name
         self._grouping = grouping
-        self._request_id = logs.request_id.get()
+        self.session_id: str | None = name.id
+        self.memory: Memory | None = None
         self._kept: set[int] = set()
         self._undelivered: dict[int, asyncio.Task[None]] = {}
         """The choices that are written as finished, each with its write."""
         self._counted_prompts: set[int] = set()
         self._token = secrets.token_hex(6)
         self.date = session.summary.date if session.summary else datetime.now()
-
-    def start(self, request: Prepared, arrival: float, notes: Json) -> None:
-        conversation = request.conversation or Conversation(())
-        notes["session"] = self._name.id
-        self._notes, self._arrival, self._key_name = notes, arrival, request.caller.name
-        vocabulary = request.served.pipeline.model.vocabulary
+        conversation, vocabulary = asked.conversation, asked.vocabulary
+        self._notes, self._arrival, self._key_name = asked.notes, asked.arrival, asked.key_name
         self._facts: Json = {
-            "request_id": self._request_id,
-            "route": next(path for path, each in ENDPOINTS.items() if each is request.protocol),
-            "model": request.served.name,
-            "adapter": request.served.adapter,
+            "request_id": asked.request_id,
+            "route": asked.route,
+            "model": asked.model,
+            "adapter": asked.adapter,
             "tokenizer": fingerprint(vocabulary),
-            "created_at": round(time.time() - (time.monotonic() - arrival), 3),
+            "created_at": round(time.time() - (time.monotonic() - asked.arrival), 3),
             "images": len(conversation.images),
         }
         self._images = [*accumulate((i.url for i in conversation.images), next_key, initial="")]
         self._decode = vocabulary.decode_text
         self._preview = _first_question(conversation)
         self._last_answer = _last_answer(conversation)
-        self._request, self.held_bytes = self._session.requests.cut(request.sent)
-        request.sent = None
+        self._request, self.held_bytes = session.requests.cut(asked.sent)
 
-    async def keep(self, finished: Sequence[Transcript], compute: Compute) -> None:
-        write = self._writes.start(self._write(self._take(finished), compute, False))
+    async def keep(self, finished: Sequence[Transcript]) -> None:
+        write = self._writes.start(self._write(self._take(finished), are_aborted=False))
         self._undelivered |= {choice.index: write for choice in finished}
         try:
             await asyncio.shield(write)
@@ -100,10 +110,10 @@ class Recorder(Keeper):
         for index in indices:
             del self._undelivered[index]
 
-    def keep_aborted(self, choices: Sequence[Transcript], compute: Compute) -> None:
+    def keep_aborted(self, choices: Sequence[Transcript]) -> None:
         async def write(aborted: Sequence[Transcript]) -> None:
             with suppress(StoreFailed):  # It has been logged, and there is no client to tell.
-                await self._write(aborted, compute, True)
+                await self._write(aborted, are_aborted=True)
 
         if aborted := self._take(choices):
             self._writes.start(write(aborted))
@@ -131,22 +141,20 @@ class Recorder(Keeper):
         self._kept.update(choice.index for choice in new)
         return new
 
-    async def _write(
-        self, choices: Sequence[Transcript], compute: Compute, is_aborted: bool
-    ) -> None:
-        if self._grouping and not is_aborted:
+    async def _write(self, choices: Sequence[Transcript], *, are_aborted: bool) -> None:
+        if self._grouping and not are_aborted:
             conversations, traces, _ = self._grouping
             await conversations.note(self._name, traces, [choice.answer for choice in choices])
         new = {id(c.prompt): c for c in choices if id(c.prompt) not in self._counted_prompts}
         self._counted_prompts.update(new)
         input_tokens = sum(choice.generation.prompt_tokens for choice in new.values())
         choices = [sample for choice in choices for sample in (*choice.rejected, choice)]
-        plan = partial(self._plan, choices, input_tokens, time.monotonic(), is_aborted)
+        plan = partial(self._plan, choices, input_tokens, time.monotonic(), are_aborted)
         # A prompt is mostly compared, which is far quicker than any other work on its bytes.
         size = (
             sum(len(c.prompt.ids) // 8 + len(c.ids) + 256 for c in choices) + self.held_bytes // 8
         )
-        await self._storage.append(self._name, plan, size, compute, is_asked=not self._grouping)
+        await self._storage.append(self._name, plan, size, is_asked=not self._grouping)
 
     def _plan(
         self,

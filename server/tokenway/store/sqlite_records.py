@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from math import inf
 
-from tokenway.gateway.store.records import (
+from tokenway.store.records import (
     OVERHEAD,
     SWEPT_AT_ONCE,
     Amendment,
@@ -17,7 +17,7 @@ from tokenway.gateway.store.records import (
     Scan,
     Written,
 )
-from tokenway.gateway.store.sqlite_database import Database
+from tokenway.store.sqlite_database import Database
 
 _NAMED = "collection = ? AND owner = ? AND name = ?"
 _NEXT_TO_GO = """

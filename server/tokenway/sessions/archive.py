@@ -1,23 +1,23 @@
-"""The sessions that one caller may see. Another key's is as unknown as one that never was."""
+"""The sessions that one key may see. Another key's is as unknown as one that never was."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tokenway.config.keys import Key
 from tokenway.config.limits import Limits
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest, NotFound
-from tokenway.gateway.callers import Caller
-from tokenway.gateway.catalogue import ServedModel
-from tokenway.gateway.holders import Holders
-from tokenway.gateway.keeping import Compute
-from tokenway.gateway.sessions.notes import changed_notes
-from tokenway.gateway.sessions.storage import NOTES, Name, Storage
-from tokenway.gateway.sessions.views import SessionView, overview, stored_overview
-from tokenway.gateway.store.records import Listed
+from tokenway.core.threads import Compute
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.long_json import LargeItems, dumps, dumps_long
+from tokenway.sessions.notes import changed_notes
+from tokenway.sessions.storage import NOTES, Name, Storage
+from tokenway.sessions.views import SessionView, overview, stored_overview
+from tokenway.store.holders import Holders
+from tokenway.store.records import Listed
+from tokenway.tokens.vocabulary import Vocabulary
 
 _MOST_SEARCHED = 5000
 _SESSIONS_PER_READ = 200
@@ -73,24 +73,24 @@ class Archive:
     def __init__(
         self,
         storage: Storage,
-        caller: Caller,
+        key: Key,
         limits: Limits,
         compute: Compute,
-        models: Sequence[ServedModel] = (),
+        vocabularies: Mapping[str, Vocabulary],
     ) -> None:
-        """`models` are those that could spell a call's ids for the caller."""
-        self._models = models
+        """`vocabularies` are those of the models that could spell a call's ids for the key."""
+        self._vocabularies = vocabularies
         self._storage = storage
-        self._caller = caller
+        self._key = key
         self._limits = limits
         self._compute = compute
 
     async def sessions(self, query: Search) -> bytes:
         holders, cursor = self._storage.holders, query.cursor
-        if self._caller.key.is_admin:
+        if self._key.is_admin:
             holder = query.key and holders.id_labelled(query.key)
-        elif query.key in (None, self._caller.name):
-            holder = holders.id_of(self._caller.key)
+        elif query.key in (None, self._key.name):
+            holder = holders.id_of(self._key)
         else:
             return _page([], None)
         count = _SESSIONS_PER_READ if query.search else min(_SESSIONS_PER_READ, query.limit + 1)
@@ -157,13 +157,13 @@ class Archive:
         if session.summary is None:
             raise _missing()
         shown = overview(session.summary, notes, self._storage.holders)
-        return SessionView(session, session.summary, shown, self._models)
+        return SessionView(session, session.summary, shown, self._vocabularies)
 
     async def _name(self, id: str, query: Holder) -> Name:
         holders = self._storage.holders
-        own = holders.id_of(self._caller.key)
-        if not self._caller.key.is_admin:
-            if query.key not in (None, self._caller.name):
+        own = holders.id_of(self._key)
+        if not self._key.is_admin:
+            if query.key not in (None, self._key.name):
                 raise _missing()
             return Name(own, id)
         found = (

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
-from tokenway.gateway.sessions.calls import Call
+from tokenway.sessions.calls import Call
 
 Chain = list[int]
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from tokenway.config.keys import Key
-from tokenway.gateway.store.base import END_OF_TIME, Store
-from tokenway.gateway.store.records import Amendment, Collection, Query, Record
+from tokenway.store.base import END_OF_TIME, Store
+from tokenway.store.records import Amendment, Collection, Query, Record
 
 _REGISTER = Collection("keys", 2**30, None)
 _OWNER, _NAME, _PART = "server", "register", "holders"

@@ -3,7 +3,7 @@
 import sqlite3
 
 from tokenway.core.errors import SetupError
-from tokenway.gateway.store.base import VERSION, Totals, check_version
+from tokenway.store.base import VERSION, Totals, check_version
 
 AMOUNTS = ", ".join(Totals._fields)
 _APPLICATION_ID = int.from_bytes(b"tkwy")

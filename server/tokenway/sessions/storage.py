@@ -22,13 +22,13 @@ from tokenway.config.server_settings import RecordingSettings
 from tokenway.config.values import MIB
 from tokenway.core import metrics
 from tokenway.core.errors import StoreFailed, StoreFull
-from tokenway.gateway.holders import Holders
-from tokenway.gateway.keeping import Compute
-from tokenway.gateway.ledger import Ledger
-from tokenway.gateway.sessions.calls import Call
-from tokenway.gateway.sessions.session import Session, Summary
-from tokenway.gateway.store.records import Amendment, Collection, Listed, Query, Record, Scan
-from tokenway.gateway.store_access import StoreAccess, share_is_full
+from tokenway.core.threads import Compute, run_by_size
+from tokenway.sessions.calls import Call
+from tokenway.sessions.session import Session, Summary
+from tokenway.store.access import StoreAccess, share_is_full
+from tokenway.store.holders import Holders
+from tokenway.store.ledger import Ledger
+from tokenway.store.records import Amendment, Collection, Listed, Query, Record, Scan
 
 SUMMARY, NOTES = "summary", "notes"
 _SUMMARY = TypeAdapter(Summary)
@@ -126,7 +126,6 @@ class Storage:
         name: Name,
         plan: Callable[[Session], Addition],
         size: int,
-        compute: Compute,
         *,
         is_asked: bool,
     ) -> None:
@@ -138,9 +137,7 @@ class Storage:
         async with copy.lock:
             for number in range(_MOST_TRIES):
                 session = copy.session
-                added: Addition = await compute(
-                    size + 64 * len(session.calls), partial(plan, session)
-                )
+                added = await run_by_size(size + 64 * len(session.calls), partial(plan, session))
                 stamp = _SUMMARY.dump_json(added.summary)
                 parts = {f"call {n}": data for n, data in enumerate(added.data, len(session.calls))}
                 record = Record(name.id, parts | {SUMMARY: stamp})
@@ -151,7 +148,7 @@ class Storage:
                     self._settle(name, copy, added.summary, stamp)
                     return
                 await _back_off(number)
-                await self._refresh(name, copy, compute)
+                await self._refresh(name, copy, run_by_size)
         raise StoreFailed(_CONTENDED)
 
     async def withdraw(self, name: Name, call_ids: Set[str]) -> None:
