@@ -110,7 +110,7 @@ class Step:
     logprobs_mode: str | None = None
     """As vLLM names it, such as `raw_logprobs`. It comes with the first logprobs, if known."""
     weight_versions: Sequence[WeightSpan] | None = None
-    """Over all the tokens of the engine request. They come with its last token, if known."""
+    """Over the tokens of the engine request so far, if known. Each report replaces the last."""
 
     def extend(self, later: "Step") -> None:
         """For the steps of the built-in engines, whose sequences can be added."""

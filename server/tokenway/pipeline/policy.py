@@ -32,6 +32,8 @@ class Policy:
         if step.logprobs and not self._has_mode:
             self._modes.add(step.logprobs_mode)
             self._has_mode = True
+        if step.weight_versions:
+            self._spans = self._up_to(self._start)
         for version, start, end in step.weight_versions or ():
             self._spans.append(WeightSpan(version, self._start + start, self._start + end))
 
