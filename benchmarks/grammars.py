@@ -24,7 +24,7 @@ from tests.support import models
 from tests.support.requests import schema_format, tool
 from tests.support.walks import start
 from tokenway import InvalidRequest
-from tokenway.engines.xgrammar.structural_tag import structural_tag
+from tokenway.engines.xgrammar import structural_tag
 
 FAMILY, MOST_RATIO = "qwen3", 2
 CALL = '<tool_call>\n{"name": "f", "arguments": %s}\n</tool_call>'

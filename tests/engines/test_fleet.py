@@ -16,8 +16,8 @@ from tests.support.replica import POISON, FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import schema_format, user
 from tokenway.config.settings import PipelineSettings
-from tokenway.engines.upstream import members
-from tokenway.engines.upstream.identity import ModelChoice, Served
+from tokenway.engines.replicas import members
+from tokenway.engines.replicas.identity import ModelChoice, Served
 
 TEXT = '["One two three four five six seven eight nine ten"]'
 QUICK = {"health_interval": 0.1, "health_timeout": 0.6}

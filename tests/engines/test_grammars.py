@@ -19,7 +19,7 @@ from tests.support.requests import (
 )
 from tests.support.walks import LIBRARIES, deliver, matchers, start, succeeds, takes
 from tokenway.core.grammar import JsonValue
-from tokenway.engines.xgrammar.structural_tag import structural_tag
+from tokenway.engines.xgrammar import structural_tag
 
 NUMBER = schema_format(
     {

@@ -14,9 +14,9 @@ from tests.support.replica import FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import THINK, assistant, schema_format, system, user
 from tokenway.config.settings import PipelineSettings
-from tokenway.engines.upstream import members
-from tokenway.engines.upstream.replica import Replica
-from tokenway.engines.upstream.routing import pick
+from tokenway.engines.replicas import members
+from tokenway.engines.replicas.replica import Replica
+from tokenway.engines.replicas.routing import pick
 
 THOUGHT, ANSWER = "One two 🦉 three four five six seven", '{"numbers": [1, 2, 3, 4, 5, 6, 7]}'
 SCRIPT = f"{THOUGHT}</think>{ANSWER}"

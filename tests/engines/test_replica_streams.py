@@ -16,9 +16,9 @@ from tokenway.core.errors import Interrupted
 from tokenway.core.sampling import Sampling
 from tokenway.engines.base import EngineRequest, WeightSpan
 from tokenway.engines.inbox import Inbox
-from tokenway.engines.upstream import http_client
-from tokenway.engines.upstream.http_client import HttpClient, NotConnected
-from tokenway.engines.upstream.token_stream import TokenStream
+from tokenway.engines.replicas import http
+from tokenway.engines.replicas.http import HttpClient, NotConnected
+from tokenway.engines.replicas.token_stream import TokenStream
 from tokenway.tokens.encoder import to_ids
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -114,7 +114,7 @@ def test_tls_checks_the_certificate_against_the_name(tmp_path, monkeypatch):
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     tls.load_cert_chain(certificate, key)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    monkeypatch.setattr(http_client, "_tls_context", ssl.create_default_context)
+    monkeypatch.setattr(http, "_tls_context", ssl.create_default_context)
     answer = saying(REPLIES["chunks"])
     assert ask(answer, url="https://replica.test", tls=tls)[0] == [(200, b"Hello")]
     with pytest.raises(NotConnected):
@@ -143,7 +143,7 @@ def test_a_server_that_dies_on_a_reused_connection_may_have_got_the_request():
 
 
 def test_a_pause_of_the_gateway_does_not_fail_a_connection(monkeypatch):
-    monkeypatch.setattr(http_client, "_CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(http, "_CONNECT_SECONDS", 0.5)
 
     async def run():
         async with replica(saying(REPLIES["a length"])) as (client, _):
@@ -153,7 +153,7 @@ def test_a_pause_of_the_gateway_does_not_fail_a_connection(monkeypatch):
 
 
 def test_a_handshake_without_an_answer_times_out(monkeypatch):
-    monkeypatch.setattr(http_client, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(http, "_CONNECT_SECONDS", 0.2)
     with pytest.raises(NotConnected) as raised:
         ask(saying(b""), url="https://replica.test")
     assert isinstance(raised.value.__cause__, TimeoutError)

@@ -13,8 +13,8 @@ from tests.support.replica import FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import assistant, user
 from tests.support.steps import noted_steps
-from tokenway.engines.upstream import traits
-from tokenway.engines.upstream.routing import Ranks
+from tokenway.engines.replicas import traits
+from tokenway.engines.replicas.routing import Ranks
 from tokenway.engines.vllm_params import to_logprob
 
 TEXT = "One two three four five six seven eight nine ten"

@@ -4,8 +4,8 @@ from tests.support import models
 from tests.support.engine import ScriptedEngine
 from tests.support.gateway import gateway_around
 from tokenway.config.settings import PipelineSettings
-from tokenway.gateway.availability import watch_models
 from tokenway.gateway.catalogue import Catalogue
+from tokenway.gateway.gateway import watch_models
 
 
 def test_the_watch_names_a_dead_engine_and_ends_only_with_the_last(caplog):

@@ -9,7 +9,7 @@ from uuid import UUID
 
 from pydantic import ConfigDict, Field, HttpUrl, NaiveDatetime, TypeAdapter, create_model
 
-ZOD = json.loads((Path(__file__).parents[1] / "schemas" / "zod.json").read_text())
+ZOD = json.loads((Path(__file__).parents[1] / "grammars" / "zod.json").read_text())
 TEXTS = [
     *('She said "no".', "two\nlines", "if age < 18", "C:\\temp", "Use <think> and </think>."),
     *("<b>x</b>", "é 鱻 😀", "a\tb", "it's", "x", "{[,]}", "<tool_call>"),

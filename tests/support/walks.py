@@ -19,7 +19,7 @@ from tokenway.core.adjustments import Adjustments
 from tokenway.core.errors import InvalidOutput
 from tokenway.core.events import Answer, Finish, fold
 from tokenway.engines.transformers.lark import Matchers
-from tokenway.engines.xgrammar.structural_tag import structural_tag
+from tokenway.engines.xgrammar import structural_tag
 from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import constraint_of
 from tokenway.parsers.declared_calls import call_formats

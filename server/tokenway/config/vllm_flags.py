@@ -10,6 +10,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from tokenway.config.engine_flags import ENGINE_FLAGS, MANY, value_counts
+from tokenway.core.conversation import Json
 from tokenway.core.errors import SetupError
 
 FIT_TO_MEMORY = ("auto", "-1")
@@ -245,3 +246,36 @@ def _renamed_value(flag: Flag, values: Sequence[str]) -> Any:
         return json.loads(values[0])
     except ValueError:
         return values[0]
+
+
+MATRYOSHKA_KEYS = frozenset({"is_matryoshka", "matryoshka_dimensions"})
+"""They only say to which lengths an embedding may be cut, so they need nothing of an engine."""
+
+
+def hf_overrides(words: Sequence[str]) -> Json:
+    """From an engine's flags: one JSON object, or `--hf-overrides.KEY VALUE` for each key."""
+    whole: Json = {}
+    by_key: Json = {}
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        written, has_value, value = word.partition("=")
+        flag = find_flag(written) if is_flag(word) else None
+        if not flag or flag.name != "hf-overrides":
+            continue
+        text, key = value if has_value else following, written.partition(".")[2]
+        if key.endswith("+"):
+            by_key[key[:-1]] = list(map(_value, text.split(",")))
+        elif key:
+            by_key[key] = _value(text)
+        elif not isinstance(whole := _value(text), dict):
+            raise SetupError("--hf-overrides takes a JSON object.")
+    overrides = by_key or whole
+    if not isinstance(overrides.get("matryoshka_dimensions") or [], list):
+        raise SetupError("In --hf-overrides, `matryoshka_dimensions` is a list of numbers.")
+    return overrides
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

@@ -12,6 +12,7 @@ _MOST_INDEXED = 32
 """Further fields lose their indices, since clients and proxies refuse a long header."""
 _MOST_PLACED = 256
 """Further causes lose theirs, so that a long history hides no cause of another kind."""
+_LONGEST_NAME = 200
 
 
 class Adjustments:
@@ -65,3 +66,16 @@ class Adjustments:
 
     def _in_own_names(self, text: str) -> str:
         return _QUOTED.sub(lambda name: self._own_name(name[0]), text) if self.spellings else text
+
+
+def left_out_note(kind: str, name: str | None, reason: str) -> str:
+    """It stands in the prompt, as in `[Left out: audio "a.wav". This model cannot take it.]`."""
+    return f"[Left out: {kind}{_quoted(' ', name)}. {reason}]"
+
+
+def document_note(text: str, name: str | None) -> str:
+    return f"<document{_quoted(' name=', name)}>\n{text}\n</document>"
+
+
+def _quoted(lead: str, name: str | None) -> str:
+    return f'{lead}"{name[:_LONGEST_NAME]}"' if name else ""

@@ -32,7 +32,7 @@ ENGINES: Registry[type[Engine]] = Registry(
     {
         "vllm": "tokenway.engines.vllm.engine:VllmEngine",
         "transformers": "tokenway.engines.transformers.engine:TransformersEngine",
-        "remote": "tokenway.engines.upstream.pool:Pool",
+        "remote": "tokenway.engines.replicas.pool:Pool",
         "none": "tokenway.engines.base:NoEngine",
     },
 )

@@ -1,7 +1,7 @@
 """A request in vLLM's terms, for the engine in this process and for replicas alike."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
@@ -12,9 +12,9 @@ from tokenway.core.conversation import Json
 from tokenway.core.errors import Aborted, ContextOverflow, GenerationFailed, InvalidRequest
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import LOWEST_LOGPROB, Logprob, Sampling
-from tokenway.engines.bad_words import spellings
 from tokenway.engines.base import EngineRequest
 from tokenway.formats.model_format import ModelFormat
+from tokenway.tokens.encoder import Encoder
 
 T = TypeVar("T")
 
@@ -126,3 +126,18 @@ def check_finish(reason: str | None) -> Any:
     if reason == "abort":
         raise Aborted("The engine aborted the generation.")
     raise GenerationFailed(f"The engine ended the generation with {reason!r}.")
+
+
+def spellings(words: Iterable[str], encoder: Encoder) -> list[tuple[list[int], list[int]]]:
+    """Each word's ids, without and with a space before it."""
+    return [(encoder.encode(word).tolist(), encoder.encode(f" {word}").tolist()) for word in words]
+
+
+def banned_sequences(words: Iterable[str], encoder: Encoder) -> list[Sequence[int]]:
+    """The spelling with a space counts where the space joins the first token."""
+    sequences: list[Sequence[int]] = []
+    for bare, spaced in spellings(words, encoder):
+        sequences += [bare] if bare else []
+        if len(spaced) == len(bare) and spaced[:1] != bare[:1]:
+            sequences.append(spaced)
+    return sequences

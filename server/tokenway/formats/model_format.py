@@ -4,15 +4,14 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
-from tokenway.config.settings import FormatSettings
+from tokenway.config.settings import EngineSettings, FormatSettings
 from tokenway.core.conversation import Conversation
 from tokenway.core.errors import InvalidRequest, SetupError
 from tokenway.formats import detect
 from tokenway.formats.parsers import Parsers
 from tokenway.formats.probes import Probes
-from tokenway.formats.purpose import Purpose, purpose_of
 from tokenway.formats.repairs.plan import Repairs
 from tokenway.parsers.declared_calls import call_formats
 from tokenway.templates.missing import MissingTemplate
@@ -22,6 +21,33 @@ from tokenway.tokens.guard import inline_thought
 from tokenway.tokens.marks import CUT, OWN, unguard, without
 from tokenway.tokens.provenance import Defuser, keep_as_text
 from tokenway.tokens.sharing import shared
+
+Purpose = Literal["generate", "embed", "rank"]
+PURPOSES: tuple[Purpose, ...] = get_args(Purpose)
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "ChatModel", "LMHeadModel")
+_ENCODERS = ("ForMaskedLM", "ForTextEncoding", "EmbeddingModel", "BertModel", "RobertaModel")
+
+
+def purpose_of(files: ModelFiles, settings: FormatSettings) -> Purpose:
+    architecture = str(next(iter(files.config.get("architectures") or ()), ""))
+    if settings.runner == "generate":
+        return "generate"
+    if settings.convert == "embed":
+        return "embed"
+    if settings.convert == "classify" or _is_classifier(architecture, settings):
+        return "rank"
+    if settings.runner == "pooling" or "Pooling" in files.sentence_modules:
+        return "embed"
+    # Some chat models with code of their own are called just `...Model`.
+    is_bare = architecture.endswith("Model") and not files.templates
+    is_encoder = is_bare or architecture.endswith(_ENCODERS)
+    return "embed" if is_encoder and not architecture.endswith(_GENERATORS) else "generate"
+
+
+def _is_classifier(architecture: str, settings: FormatSettings) -> bool:
+    """vLLM's `--hf-overrides` is how Qwen's rerankers are made one."""
+    overrides: list[str] = settings.engine_args if isinstance(settings, EngineSettings) else []
+    return any("ForSequenceClassification" in text for text in (architecture, *overrides))
 
 
 def prefill_of(conversation: Conversation) -> Literal["reasoning", "content"] | None:

@@ -22,8 +22,8 @@ from tokenway.formats.read_back import (
 from tokenway.formats.registries import REASONING_PARSERS
 from tokenway.formats.repairs.tools import PLAIN_CALLS
 from tokenway.formats.turns import Turns
+from tokenway.grammars.lookup import as_object
 from tokenway.parsers.declared_calls import call_parser
-from tokenway.schemas.lookup import as_object
 from tokenway.templates.base import Template
 
 _FROM_FILE = "--format-file declares it"

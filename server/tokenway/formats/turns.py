@@ -10,7 +10,7 @@ from functools import cached_property
 from tokenway.core.conversation import Conversation, Json, Message, Tool, ToolCall
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.pieces import Pieces
-from tokenway.schemas.lookup import TYPE_NAMES
+from tokenway.grammars.lookup import TYPE_NAMES
 from tokenway.templates.base import Template
 from tokenway.tokens.marks import unguard
 from tokenway.tokens.patterns import any_of

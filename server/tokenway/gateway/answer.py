@@ -14,7 +14,7 @@ from tokenway.core.errors import InvalidRequest
 from tokenway.gateway import quotas
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.prepare import Channel, Prepared, prepare
-from tokenway.gateway.storing import plan_storing
+from tokenway.gateway.stored_responses import plan_storing
 from tokenway.pipeline.generation import Delta
 from tokenway.pipeline.job import Job, Usage
 from tokenway.protocols.endpoints import Protocol

@@ -13,8 +13,7 @@ from tokenway.config.settings import PipelineSettings, is_pattern
 from tokenway.core.adjustments import STRICT_NOTE, Adjustments
 from tokenway.core.errors import InvalidRequest, SetupError, UnknownModel
 from tokenway.engines.base import NoEngine
-from tokenway.formats.model_format import ModelFormat
-from tokenway.formats.purpose import PURPOSES, Purpose
+from tokenway.formats.model_format import PURPOSES, ModelFormat, Purpose
 from tokenway.gateway.callers import Caller, matches
 from tokenway.pipeline.pipeline import Pipeline
 from tokenway.protocols.seen_items import SeenItems

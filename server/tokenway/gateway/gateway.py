@@ -1,5 +1,6 @@
 """What a server or a batch has in force: its models, its keys and its ledger."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -115,3 +116,17 @@ async def open_gateway(
         gateway = Gateway(catalogue, _callers(config, catalogue), ledger, config.server, loader)
         stack.push_async_callback(gateway.recording.close)
         yield gateway
+
+
+async def watch_models(gateway: Gateway) -> None:
+    """Returns when every engine is dead."""
+    known: dict[str, bool] = {}
+    while gateway.alive:
+        for model in gateway.catalogue.models:
+            name, engine = model.name, model.pipeline.engine
+            if (is_available := engine.problem() is None) != known.get(name):
+                known[name] = is_available
+                metrics.MODEL_AVAILABLE.labels(name).set(is_available)
+                if not engine.alive:
+                    logger.error("%s needs a restart: %s", name, engine.problem())
+        await asyncio.sleep(0.25)

@@ -7,16 +7,20 @@ from typing import NamedTuple
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.config.values import MIB
+from tokenway.core import metrics
 from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, StoreFailed
 from tokenway.core.threads import Compute
 from tokenway.gateway.callers import Caller
+from tokenway.gateway.prepare import Prepared
+from tokenway.protocols.long_json import dumps
 from tokenway.protocols.responses import stored
 from tokenway.protocols.responses.ids import place_of, token_of
 from tokenway.protocols.responses.listing import Page, page_of
 from tokenway.protocols.responses.request import Recalled, ResponsesBody
 from tokenway.protocols.responses.stored import FIELDS, INPUT, OUTPUT, ItemReader, Placed
-from tokenway.store.access import StoreAccess, share_is_full
+from tokenway.protocols.responses.writer import ResponsesWriter
+from tokenway.store.access import StoreAccess, count_refusal, share_is_full
 from tokenway.store.ledger import Ledger
 from tokenway.store.records import Amendment, Collection, Query, Record
 
@@ -163,3 +167,53 @@ class StoredResponses:
             "This key has no stored response of that id. It may have expired or been deleted, or "
             "it came with `store: false`."
         )
+
+
+class Storing:
+    """Even a strict model goes on without a store that fails, since the output is the same."""
+
+    _writer: ResponsesWriter
+
+    def __init__(self, request: Prepared, responses: StoredResponses, notes: Json) -> None:
+        self._responses = responses
+        self._caller = request.caller
+        self._model = request.served.name
+        self._notes = notes
+        self.input = dumps(request.body.sent_input)
+
+    def start(self, writer: ResponsesWriter) -> None:
+        """A stream's headers can tell only of a failure that is known by now."""
+        self._writer, writer.is_stored = writer, True
+        if not self._responses.is_up:
+            self._give_up(StoreFailed("The store is down, so no response can be stored."))
+
+    async def finish(self) -> bool:
+        """Await it before the reply's end is sent. Returns false if the reply has changed."""
+        try:
+            if self._writer.is_stored:
+                await self._responses.put(self._caller, self._writer.whole(), self.input)
+        except StoreFailed as error:
+            self._give_up(error)
+            return False
+        return True
+
+    def _give_up(self, cause: StoreFailed) -> None:
+        count_refusal("response", self._caller.name, cause)
+        self._writer.is_stored = False
+        self._writer.store_error = {"code": cause.code, "message": cause.message}
+        self._notes["adjusted"] = ["store", *self._notes.get("adjusted", ())]
+        metrics.ADJUSTED.labels("store", self._model).inc()
+
+
+def plan_storing(
+    request: Prepared, responses: StoredResponses | None, notes: Json
+) -> Storing | None:
+    """`responses` is None where nothing could ask for a response again."""
+    body = request.body
+    if not isinstance(body, ResponsesBody) or body.store is False:
+        return None
+    if responses and responses.is_on:
+        return Storing(request, responses, notes)
+    if body.store:
+        request.adjustments.add("store", "No response is stored here.")
+    return None

@@ -10,7 +10,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core import metrics
 from tokenway.core.errors import HeadersTooLarge, InvalidRequest, RequestTimeout, TokenwayError
-from tokenway.http.outbox import Outbox
 from tokenway.protocols.endpoints import error_body
 from tokenway.protocols.long_json import dumps
 
@@ -18,6 +17,28 @@ CONNECTION = "tokenway.connection"
 """Its key in a request's scope."""
 _LINGER_SECONDS = 1
 """Closing while the client still sends would reset the connection before it reads the error."""
+
+
+class Outbox:
+    """Writes the streams' chunks together, once the event loop has read what has arrived.
+
+    A system call between any two tokens would push the interpreter out of the CPU's cache.
+    """
+
+    def __init__(self) -> None:
+        self._chunks: list[tuple[asyncio.Transport, bytes]] = []
+
+    def add(self, transport: asyncio.Transport, data: bytes) -> None:
+        """More of a response that has started without a length. `flush` before any other write."""
+        if not self._chunks:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._chunks.append((transport, data))
+
+    def flush(self) -> None:
+        chunks, self._chunks = self._chunks, []
+        for transport, data in chunks:
+            if data and not transport.is_closing():
+                transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
 
 class SlowReaders:

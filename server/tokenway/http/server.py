@@ -20,11 +20,9 @@ from tokenway.config.sources import Config, Sources
 from tokenway.core import memory
 from tokenway.core.errors import SetupError, Unavailable
 from tokenway.engines.vllm.link import EngineLink
-from tokenway.gateway.availability import watch_models
-from tokenway.gateway.gateway import Gateway, open_gateway
+from tokenway.gateway.gateway import Gateway, open_gateway, watch_models
 from tokenway.http.app import create_app
-from tokenway.http.connection import LimitedConnection, SlowReaders
-from tokenway.http.outbox import Outbox
+from tokenway.http.connection import LimitedConnection, Outbox, SlowReaders
 from tokenway.http.reloading import Reloader
 from tokenway.http.request_state import ActiveRequests
 

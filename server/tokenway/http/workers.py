@@ -1,17 +1,21 @@
 """Starts the server, as one process or as several that share a port and their engines."""
 
 import asyncio
+import fcntl
 import ipaddress
 import logging
 import multiprocessing
 import multiprocessing.connection
 import os
+import shutil
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from threading import Thread
 
 from tokenway.config.sources import Config, Sources
@@ -21,7 +25,6 @@ from tokenway.engines.choose import create_shared_engine
 from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.loading import naming
 from tokenway.http.server import bind, run
-from tokenway.http.workers_folder import workers_folder
 from tokenway.store.choose import create_store, store_address
 
 logger = logging.getLogger(__name__)
@@ -125,3 +128,28 @@ def _end(workers: Sequence[BaseProcess]) -> None:
         worker.terminate()
     for worker in workers:
         worker.join()
+
+
+_PREFIX, _MARK = "tokenway-workers-", "locked"
+
+
+@contextmanager
+def workers_folder() -> Iterator[str]:
+    """A server that is killed cannot remove its own, so the next one to start does."""
+    for mark in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_MARK}"):
+        with suppress(OSError), _locked(mark.parent):
+            shutil.rmtree(mark.parent)
+    with tempfile.TemporaryDirectory(prefix=_PREFIX) as folder, _locked(Path(folder)):
+        Path(folder, _MARK).touch()
+        yield folder
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Raises `OSError` if a running server has the lock."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)

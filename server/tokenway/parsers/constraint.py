@@ -8,13 +8,13 @@ from tokenway.config.limits import Limits
 from tokenway.core.conversation import Conversation, Json, ResponseFormat, Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import Grammar, JsonValue, Pattern, series
-from tokenway.schemas import grammars, regex, regex_syntax
-from tokenway.schemas.budget import Budget, OverLimit
-from tokenway.schemas.faults import Fault
-from tokenway.schemas.plain import each_subschema, simplify
-from tokenway.schemas.reading import KEYWORDS, read
-from tokenway.schemas.regex import UnsupportedPattern
-from tokenway.schemas.schema import Schema
+from tokenway.grammars import grammars, regex, regex_syntax
+from tokenway.grammars.budget import Budget, OverLimit
+from tokenway.grammars.faults import Fault
+from tokenway.grammars.plain import each_subschema, simplify
+from tokenway.grammars.reading import KEYWORDS, read
+from tokenway.grammars.regex import UnsupportedPattern
+from tokenway.grammars.schema import Schema
 from tokenway.tokens.vocabulary import Vocabulary
 
 ANY_OBJECT: Json = {"type": "object"}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tokenway.core.conversation import Json, Tool
-from tokenway.schemas.lookup import alternatives, as_list, as_object, types_of
+from tokenway.grammars.lookup import alternatives, as_list, as_object, types_of
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,13 +22,13 @@ from tokenway.core.grammar import (
     one_of,
     series,
 )
+from tokenway.grammars import patterns, regex
+from tokenway.grammars.faults import Fault
+from tokenway.grammars.lookup import TYPE_NAMES
+from tokenway.grammars.references import options
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.literals import PYTHON_WORDS
 from tokenway.parsers.scanner import LONGEST_NAME
-from tokenway.schemas import patterns, regex
-from tokenway.schemas.faults import Fault
-from tokenway.schemas.lookup import TYPE_NAMES
-from tokenway.schemas.references import options
 
 Member = Callable[[str | None, Json, str], Grammar]
 """From a key (None for any), its schema and its path."""

@@ -15,18 +15,17 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from tokenway.config.limits import Limits
-from tokenway.core import notes
-from tokenway.core.adjustments import Adjustments
+from tokenway.core.adjustments import Adjustments, document_note, left_out_note
 from tokenway.core.conversation import Conversation, Document, Gap, Part
 from tokenway.core.data_urls import DataUrl, media_type_of, read_data_url
-from tokenway.pipeline.gaps import report_gap
+from tokenway.pipeline.fitting import report_gap
 from tokenway.tokens.marks import SURROGATE
 
 _PDF_PROGRAM = Path(__file__).with_name("pdf_text.py")
 _CACHED_CHARACTERS = 1 << 25
 _WAIT_PER_CPU_SECOND = 6
 """The limit is on processor time, so that a busy machine gives the same text as an idle one."""
-_SCAN = notes.left_out("a page", None, "It is only a picture.")
+_SCAN = left_out_note("a page", None, "It is only a picture.")
 _CHARSET = re.compile(r"utf-?\d.*|(windows|cp|iso|euc|koi8|gb|big5|shift|latin|mac)[\w-]*")
 """Python also has codecs that are no character sets, and some of those take quadratic time."""
 
@@ -66,7 +65,7 @@ class DocumentReader:
                         document,
                         "a PDF beyond those that one request may have read (--max-new-pdfs)",
                         "Send fewer new PDFs at once.",
-                        notes.left_out(
+                        left_out_note(
                             "a PDF", document.name, "There are too many to read at once."
                         ),
                     )
@@ -96,20 +95,20 @@ def _gap(document: Document, what: str, advice: str, note: str) -> Gap:
 
 
 def _plain_text(file: DataUrl | None, document: Document, adjustments: Adjustments) -> str | Gap:
-    note = notes.left_out("a file", document.name, "It is neither text nor a PDF.")
+    note = left_out_note("a file", document.name, "It is neither text nor a PDF.")
     if file is None:
         advice = "Send its bytes as base64, bare or in a data: URL."
         return _gap(document, "a file that is not valid base64", advice, note)
     encoding = _encoding(file)
     with suppress(UnicodeDecodeError):
         if "\0" not in (text := file.data.decode(encoding)):
-            return notes.document(SURROGATE.sub("\ufffd", text), document.name)
+            return document_note(SURROGATE.sub("\ufffd", text), document.name)
     text = SURROGATE.sub("\ufffd", file.data.decode(encoding, "replace"))
     if "\0" in text or not file.media_type.startswith("text/"):
         return _gap(document, "a file that is neither text nor a PDF", "Send its text.", note)
     # A lost accent, or a log that was cut inside a character, leaves the words readable.
     advice = "Send it in UTF-8, or name its encoding, as in data:text/plain;charset=cp1251;base64."
-    shown = notes.document(text, document.name)
+    shown = document_note(text, document.name)
     gap = _gap(document, "a text file with bytes that are not UTF-8", advice, shown)
     if "\ufffd\ufffd" in text:
         return gap
@@ -129,14 +128,14 @@ def _encoding(file: DataUrl) -> str:
 def _pdf_text(pdf: _PdfText, document: Document, adjustments: Adjustments) -> str | Gap:
     name, as_images = document.name, "Send its text, or its pages as images to a model that sees."
     if not pdf.text:
-        note = notes.left_out("a PDF", name, "No text could be read from it.")
+        note = left_out_note("a PDF", name, "No text could be read from it.")
         return _gap(document, "a PDF from which no text could be read", as_images, note)
     if not pdf.is_whole:
-        rest = notes.left_out("the rest of the PDF", None, "It is too long, or damaged.")
+        rest = left_out_note("the rest of the PDF", None, "It is too long, or damaged.")
         what = "a PDF that is damaged, or over --max-pdf-characters or --max-pdf-seconds"
-        shown = notes.document(f"{pdf.text}\n{rest}", name)
+        shown = document_note(f"{pdf.text}\n{rest}", name)
         return _gap(document, what, "Send the pages that matter, or its text.", shown)
-    shown = notes.document(pdf.text, name)
+    shown = document_note(pdf.text, name)
     if pdf.has_scans:
         return _gap(document, "a PDF with pages that are only pictures", as_images, shown)
     cause = f"`{document.place}` holds a PDF, of which this model can be given only the text."

@@ -13,8 +13,7 @@ from tokenway.core.conversation import Json
 from tokenway.core.errors import GenerationFailed, Interrupted, Overloaded
 from tokenway.core.events import Event, Finish, TextKind
 from tokenway.core.grammar import Grammar
-from tokenway.core.sampling import Logprob, PackedLogprobs, Sampling
-from tokenway.core.spans import Span, spans_of
+from tokenway.core.sampling import Logprob, PackedLogprobs, Sampling, Span, spans_of
 from tokenway.engines.base import Engine, EngineRequest, Pending, Step
 from tokenway.formats.reader import PlainTokens, Reader
 from tokenway.parsers.constraint import Constraint

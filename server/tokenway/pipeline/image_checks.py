@@ -11,13 +11,12 @@ import PIL.Image
 import PIL.ImageOps
 
 from tokenway.config.settings import PipelineSettings
-from tokenway.core import notes
-from tokenway.core.adjustments import Adjustments
+from tokenway.core.adjustments import Adjustments, left_out_note
 from tokenway.core.conversation import Conversation, Gap, Image
 from tokenway.core.data_urls import is_data_url, read_data_url
 from tokenway.core.errors import InvalidRequest
 from tokenway.pipeline.checks import check_limit
-from tokenway.pipeline.gaps import report_gap
+from tokenway.pipeline.fitting import report_gap
 from tokenway.pipeline.task import Task
 from tokenway.templates.history import sort_results
 
@@ -48,7 +47,7 @@ async def check_images(
                 try:
                     parts[at] = await loader.load(image.url, image.place)
                 except InvalidRequest as error:
-                    parts[at] = note = notes.left_out("an image", None, "It could not be loaded.")
+                    parts[at] = note = left_out_note("an image", None, "It could not be loaded.")
                     gap = Gap(image.place, "image", error.message, _ADVICE, note)
                     report_gap(gap, "messages", adjustments, is_asked=index == question)
         messages[index] = replace(messages[index], parts=tuple(parts))

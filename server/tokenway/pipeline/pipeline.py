@@ -1,37 +1,48 @@
 """Joins a model's format to an engine."""
 
 import hashlib
+import json
+import re
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
-from tokenway.config.settings import PipelineSettings
+from pydantic import ValidationError
+
+from tokenway.config.settings import PipelineSettings, RequestSettings, SamplingDefaults
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Conversation
-from tokenway.core.errors import Unavailable
+from tokenway.core.conversation import Conversation, Json
+from tokenway.core.errors import SetupError, Unavailable
 from tokenway.core.sampling import Sampling
+from tokenway.core.text_files import read_text
 from tokenway.engines.base import Engine, EngineRequest, RequestGroup
 from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.reader import Reader, half_written_answer
 from tokenway.parsers.constraint import Constraint, constraint_of
-from tokenway.pipeline.checks import check_generation, check_limit, check_readable, check_task
-from tokenway.pipeline.conflicts import check_allowed_ids, without_conflicts
-from tokenway.pipeline.defaults import sampling_defaults
+from tokenway.pipeline.checks import (
+    check_allowed_ids,
+    check_generation,
+    check_limit,
+    check_readable,
+    check_task,
+    without_conflicts,
+)
 from tokenway.pipeline.documents import DocumentReader
 from tokenway.pipeline.generation import Generation, with_later_seed
-from tokenway.pipeline.job import Job
+from tokenway.pipeline.job import Job, check_sizes
 from tokenway.pipeline.pace import Timings
 from tokenway.pipeline.pooling import PoolingJob
 from tokenway.pipeline.pooling_inputs import InputBuilder
 from tokenway.pipeline.prompts import Prompt, PromptBuilder
-from tokenway.pipeline.salt import cache_salt
-from tokenway.pipeline.sizes import check_sizes
 from tokenway.pipeline.task import PoolingTask, Scope, Task
 from tokenway.pipeline.transcript import Transcript
+from tokenway.pipeline.truncation import Window
 from tokenway.pipeline.value_checks import Demands
-from tokenway.pipeline.window import Window
 from tokenway.tokens.encoder import Ids
+from tokenway.tokens.files import ModelFiles
 
 
 class Pipeline:
@@ -222,3 +233,45 @@ def _group(task: Task, prompts: Sequence[Prompt], circumstances: object) -> Requ
         return digest.digest()
 
     return RequestGroup(describe)
+
+
+_ALLOWED_BY_VLLM = re.compile(r"[^@/\\\0]{1,128}")
+
+
+def cache_salt(scope: Scope, own: str | None) -> str | None:
+    """It depends on nothing but the key and the request, so every gateway finds the same."""
+    owner = "" if scope.shares_prefix_cache else scope.owner
+    if not (owner or scope.adapter) and (own is None or _ALLOWED_BY_VLLM.fullmatch(own)):
+        return own
+    parts = ["cache salt", owner, own, *filter(None, [scope.adapter])]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def sampling_defaults(files: ModelFiles, settings: RequestSettings) -> dict[str, Any]:
+    """As fields of `Sampling`."""
+    config = _generation_config(files, settings.generation_config)
+    try:
+        own = SamplingDefaults(
+            **{n: config[n] for n in SamplingDefaults.model_fields if n in config}
+        )
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise SetupError(f"generation_config.json: `{fault['loc'][0]}`: {fault['msg']}.") from None
+    override = settings.override_generation_config
+    values = own.model_dump(exclude_none=True) | override.model_dump(exclude_none=True)
+    if values.pop("do_sample", None) is False and override.temperature is None:
+        values["temperature"] = 0.0
+    if "top_k" in values:
+        values["top_k"] = int(values["top_k"])
+    values["max_tokens"] = values.pop("max_new_tokens", None)
+    return values
+
+
+def _generation_config(files: ModelFiles, source: str) -> Json:
+    if source in ("auto", "vllm"):
+        return files.generation_config if source == "auto" else {}
+    path = Path(source, "generation_config.json")
+    try:
+        return dict(json.loads(read_text(path)))
+    except (OSError, ValueError, TypeError) as error:
+        raise SetupError(f"--generation-config: cannot read {path}: {error}") from None

@@ -4,17 +4,17 @@ import asyncio
 import hashlib
 import secrets
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tokenway.config.limits import Limits
-from tokenway.core.errors import TokenwayError
+from tokenway.config.vllm_flags import hf_overrides
+from tokenway.core.errors import InvalidRequest, TokenwayError
 from tokenway.core.events import Finish
 from tokenway.engines.base import Engine, PoolingInput, PoolingRequest, RequestGroup, Vector
 from tokenway.pipeline.checks import check_limit
-from tokenway.pipeline.job import Usage
-from tokenway.pipeline.pooling_dimensions import shortened, unit
-from tokenway.pipeline.sizes import NUMBER_BYTES
+from tokenway.pipeline.job import NUMBER_BYTES, Usage
 from tokenway.pipeline.task import PoolingTask
 
 _BATCH_INPUTS, _BATCH_TOKENS = 64, 32_768
@@ -98,3 +98,57 @@ def _batches(inputs: Sequence[PoolingInput]) -> Iterator[list[PoolingInput]]:
         batch.append(input)
         tokens += len(input.ids)
     yield batch
+
+
+_ADVICE = (
+    "Leave out `dimensions`. If the model was trained for that length, serve it with "
+    """--hf-overrides '{"is_matryoshka": true}', or with its `matryoshka_dimensions`."""
+)
+
+
+async def shortened(engine: Engine, request: PoolingRequest, dimensions: int) -> Sequence[Vector]:
+    """The engine is asked first, since only a replica knows the overrides that it was given."""
+    try:
+        vectors = await engine.pool(replace(request, dimensions=dimensions))
+    except InvalidRequest as refusal:
+        # vLLM also refuses the full length, which many clients always send.
+        if len((vectors := await engine.pool(request))[0]) != dimensions:
+            _check_length(len(vectors[0]), dimensions)
+            raise InvalidRequest(f"{refusal.message} {_ADVICE}", "dimensions") from None
+    if (length := len(vectors[0])) == dimensions:
+        return vectors
+    _check_length(length, dimensions)
+    _check_is_trained_for(engine, length, dimensions)
+    return [_head(vector, dimensions) for vector in vectors]
+
+
+def _check_length(length: int, dimensions: int) -> None:
+    if dimensions > length:
+        raise InvalidRequest(f"This model's embeddings have {length} dimensions.", "dimensions")
+
+
+def _check_is_trained_for(engine: Engine, length: int, dimensions: int) -> None:
+    config = engine.model.files.config | hf_overrides(engine.settings.engine_args)
+    if listed := config.get("matryoshka_dimensions"):
+        if dimensions not in listed:
+            raise InvalidRequest(
+                f"This model was trained for the dimensions {listed}. Ask for one of those, or "
+                "leave out `dimensions`.",
+                "dimensions",
+            )
+    elif not config.get("is_matryoshka"):
+        raise InvalidRequest(
+            f"This model is not marked as a Matryoshka model, so its {length} dimensions cannot "
+            f"be cut. {_ADVICE}",
+            "dimensions",
+        )
+
+
+def _head(vector: Vector, dimensions: int) -> Vector:
+    """As with OpenAI, a vector of length 1 is scaled to have that length again."""
+    head = vector[:dimensions].copy()
+    return unit(head) if abs(np.linalg.norm(vector) - 1) < 0.02 else head
+
+
+def unit(vector: Vector) -> Vector:
+    return vector / np.float32(max(float(np.linalg.norm(vector)), 1e-12))

@@ -9,7 +9,7 @@ from typing import Self
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Image
 from tokenway.core.errors import ContextOverflow, InvalidRequest
-from tokenway.core.spans import Span
+from tokenway.core.sampling import Span
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline import truncation
 from tokenway.pipeline.checks import check_ids
@@ -17,7 +17,7 @@ from tokenway.pipeline.fitting import plainer_forms, with_repairs
 from tokenway.pipeline.replay import Replay
 from tokenway.pipeline.samples import History, Origin
 from tokenway.pipeline.task import RawPrompts, Scope, Task
-from tokenway.pipeline.window import Window
+from tokenway.pipeline.truncation import Window
 from tokenway.tokens.encoder import Ids, to_ids
 
 _HUGE_TEXT = 1 << 20

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tokenway.core.conversation import Conversation, Message, ToolCall
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.events import Answer
-from tokenway.core.spans import Span
+from tokenway.core.sampling import Span
 from tokenway.formats.model_format import ModelFormat
 from tokenway.pipeline.samples import (
     History,
@@ -28,7 +28,6 @@ from tokenway.pipeline.samples import (
     next_key,
     reasoning_digest,
 )
-from tokenway.pipeline.written_ids import restore_ids
 from tokenway.templates.history import lift_inline_thought
 from tokenway.tokens.encoder import Ids, to_ids
 from tokenway.tokens.marks import BEFORE_TURN, MESSAGE, THOUGHT, enclose
@@ -205,3 +204,20 @@ def _replayed(message: Message, has_thought: bool) -> Message:
         known = Message("assistant", (text,), THOUGHT if has_thought else None, calls)
         message.derived[key] = known
     return known
+
+
+def restore_ids(messages: list[Message], position: int, written: Sequence[str | None]) -> None:
+    """The sampled tokens hold those ids, so the results must name them too."""
+    if not any(written):
+        return
+    turn = messages[position]
+    renamed = {call.id: id for call, id in zip(turn.calls, written, strict=False) if id}
+    if not renamed or len(set(renamed.values())) != len(turn.calls):
+        return
+    calls = tuple(replace(call, id=renamed[call.id]) for call in turn.calls)
+    messages[position] = replace(turn, calls=calls)
+    for place in range(position + 1, len(messages)):
+        if (result := messages[place]).role == "assistant":
+            break
+        if result.call_id in renamed:
+            messages[place] = replace(result, call_id=renamed[result.call_id])

@@ -14,7 +14,7 @@ from xxhash import xxh3_128_hexdigest
 
 from tokenway.core.conversation import Conversation, Image, Message, ToolCall
 from tokenway.core.events import Answer
-from tokenway.core.spans import Span
+from tokenway.core.sampling import Span
 from tokenway.templates.history import lift_inline_thought
 from tokenway.tokens.encoder import Ids
 from tokenway.tokens.vocabulary import Vocabulary

@@ -6,8 +6,7 @@
 import json
 from typing import Any
 
-from tokenway.core import notes
-from tokenway.core.adjustments import Adjustments
+from tokenway.core.adjustments import Adjustments, document_note, left_out_note
 from tokenway.core.conversation import Document, Gap, Image, Json, Part
 from tokenway.core.data_urls import as_data_url, is_data_url, media_type_of
 
@@ -30,14 +29,14 @@ _DATA_LEFT_OUT = "(data left out)"
 def unseen(kind: str, name: str | None, field: str) -> Gap:
     """For audio or video."""
     cause = f"`{field}` holds {kind}, which this model cannot be given."
-    note = notes.left_out(kind, name, "It cannot be shown here.")
+    note = left_out_note(kind, name, "It cannot be shown here.")
     return Gap(field, "media", cause, "Send a transcript or a description as text.", note)
 
 
 def only_named(kind: str, name: str | None, field: str) -> Gap:
     """For a file or an image at an address, or in another's store."""
     cause = f"`{field}` only names {kind}, and this server cannot get it."
-    note = notes.left_out(kind, name, "It cannot be shown here.")
+    note = left_out_note(kind, name, "It cannot be shown here.")
     return Gap(field, "attachment", cause, _SEND_BYTES, note)
 
 
@@ -77,9 +76,9 @@ def foreign_part(part: Json, field: str, adjustments: Adjustments) -> Part:
     if kind == "image_url" and (url := _first_text(fields, "image_url", "url")):
         return image_part(url, field)
     if kind == "resource" and (text := _first_text(fields, "text")):
-        return notes.document(text, name)
+        return document_note(text, name)
     if kind == "document" and data and fields["type"] == "text":
-        return notes.document(data, name)
+        return document_note(data, name)
     if kind in _FILES and (source := data or _first_text(fields, "file_data", "image_url")):
         is_bare = ":" not in source[:16]
         return file_part(as_data_url(source, media_type) if is_bare else source, name, field)

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
-from tokenway.formats.model_format import ModelFormat
-from tokenway.formats.purpose import PURPOSES, Purpose
+from tokenway.formats.model_format import PURPOSES, ModelFormat, Purpose
 from tokenway.pipeline.task import PoolingTask, Task
 from tokenway.protocols import tokenizer
 from tokenway.protocols.chat import convert as chat

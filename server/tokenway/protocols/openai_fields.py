@@ -6,10 +6,10 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from tokenway.core.conversation import ResponseFormat
 from tokenway.formats.reader import TextRules
+from tokenway.grammars.reading import KEYWORDS
 from tokenway.protocols.fields import Items, PositiveCount
 from tokenway.protocols.loose import Nested, Schema
 from tokenway.protocols.vllm_fields import ScoringFields
-from tokenway.schemas.reading import KEYWORDS
 
 _DEFAULT_NAME = "response"
 

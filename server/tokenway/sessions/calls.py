@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from pydantic import TypeAdapter
 
 from tokenway.core.conversation import Json
-from tokenway.core.spans import Span
+from tokenway.core.sampling import Span
 from tokenway.pipeline.samples import Link, Sample
 from tokenway.sessions.requests import Growth, Node
 from tokenway.tokens.encoder import Ids, to_ids

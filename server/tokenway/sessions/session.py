@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenway.core.spans import Span
+from tokenway.core.sampling import Span
 from tokenway.pipeline.samples import Memory, Sample
 from tokenway.sessions.calls import Call, Place
 from tokenway.sessions.requests import Requests

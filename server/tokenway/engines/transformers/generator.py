@@ -11,13 +11,13 @@ from functools import cached_property
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.sampling import Logprob
-from tokenway.engines.bad_words import banned_sequences
 from tokenway.engines.base import EngineRequest, Step
 from tokenway.engines.transformers.lark import Matchers
 from tokenway.engines.transformers.network import Network, SequenceState
 from tokenway.engines.transformers.options import Options
 from tokenway.engines.transformers.sampler import Sampler, score
 from tokenway.engines.transformers.vision import Processor
+from tokenway.engines.vllm_params import banned_sequences
 from tokenway.formats.model_format import ModelFormat
 
 logger = logging.getLogger(__name__)

@@ -25,8 +25,8 @@ from tokenway.core.grammar import (
 from tokenway.engines.markers import stand_ins
 from tokenway.engines.transformers.escapes import EscapeTokens, Matcher
 from tokenway.formats.model_format import ModelFormat
-from tokenway.schemas import regex
-from tokenway.schemas.plain import each_subschema
+from tokenway.grammars import regex
+from tokenway.grammars.plain import each_subschema
 
 _ANY = "/(?s:.*)/"
 _JSON_PIECES = re.compile(r'("[^"]*"|[{\[]|[:,] ?)')

@@ -11,10 +11,15 @@ import torch
 
 from tokenway.config.engine_flags import CHANGE_RESULTS, ENGINE_FLAGS, FOR_TRANSFORMERS
 from tokenway.config.layers import OUR_FLAGS
-from tokenway.config.vllm_flags import did_you_mean, find_flag, is_flag
+from tokenway.config.vllm_flags import (
+    MATRYOSHKA_KEYS,
+    did_you_mean,
+    find_flag,
+    hf_overrides,
+    is_flag,
+)
 from tokenway.core.conversation import Json
 from tokenway.core.errors import SetupError
-from tokenway.engines.hf_overrides import MATRYOSHKA_KEYS, hf_overrides
 
 logger = logging.getLogger(__name__)
 

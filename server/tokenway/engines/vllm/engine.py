@@ -7,21 +7,30 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from vllm import envs
+import numpy as np
+from vllm import PoolingParams, envs
+from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 
-from tokenway.config.settings import PipelineSettings
+from tokenway.config.settings import Adapter, PipelineSettings
 from tokenway.core import metrics
-from tokenway.core.errors import InvalidRequest, Unavailable
-from tokenway.engines.base import EngineRequest, PoolingRequest, PushingEngine, Receiver, Vector
+from tokenway.core.errors import InvalidRequest, SetupError, Unavailable
+from tokenway.engines.base import (
+    EngineRequest,
+    PoolingInput,
+    PoolingRequest,
+    PushingEngine,
+    Receiver,
+    Vector,
+)
 from tokenway.engines.vllm import config as vllm_config
-from tokenway.engines.vllm import pooling, release
-from tokenway.engines.vllm.adapters import load_adapters
+from tokenway.engines.vllm import release
 from tokenway.engines.vllm.health import LONG_PROMPT, Prefills, Processes, Watch, started_processes
 from tokenway.engines.vllm.link import EngineLink
 from tokenway.engines.vllm.public import DEAD, PublicClient
 from tokenway.engines.vllm.signals import EngineLock
 from tokenway.engines.vllm_params import check_for_vllm
-from tokenway.formats.model_format import ModelFormat
+from tokenway.formats.model_format import ModelFormat, Purpose
 
 logger = logging.getLogger(__name__)
 
@@ -73,8 +82,8 @@ class VllmEngine(PushingEngine):
         self._skips_prompt = getattr(llm.vllm_config.cache_config, "kv_sharing_fast_prefill", False)
         self._client = client(llm, self.model.vocabulary, self._prefills)
         await self._client.start()
-        await pooling.check_purpose(llm, self.model.purpose)
-        self._client.adapters = await load_adapters(llm, self.settings.lora_modules)
+        await _check_purpose(llm, self.model.purpose)
+        self._client.adapters = await _load_adapters(llm, self.settings.lora_modules)
         await llm.reset_mm_cache()  # Profiling leaves dummy images in it.
 
     def _launch(self, arguments: Namespace) -> None:
@@ -154,6 +163,54 @@ class VllmEngine(PushingEngine):
         is_long = sum(len(each.ids) for each in request.inputs) >= LONG_PROMPT
         async with self._watched(request, is_long=is_long):
             try:
-                return await pooling.pool(self._llm, request, self.model.purpose, adapter)
+                return await _pool(self._llm, request, self.model.purpose, adapter)
             except Exception as error:
                 raise self._client.translate(error) from error
+
+
+async def _load_adapters(llm: Any, adapters: Sequence[Adapter]) -> dict[str | None, Any]:
+    """The `LoRARequest` for each name. One that first fails in a request kills the engine."""
+    loaded: dict[str | None, Any] = {None: None}
+    for number, adapter in enumerate(adapters, 1):
+        options = {"is_3d_lora_weight": True} if adapter.is_3d_lora_weight else {}
+        loaded[adapter.name] = request = LoRARequest(adapter.name, number, adapter.path, **options)
+        try:
+            await llm.add_lora(request)
+        except Exception as error:  # The engine's process sends any failure as a bare Exception.
+            raise SetupError(f"Cannot load the adapter {adapter.name!r}: {error}") from None
+    return loaded
+
+
+_TASKS = {"generate": "generate", "embed": "embed", "rank": "classify"}
+
+
+async def _check_purpose(llm: Any, purpose: Purpose) -> None:
+    if _TASKS[purpose] not in (tasks := await llm.get_supported_tasks()):
+        raise SetupError(
+            f"tokenway takes this model to {purpose}, but vLLM offers: {', '.join(tasks)}. "
+            "Say what it is for with --runner or --convert, before any --."
+        )
+    if purpose == "rank" and (labels := llm.model_config.hf_config.num_labels) != 1:
+        raise SetupError(f"A model that ranks gives one score, and this one gives {labels}.")
+
+
+async def _pool(llm: Any, request: PoolingRequest, purpose: Purpose, adapter: Any) -> list[Vector]:
+    async def encode(place: int, input: PoolingInput) -> Vector:
+        params = PoolingParams(task=_TASKS[purpose], dimensions=request.dimensions)
+        if input.second_start is not None:
+            params.extra_kwargs = {
+                "compressed_token_type_ids": (input.second_start, len(input.ids))
+            }
+        prompt = tokens_input(input.ids.tolist(), cache_salt=request.cache_salt)
+        outputs = llm.encode(
+            prompt, params, f"{request.id}-{place}", lora_request=adapter, priority=request.priority
+        )
+        *_, last = [output async for output in outputs]
+        return np.asarray(last.outputs.data.float().reshape(-1), np.float32)
+
+    tasks = [asyncio.create_task(encode(*each)) for each in enumerate(request.inputs)]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:  # Cancelling aborts it in the engine.
+            task.cancel()

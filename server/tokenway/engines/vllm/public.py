@@ -29,7 +29,7 @@ from tokenway.engines.base import (
     push_all,
 )
 from tokenway.engines.pictures import open_picture
-from tokenway.engines.upstream.routing import Ranks
+from tokenway.engines.replicas.routing import Ranks
 from tokenway.engines.vllm.health import Prefills
 from tokenway.engines.vllm_params import (
     SharedGrammars,
@@ -38,7 +38,7 @@ from tokenway.engines.vllm_params import (
     sampling_params,
     to_logprob,
 )
-from tokenway.engines.xgrammar.structural_tag import structural_tag
+from tokenway.engines.xgrammar import structural_tag
 from tokenway.tokens.vocabulary import Vocabulary
 
 DEAD = "The vLLM engine has died."

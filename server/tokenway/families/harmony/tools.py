@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tokenway.core.conversation import Json, Tool
-from tokenway.schemas.lookup import as_list, as_object
+from tokenway.grammars.lookup import as_list, as_object
 
 
 def namespace(tools: Iterable[Tool]) -> str:

@@ -11,7 +11,7 @@ from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
 from tokenway.core.conversation import Json
-from tokenway.schemas.lookup import as_object
+from tokenway.grammars.lookup import as_object
 
 THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _SOURCE = re.compile(r"\{([\w.]+)\}")

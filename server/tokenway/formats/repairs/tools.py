@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenway.core.conversation import Conversation, Json, Message, Tool, ToolCall
 from tokenway.formats.repairs.roles import with_messages
+from tokenway.grammars.lookup import TYPE_NAMES
 from tokenway.parsers.declarations import PLACEHOLDER, CallFormat
-from tokenway.schemas.lookup import TYPE_NAMES
 from tokenway.tokens.guard import Guard
 from tokenway.tokens.marks import OWN
 

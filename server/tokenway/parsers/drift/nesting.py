@@ -7,8 +7,8 @@ from typing import Any
 from pydantic_core import from_json
 
 from tokenway.core.conversation import Json
+from tokenway.grammars.lookup import TYPE_NAMES
 from tokenway.parsers.places import Place
-from tokenway.schemas.lookup import TYPE_NAMES
 
 WRAPPERS = ("arguments", "parameters", "args", "params", "input", "kwargs", "tool_input")
 UNNAMED = ""

@@ -9,6 +9,7 @@ from functools import partial
 
 from tokenway.core.conversation import Json
 from tokenway.core.grammar import Grammar, JsonValue, one_of, series
+from tokenway.grammars.references import with_definitions
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.declarations import CallFormat, TypeName
 from tokenway.parsers.drift.garbled_key import GarbledKey
@@ -22,7 +23,6 @@ from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
 from tokenway.parsers.shapes.base import Shape
 from tokenway.parsers.value_grammars import LiteralValues, Schemas, any_key, scalar
 from tokenway.parsers.values import read_bare
-from tokenway.schemas.references import with_definitions
 
 _NOT_TEXT = ("object",)
 """As the types of a value, these let it be any JSON."""

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from tokenway.core import notes
-from tokenway.core.adjustments import Adjustments
+from tokenway.core.adjustments import Adjustments, document_note
 from tokenway.core.conversation import Conversation, Message, Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
@@ -88,7 +87,7 @@ def _with_documents(messages: list[Message], documents: list[dict[str, str]]) ->
     for document in documents:
         lines = [f"{key}: {text}" for key, text in document.items() if key not in ("title", "text")]
         text = "\n".join(filter(None, [*lines, document.get("text")]))
-        texts.append(notes.document(text, document.get("title")))
+        texts.append(document_note(text, document.get("title")))
     first, rest = (messages[0], messages[1:]) if messages[0].is_instruction else (_SYSTEM, messages)
     return [first.with_more(("\n".join(texts),), "\n\n"), *rest]
 

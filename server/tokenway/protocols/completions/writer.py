@@ -9,9 +9,8 @@ from tokenway.core.events import Content
 from tokenway.core.sampling import Logprob
 from tokenway.pipeline.checks import check_limit
 from tokenway.pipeline.generation import Delta
-from tokenway.pipeline.job import Job
+from tokenway.pipeline.job import TOKEN_BYTES, Job
 from tokenway.pipeline.prompts import Prompt
-from tokenway.pipeline.sizes import TOKEN_BYTES
 from tokenway.protocols.completions.request import CompletionBody
 from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.protocols.openai_writer import SLOT, ChoicesWriter, finish_fields

@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 
 from tokenway.core.conversation import Json
 from tokenway.engines.base import Vector
+from tokenway.pipeline.job import NUMBER_BYTES
 from tokenway.pipeline.pooling import PoolingJob
-from tokenway.pipeline.sizes import NUMBER_BYTES
 from tokenway.protocols.embeddings.request import EmbeddingBody, RerankBody
 from tokenway.protocols.long_json import LargeItems
 from tokenway.protocols.writer import ReplyContext

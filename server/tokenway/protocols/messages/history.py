@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tokenway.core import notes
-from tokenway.core.adjustments import Adjustments
+from tokenway.core.adjustments import Adjustments, document_note
 from tokenway.core.conversation import Message, Part, ToolCall
 from tokenway.core.data_urls import as_data_url
 from tokenway.protocols.attachments import (
@@ -96,7 +95,7 @@ class History:
                 return [*filter(None, [block.context]), *self._document(block, at)]
             case SearchResult():
                 text = "\n".join([block.source, *(inner.text for inner in block.content)])
-                return [notes.document(text, block.title)]
+                return [document_note(text, block.title)]
             case ToolReference():
                 self.offered[block.tool_name] = True
                 return [block.tool_name]
@@ -114,14 +113,14 @@ class History:
     def _document(self, block: DocumentBlock, at: str) -> list[Part]:
         source = block.source
         if source.type == "text":
-            return [notes.document(source.data or "", block.title)]
+            return [document_note(source.data or "", block.title)]
         if isinstance(source.content, str):
-            return [notes.document(source.content, block.title)]
+            return [document_note(source.content, block.title)]
         if source.content is not None:
             parts = [part for inner in source.content for part in self._parts(inner, at)]
             text = "\n".join(part for part in parts if isinstance(part, str))
             others = [part for part in parts if not isinstance(part, str)]
-            return [notes.document(text, block.title), *others]
+            return [document_note(text, block.title), *others]
         name = block.title or source.file_id
         url = as_data_url(source.data, source.media_type) if source.data else source.url
         return [file_part(url, name, at)]

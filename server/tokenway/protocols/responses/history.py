@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
-from tokenway.core import notes
-from tokenway.core.adjustments import Adjustments
+from tokenway.core.adjustments import Adjustments, left_out_note
 from tokenway.core.conversation import Gap, Message, Part, Role, ToolCall
 from tokenway.protocols.attachments import (
     file_part,
@@ -85,7 +84,7 @@ class History:
 
     def note_lost_start(self) -> None:
         self._adjustments.add(_PREVIOUS, "An earlier response of this chain is no longer stored.")
-        self._append(Message("user", (notes.left_out("the start of this dialogue", None, _GONE),)))
+        self._append(Message("user", (left_out_note("the start of this dialogue", None, _GONE),)))
 
     def add(self, item: Item, place: str) -> None:
         match item:
@@ -150,7 +149,7 @@ class History:
 
     def _add_lost(self, id: str, place: str) -> None:
         cause = f"`{place}` refers to an item that is not stored."
-        note, stored = notes.left_out("an earlier item", None, _GONE), place_of(id)
+        note, stored = left_out_note("an earlier item", None, _GONE), place_of(id)
         if id.startswith(("rs_", "fc_")):  # A thought or a call needs no note.
             self._adjustments.add(place, cause)
         elif (stored and stored.is_input) or not (self._messages or self._open):

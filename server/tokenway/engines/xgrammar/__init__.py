@@ -1,1 +1,0 @@
-"""Grammars in the terms of xgrammar, the library that vLLM enforces them with."""
