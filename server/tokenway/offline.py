@@ -41,25 +41,25 @@ class Reply:
 class ChatFormat:
     """A model's template and parsers. Requests are chat-completions bodies."""
 
-    def __init__(self, model: ModelFormat, *, strict: bool = False) -> None:
-        self._model = model
-        settings = PipelineSettings(model=model.files.name, strict=strict)
-        self._catalogue = Catalogue.without_engine(settings, model)
+    def __init__(self, model_format: ModelFormat, *, strict: bool = False) -> None:
+        self._model_format = model_format
+        settings = PipelineSettings(model=model_format.files.name, strict=strict)
+        self._catalogue = Catalogue.without_engine(settings, model_format)
 
     @property
     def stop_token_ids(self) -> list[int]:
-        return sorted(self._model.stop_ids)
+        return sorted(self._model_format.stop_ids)
 
     def render(self, request: Mapping[str, Any]) -> Rendered:
         prepared, _, prompt = self._prepare(request)
-        result = rendered(self._model, prompt)
+        result = rendered(self._model_format, prompt)
         return Rendered(list(result["token_ids"]), result["prompt"], prepared.adjustments.fields)
 
     def parse(self, request: Mapping[str, Any], token_ids: Iterable[int]) -> Reply:
         """Reads the ids sampled for a request. Without a stop token, they count as cut off."""
         prepared, task, prompt = self._prepare(request)
         ids = [int(id) for id in token_ids]
-        check_ids(ids, self._model, "token_ids")
+        check_ids(ids, self._model_format, "token_ids")
         reader = prepared.served.pipeline.readers(task, prepared.adjustments)(prompt)
         finish = reader.finish(cut_off=not any(map(reader.feed, ids)))
         answer = fold(task.shown(reader.out.take()))

@@ -247,7 +247,7 @@ def test_the_history_loads_and_withdraws_tools(gateway, history, more_tools, nam
     client = gateway("qwen")
     tools = [declared("search"), declared("notes", defer_loading=True), *more_tools]
     client.ok("/v1/messages", messages=[user("Hi"), *history], tools=tools, max_tokens=9)
-    prompt = client.engine.model.vocabulary.decode(client.engine.requests[-1].prompt)
+    prompt = client.engine.model_format.vocabulary.decode(client.engine.requests[-1].prompt)
     lines = prompt.partition("<|im_end|>")[0].split("\n")[2:]
     assert [json.loads(line)["function"]["name"] for line in lines] == names
 
@@ -267,4 +267,4 @@ def test_what_a_hosted_tool_did_stays_in_the_history_as_text(gateway):
         '[server_tool_use: {"name": "web_search", "input": {"query": "tide"}}]\n'
         '[web_search_tool_result: {"content": [{"type": "web_search_result", "title": "Tides"}]}]\n'
         "At nine.<|im_end|>"
-    ) in client.engine.model.vocabulary.decode(client.engine.requests[-1].prompt)
+    ) in client.engine.model_format.vocabulary.decode(client.engine.requests[-1].prompt)

@@ -128,7 +128,7 @@ def test_only_a_model_that_was_trained_for_it_gives_shorter_vectors(gateway, ove
 
 def test_a_models_own_config_may_list_its_dimensions(gateway):
     client = gateway("qwen", **POOLING)
-    with mock.patch.dict(client.engine.model.files.config, matryoshka_dimensions=[4]):
+    with mock.patch.dict(client.engine.model_format.files.config, matryoshka_dimensions=[4]):
         assert len(client.ok(EMBED, input="a", dimensions=4)["data"][0]["embedding"]) == 4
         assert "[4]" in client.post(EMBED, input="a", dimensions=5).json()["error"]["message"]
 

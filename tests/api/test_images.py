@@ -77,7 +77,7 @@ def seen(client, *messages):
     response = client.try_chat(messages=messages)
     assert response.headers.get("x-tokenway-adjusted") == "messages", response.text
     request = client.engine.requests[-1]
-    prompt = client.engine.model.vocabulary.decode(request.prompt)
+    prompt = client.engine.model_format.vocabulary.decode(request.prompt)
     return len(request.images), prompt.count("[Left out: an image.")
 
 

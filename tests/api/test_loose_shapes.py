@@ -353,7 +353,9 @@ def test_documents_go_to_a_template_that_has_a_place_for_them(gateway, tmp_path)
     client = gateway("qwen", chat_template=str(tmp_path / "own.jinja"), strict=True)
     rendered = client.render(documents=SOURCES)
     assert rendered["prompt"].startswith("Tides: At nine<|im_end|><|im_start|>")
-    assert rendered["token_ids"].count(client.engine.model.files.special_id("eos_token")) == 1
+    assert (
+        rendered["token_ids"].count(client.engine.model_format.files.special_id("eos_token")) == 1
+    )
 
 
 def test_web_search_options_count_as_a_hosted_tool(gateway):

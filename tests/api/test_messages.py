@@ -60,7 +60,7 @@ def create(client, **body):
 
 
 def prompt(client):
-    return client.engine.model.vocabulary.decode(client.engine.requests[-1].prompt)
+    return client.engine.model_format.vocabulary.decode(client.engine.requests[-1].prompt)
 
 
 def failure(client, status, **body):

@@ -51,5 +51,5 @@ def test_its_encrypted_content_gives_the_thought_back(release, gateway):
         {"type": "function_call_output", "call_id": "call_1", "output": "Done"},
     ]
     client.ok("/v1/responses", input=items, **THINK)
-    prompt = client.engine.model.vocabulary.decode_text(client.engine.requests[-1].prompt)
+    prompt = client.engine.model_format.vocabulary.decode_text(client.engine.requests[-1].prompt)
     assert f"<think>{stored['text']}</think>" in prompt

@@ -4,6 +4,7 @@ import asyncio
 import json
 import ssl
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -18,7 +19,7 @@ from tokenway.engines.base import EngineRequest, WeightSpan
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.replicas import http
 from tokenway.engines.replicas.http import HttpClient, NotConnected
-from tokenway.engines.replicas.token_stream import TokenStream
+from tokenway.engines.replicas.vllm.wire import TokenStream
 from tokenway.tokens.encoder import to_ids
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -184,13 +185,15 @@ class Receiver:
         self.ids, self.steps, self.plain, self.pending = [], 0, 0, pending
         self.last = None
 
-    def receive(self, step):
-        self.ids += step.token_ids
-        self.steps, self.last = self.steps + 1, step
-        return self.pending
+    def inbox(self, request):
+        return Inbox(replace(request, find_shortcut=lambda: self.take if self.steps else None))
 
-    def shortcut(self):
-        return self
+    async def read(self, inbox):
+        async for step in inbox:
+            self.ids += step.token_ids
+            self.steps, self.last = self.steps + 1, step
+            if self.pending:
+                await self.pending()
 
     def take(self, token_id):
         self.ids.append(token_id)
@@ -201,9 +204,9 @@ class Receiver:
 def read(pieces, request=REQUEST):
     async def run():
         receiver = Receiver()
-        inbox = Inbox(receiver, is_watched=True)
+        inbox = receiver.inbox(request)
         stream = TokenStream(request, 1000, inbox, lambda: None)
-        delivery = asyncio.create_task(inbox.deliver())
+        delivery = asyncio.create_task(receiver.read(inbox))
         for piece in pieces:
             await asyncio.sleep(0)
             stream.feed(piece)
@@ -271,12 +274,12 @@ def test_a_reader_that_is_behind_holds_the_replica_back_and_loses_nothing():
     async def run():
         may_read = asyncio.Event()
         receiver = Receiver(may_read.wait)
-        inbox = Inbox(receiver, is_watched=True)
+        inbox = receiver.inbox(REQUEST)
         stream = TokenStream(REQUEST, 1000, inbox, lambda: None)
         async with replica(flood) as (client, _):
             socket = await client.send("/", None, lambda _: stream.end(), stream.feed)
             inbox.on_backlog = socket.hold
-            delivery = asyncio.create_task(inbox.deliver())
+            delivery = asyncio.create_task(receiver.read(inbox))
             await asyncio.sleep(0.5)
             assert receiver.steps == 1
             assert written < most

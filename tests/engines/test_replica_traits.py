@@ -13,8 +13,8 @@ from tests.support.replica import FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import assistant, user
 from tests.support.steps import noted_steps
-from tokenway.engines.replicas import traits
 from tokenway.engines.replicas.routing import Ranks
+from tokenway.engines.replicas.vllm import dialect
 from tokenway.engines.vllm_params import to_logprob
 
 TEXT = "One two three four five six seven eight nine ten"
@@ -87,7 +87,7 @@ def test_a_replica_that_has_lost_ranks_unseen_fails_no_request():
     ],
 )
 def test_the_ranks_are_those_that_a_refusal_lists(refusal, ranks):
-    assert list(traits.ranks_in(refusal)) == ranks
+    assert list(dialect.ranks_in(refusal)) == ranks
 
 
 def test_a_restarted_replica_is_looked_at_afresh():
@@ -102,7 +102,7 @@ def test_a_restarted_replica_is_looked_at_afresh():
 
 
 def test_another_engine_behind_a_busy_address_is_noticed(monkeypatch):
-    monkeypatch.setattr(traits, "_FRESH_SECONDS", 0.2)
+    monkeypatch.setattr(dialect, "_FRESH_SECONDS", 0.2)
     with behind_a_gateway() as (client, replica):
         replica.logprobs_mode = "processed_logits"
         wait_for(lambda: mode_through(client) == "processed_logits")
@@ -137,7 +137,7 @@ def test_a_generation_that_a_pause_aborts_tells_the_versions_of_both_its_parts()
 
 
 def mode_of(rows, size):
-    return traits.mode_of([to_logprob(0, enumerate(row), 2) for row in rows], size)
+    return dialect.mode_of([to_logprob(0, enumerate(row), 2) for row in rows], size)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_each_mode_is_known_by_a_real_models_numbers(name):
     import torch
     from transformers import AutoModelForCausalLM
 
-    prompt = models.model(name).encode_raw(traits._PREDICTABLE, add_bos=True).tolist()
+    prompt = models.model(name).encode_raw(dialect._PREDICTABLE, add_bos=True).tolist()
     made = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).generate(
         torch.tensor([prompt]),
         do_sample=True,

@@ -54,6 +54,6 @@ def test_a_call_and_its_result_have_one_id_in_the_next_prompt(served, path, rewr
         history += [assistant(None, call("get_weather", {}, sent)), result("ok", sent)]
     assert len(set(ids)) == 3
     assert all(re.fullmatch(r"[A-Za-z0-9_-]{1,40}", id) for id in ids)
-    prompt = client.engine.model.vocabulary.decode(client.engine.requests[-1].prompt)
+    prompt = client.engine.model_format.vocabulary.decode(client.engine.requests[-1].prompt)
     second = "7" if replays else "1"
     assert re.findall(r"functions\.get_weather:(\d)", prompt) == ["0", "0", second, second]

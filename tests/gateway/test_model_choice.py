@@ -50,7 +50,7 @@ def served(family, *names, runner="auto", chat_template=None, **options):
     formats |= {"runner": runner} if runner != "auto" else {}
     engine = ScriptedEngine(settings, models.model(family, **formats))
     engine.play(f"From {family}.")
-    return ServedModel.of(Pipeline(settings, engine.model, engine))
+    return ServedModel.of(Pipeline(settings, engine.model_format, engine))
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ from tests.support.replies import joined
 from tokenway.config.sources import Sources
 from tokenway.gateway.gateway import open_gateway
 from tokenway.http import reloading
-from tokenway.http.request_state import ActiveRequests
+from tokenway.http.request import ActiveRequests
 
 FAILED = "the reload failed"
 ASKED = 12

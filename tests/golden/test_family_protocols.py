@@ -69,7 +69,7 @@ def test_all_three_protocols_give_the_reference_reply(served):
 
 def test_a_thought_is_closed_at_its_budget_as_the_model_would_close_it(served):
     client, case = served
-    thought, model = case["expect"]["reasoning"], client.engine.model
+    thought, model = case["expect"]["reasoning"], client.engine.model_format
     if thought is None:
         assert not families.spec(case["id"].partition("/")[0])["thinking_on"]
         return

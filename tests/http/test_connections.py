@@ -155,7 +155,7 @@ def test_a_body_stops_counting_once_it_is_a_prompt(gateway):
 
 def test_a_small_request_does_not_wait_behind_large_ones(monkeypatch):
     with in_thread("qwen") as client, ThreadPoolExecutor(8) as threads:
-        model, release = client.engine.model, threading.Event()
+        model, release = client.engine.model_format, threading.Event()
         write = model.write
 
         def held_up(conversation):

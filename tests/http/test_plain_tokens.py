@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.requests import WEATHER, user
 from tokenway.core.errors import GenerationFailed
-from tokenway.pipeline.generation import _Shortcut
+from tokenway.http.reply import _Shortcut
 
 CHAT = {"messages": [user("Hi")], "enable_thinking": True}
 REQUESTS = {

@@ -32,7 +32,7 @@ class ScriptedEngine(Engine):
 
     @property
     def prompts(self):
-        return [self.model.vocabulary.decode(request.prompt) for request in self.requests]
+        return [self.model_format.vocabulary.decode(request.prompt) for request in self.requests]
 
     def problem(self):
         return self.failure
@@ -40,16 +40,17 @@ class ScriptedEngine(Engine):
     def _items(self, script):
         for item in [script] if isinstance(script, str) else script:
             if isinstance(item, str):
-                yield from self.model.encoder.encode(item, at_start=False)
+                yield from self.model_format.encoder.encode(item, at_start=False)
             else:
                 yield item
-        yield from repeat(self.model.files.special_id("eos_token"))
+        yield from repeat(self.model_format.files.special_id("eos_token"))
 
     async def generate(self, request):
         self.requests.append(request)
         script = self.scripts.pop(0) if len(self.scripts) > 1 else self.scripts[0]
         sampling, sizes = request.sampling, iter(self.chunks or ())
         ids, size, finish, total = [], next(sizes, 1), None, count(1)
+        shortcut = None
         self.running += 1
         try:
             for item in self._items(script):
@@ -69,7 +70,10 @@ class ScriptedEngine(Engine):
                     step = Step(ids, _scores(ids, sampling.logprobs), finish)
                     if made == len(ids):
                         step.prompt_logprobs = _scores(request.prompt[1:], sampling.prompt_logprobs)
-                    yield step
+                    is_lone = len(ids) == 1 and step == Step(ids)
+                    if not (is_lone and shortcut and shortcut(item)):
+                        yield step
+                        shortcut = request.find_shortcut()
                     if finish:
                         return
                     ids, size = [], next(sizes, 1)

@@ -7,6 +7,7 @@ import asyncio
 import json
 import sys
 from array import array
+from dataclasses import replace
 from pathlib import Path
 
 from tokenway.config.settings import PipelineSettings
@@ -19,14 +20,11 @@ HEALTH_TIMEOUT = 1
 
 
 class Steps(list):
-    """A receiver, and its shortcut."""
-
-    def receive(self, step):
-        facts = {"mode": step.logprobs_mode, "versions": step.weight_versions}
-        self.append({"ids": list(step.token_ids), "finish": step.finish, **facts})
-
-    def shortcut(self):
-        return self
+    async def read(self, engine, request):
+        request = replace(request, find_shortcut=lambda: self.take if self else None)
+        async for step in engine.generate(request):
+            facts = {"mode": step.logprobs_mode, "versions": step.weight_versions}
+            self.append({"ids": list(step.token_ids), "finish": step.finish, **facts})
 
     def take(self, token_id):
         self.append({"ids": [token_id], "finish": None, "mode": None, "versions": None})
@@ -36,7 +34,7 @@ class Steps(list):
 async def run(engine):
     plain, scored, llm = Steps(), Steps(), engine._llm
     request = EngineRequest("a", array("i", [5, 6]), Sampling(seed=1))
-    running = asyncio.create_task(engine.push(request, plain))
+    running = asyncio.create_task(plain.read(engine, request))
     while len(plain) < 3:
         await asyncio.sleep(0.01)
     await llm.pause_generation(mode="keep", clear_cache=False)
@@ -45,7 +43,7 @@ async def run(engine):
     await llm.update_weight_version("second")
     await llm.resume_generation()
     await running
-    await engine.push(EngineRequest("b", request.prompt, Sampling(seed=2, logprobs=0)), scored)
+    await scored.read(engine, EngineRequest("b", request.prompt, Sampling(seed=2, logprobs=0)))
     return {"plain": plain, "scored": scored, "before": before, "alive": engine.alive}
 
 

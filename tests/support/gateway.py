@@ -124,7 +124,7 @@ class Client:
 def gateway_around(engine, config=None):
     """A gateway with one model. Open its ledger before it serves."""
     config = config or Config(ServerSettings(), [engine.settings])
-    served = ServedModel.of(Pipeline(engine.settings, engine.model, engine))
+    served = ServedModel.of(Pipeline(engine.settings, engine.model_format, engine))
     callers = Callers(config.keys, share_prefix_cache=config.server.share_prefix_cache)
     url = config.server.store
     ledger = create_ledger(config, url.get_secret_value() if url else MEMORY)

@@ -85,7 +85,7 @@ def respond(client, **body):
 
 
 def prompt(client):
-    return client.engine.model.vocabulary.decode(client.engine.requests[-1].prompt)
+    return client.engine.model_format.vocabulary.decode(client.engine.requests[-1].prompt)
 
 
 def adjusted(response):

@@ -4,17 +4,17 @@ from contextlib import contextmanager
 from copy import copy
 from unittest.mock import patch
 
-from tokenway.pipeline.generation import Generation
+from tokenway.pipeline.choice import Choice
 
 
 @contextmanager
 def noted_steps():
     """Yields a list that gets the steps of every gateway in this process, but for lone tokens."""
-    steps, receive = [], Generation.receive
+    steps, receive = [], Choice._note
 
-    def note(generation, step):
+    def note(choice, step):
         steps.append(copy(step))
-        return receive(generation, step)
+        return receive(choice, step)
 
-    with patch.object(Generation, "receive", note):
+    with patch.object(Choice, "_note", note):
         yield steps

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import AsyncMock
 
 import jsonschema
 import numpy as np
@@ -24,7 +25,7 @@ from tokenway.formats.reader import Reader
 from tokenway.parsers.constraint import constraint_of
 from tokenway.parsers.declared_calls import call_formats
 from tokenway.parsers.declared_reasoning import reasoning_format
-from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.choice import Delta
 from tokenway.pipeline.value_checks import CheckedOutlet, Demands
 from tokenway.protocols.chat.convert import to_task
 from tokenway.protocols.chat.request import ChatBody
@@ -147,9 +148,9 @@ def _outcome(reader, constraint):
     finish, fault = reader.finish(cut_off=False), None
     events = reader.out.take()
     demands = Demands(constraint, Adjustments())
-    outlet = CheckedOutlet(SimpleNamespace(deliver=lambda _: None), demands, reader)
+    outlet = CheckedOutlet(SimpleNamespace(deliver=AsyncMock()), demands, reader)
     try:
-        asyncio.run(outlet.deliver(Delta(0, events, [], [], finish))())
+        asyncio.run(outlet.deliver(Delta(0, events, [], [], finish)))
     except InvalidOutput as error:
         fault = error.message
     return Outcome(fold(events), finish, fault)

@@ -179,7 +179,7 @@ def test_of_two_efforts_in_one_request_the_templates_own_wins():
 def test_every_protocol_reports_an_adjusted_effort(gateway, path, body):
     client = gateway("harmony", "<|channel|>final<|message|>Hello.")
     response = client.post(path, **body)
-    assert "Reasoning: high\n" in client.engine.model.vocabulary.decode(
+    assert "Reasoning: high\n" in client.engine.model_format.vocabulary.decode(
         client.engine.requests[-1].prompt
     )
     names = {"/v1/responses": "reasoning.effort", "/v1/messages": "output_config.effort"}

@@ -73,8 +73,8 @@ def pipeline_with(**generation_config):
 def test_the_penalties_of_the_generation_config_are_defaults_too():
     pipeline = pipeline_with(presence_penalty=1.5, frequency_penalty=0.5, repetition_penalty=1.1)
     task = Task(RawPrompts(["a"]), {"frequency_penalty": 0})
-    job = pipeline.job(task, Scope(), Adjustments(), None)
-    sampling = job.generations[0]._first_request.sampling
+    job = pipeline.job(task, Scope(), Adjustments())
+    sampling = job.choices[0]._first_request.sampling
     assert (sampling.presence_penalty, sampling.frequency_penalty) == (1.5, 0)
     assert sampling.repetition_penalty == 1.1
 

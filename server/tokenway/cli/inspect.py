@@ -36,17 +36,17 @@ def render(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise SetupError(f"Cannot read {arguments.request}: {error.strerror}.") from None
     raw = decode_json(data, settings)
-    model = ModelFormat(settings)
-    request = prepare_now(Catalogue.without_engine(settings, model), CHAT, raw)
+    model_format = ModelFormat(settings)
+    request = prepare_now(Catalogue.without_engine(settings, model_format), CHAT, raw)
     prompt = request.prompt()
     if adjusted := request.adjustments.fields:
         print(f"adjusted: {', '.join(adjusted)}", file=sys.stderr)
     if arguments.json:
-        sys.stdout.buffer.write(dumps(rendered(model, prompt)) + b"\n")
+        sys.stdout.buffer.write(dumps(rendered(model_format, prompt)) + b"\n")
         return 0
 
     # From the ids, not the text: a typed marker looks the same but is not coloured.
-    vocabulary, text = model.vocabulary, Text()
+    vocabulary, text = model_format.vocabulary, Text()
     decoder = Decoder(vocabulary)
     for id in prompt.ids:
         piece = vocabulary.from_symbols(decoder.step(id))
@@ -60,18 +60,18 @@ def render(arguments: argparse.Namespace) -> int:
 
 
 def check(arguments: argparse.Namespace) -> int:
-    model = ModelFormat(read_settings(arguments))
-    declaration = as_format_file(model.reasoning.value, model.calls.value)
+    model_format = ModelFormat(read_settings(arguments))
+    declaration = as_format_file(model_format.reasoning.value, model_format.calls.value)
     if arguments.print_format:
         if not declaration:
             raise SetupError("This model's parsers have no declaration that could be printed.")
         sys.stdout.buffer.write(declaration.encode())
         return 0
-    for topic, finding in report.findings(model).items():
+    for topic, finding in report.findings(model_format).items():
         print(f"{topic:<20} {finding}")
-    for warning in report.warnings(model):
+    for warning in report.warnings(model_format):
         print(f"warning: {warning}")
-    if {model.reasoning.name, model.calls.name} & {INFERRED, RESPONSE_TEMPLATE}:
+    if {model_format.reasoning.name, model_format.calls.name} & {INFERRED, RESPONSE_TEMPLATE}:
         print("\n# The format as a file for --format-file. --print-format prints only this.")
         print(declaration, end="")
     return 0

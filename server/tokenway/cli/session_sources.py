@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
 
 import aiohttp
 from pydantic_core import from_json
@@ -60,9 +59,6 @@ async def _server(url: URL, key: str | None) -> AsyncIterator[Source]:
 
 @asynccontextmanager
 async def _store(settings: ServerSettings) -> AsyncIterator[Source]:
-    async def compute(size: int, work: Callable[[], Any]) -> Any:
-        return work()
-
     async def page(id: str | None, query: Json) -> Json:
         reply = (
             archive.trajectories(id, Paging(**query)) if id else archive.sessions(Search(**query))
@@ -71,7 +67,7 @@ async def _store(settings: ServerSettings) -> AsyncIterator[Source]:
 
     address = settings.store.get_secret_value() if settings.store else ""
     ledger = Ledger(create_store(address, must_exist=True))
-    archive = Archive(Recording(ledger, settings).storage, Caller().key, settings, compute, {})
+    archive = Archive(Recording(ledger, settings).storage, Caller().key, settings, {})
     try:
         await ledger.open()
         yield page

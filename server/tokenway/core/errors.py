@@ -135,12 +135,20 @@ class Quarantined(InvalidRequest):
 
 
 class Interrupted(Unavailable):
-    """A generation was broken off; a further engine request may be able to go on with it."""
+    """One try was broken off, and a further engine request may be able to go on."""
 
-    replica: str | None = None
-    outcome: type[TokenwayError] = ReplicaLost
-    """The kind of error for the client, if nothing can."""
+    def __init__(
+        self, message: str, replica: str | None = None, outcome: type[TokenwayError] = ReplicaLost
+    ) -> None:
+        super().__init__(message)
+        self.replica = replica
+        self.outcome = outcome
+        """The kind of error for the client, if none can."""
+
+
+class Declined(Interrupted):
+    """A replica did not take the request, so it is not asked again until there is a token."""
 
 
 class Aborted(Interrupted):
-    """Not at our request: the engine is being paused or shut down."""
+    """Through no fault of the engine or the request, as by a pause. The same engine may go on."""

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -29,6 +32,14 @@ class Sampling:
     prompt_logprobs: int | None = None
     allowed_token_ids: tuple[int, ...] | None = None
     bad_words: tuple[str, ...] | None = None
+    routed_experts_prompt_start: int | None = None
+    """The first position whose experts are wanted, from an engine that tells them."""
+
+
+Experts = NDArray[np.integer[Any]]
+"""For each position and layer, the experts to which it was routed."""
+SamplingMask = Sequence[int]
+"""The ids among which a token was drawn, after `top_k` and `top_p`."""
 
 
 LOWEST_LOGPROB = -9999.0

@@ -4,16 +4,16 @@ A small request so never waits behind a large one, and the largest are in memory
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from tokenway.core import memory
 
 T = TypeVar("T")
-Compute = Callable[[int, Callable[[], Any]], Awaitable[Any]]
-"""Runs work on so many bytes, off the event loop if that takes long."""
 
 SMALL = 32 * 1024
 """Bytes. Less is quicker done than handed to a thread."""
@@ -49,3 +49,26 @@ async def run_by_size(size: int, work: Callable[[], T]) -> T:
     finally:
         if size > _WORTH_GIVING_BACK:  # Soon, when what the work took has been freed.
             loop.call_later(0.2, loop.run_in_executor, None, memory.give_back)
+
+
+@dataclass(slots=True)
+class Workload:
+    """The bytes that one request has read so far: its body, and what it needs from the store."""
+
+    size: int = 0
+    hold: Callable[[int], None] | None = None
+    """Learns each new size, and raises if the server has no room for it."""
+
+
+workload: ContextVar[Workload | None] = ContextVar("workload", default=None)
+"""That of the running request. A plain call has none, and computes on its own thread."""
+
+
+async def compute(work: Callable[[], T], *, reads: int = 0, is_slow: bool = False) -> T:
+    """Runs a step of the running request, for which it `reads` so many more bytes."""
+    if (load := workload.get()) is None:
+        return work()
+    load.size += reads
+    if reads and load.hold:
+        load.hold(load.size)
+    return await run_by_size(max(load.size, SMALL + 1) if is_slow else load.size, work)

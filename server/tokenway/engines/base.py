@@ -1,21 +1,22 @@
 """What every engine is."""
 
 import secrets
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.conversation import Image
-from tokenway.core.errors import Unavailable
+from tokenway.core.errors import Interrupted, Unavailable
 from tokenway.core.grammar import Grammar
-from tokenway.core.sampling import Logprob, Sampling
+from tokenway.core.sampling import Experts, Logprob, Sampling, SamplingMask
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens.encoder import Ids
 
@@ -27,11 +28,21 @@ class RequestGroup:
         self._describe = describe
         self.replicas: list[str] = []
         """Those that it was sent to, in order."""
+        self.is_patient = False
+        """Whether it waits for a full engine, and starts over what cannot be continued."""
 
     @cached_property
     def fingerprint(self) -> bytes:
         """Equal for a request and its retries."""
         return self._describe()
+
+    def sent_again(self) -> "RequestGroup":
+        """As if its client had retried."""
+        return copy(self)
+
+
+Shortcut = Callable[[int], bool]
+"""Takes a step of one token and nothing else, if that is quick. Returns whether it did."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,11 +61,13 @@ class EngineRequest:
     """Equal for the turns of one conversation."""
     is_watched: bool = True
     """If false, nobody needs the tokens between the first and the last as they come."""
-    avoid: Sequence[str | None] = ()
-    """Replicas that have already failed this generation."""
+    failures: Sequence[Interrupted] = ()
+    """Those of the earlier tries, since the last token."""
     group: RequestGroup = field(default_factory=RequestGroup)
     adapter: str | None = None
     """One of the engine's `adapters`."""
+    find_shortcut: Callable[[], Shortcut | None] = lambda: None
+    """An engine need not use it. What it finds holds until the engine next yields a step."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +92,7 @@ class PoolingRequest:
     adapter: str | None = None
     dimensions: int | None = None
     """An engine shortens the embeddings to this, refuses with `InvalidRequest`, or ignores it."""
+    failures: Sequence[Interrupted] = ()
 
 
 Vector = NDArray[np.float32]
@@ -90,7 +104,8 @@ class WeightSpan(NamedTuple):
 
     version: str
     start: int
-    end: int
+    end: int = sys.maxsize
+    """By default, the span goes on until a later report says otherwise."""
 
 
 @dataclass(slots=True)
@@ -111,6 +126,10 @@ class Step:
     """As vLLM names it, such as `raw_logprobs`. It comes with the first logprobs, if known."""
     weight_versions: Sequence[WeightSpan] | None = None
     """Over the tokens of the engine request so far, if known. Each report replaces the last."""
+    sampling_masks: Sequence[SamplingMask] | None = None
+    """One for each token."""
+    routed_experts: Sequence[Experts] | None = None
+    """Runs of further rows, from `routed_experts_prompt_start` on. Empty if they come later."""
 
     def extend(self, later: "Step") -> None:
         """For the steps of the built-in engines, whose sequences can be added."""
@@ -121,25 +140,13 @@ class Step:
         self.cached_tokens = later.cached_tokens or self.cached_tokens
         self.prompt_tokens = later.prompt_tokens or self.prompt_tokens
         self.logprobs_mode = later.logprobs_mode or self.logprobs_mode
-        self.weight_versions = later.weight_versions
+        self.weight_versions = later.weight_versions or self.weight_versions
+        if later.sampling_masks:
+            self.sampling_masks = [*(self.sampling_masks or ()), *later.sampling_masks]
+        if later.routed_experts is not None:
+            self.routed_experts = (*(self.routed_experts or ()), *later.routed_experts)
         if later.prompt_logprobs is not None:
             self.prompt_logprobs = later.prompt_logprobs
-
-
-Pending = Callable[[], Awaitable[None]] | None
-"""What a receiver could not do at once. It is to be run and awaited before it gets more."""
-
-
-class Shortcut(Protocol):
-    def take(self, token_id: int) -> bool:
-        """Takes a step of one token and nothing else, if that is quick. Returns whether it did."""
-
-
-class Receiver(Protocol):
-    def receive(self, step: Step) -> Pending: ...
-
-    def shortcut(self) -> Shortcut | None:
-        """It can be asked for after a `receive`, and holds until the next."""
 
 
 class Engine(ABC):
@@ -148,10 +155,10 @@ class Engine(ABC):
     """Whether it loads those of `--lora-modules`."""
     takes_pairs_as_text = False
 
-    def __init__(self, settings: PipelineSettings, model: ModelFormat) -> None:
+    def __init__(self, settings: PipelineSettings, model_format: ModelFormat) -> None:
         self.settings = settings
-        self.model = model
-        self.context_length = settings.max_model_len or model.context_length
+        self.model_format = model_format
+        self.context_length = settings.max_model_len or model_format.context_length
 
     async def start(self) -> None:  # noqa: B027
         """Loads the weights, or finds the replicas."""
@@ -178,37 +185,21 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        """Ends with a step that has `finish`, or raises. Closing it aborts the generation."""
+        """Ends with a step that has `finish`, or raises. Closing it aborts the generation.
 
-    async def push(self, request: EngineRequest, receiver: Receiver) -> None:
-        """Hands over the steps. Cancelling it aborts, and so does what the receiver raises."""
-        await push_all(self.generate(request), receiver)
+        It makes one try. After `Interrupted`, `pipeline/retries.py` decides whether to go on.
+        """
+
+    async def wind_up(self, request: EngineRequest) -> bool:
+        """For a generation of which no more tokens are needed, before it is closed.
+
+        True says that its steps will now end soon, with reports that only come at the end.
+        """
+        return False
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
         """One vector for each input, if the model's purpose is to embed or to rank."""
         raise Unavailable("This engine can neither embed nor rank.")
-
-
-class PushingEngine(Engine):
-    """An engine whose own loop calls the receiver."""
-
-    @abstractmethod
-    async def push(self, request: EngineRequest, receiver: Receiver) -> None: ...
-
-    def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        raise TypeError("this engine is driven by `push`")
-
-
-async def push_all(steps: AsyncGenerator[Step, None], receiver: Receiver) -> None:
-    shortcut = None
-    async with aclosing(steps):
-        async for step in steps:
-            is_lone = len(step.token_ids) == 1 and step == Step(step.token_ids)
-            if is_lone and shortcut and shortcut.take(step.token_ids[0]):
-                continue
-            if pending := receiver.receive(step):
-                await pending()
-            shortcut = receiver.shortcut()
 
 
 class NoEngine(Engine):

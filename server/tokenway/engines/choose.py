@@ -99,7 +99,7 @@ def create_shared_engine(settings: PipelineSettings, workers: int) -> "SharedEng
 
 
 def create_engine(
-    settings: PipelineSettings, model: ModelFormat, link: EngineLink | None = None
+    settings: PipelineSettings, model_format: ModelFormat, link: EngineLink | None = None
 ) -> Engine:
     name, reason = ("vllm", "the supervisor has started it") if link else _choose(settings)
     _check_is_installed(name)
@@ -111,7 +111,7 @@ def create_engine(
     if name in ("transformers", "none"):
         _check_are_for_engine(settings.engine_args)
     if name == "transformers":
-        _check_has_plain_weights(settings, model)
+        _check_has_plain_weights(settings, model_format)
     if settings.engine_args and name == "none":
         logger.info("the engine's flags are not needed: there is no engine")
     with relying_on_vllm(*IN_PROCESS) if name == "vllm" else nullcontext():
@@ -124,7 +124,7 @@ def create_engine(
     if (
         settings.is_in_process
         and not kind.takes_pairs_as_text
-        and _needs_pair_template(settings, model)
+        and _needs_pair_template(settings, model_format)
     ):
         raise SetupError(
             "This model ranks with a prompt around the query and the document, which only vLLM's "
@@ -134,8 +134,8 @@ def create_engine(
     if link:
         from tokenway.engines.vllm.engine import VllmEngine
 
-        return VllmEngine(settings, model, link)
-    return kind(settings, model)
+        return VllmEngine(settings, model_format, link)
+    return kind(settings, model_format)
 
 
 def _check_are_for_engine(words: Sequence[str]) -> None:
@@ -153,13 +153,13 @@ def _check_are_for_engine(words: Sequence[str]) -> None:
             raise SetupError(f"{written} is not one of the engine's flags. Give it before --.")
 
 
-def _check_has_plain_weights(settings: PipelineSettings, model: ModelFormat) -> None:
+def _check_has_plain_weights(settings: PipelineSettings, model_format: ModelFormat) -> None:
     if is_in_bucket(settings.model):
         kind, instead = "from object storage", "a folder with a copy of it"
     elif beside_gguf(settings.model):
         kind, instead = "in GGUF", "the model that it was made from"
-    elif model.files.verifier:
-        kind, instead = "that is a speculator", f"its verifier, {model.files.verifier}"
+    elif model_format.files.verifier:
+        kind, instead = "that is a speculator", f"its verifier, {model_format.files.verifier}"
     else:
         return
     raise SetupError(
@@ -168,9 +168,9 @@ def _check_has_plain_weights(settings: PipelineSettings, model: ModelFormat) -> 
     )
 
 
-def _needs_pair_template(settings: PipelineSettings, model: ModelFormat) -> bool:
+def _needs_pair_template(settings: PipelineSettings, model_format: ModelFormat) -> bool:
     """Unlike a cross-encoder's, a chat model's tokenizer puts nothing between two texts."""
-    if model.purpose != "rank":
+    if model_format.purpose != "rank":
         return False
-    added = model.vocabulary.tokenizer.num_special_tokens_to_add
+    added = model_format.vocabulary.tokenizer.num_special_tokens_to_add
     return bool(settings.chat_template) or added(True) == added(False)

@@ -1,22 +1,16 @@
 """A request in vLLM's terms, for the engine in this process and for replicas alike."""
 
-import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from functools import lru_cache
-from typing import Any, Generic, TypeVar
-
-from cachetools import LRUCache
+from typing import Any
 
 from tokenway.core.conversation import Json
 from tokenway.core.errors import Aborted, ContextOverflow, GenerationFailed, InvalidRequest
-from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import LOWEST_LOGPROB, Logprob, Sampling
 from tokenway.engines.base import EngineRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens.encoder import Encoder
-
-T = TypeVar("T")
 
 _FIELDS = [field.name for field in fields(Sampling)]
 _MOST_LISTED_IDS = 1024
@@ -26,7 +20,9 @@ _SMALLEST_TOP_P = 1e-30
 """It keeps the likeliest token alone. In single precision less could be 0, which is forbidden."""
 
 
-def check_for_vllm(request: EngineRequest, model: ModelFormat, context_length: int | None) -> None:
+def check_for_vllm(
+    request: EngineRequest, model_format: ModelFormat, context_length: int | None
+) -> None:
     """Refuses what vLLM's frontends let through, and what then kills its engine.
 
     The GPU sampler has tables of fixed sizes. The engine also validates sampling values as it
@@ -37,22 +33,24 @@ def check_for_vllm(request: EngineRequest, model: ModelFormat, context_length: i
         if len(getattr(sampling, param) or ()) > _MOST_LISTED_IDS:
             raise InvalidRequest(f"vLLM takes at most {_MOST_LISTED_IDS} `{param}` entries.", param)
     # With `min_tokens`, the model's own stop ids are masked even under `ignore_eos`.
-    if len(stop_ids | model.stop_ids if sampling.min_tokens else stop_ids) > _MOST_STOP_IDS:
+    if len(stop_ids | model_format.stop_ids if sampling.min_tokens else stop_ids) > _MOST_STOP_IDS:
         raise InvalidRequest(
             f"vLLM takes at most {_MOST_STOP_IDS} `stop_token_ids`, the model's own "
-            f"{len(model.stop_ids)} included.",
+            f"{len(model_format.stop_ids)} included.",
             "stop_token_ids",
         )
     if context_length and sampling.min_tokens > context_length - len(request.prompt):
         raise InvalidRequest("`min_tokens` is more than the context has room for.", "min_tokens")
     # A tokenizer can have more tokens than the model has rows, and vLLM lets a prompt hold them.
-    rows = model.files.setting("vocab_size") or model.vocabulary_size
+    rows = model_format.files.setting("vocab_size") or model_format.vocabulary_size
     used: dict[str, Iterable[int]] = {
         "logit_bias": sampling.logit_bias or (),
         "allowed_token_ids": sampling.allowed_token_ids or (),
-        "bad_words": _bad_tokens(sampling.bad_words, model) if sampling.bad_words else (),
-        "stop_token_ids": stop_ids - model.stop_ids,
-        "prompt": request.prompt if rows < model.vocabulary_size and not request.images else (),
+        "bad_words": _bad_tokens(sampling.bad_words, model_format) if sampling.bad_words else (),
+        "stop_token_ids": stop_ids - model_format.stop_ids,
+        "prompt": request.prompt
+        if rows < model_format.vocabulary_size and not request.images
+        else (),
     }
     for param, ids in used.items():
         if (largest := max(ids, default=0)) >= rows:
@@ -61,9 +59,9 @@ def check_for_vllm(request: EngineRequest, model: ModelFormat, context_length: i
 
 
 @lru_cache(8)  # Every choice of a request has the same.
-def _bad_tokens(words: tuple[str, ...], model: ModelFormat) -> list[int]:
+def _bad_tokens(words: tuple[str, ...], model_format: ModelFormat) -> list[int]:
     """Both spellings of every word count, whichever of them a frontend would go on to use."""
-    tokens = [id for pair in spellings(words, model.encoder) for ids in pair for id in ids]
+    tokens = [id for pair in spellings(words, model_format.encoder) for ids in pair for id in ids]
     if 2 * len(words) > _MOST_BAD_WORDS or len(tokens) > _MOST_BAD_TOKENS:
         raise InvalidRequest(
             f"vLLM takes at most {_MOST_BAD_WORDS} `bad_words` of {_MOST_BAD_TOKENS} tokens "
@@ -79,21 +77,6 @@ def sampling_params(sampling: Sampling) -> Json:
     params |= {name: list(value) for name, value in params.items() if type(value) is tuple}
     params["top_p"] = max(sampling.top_p, _SMALLEST_TOP_P)
     return params
-
-
-class SharedGrammars(Generic[T]):
-    """Converts a grammar off the event loop, and once for all the choices that have it."""
-
-    def __init__(self, convert: Callable[[Grammar], T]) -> None:
-        self._convert = convert
-        # Each entry holds its grammar, so that no other can come to have the same id.
-        self._recent: LRUCache[int, tuple[Grammar, asyncio.Future[T]]] = LRUCache(8)
-
-    async def get(self, grammar: Grammar) -> T:
-        if (entry := self._recent.get(id(grammar))) is None:
-            work = asyncio.get_running_loop().run_in_executor(None, self._convert, grammar)
-            entry = self._recent[id(grammar)] = (grammar, work)
-        return await asyncio.shield(entry[1])
 
 
 def to_logprob(

@@ -4,9 +4,13 @@ A structural tag spans the reasoning, so the engine needs no reasoning parser of
 converts the JSON values in it, and what lies around them is written as rules in its EBNF.
 """
 
+import asyncio
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
+from typing import Generic, TypeVar, cast
+
+from cachetools import LRUCache
 
 from tokenway.core.conversation import Json
 from tokenway.core.grammar import (
@@ -30,10 +34,35 @@ from tokenway.grammars import numbers, patterns, regex, regex_syntax
 from tokenway.grammars.plain import each_subschema
 from tokenway.tokens.vocabulary import Vocabulary
 
+T = TypeVar("T")
+
 
 def structural_tag(grammar: Grammar, vocabulary: Vocabulary) -> str:
     writer = _Writer(vocabulary, by_id=not _can_pass_for_markup(grammar, vocabulary))
     return json.dumps({"type": "structural_tag", "format": writer.format(grammar)})
+
+
+class SharedGrammars(Generic[T]):
+    """Converts a grammar off the event loop, and once for all the choices that have it."""
+
+    def __init__(self, convert: Callable[[Grammar], T]) -> None:
+        self._convert = convert
+        # Each entry holds its grammar, so that no other can come to have the same id.
+        self._recent: LRUCache[int, tuple[Grammar, asyncio.Future[T]]] = LRUCache(8)
+
+    async def get(self, grammar: Grammar) -> T:
+        if (entry := self._recent.get(id(grammar))) is None:
+            work = asyncio.get_running_loop().run_in_executor(None, self._convert, grammar)
+            entry = self._recent[id(grammar)] = (grammar, work)
+        return await asyncio.shield(entry[1])
+
+
+def shared_structural_tag(vocabulary: Vocabulary) -> SharedGrammars[str]:
+    if SharedGrammars not in vocabulary.derived:
+        vocabulary.derived[SharedGrammars] = SharedGrammars(
+            lambda grammar: structural_tag(grammar, vocabulary)
+        )
+    return cast(SharedGrammars[str], vocabulary.derived[SharedGrammars])
 
 
 def _nodes(grammar: Grammar) -> Iterator[Grammar]:

@@ -73,7 +73,7 @@ class Reader:
 
     def __init__(
         self,
-        model: ModelFormat,
+        model_format: ModelFormat,
         conversation: Conversation | None,
         prompt: Sequence[int],
         rules: TextRules,
@@ -83,8 +83,8 @@ class Reader:
         repairs: bool = True,
         wanted: AnswerFormat | None = None,
     ) -> None:
-        vocabulary = model.vocabulary
-        self._stop_strings = [*rules.stop, *(model.stop_strings if conversation else ())]
+        vocabulary = model_format.vocabulary
+        self._stop_strings = [*rules.stop, *(model_format.stop_strings if conversation else ())]
         one_call = conversation is not None and not conversation.parallel_calls
         self.may_end_early = bool(self._stop_strings) or one_call
         """Whether the turn can be over before the engine thinks so."""
@@ -102,12 +102,14 @@ class Reader:
         if conversation is not None:
             tail = "".join(map(Decoder(vocabulary).step, prompt[-_TAIL_TOKENS:]))
             tools = conversation.callable_tools
-            self._start = Start(tail, prefill_of(conversation), tools, model.parsers.call_parser)
-            self._parser_class = model.parsers.reasoning_after(tail)
+            self._start = Start(
+                tail, prefill_of(conversation), tools, model_format.parsers.call_parser
+            )
+            self._parser_class = model_format.parsers.reasoning_after(tail)
         self._at_start = conversation is not None and not conversation.continue_final_message
-        drops_spaces = conversation is not None and model.spaces_after_controls
+        drops_spaces = conversation is not None and model_format.spaces_after_controls
         self._before_space = vocabulary.control_ids if drops_spaces else frozenset()
-        self._model = model
+        self._model_format = model_format
         self._rules = rules
         self._stop_ids = stop_ids
         self._min_tokens = min_tokens
@@ -119,7 +121,7 @@ class Reader:
         self._stops = StopStrings(strings, include=include) if strings else None
         self.out = self._new_output(stops=self._stops)
         self.parser = self._parser_class(self.out, self._start)
-        self.decoder = Decoder(self._model.vocabulary, at_start=self._at_start)
+        self.decoder = Decoder(self._model_format.vocabulary, at_start=self._at_start)
         self.token_ids = to_ids()
         self.reasoning_tokens = 0
         """Those inside a thought, without its tags."""
@@ -144,7 +146,7 @@ class Reader:
     def included_stop(self) -> str:
         """The stop token's text, where the request has it added to the content."""
         is_included = self.stop_id is not None and self._rules.include_stop
-        return self._model.vocabulary.decode([self.token_ids[-1]]) if is_included else ""
+        return self._model_format.vocabulary.decode([self.token_ids[-1]]) if is_included else ""
 
     def feed(self, token_id: int) -> bool:
         """Returns whether the turn is over."""
@@ -165,7 +167,7 @@ class Reader:
             if self.content_tokens:
                 self.content_tokens.update()
         if token_id in self._before_space:
-            self.decoder = Decoder(self._model.vocabulary, at_start=True)
+            self.decoder = Decoder(self._model_format.vocabulary, at_start=True)
         if parser.thinking:
             self.has_thought = True
             self.reasoning_tokens += was_thinking
@@ -181,7 +183,7 @@ class Reader:
 
     def finish(self, *, cut_off: bool, forced: Sequence[int] = ()) -> Finish:
         out, stop_id = self.out, self.stop_id
-        spelled = "" if stop_id is None else self._model.vocabulary.decode([stop_id])
+        spelled = "" if stop_id is None else self._model_format.vocabulary.decode([stop_id])
         if stop_id is not None and (self._rules.include_stop or self.parser.closes_calls(spelled)):
             self.parser.feed(self.decoder.step(stop_id))
         self.parser.feed(self.decoder.flush())
@@ -189,7 +191,7 @@ class Reader:
         if self.content_tokens:
             self.content_tokens.update()
         matched: str | int | None = self._stops.matched if self._stops else None
-        if matched is None and stop_id is not None and stop_id not in self._model.stop_ids:
+        if matched is None and stop_id is not None and stop_id not in self._model_format.stop_ids:
             matched = spelled if spelled in self._rules.stop else stop_id
         if cut_off and not out.closed:
             return Finish("length", None, out.malformed, forced)

@@ -5,79 +5,84 @@ from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.probes import Probes
 
 
-def findings(model: ModelFormat) -> dict[str, str]:
+def findings(model_format: ModelFormat) -> dict[str, str]:
     stops = [
-        f"{id} {model.vocabulary.decode([id])} ({model.stop_sources[id]})"
-        for id in sorted(model.stop_ids)
+        f"{id} {model_format.vocabulary.decode([id])} ({model_format.stop_sources[id]})"
+        for id in sorted(model_format.stop_ids)
     ]
-    probes = Probes(model.template.value)
-    if model.purpose != "generate":
-        return {"purpose": f"to {model.purpose} texts of up to {model.context_length} tokens"}
+    probes = Probes(model_format.template.value)
+    if model_format.purpose != "generate":
+        purpose, length = model_format.purpose, model_format.context_length
+        return {"purpose": f"to {purpose} texts of up to {length} tokens"}
     return {
-        "template": f"{model.template.name}: {model.template.reason}",
-        "reasoning parser": f"{model.reasoning.name}: {model.reasoning.reason}",
-        "tool-call parser": f"{model.calls.name}: {model.calls.reason}",
-        "stop ids": "; ".join(stops + [repr(text) for text in model.stop_strings]) or "none",
-        "BOS": f"{model.bos.name}: {model.bos.reason}",
-        "BOS written by": _bos_writer(model),
-        "thinking switch": "yes" if model.switches_thinking else "no",
-        **model.template.value.findings(),
+        "template": f"{model_format.template.name}: {model_format.template.reason}",
+        "reasoning parser": f"{model_format.reasoning.name}: {model_format.reasoning.reason}",
+        "tool-call parser": f"{model_format.calls.name}: {model_format.calls.reason}",
+        "stop ids": "; ".join(stops + [repr(text) for text in model_format.stop_strings]) or "none",
+        "BOS": f"{model_format.bos.name}: {model_format.bos.reason}",
+        "BOS written by": _bos_writer(model_format),
+        "thinking switch": "yes" if model_format.switches_thinking else "no",
+        **model_format.template.value.findings(),
         "system text": "see below" if probes.system_problem() else "kept",
         "tools in the prompt": "yes" if probes.shows_tools() else "no",
-        "images": "yes" if model.template.value.takes_images else "no",
-        "tokenizer": model.files.tokenizer_origin or "as transformers loads it",
-        "encoder": model.encoder.plain.library,
+        "images": "yes" if model_format.template.value.takes_images else "no",
+        "tokenizer": model_format.files.tokenizer_origin or "as transformers loads it",
+        "encoder": model_format.encoder.plain.library,
     }
 
 
-def _bos_writer(model: ModelFormat) -> str:
-    template, text = model.template.value, model.files.special_tokens.get("bos_token")
-    if model.bos.value is None and text and Probes(template).two_turns().count(text) > 1:
+def _bos_writer(model_format: ModelFormat) -> str:
+    template, text = model_format.template.value, model_format.files.special_tokens.get("bos_token")
+    if model_format.bos.value is None and text and Probes(template).two_turns().count(text) > 1:
         return f"nobody: {text} opens every turn"
     if not template_writes_bos(template):
-        return "nobody" if model.bos.value is None else "tokenway, as the template leaves it out"
-    if tokenizer_adds_bos(model.files):
+        return (
+            "nobody"
+            if model_format.bos.value is None
+            else "tokenway, as the template leaves it out"
+        )
+    if tokenizer_adds_bos(model_format.files):
         return "the template; a plain encode() would double it"
-    if model.files.asks_for_bos:
+    if model_format.files.asks_for_bos:
         return (
             "the template; a plain encode() adds none, but a loader that obeys add_bos_token does"
         )
     return "the template; a plain encode() adds none"
 
 
-def warnings(model: ModelFormat) -> list[str]:
-    template, probes = model.template.value, Probes(model.template.value)
-    if model.purpose != "generate":
+def warnings(model_format: ModelFormat) -> list[str]:
+    template, probes = model_format.template.value, Probes(model_format.template.value)
+    if model_format.purpose != "generate":
         return []
-    if not model.has_template:
+    if not model_format.has_template:
         return ["There is no chat template, so only /v1/completions works. Give --chat-template."]
     found = []
     if not probes.two_turns():
         found.append("The template fails on a plain conversation.")
     elif problem := probes.system_problem():
         found.append(problem)
-    found += _unread(model)
+    found += _unread(model_format)
     if not probes.shows_tools():
         found.append("The template drops tools.")
-    plans = (model.repairs.plan(with_tools=with_tools) for with_tools in (True, False))
+    plans = (model_format.repairs.plan(with_tools=with_tools) for with_tools in (True, False))
     if subjects := dict.fromkeys(repair.subject for plan in plans for repair in plan):
         found.append(
             f"The template cannot write: {'; '.join(subjects)}. Unless the model is strict, such "
             "requests are rearranged, and replies name them as adjusted."
         )
-    if not model.stop_ids and not model.stop_strings:
+    if not model_format.stop_ids and not model_format.stop_strings:
         found.append("There is no stop token, so replies run until max_tokens.")
     lists = {"stop_token_ids": template.stop_ids, "system_prefix_token_ids": template.prefix_ids}
     for field, ids in lists.items():
-        if outside := [id for id in ids if id >= model.vocabulary_size]:
+        if outside := [id for id in ids if id >= model_format.vocabulary_size]:
             found.append(f"The template's {field} {outside} are not in this vocabulary.")
-    if not model.encoder.splits_exactly:
+    if not model_format.encoder.splits_exactly:
         found.append("This tokenizer cannot encode by piece, so every prompt is encoded whole.")
     return found
 
 
-def _unread(model: ModelFormat) -> list[str]:
-    parsers, found = model.parsers, []
+def _unread(model_format: ModelFormat) -> list[str]:
+    parsers, found = model_format.parsers, []
     advice = "Declare the format in a file for --format-file."
     if parsers.misses_thought:
         found.append(
@@ -86,12 +91,12 @@ def _unread(model: ModelFormat) -> list[str]:
         )
     elif parsers.misreads_answer:
         found.append(
-            f"The reasoning parser {model.reasoning.name} does not read back the template's "
+            f"The reasoning parser {model_format.reasoning.name} does not read back the template's "
             f"answers exactly, so replies may hold markup. {advice}"
         )
     if parsers.ignores_response_template:
         found.append("Not all of the tokenizer's response_template can be followed. " + advice)
-    if model.calls.value is None:
+    if model_format.calls.value is None:
         cause = "The template writes calls that cannot be read back"
         way = "is told how to write them" if parsers.call_parser else "writes them as text"
         served = f"the model {way}. Replies name `tools` as adjusted, and a strict model refuses"
@@ -102,7 +107,7 @@ def _unread(model: ModelFormat) -> list[str]:
         )
     elif parsers.misreads_calls:
         found.append(
-            f"The tool-call parser {model.calls.name} does not read back all calls that the "
+            f"The tool-call parser {model_format.calls.name} does not read back all calls that the "
             "template writes. Replies name `tools` as adjusted, and a strict model refuses. "
             + advice
         )

@@ -11,26 +11,25 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 from tokenway.config.limits import Limits
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.conversation import Json
 from tokenway.core.errors import (
     InvalidRequest,
-    Overloaded,
     ReplicaLost,
     SetupError,
     TokenwayError,
     Unavailable,
 )
-from tokenway.gateway.answer import ReplyChannel, Run, answer
+from tokenway.core.threads import SMALL, Workload, workload
+from tokenway.gateway.answer import ReplyChannel, answer
 from tokenway.gateway.batch_output import Origin, Output
 from tokenway.gateway.gateway import Gateway
+from tokenway.pipeline.transcript import Recorder
 from tokenway.protocols.decoding import decode_json, member
 from tokenway.protocols.endpoints import ENDPOINTS, error_body
-
-T = TypeVar("T")
 
 _MOST_NAMED = 20
 
@@ -174,6 +173,7 @@ class Batch:
 
         async def work() -> None:
             for line in lines:
+                workload.set(Workload(SMALL + 1))  # On threads, while this one reads and writes.
                 result = await _result(line, gateway)
                 self._output.add(result | {"origin": self._origin(line)._asdict()})
                 self.outcomes["failed" if result["error"] else "succeeded"] += 1
@@ -224,6 +224,7 @@ def _is_the_lines_own(error: Unavailable, gateway: Gateway) -> bool:
 
 class _LineChannel(ReplyChannel):
     can_ask_again = False
+    is_patient = True
     reply: Json
 
     def __init__(self, body: Any, limits: Limits, notes: Json) -> None:
@@ -231,17 +232,15 @@ class _LineChannel(ReplyChannel):
         self.notes = notes
         self._limits = limits
 
-    async def compute(self, more: int, work: Callable[[], T], /, *, is_slow: bool = False) -> T:
-        return await asyncio.to_thread(work)
-
-    async def generate(self, run: Run) -> Sequence[Any]:
-        if getattr(run.writer.body, "stream", False):
+    async def generate(self, writer: Any, recorder: Recorder) -> Sequence[Any]:
+        if getattr(writer.body, "stream", False):
             raise InvalidRequest("A batch cannot stream.", "stream")
-        return await run.writer.job.collect(self._limits)
+        choices: list[Any] = await writer.job.collect(self._limits)
+        self.reply = writer.reply(choices)
+        return choices
 
-    async def finish(self, run: Run, unsent: Sequence[Any], *, is_changed: bool) -> None:
-        self.reply = run.writer.reply(list(unsent))
-        run.note_delivered(unsent)
+    async def finish(self, writer: Any, on_sent: Callable[[], None], *, is_changed: bool) -> None:
+        on_sent()
 
 
 async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes: Json) -> Json:
@@ -249,15 +248,6 @@ async def _reply(line: Json | InvalidRequest, url: str, gateway: Gateway, notes:
         raise line
     if url not in ENDPOINTS or line.get("method", "POST") != "POST":
         raise InvalidRequest(f"It must be a POST to one of {', '.join(ENDPOINTS)}.", "url")
-    may_start_over = True
-    while True:
-        channel = _LineChannel(member(line, "body"), gateway.catalogue.limits, notes)
-        try:
-            await answer(gateway, ENDPOINTS[url], channel)
-            return channel.reply
-        except ReplicaLost as error:  # An answer under a grammar can only be done again.
-            if not (may_start_over and error.should_retry):
-                raise
-            may_start_over = False
-        except Overloaded:
-            await asyncio.sleep(1)
+    channel = _LineChannel(member(line, "body"), gateway.catalogue.limits, notes)
+    await answer(gateway, ENDPOINTS[url], channel)
+    return channel.reply

@@ -43,7 +43,7 @@ class ServedModel:
         settings, defaults = pipeline.settings, None
         try:
             if kwargs := settings.default_chat_template_kwargs:
-                defaults = thinking_fields(pipeline.model, kwargs, Adjustments(strict=True))
+                defaults = thinking_fields(pipeline.model_format, kwargs, Adjustments(strict=True))
         except InvalidRequest as error:
             cause = error.message.removesuffix(STRICT_NOTE)
             raise SetupError(f"`default_chat_template_kwargs`: {cause}") from None
@@ -55,7 +55,7 @@ class ServedModel:
 
     @property
     def purpose(self) -> Purpose:
-        return self.pipeline.model.purpose
+        return self.pipeline.model_format.purpose
 
     def matches(self, name: str) -> bool:
         return any(matches(name, own) for own in self.names)
@@ -66,7 +66,7 @@ class ServedModel:
             yield replace(self, names=[name], root=path, adapter=name)
 
     def reply_context(self, *, replays: bool = False) -> ReplyContext:
-        settings, vocabulary = self.pipeline.settings, self.pipeline.model.vocabulary
+        settings, vocabulary = self.pipeline.settings, self.pipeline.model_format.vocabulary
         return ReplyContext(
             self.name,
             vocabulary,
@@ -87,9 +87,9 @@ class Catalogue:
         self._by_name = {n: model for model in models for n in model.names if not is_pattern(n)}
 
     @classmethod
-    def without_engine(cls, settings: PipelineSettings, model: ModelFormat) -> Self:
+    def without_engine(cls, settings: PipelineSettings, model_format: ModelFormat) -> Self:
         """For rendering and parsing. Its one model answers to any name."""
-        served = ServedModel.of(Pipeline(settings, model, NoEngine(settings, model)))
+        served = ServedModel.of(Pipeline(settings, model_format, NoEngine(settings, model_format)))
         return cls([replace(served, names=[served.name, "*"])])
 
     def visible(self, caller: Caller) -> list[ServedModel]:

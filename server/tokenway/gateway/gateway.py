@@ -16,11 +16,12 @@ from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.callers import Caller, Callers, matches
 from tokenway.gateway.catalogue import Catalogue
 from tokenway.gateway.loading import Loader
-from tokenway.gateway.prepare import Channel, Host, Prepared, Validated, with_attachments
+from tokenway.gateway.prepare import Host, Prepared, with_attachments
 from tokenway.gateway.recording import Recording
 from tokenway.gateway.stored_responses import StoredResponses
 from tokenway.gateway.stored_turns import StoredTurns
 from tokenway.pipeline.images import fetch_image
+from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.sessions.storage import sessions_collection
 from tokenway.store.choose import MEMORY, create_store
 from tokenway.store.ledger import Ledger
@@ -45,25 +46,21 @@ class Gateway(Host):
         self.recording = Recording(ledger, settings)
         self._turns = StoredTurns(ledger)
 
-    async def recall(self, request: Validated, channel: Channel) -> None:
-        body = request.body
-        body.recall(await self.responses.recall(request.caller, body, channel.compute))
+    async def recall(self, body: ResponsesBody, caller: Caller) -> None:
+        body.recall(await self.responses.recall(caller, body))
 
     async def load_attachments(self, request: Prepared) -> Prepared:
         fetch = partial(fetch_image, request.served.pipeline.settings)
         return await with_attachments(request, fetch)
 
-    async def add_history(
-        self, request: Prepared, channel: Channel, *, generates: bool
-    ) -> Prepared:
+    async def add_history(self, request: Prepared, *, generates: bool) -> Prepared:
         if self.recording.covers(request):
             try:
-                return await self.recording.with_recorder(request, channel, generates=generates)
+                return await self.recording.with_recorder(request, generates=generates)
             except StoreFailed:
                 if generates or request.caller.session is not None:
                     raise
-        keeper = await self._turns.keeper(request, channel.compute)
-        return replace(request, sent=None, keeper=keeper)
+        return replace(request, sent=None, recorder=await self._turns.recorder(request))
 
     def problem(self) -> str | None:
         """Why no model can be served just now, if none can."""

@@ -65,11 +65,11 @@ class Loader:
         for settings, running in plan:
             with naming(settings, is_needed=is_one_of_many):
                 if running:
-                    pipeline = Pipeline(settings, running.model, running.engine)
+                    pipeline = Pipeline(settings, running.model_format, running.engine)
                 else:
-                    model, link = formats[settings.name], self._links.get(settings.name)
-                    engines.append(engine := create_engine(settings, model, link))
-                    pipeline = Pipeline(settings, model, engine)
+                    model_format, link = formats[settings.name], self._links.get(settings.name)
+                    engines.append(engine := create_engine(settings, model_format, link))
+                    pipeline = Pipeline(settings, model_format, engine)
                 served.append(ServedModel.of(pipeline))
         serving = {p.settings.name for p in self._pipelines.values() if not p.engine.problem()}
         await _start(engines, serving, is_one_of_many)
@@ -121,7 +121,7 @@ class Loader:
     def _formats(
         self, models: Sequence[PipelineSettings], is_one_of_many: bool
     ) -> dict[str, ModelFormat]:
-        files = {p.settings.location: p.model.files for p in self._pipelines.values()}
+        files = {p.settings.location: p.model_format.files for p in self._pipelines.values()}
         unread = {s.location: s for s in models if s.location not in files}
 
         def read(settings: PipelineSettings) -> ModelFiles:
@@ -134,14 +134,14 @@ class Loader:
         formats = {}
         for settings in models:
             with naming(settings, is_needed=is_one_of_many):
-                model = ModelFormat(settings, files[settings.location], waits=False)
+                model_format = ModelFormat(settings, files[settings.location], waits=False)
             facts = {"model": settings.name}
             logger.info(
-                "model: %s", settings.model, extra={"fields": facts | report.findings(model)}
+                "model: %s", settings.model, extra={"fields": facts | report.findings(model_format)}
             )
-            for warning in report.warnings(model):
+            for warning in report.warnings(model_format):
                 logger.warning(warning, extra={"fields": facts})
-            formats[settings.name] = model
+            formats[settings.name] = model_format
         return formats
 
 

@@ -8,28 +8,28 @@ import asyncio
 import re
 import time
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Json
 from tokenway.core.errors import InvalidRequest
+from tokenway.core.threads import compute
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue, ServedModel
 from tokenway.pipeline.checks import check_scoring
 from tokenway.pipeline.fitting import fit
-from tokenway.pipeline.pace import Timings
 from tokenway.pipeline.prompts import Prompt
-from tokenway.pipeline.samples import Memory, SentTurn
+from tokenway.pipeline.samples import SentTurn
 from tokenway.pipeline.task import PoolingTask, Scope, Task
-from tokenway.pipeline.transcript import Transcript
+from tokenway.pipeline.transcript import Recorder
 from tokenway.protocols.decoding import note_mended, validate
 from tokenway.protocols.endpoints import AnyWriter, Protocol
-from tokenway.protocols.fields import GenerationBody
+from tokenway.protocols.fields import Body, GenerationBody
 from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.spellings import as_sent, with_common_names, without_wrapper
 from tokenway.protocols.thinking import with_defaults, with_known_effort
@@ -38,37 +38,27 @@ from tokenway.protocols.translated import TranslatedBody
 if typing.TYPE_CHECKING:
     from tokenway.pipeline.image_checks import Fetch
 
-T = TypeVar("T")
-
 _DOCUMENT_THREADS = ThreadPoolExecutor(4, thread_name_prefix="documents")
 """Each may wait for a process that reads a PDF."""
 
 
 async def prepare(
-    host: "Host",
-    protocol: Protocol,
-    channel: "Channel",
-    to_prompt: Callable[["Prepared"], T],
-    *,
-    generates: bool = False,
-) -> T:
-    """`to_prompt` is the last step. All that it does not return is let go, the body above all."""
+    host: "Host", protocol: Protocol, channel: "Channel", *, generates: bool = False
+) -> "Prepared":
     async with channel.turn():
-        valid = await channel.compute(0, partial(_validate, host.catalogue, protocol, channel))
-        if valid.needs_recall:
-            await host.recall(valid, channel)
-        request = await channel.compute(0, partial(_convert, valid))
+        valid = await compute(partial(_validate, host.catalogue, protocol, channel))
+        if isinstance(valid.body, ResponsesBody) and valid.body.needs_recall:
+            await host.recall(valid.body, channel.caller)
+        request = await compute(partial(_convert, valid))
         del valid
-    is_slow = request.has_attachments or not request.task.is_light
     if request.has_attachments:
         request = await host.load_attachments(request)
-    request = await host.add_history(request, channel, generates=generates)
-    return await channel.compute(0, partial(to_prompt, request), is_slow=is_slow)
+    return await host.add_history(request, generates=generates)
 
 
 def prepare_now(catalogue: Catalogue, protocol: Protocol, raw: Any) -> "Prepared":
-    """For code that is not asynchronous. With a plain host and channel, no step ever waits."""
-    steps = prepare(Host(catalogue), protocol, Channel(raw), lambda request: request)
+    """For code that is not asynchronous. With a plain host and no workload, no step ever waits."""
+    steps = prepare(Host(catalogue), protocol, Channel(raw))
     try:
         steps.send(None)
     except StopIteration as end:
@@ -77,7 +67,7 @@ def prepare_now(catalogue: Catalogue, protocol: Protocol, raw: Any) -> "Prepared
 
 
 class Channel:
-    """By which one request came. This plain one is a call, whose steps all run at once."""
+    """By which one request came. This plain one is a call."""
 
     def __init__(self, json: Any) -> None:
         self._json = json
@@ -95,10 +85,6 @@ class Channel:
         """Few large requests have one at a time, so that those which wait stay unparsed."""
         return nullcontext()
 
-    async def compute(self, more: int, work: Callable[[], T], /, *, is_slow: bool = False) -> T:
-        """`more` is the bytes that have been read for it. `is_slow` may hold for a small one."""
-        return work()
-
 
 class Host:
     """The steps that need the outside world. This plain one has no store and fetches nothing."""
@@ -106,38 +92,17 @@ class Host:
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
 
-    async def recall(self, request: "Validated", channel: Channel) -> None:
-        """Puts what it refers to, from stored responses, into its body."""
+    async def recall(self, body: ResponsesBody, caller: Caller) -> None:
+        """Puts the stored responses that the body refers to into it."""
         raise InvalidRequest("Only a server has stored responses.")
 
     async def load_attachments(self, request: "Prepared") -> "Prepared":
         with ThreadPoolExecutor(1) as thread:  # This thread may run an event loop already.
             return thread.submit(asyncio.run, with_attachments(request)).result()
 
-    async def add_history(
-        self, request: "Prepared", channel: Channel, *, generates: bool
-    ) -> "Prepared":
-        """Gives it a keeper, if its turns are replayed or recorded."""
+    async def add_history(self, request: "Prepared", *, generates: bool) -> "Prepared":
+        """Gives it a recorder, if its turns are replayed or recorded."""
         return request
-
-
-class Keeper(typing.Protocol):
-    """What a request replays from, and where its choices go when they end."""
-
-    memory: Memory | None
-    """None if no turn is to be replayed."""
-    session_id: str | None
-    """None if it is not recorded."""
-    held_bytes: int
-    """How much of the request it keeps in memory while the engine works."""
-
-    async def keep(self, finished: Sequence[Transcript]) -> None: ...
-
-    def note_delivered(self, indices: Sequence[int]) -> None:
-        """Of the choices whose ends the client has been sent."""
-
-    def keep_aborted(self, choices: Sequence[Transcript]) -> None:
-        """In the background, for those that were not delivered, whether or not they were kept."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,17 +110,16 @@ class Validated:
     """A request that is valid, and whose model is known."""
 
     protocol: Protocol
-    body: Any
-    """Of the protocol's `schema`."""
+    body: Body
     sent: Any
     """The body's JSON, until it is recorded or known not to be."""
-    caller: Caller
+    channel: Channel
     served: ServedModel
     adjustments: Adjustments
 
     @property
-    def needs_recall(self) -> bool:
-        return isinstance(self.body, ResponsesBody) and self.body.needs_recall
+    def caller(self) -> Caller:
+        return self.channel.caller
 
     @contextmanager
     def in_own_words(self) -> Iterator[None]:
@@ -175,7 +139,7 @@ class Prepared(Validated):
     """One that has been converted to a task, which is the same for every protocol."""
 
     task: Task | PoolingTask
-    keeper: Keeper | None = None
+    recorder: Recorder = field(default_factory=Recorder)
 
     @property
     def conversation(self) -> Conversation | None:
@@ -186,6 +150,11 @@ class Prepared(Validated):
     def has_attachments(self) -> bool:
         conversation = self.conversation
         return bool(conversation and (conversation.images or conversation.documents))
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether its prompt can take long to make, even from a small body."""
+        return self.has_attachments or not self.task.is_light
 
     def sent_turns(self) -> list[SentTurn]:
         """Those that could be replayed. Their keys hold once the attachments are loaded."""
@@ -203,27 +172,26 @@ class Prepared(Validated):
         with self.in_own_words():
             return pipeline.prompts(task, self._scope(), self.adjustments, must_fit=must_fit)
 
-    def writer(self, timings: Timings) -> AnyWriter:
+    def writer(self) -> AnyWriter:
         """With its job, which has the prompts and is ready to run."""
         task, pipeline = self.task, self.served.pipeline
         with self.in_own_words():
             job = (
-                pipeline.job(task, self._scope(), self.adjustments, timings)
+                pipeline.job(task, self._scope(), self.adjustments)
                 if isinstance(task, Task)
                 else pipeline.pooling_job(task, self._scope(), self.adjustments)
             )
         self.body.forget_input()
-        context = self.served.reply_context(replays=bool(self.keeper and self.keeper.memory))
+        context = self.served.reply_context(replays=bool(self.recorder.memory))
         return self.protocol.writer(self.body, job, context)
 
     def _scope(self) -> Scope:
-        caller, keeper = self.caller, self.keeper
-        is_recorded = bool(keeper and keeper.session_id)
+        caller, is_recorded = self.caller, bool(self.recorder.session_id)
         return Scope(
             caller.key.digest,
             caller.shares_prefix_cache,
             self.served.adapter,
-            keeper.memory if keeper else None,
+            self.recorder.memory,
             # A session has one key and any models, and the turns of --replay have one model.
             self.served.name if is_recorded else caller.key.digest,
             is_recorded,
@@ -242,27 +210,29 @@ def _validate(catalogue: Catalogue, protocol: Protocol, channel: Channel) -> Val
     body.note_left_out(fields, adjustments)
     adjustments.spellings = as_sent(body.spellings, unwrapped)
     if isinstance(body, GenerationBody):
-        model = served.pipeline.model
+        model_format = served.pipeline.model_format
         # An engine has logprobs for the network's outputs, which need not be the tokenizer's.
-        size = model.files.setting("vocab_size") or model.vocabulary_size
+        size = model_format.files.setting("vocab_size") or model_format.vocabulary_size
         body.settle_alternatives(served.pipeline.settings.most_logprobs, size)
-    return Validated(protocol, body, raw, channel.caller, served, adjustments)
+    return Validated(protocol, body, raw, channel, served, adjustments)
 
 
 def _convert(valid: Validated) -> Prepared:
     served, adjustments = valid.served, valid.adjustments
-    model, defaults = served.pipeline.model, served.template_defaults
+    model_format, defaults = served.pipeline.model_format, served.template_defaults
     with valid.in_own_words():
-        task = valid.protocol.to_task(valid.body, model, adjustments)
+        task = valid.protocol.to_task(valid.body, model_format, adjustments)
         if isinstance(task, Task) and isinstance(task.source, Conversation):
             source = fit(task.source, adjustments, sees=served.pipeline.sees_images)
-            source = with_known_effort(source, model, adjustments)
-            source = with_defaults(source, defaults, model) if defaults else source
+            source = with_known_effort(source, model_format, adjustments)
+            source = with_defaults(source, defaults, model_format) if defaults else source
             if source.tools and (level := served.pipeline.settings.tool_strict_level) != "auto":
                 source = replace(source, tool_strict_level=level)
             check_scoring(task, source)
             task = task if source is task.source else replace(task, source=source)
-    return Prepared(valid.protocol, valid.body, valid.sent, valid.caller, served, adjustments, task)
+    return Prepared(
+        valid.protocol, valid.body, valid.sent, valid.channel, served, adjustments, task
+    )
 
 
 async def with_attachments(request: Prepared, fetch: "Fetch | None" = None) -> Prepared:

@@ -11,11 +11,12 @@ from tokenway.config.server_settings import ServerSettings
 from tokenway.core import logs
 from tokenway.core.conversation import Conversation
 from tokenway.core.errors import InvalidRequest, NotFound, StoreFull
-from tokenway.gateway.prepare import Channel, Prepared
+from tokenway.core.threads import compute
+from tokenway.gateway.prepare import Prepared
 from tokenway.pipeline.task import PoolingTask, Task
 from tokenway.protocols.endpoints import ENDPOINTS
 from tokenway.sessions.conversations import Conversations, Traces
-from tokenway.sessions.recorder import Asked, Grouping, Recorder
+from tokenway.sessions.recorder import Asked, Grouping, SessionRecorder
 from tokenway.sessions.session import Session
 from tokenway.sessions.storage import Name, Storage, sessions_collection
 from tokenway.sessions.writes import Writes
@@ -59,34 +60,32 @@ class Recording:
         is_asked = request.caller.session is not None or self._settings.record == "all"
         return is_asked and "generate" in request.protocol.purposes
 
-    async def with_recorder(
-        self, request: Prepared, channel: Channel, *, generates: bool
-    ) -> Prepared:
+    async def with_recorder(self, request: Prepared, *, generates: bool) -> Prepared:
         settings = request.served.pipeline.settings
         holder = self.storage.holders.id_of(request.caller.key)
         if (id := request.caller.session) is None:
-            name, session, grouping = await self._find_conversation(holder, request, channel)
+            name, session, grouping = await self._find_conversation(holder, request)
             replays = settings.replay or not settings.strict
         else:
             name, grouping, replays = Name(holder, id), None, True
-            session = await self._open_named(name, channel, generates=generates)
-        make = partial(Recorder, self.storage, self._writes, name, session, grouping)
-        recorder = await channel.compute(0, partial(make, _asked(request, channel)))
+            session = await self._open_named(name, request, generates=generates)
+        make = partial(SessionRecorder, self.storage, self._writes, name, session, grouping)
+        recorder = await compute(partial(make, _asked(request)))
         recorder.memory = session if replays else None
         # Where no session was asked for, the prompt stays the maker's.
         task = request.task if id is None else _extending(request, recorder.date)
-        return replace(request, sent=None, task=task, keeper=recorder)
+        return replace(request, sent=None, task=task, recorder=recorder)
 
     async def close(self) -> None:
         await self._writes.finish()
 
-    async def _open_named(self, name: Name, channel: Channel, *, generates: bool) -> Session:
-        session = await self.storage.load(name, channel.compute, renews=True)
+    async def _open_named(self, name: Name, request: Prepared, *, generates: bool) -> Session:
+        session = await self.storage.load(name, renews=True)
         if generates and session.summary is None:
             try:
                 await self.storage.check_room(name)
             except StoreFull as error:
-                count_refusal("session", channel.caller.name, error)
+                count_refusal("session", request.caller.name, error)
                 raise
         if session.size >= (limit := self._settings.max_session_bytes):
             raise SessionFull(
@@ -95,12 +94,11 @@ class Recording:
         return session
 
     async def _find_conversation(
-        self, holder: str, request: Prepared, channel: Channel
+        self, holder: str, request: Prepared
     ) -> tuple[Name, Session, Grouping]:
-        compute = channel.compute
-        traces = await compute(0, lambda: Traces(request.conversation, request.sent))
+        traces = await compute(lambda: Traces(request.conversation, request.sent))
         name = await self._conversations.session_of(holder, traces)
-        session = await self.storage.load(name, compute, renews=True) if name else Session()
+        session = await self.storage.load(name, renews=True) if name else Session()
         parent = None
         if name is None or session.size >= self._settings.max_session_bytes:
             parent = name or await self._conversations.origin_of(holder, traces)
@@ -117,7 +115,7 @@ def _extending(request: Prepared, date: datetime) -> Task | PoolingTask:
     return replace(task, source=replace(request.conversation, date=date), append_only=append_only)
 
 
-def _asked(request: Prepared, channel: Channel) -> Asked:
+def _asked(request: Prepared) -> Asked:
     served, routes = request.served, ENDPOINTS.items()
     return Asked(
         request_id=logs.request_id.get(),
@@ -125,9 +123,9 @@ def _asked(request: Prepared, channel: Channel) -> Asked:
         key_name=request.caller.name,
         model=served.name,
         adapter=served.adapter,
-        vocabulary=served.pipeline.model.vocabulary,
+        vocabulary=served.pipeline.model_format.vocabulary,
         conversation=request.conversation or Conversation(()),
         sent=request.sent,
-        arrival=channel.arrival,
-        notes=channel.notes,
+        arrival=request.channel.arrival,
+        notes=request.channel.notes,
     )

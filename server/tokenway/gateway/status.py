@@ -70,11 +70,16 @@ def status_of(
 
 
 def _facts(served: ServedModel) -> Json:
-    pipeline, model = served.pipeline, served.pipeline.model
-    if model not in _reports:
-        _reports[model] = {"detected": report.findings(model), "warnings": report.warnings(model)}
-    if "encoder" in (detected := _reports[model]["detected"]):  # It changes soon after the start.
-        detected["encoder"] = model.encoder.plain.library
+    pipeline, model_format = served.pipeline, served.pipeline.model_format
+    if model_format not in _reports:
+        _reports[model_format] = {
+            "detected": report.findings(model_format),
+            "warnings": report.warnings(model_format),
+        }
+    if "encoder" in (
+        detected := _reports[model_format]["detected"]
+    ):  # It changes soon after the start.
+        detected["encoder"] = model_format.encoder.plain.library
     return {
         "id": served.name,
         "aliases": served.names[1:],
@@ -84,7 +89,7 @@ def _facts(served: ServedModel) -> Json:
         "max_model_len": pipeline.context_length,
         "strict": pipeline.settings.strict,
         "problem": pipeline.engine.problem(),
-        **_reports[model],
+        **_reports[model_format],
     }
 
 

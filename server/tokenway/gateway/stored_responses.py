@@ -10,7 +10,7 @@ from tokenway.config.values import MIB
 from tokenway.core import metrics
 from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, StoreFailed
-from tokenway.core.threads import Compute
+from tokenway.core.threads import compute
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.prepare import Prepared
 from tokenway.protocols.long_json import dumps
@@ -62,10 +62,12 @@ class StoredResponses:
         if written.outcome != "done":
             raise share_is_full("response", "--stored-responses-bytes")
 
-    async def get(self, caller: Caller, id: str, compute: Compute) -> Json:
+    async def get(self, caller: Caller, id: str) -> Json:
         if not (records := await self._read(caller, [token_of(id)], [FIELDS, OUTPUT])):
             raise NotFound(self._missing(), "id")
-        return dict(await compute(records[0].size, lambda: stored.to_response(records[0].parts)))
+        return dict(
+            await compute(lambda: stored.to_response(records[0].parts), reads=records[0].size)
+        )
 
     async def delete(self, caller: Caller, id: str) -> None:
         if token := token_of(id):
@@ -79,35 +81,35 @@ class StoredResponses:
                         return
         raise NotFound(self._missing(), "id")
 
-    async def input_items(self, caller: Caller, id: str, page: Page, compute: Compute) -> Json:
+    async def input_items(self, caller: Caller, id: str, page: Page) -> Json:
         """All that the response was made from, the earlier turns of its chain included."""
         token = token_of(id)
-        chain = await self._chain(caller, id, self._settings.max_messages, compute)
+        chain = await self._chain(caller, id, self._settings.max_messages)
         if chain is None:
             raise NotFound(self._missing(), "id")
         items = [each for each in chain.items if each.place.is_input or each.place.token != token]
-        found = await self._referenced(caller, [each.item for each in items], compute)
-        return dict(await compute(0, lambda: page_of(items, found, page)))
+        found = await self._referenced(caller, [each.item for each in items])
+        return dict(await compute(lambda: page_of(items, found, page)))
 
-    async def recall(self, caller: Caller, body: ResponsesBody, compute: Compute) -> Recalled:
+    async def recall(self, caller: Caller, body: ResponsesBody) -> Recalled:
         """What it finds is kept for longer, so a conversation in use keeps its start."""
         chain = _Chain([], is_cut=False)
         if id := body.previous_response_id:
             room = self._settings.max_messages - len(body.sent_input) - _ADDED_MESSAGES
-            if not (known := await self._chain(caller, id, room, compute, renews=True)):
+            if not (known := await self._chain(caller, id, room, renews=True)):
                 advice = "Send the whole history as `input`."
                 raise UnknownPreviousResponse(f"{self._missing()} {advice}", "previous_response_id")
             chain = known
         items, found = [each.item for each in chain.items] + body.sent_input, {}
         with suppress(StoreFailed):  # The conversation goes on, with notes in their places.
-            found = await self._referenced(caller, items, compute, renews=True)
+            found = await self._referenced(caller, items, renews=True)
         recalled: Recalled = await compute(
-            0, lambda: stored.recalled(chain.items, found, is_cut=chain.is_cut)
+            lambda: stored.recalled(chain.items, found, is_cut=chain.is_cut)
         )
         return recalled
 
     async def _chain(
-        self, caller: Caller, id: str, most_items: int, compute: Compute, *, renews: bool = False
+        self, caller: Caller, id: str, most_items: int, *, renews: bool = False
     ) -> _Chain | None:
         records = await self._read(
             caller, [token_of(id)], [INPUT, OUTPUT], follows_parents=True, renews=renews
@@ -124,10 +126,12 @@ class StoredResponses:
             items = [item for turn in reversed(turns) for item in turn]
             return _Chain(items, is_cut=bool(records[len(turns) - 1].parent))
 
-        return await compute(sum(record.size for record in records), parse) if records else None
+        return (
+            await compute(parse, reads=sum(record.size for record in records)) if records else None
+        )
 
     async def _referenced(
-        self, caller: Caller, items: Sequence[Json], compute: Compute, *, renews: bool = False
+        self, caller: Caller, items: Sequence[Json], *, renews: bool = False
     ) -> dict[str, Json]:
         ids = filter(None, map(stored.referenced_id, reversed(items)))
         places = {id: place for id in ids if (place := place_of(id))}
@@ -145,7 +149,7 @@ class StoredResponses:
             stored.check_references(items, found, self._settings)
             return found
 
-        return await compute(sum(record.size for record in records), parse) if records else {}
+        return await compute(parse, reads=sum(record.size for record in records)) if records else {}
 
     async def _read(
         self, caller: Caller, tokens: Sequence[str | None], parts: Sequence[str], **options: bool
@@ -169,17 +173,20 @@ class StoredResponses:
         )
 
 
-class Storing:
-    """Even a strict model goes on without a store that fails, since the output is the same."""
+class PendingResponse:
+    """One that is to be stored when it ends, and what its client is told if that fails.
+
+    Even a strict model goes on without a store that fails, since the output is the same.
+    """
 
     _writer: ResponsesWriter
 
-    def __init__(self, request: Prepared, responses: StoredResponses, notes: Json) -> None:
+    def __init__(self, request: Prepared, responses: StoredResponses, input: bytes) -> None:
         self._responses = responses
         self._caller = request.caller
         self._model = request.served.name
-        self._notes = notes
-        self.input = dumps(request.body.sent_input)
+        self._notes = request.channel.notes
+        self.input = input
 
     def start(self, writer: ResponsesWriter) -> None:
         """A stream's headers can tell only of a failure that is known by now."""
@@ -187,7 +194,7 @@ class Storing:
         if not self._responses.is_up:
             self._give_up(StoreFailed("The store is down, so no response can be stored."))
 
-    async def finish(self) -> bool:
+    async def store(self) -> bool:
         """Await it before the reply's end is sent. Returns false if the reply has changed."""
         try:
             if self._writer.is_stored:
@@ -205,15 +212,15 @@ class Storing:
         metrics.ADJUSTED.labels("store", self._model).inc()
 
 
-def plan_storing(
-    request: Prepared, responses: StoredResponses | None, notes: Json
-) -> Storing | None:
-    """`responses` is None where nothing could ask for a response again."""
+async def pending_response(
+    request: Prepared, responses: StoredResponses | None
+) -> PendingResponse | None:
+    """None if it is not to be stored. `responses` is None where nothing could ask for it again."""
     body = request.body
     if not isinstance(body, ResponsesBody) or body.store is False:
         return None
     if responses and responses.is_on:
-        return Storing(request, responses, notes)
+        return PendingResponse(request, responses, await compute(lambda: dumps(body.sent_input)))
     if body.store:
         request.adjustments.add("store", "No response is stored here.")
     return None

@@ -11,10 +11,10 @@ from zlib import crc32
 from pydantic import TypeAdapter
 
 from tokenway.core.errors import StoreFailed
-from tokenway.core.threads import Compute
-from tokenway.gateway.prepare import Keeper, Prepared
+from tokenway.core.threads import compute
+from tokenway.gateway.prepare import Prepared
 from tokenway.pipeline.samples import Memory, Sample, digest, digest_bytes
-from tokenway.pipeline.transcript import Transcript
+from tokenway.pipeline.transcript import Recorder, Transcript
 from tokenway.store.access import StoreAccess
 from tokenway.store.ledger import Ledger
 from tokenway.store.records import Amendment, Collection, Query, Record
@@ -27,13 +27,15 @@ _REPEATS = 64
 """The same ids may be sampled again and again, each time with new call ids. So many are kept."""
 
 
-def _to_record(sample: Sample, choice: Transcript) -> Record:
-    prompt = choice.prompt.ids[sample.origin.link.length if sample.origin.link else 0 :].tobytes()
+def _to_record(sample: Sample, transcript: Transcript) -> Record:
+    prompt = transcript.prompt.ids[
+        sample.origin.link.length if sample.origin.link else 0 :
+    ].tobytes()
     prompt_name = f"prompt {digest_bytes(prompt)}"
     repeat = crc32("".join(sorted(sample.call_ids)).encode()) % _REPEATS
     parts = {
         f"sample {sample.name} {repeat}": _STORED.dump_json((sample, prompt_name)),
-        f"output {sample.name}": choice.ids[: sample.length].tobytes(),
+        f"output {sample.name}": transcript.ids[: sample.length].tobytes(),
         prompt_name: prompt,
     }
     return Record(sample.key, parts)
@@ -63,11 +65,10 @@ class _StoredSamples(Memory):
         return to_ids(b"".join(reversed(pieces)))
 
 
-class _TurnKeeper(Keeper):
+class _TurnRecorder(Recorder):
     """Without the store, turns are rendered afresh, and `replayed_tokens` says so."""
 
     def __init__(self, access: StoreAccess, request: Prepared) -> None:
-        self.memory, self.session_id, self.held_bytes = None, None, 0
         settings = request.served.pipeline.settings
         name = f"replay-{digest(settings.name)}"
         self._place = (
@@ -76,7 +77,7 @@ class _TurnKeeper(Keeper):
         )
         self._records = access.records
 
-    async def read(self, keys: Sequence[str], compute: Compute) -> None:
+    async def read(self, keys: Sequence[str]) -> None:
         found = []
         if keys:  # Oldest first, so that a conversation loses its end before its start.
             query = Query(keys, None, 4 * _MOST_RECORD_BYTES, renews=True)
@@ -84,19 +85,13 @@ class _TurnKeeper(Keeper):
                 async with self._records() as records:
                     found = await records.read(*self._place, query)
         size = sum(record.size for record in found)
-        self.memory = await compute(size, lambda: _StoredSamples(found))
+        self.memory = await compute(lambda: _StoredSamples(found), reads=size)
 
-    async def keep(self, finished: Sequence[Transcript]) -> None:
+    async def record(self, finished: Sequence[Transcript]) -> None:
         with suppress(StoreFailed):
-            for choice in finished:
-                if choice.sample:
-                    await self._add(_to_record(choice.sample, choice))
-
-    def note_delivered(self, indices: Sequence[int]) -> None:
-        """A turn that its client never got is never sent back, so it does no harm."""
-
-    def keep_aborted(self, choices: Sequence[Transcript]) -> None:
-        """Only finished turns are replayed."""
+            for transcript in finished:
+                if transcript.sample:
+                    await self._add(_to_record(transcript.sample, transcript))
 
     async def _add(self, record: Record) -> None:
         amendment = Amendment(record, max_bytes=_MOST_RECORD_BYTES, is_spare=True)
@@ -110,9 +105,9 @@ class StoredTurns:
     def __init__(self, ledger: Ledger) -> None:
         self._access = StoreAccess(ledger, "replayed turn")
 
-    async def keeper(self, request: Prepared, compute: Compute) -> Keeper | None:
+    async def recorder(self, request: Prepared) -> Recorder:
         if not request.served.pipeline.settings.replay or request.conversation is None:
-            return None
-        keeper, turns = _TurnKeeper(self._access, request), await compute(0, request.sent_turns)
-        await keeper.read([turn.key for turn in turns], compute)
-        return keeper
+            return Recorder()
+        recorder, turns = _TurnRecorder(self._access, request), await compute(request.sent_turns)
+        await recorder.read([turn.key for turn in turns])
+        return recorder

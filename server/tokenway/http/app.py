@@ -16,7 +16,7 @@ from tokenway.core.errors import MethodNotAllowed, NotFound
 from tokenway.gateway.gateway import Gateway
 from tokenway.http.middleware import NO_SUCH_ROUTE, RequestMiddleware, error_response
 from tokenway.http.openapi import describe
-from tokenway.http.request_state import ActiveRequests
+from tokenway.http.request import ActiveRequests
 from tokenway.http.routes import engine, page, responses, sessions, status, tokenizer, usage
 from tokenway.http.tracing import Tracing
 

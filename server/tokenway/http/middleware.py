@@ -13,12 +13,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core import logs, metrics
 from tokenway.core.errors import NotFound, Overloaded, TokenwayError, Unavailable
+from tokenway.core.threads import workload
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.quotas import OverQuota
 from tokenway.gateway.recording import check_id
 from tokenway.http.base_url import address_of
 from tokenway.http.rate_limits import rate_limit_headers
-from tokenway.http.request_state import STATE, ActiveRequests, PendingBodies, RequestState
+from tokenway.http.request import STATE, ActiveRequests, PendingBodies, RequestState
 from tokenway.http.routes import page
 from tokenway.http.tracing import Tracing
 from tokenway.protocols.endpoints import error_body
@@ -57,7 +58,7 @@ class RequestMiddleware:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         state = scope[STATE] = RequestState(scope, send, self._bodies)
-        token = logs.request_id.set(state.id)
+        token, outer_workload = logs.request_id.set(state.id), workload.set(state.workload)
         try:
             await self._serve(state, scope, receive)
         except ClientDisconnect:
@@ -70,7 +71,9 @@ class RequestMiddleware:
                 state, TokenwayError("The server failed on this request."), scope, receive
             )
         finally:
+            state.hold(0)
             self._record(state, scope)
+            workload.reset(outer_workload)
             logs.request_id.reset(token)
 
     async def _serve(self, state: RequestState, scope: Scope, receive: Receive) -> None:
@@ -107,7 +110,6 @@ class RequestMiddleware:
             raise state.cause or error from None
         finally:
             state.is_over = True
-            state.hold(0)
             states.discard(state)
             metrics.IN_FLIGHT.dec()
 

@@ -13,7 +13,7 @@ from tokenway.core import memory, metrics
 from tokenway.core.errors import SetupError
 from tokenway.engines.base import Engine
 from tokenway.gateway.gateway import Gateway
-from tokenway.http.request_state import ActiveRequests
+from tokenway.http.request import ActiveRequests
 
 logger = logging.getLogger(__name__)
 

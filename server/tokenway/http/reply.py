@@ -1,23 +1,25 @@
 """Sends a job's result over HTTP, and aborts the job when nobody is there to get it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from starlette.requests import ClientDisconnect
 
 from tokenway.config.server_settings import ServerSettings
-from tokenway.core.events import TextKind
 from tokenway.core.threads import SMALL, run_by_size
-from tokenway.engines.base import Pending
-from tokenway.gateway.answer import ReplyChannel, Run
-from tokenway.http.body import HttpChannel
+from tokenway.engines.base import Shortcut
+from tokenway.formats.reader import PlainTokens
+from tokenway.gateway.answer import ReplyChannel
+from tokenway.gateway.quotas import Admission
 from tokenway.http.connection import LimitedConnection, Outbox
 from tokenway.http.rate_limits import rate_limit_headers
-from tokenway.http.request_state import RequestState
-from tokenway.pipeline.generation import Delta, Outlet
+from tokenway.http.request import HttpChannel, RequestState
+from tokenway.pipeline.choice import Delta, Outlet, Pace
+from tokenway.pipeline.transcript import Recorder
+from tokenway.protocols.endpoints import AnyWriter
 from tokenway.protocols.long_json import dumps, dumps_long
 from tokenway.protocols.writer import TextWriter, Writer
 
@@ -44,13 +46,14 @@ class HttpReply(HttpChannel, ReplyChannel):
         return self._state.stream_failure is not None
 
     def hold(self, size: int | None) -> None:
-        self._state.hold(self.size if size is None else size)
+        self._state.hold(self._state.workload.size if size is None else size)
 
-    async def generate(self, run: Run) -> Sequence[Any]:
-        state, writer = self._state, run.writer
+    def note_admitted(self, admission: Admission) -> None:
+        self._state.headers |= rate_limit_headers(admission)
+
+    async def generate(self, writer: AnyWriter, recorder: Recorder) -> Sequence[Any]:
+        state = self._state
         state.replicas = writer.job.group.replicas
-        if run.admission:
-            state.headers |= rate_limit_headers(run.admission)
         notes = writer.prompt_notes() if isinstance(writer, Writer) else {}
         self._headers = [
             (f"x-tokenway-{name.replace('_', '-')}".encode(), b"%d" % count)
@@ -59,16 +62,17 @@ class HttpReply(HttpChannel, ReplyChannel):
         self._connection.watch(lambda: state.interrupt(ClientDisconnect()))
         if isinstance(writer, Writer) and writer.body.stream:
             seconds = self._settings.heartbeat_interval
-            self._stream = EventStream(run, state, self._connection, self._headers, seconds)
+            self._stream = EventStream(
+                writer, recorder, state, self._connection, self._headers, seconds
+            )
             await self._stream.send_deltas()
             return ()
         return await self._collect(writer)
 
-    async def finish(self, run: Run, unsent: Sequence[Any], *, is_changed: bool) -> None:
+    async def finish(self, writer: Any, on_sent: Callable[[], None], *, is_changed: bool) -> None:
         if self._stream:
             await self._stream.send_closing()
             return
-        writer: Any = run.writer
         body, send = self._body, self._state.send
         if is_changed:
             body = await run_by_size(len(body), lambda: dumps_long(writer.whole_with_tokens()))
@@ -77,12 +81,11 @@ class HttpReply(HttpChannel, ReplyChannel):
             {"type": "http.response.start", "status": 200, "headers": headers + self._headers}
         )
         if not self._connection.transport.is_closing():
-            run.note_delivered(unsent)
+            on_sent()
         await send({"type": "http.response.body", "body": body})
 
     def close(self) -> None:
         self._connection.watch(None)
-        self._stream = None  # It holds the run, which holds this, and so would wait to be freed.
 
     async def _collect(self, writer: Any) -> Sequence[Any]:
         choices: list[Any] = await writer.job.collect(self._settings)
@@ -102,14 +105,22 @@ _MOST_QUICK_LOGPROBS = 4
 
 
 @dataclass(slots=True)
-class _TextSink:
+class _Shortcut:
+    """With many streams, a token pays for each object on its way: none is in the CPU's cache."""
+
+    plain: PlainTokens
+    pace: Pace
     frame: TextWriter
     outbox: Outbox
     transport: asyncio.Transport
     is_open: bool = True
 
-    def write(self, text: str) -> None:
+    def take(self, token_id: int) -> bool:
+        if not (self.is_open and (text := self.plain.take(token_id))):
+            return False
+        self.pace.note()
         self.outbox.add(self.transport, self.frame(text))
+        return True
 
 
 class EventStream(Outlet):
@@ -117,14 +128,15 @@ class EventStream(Outlet):
 
     def __init__(
         self,
-        run: Run,
+        writer: Writer[Any],
+        recorder: Recorder,
         state: RequestState,
         connection: LimitedConnection,
         headers: list[tuple[bytes, bytes]],
         heartbeat_seconds: float,
     ) -> None:
-        self._run = run
-        self._writer = cast(Writer[Any], run.writer)
+        self._writer = writer
+        self._recorder = recorder
         self._state = state
         self._connection = connection
         self._headers = _HEADERS + headers
@@ -133,13 +145,13 @@ class EventStream(Outlet):
         self._is_open = False
         self._is_direct = False
         """Whether a delta can be written at once: nothing else is using the writer."""
-        self._sinks: dict[tuple[int, TextKind], _TextSink] = {}
+        self._shortcuts: dict[int, _Shortcut] = {}
         self._quiet_ticks = 0
         self._beat: asyncio.Task[None] | None = None
 
     async def send_deltas(self) -> None:
         writer, connection = self._writer, self._connection
-        connection.on_pause = self._close_sinks
+        connection.on_pause = self._close_shortcuts
         self._schedule_tick()
         try:
             await writer.job.run(self)
@@ -155,28 +167,29 @@ class EventStream(Outlet):
         closing = await run_by_size(writer.closing_size(), writer.closing)
         await self._state.send({"type": "http.response.body", "body": closing})
 
-    def deliver(self, delta: Delta) -> Pending:
+    async def deliver(self, delta: Delta) -> None:
         is_quick = self._is_direct and len(delta.logprobs) <= _MOST_QUICK_LOGPROBS
         if not is_quick or delta.finish or self._connection.flow.write_paused:
-            return partial(self._write_in_turn, delta)
-        self._write(self._writer.write(delta))
-        return None
+            await self._write_in_turn(delta)
+        else:
+            self._write(self._writer.write(delta))
 
-    def text_sink(self, index: int, kind: TextKind) -> _TextSink | None:
+    def shortcut(self, index: int, plain: PlainTokens, pace: Pace) -> Shortcut | None:
         connection, writer = self._connection, self._writer
         is_free = self._is_direct and not (connection.flow.write_paused or writer.shows_tokens)
         if not is_free or self._quiet_ticks:
             return None
-        if (sink := self._sinks.get((index, kind))) is None:
-            frame = writer.text_writer(index, kind)
-            sink = self._sinks[index, kind] = _TextSink(
-                frame, connection.outbox, connection.transport
-            )
-        return sink
+        known = self._shortcuts.get(index)
+        is_alike = known and known.plain.kind is plain.kind
+        frame = known.frame if known and is_alike else writer.text_writer(index, plain.kind)
+        self._shortcuts[index] = _Shortcut(
+            plain, pace, frame, connection.outbox, connection.transport
+        )
+        return self._shortcuts[index].take
 
-    def _close_sinks(self) -> None:
-        while self._sinks:
-            self._sinks.popitem()[1].is_open = False
+    def _close_shortcuts(self) -> None:
+        while self._shortcuts:
+            self._shortcuts.popitem()[1].is_open = False
 
     def _write(self, frames: bytes) -> None:
         if frames:
@@ -186,12 +199,13 @@ class EventStream(Outlet):
     async def _write_in_turn(self, delta: Delta | None) -> None:
         """None stands for a heartbeat."""
         writer = self._writer
-        if delta and delta.finish:
-            await self._run.record([delta])
+        finished = writer.job.transcripts_of([delta]) if delta and delta.finish else ()
+        if finished:
+            await self._recorder.record(finished)
         async with self._turn:
             self._is_direct = False
-            self._close_sinks()
-            if len(writer.job.generations) > 1:
+            self._close_shortcuts()
+            if len(writer.job.choices) > 1:
                 await asyncio.sleep(0)  # Other requests get their turns between two choices.
             await self._connection.flow.drain()
             frames = b"" if self._is_open else await self._open()
@@ -202,8 +216,8 @@ class EventStream(Outlet):
                 frames += writer.heartbeat()
             self._write(frames)
             self._connection.outbox.flush()  # So that the next `drain` knows of these bytes.
-            if delta and delta.finish and not self._connection.transport.is_closing():
-                self._run.note_delivered([delta])
+            if not self._connection.transport.is_closing():
+                self._recorder.note_delivered(finished)
             self._is_direct = not writer.has_large_deltas
 
     async def _open(self) -> bytes:
@@ -220,7 +234,7 @@ class EventStream(Outlet):
 
     def _tick(self) -> None:
         self._quiet_ticks += 1
-        self._close_sinks()  # They write unseen, so the next token has to come through `deliver`.
+        self._close_shortcuts()  # They write unseen, so the next token must come by `deliver`.
         if self._quiet_ticks >= 2 and not self._turn.locked():
             self._beat = asyncio.create_task(self._write_in_turn(None))
         self._schedule_tick()

@@ -24,7 +24,7 @@ from tokenway.gateway.gateway import Gateway, open_gateway, watch_models
 from tokenway.http.app import create_app
 from tokenway.http.connection import LimitedConnection, Outbox, SlowReaders
 from tokenway.http.reloading import Reloader
-from tokenway.http.request_state import ActiveRequests
+from tokenway.http.request import ActiveRequests
 
 logger = logging.getLogger(__name__)
 

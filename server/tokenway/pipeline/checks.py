@@ -21,22 +21,21 @@ def check_limit(count: int, limits: Limits, name: str, param: str) -> None:
         )
 
 
-def check_ids(token_ids: Collection[int], model: ModelFormat, param: str) -> None:
-    if (largest := max(token_ids, default=0)) >= model.vocabulary_size:
+def check_ids(token_ids: Collection[int], model_format: ModelFormat, param: str) -> None:
+    if (largest := max(token_ids, default=0)) >= (size := model_format.vocabulary_size):
         raise InvalidRequest(
-            f"`{param}` holds the token id {largest}; ids end at {model.vocabulary_size - 1}.",
-            param,
+            f"`{param}` holds the token id {largest}; ids end at {size - 1}.", param
         )
     if (smallest := min(token_ids, default=0)) < 0:
         raise InvalidRequest(f"`{param}` holds the token id {smallest}; ids start at 0.", param)
 
 
-def check_task(task: Task, model: ModelFormat, limits: Limits) -> None:
+def check_task(task: Task, model_format: ModelFormat, limits: Limits) -> None:
     check_limit(task.n, limits, "max_n", "n")
     check_limit(len(task.rules.stop), limits, "max_stop_strings", "stop")
     check_limit(max(map(len, task.rules.stop), default=0), limits, "max_stop_length", "stop")
     for param in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-        check_ids(task.sampling.get(param, ()), model, param)
+        check_ids(task.sampling.get(param, ()), model_format, param)
     if isinstance(task.source, RawPrompts):
         check_limit(task.n * len(task.source.prompts), limits, "max_choices", "prompt")
     else:
@@ -62,11 +61,11 @@ def _check_conversation(conversation: Conversation, limits: Limits) -> None:
 
 
 def check_readable(
-    conversation: Conversation, model: ModelFormat, adjustments: Adjustments
+    conversation: Conversation, model_format: ModelFormat, adjustments: Adjustments
 ) -> None:
     """Says where the template writes what the parsers do not read back."""
-    parsers = model.parsers
-    is_switched_off = conversation.thinking is False and model.switches_thinking
+    parsers = model_format.parsers
+    is_switched_off = conversation.thinking is False and model_format.switches_thinking
     if parsers.misses_thought and not is_switched_off:
         adjustments.add("reasoning", "This model's reasoning cannot be told from its answer.")
     if parsers.misreads_calls and conversation.callable_tools:
@@ -74,19 +73,21 @@ def check_readable(
 
 
 def check_generation(
-    task: Task, conversation: Conversation, model: ModelFormat, adjustments: Adjustments
+    task: Task, conversation: Conversation, model_format: ModelFormat, adjustments: Adjustments
 ) -> None:
     """What rendering alone would not need."""
-    if conversation.callable_tools and model.calls.value is None:
+    if conversation.callable_tools and model_format.calls.value is None:
         cause = (
             "This model has no known tool-call format. Leave out `tools`, or start the server "
             "with --tool-call-parser or --format-file."
         )
-        is_demanded = conversation.tool_choice == "required" and not model.parsers.call_parser
-        if is_demanded or model.parsers.loses_calls:
+        is_demanded = (
+            conversation.tool_choice == "required" and not model_format.parsers.call_parser
+        )
+        if is_demanded or model_format.parsers.loses_calls:
             raise InvalidRequest(cause, "tools")
         adjustments.add("tools", cause)
-    if task.thinking_budget is not None and not model.reasons:
+    if task.thinking_budget is not None and not model_format.reasons:
         adjustments.add("thinking_token_budget", "This model has no reasoning to limit.")
 
 
@@ -111,13 +112,13 @@ def without_conflicts(task: Task, scope: Scope, adjustments: Adjustments) -> Tas
     return task
 
 
-def check_allowed_ids(sampling: Sampling, model: ModelFormat) -> None:
+def check_allowed_ids(sampling: Sampling, model_format: ModelFormat) -> None:
     """A sampler must have a token left at every step."""
     if not sampling.allowed_token_ids:
         return
-    banned = {ids[-1] for ids in banned_sequences(sampling.bad_words or (), model.encoder)}
+    banned = {ids[-1] for ids in banned_sequences(sampling.bad_words or (), model_format.encoder)}
     if sampling.min_tokens:
-        banned |= {*sampling.stop_token_ids, *model.stop_ids}
+        banned |= {*sampling.stop_token_ids, *model_format.stop_ids}
     if banned.issuperset(sampling.allowed_token_ids):
         raise InvalidRequest(
             "`bad_words` or `min_tokens` can rule out all of `allowed_token_ids`.",

@@ -41,14 +41,14 @@ def fit(conversation: Conversation, adjustments: Adjustments, *, sees: bool) -> 
 
 
 def with_repairs(
-    conversation: Conversation, model: ModelFormat, adjustments: Adjustments
+    conversation: Conversation, model_format: ModelFormat, adjustments: Adjustments
 ) -> Conversation:
     """Asks for the repairs that the template is known to need. A strict model gets none."""
     if adjustments.is_strict:
         return conversation
-    if model.template.value.moves_instructions(conversation):
+    if model_format.template.value.moves_instructions(conversation):
         adjustments.add("messages", "The template cannot write later system messages.")
-    if not (needed := model.repairs.needed(conversation)):
+    if not (needed := model_format.repairs.needed(conversation)):
         return conversation
     for repair in needed:
         adjustments.add(repair.field, f"The template cannot write {repair.subject}.")

@@ -2,19 +2,18 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from tokenway.config.limits import Limits
-from tokenway.core.errors import InvalidOutput, InvalidRequest
+from tokenway.core.errors import InvalidOutput, InvalidRequest, ReplicaLost
 from tokenway.core.events import CallStart, Event, Finish
 from tokenway.core.sampling import PackedLogprobs
 from tokenway.engines.base import RequestGroup
 from tokenway.parsers.constraint import Constraint
 from tokenway.pipeline.checks import check_limit
-from tokenway.pipeline.generation import Delta, Generation, Outlet
+from tokenway.pipeline.choice import Choice, Delta, Outlet
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.task import Task
 from tokenway.pipeline.transcript import Transcript
@@ -22,8 +21,15 @@ from tokenway.pipeline.value_checks import CheckedOutlet, Demands
 from tokenway.tokens.encoder import to_ids
 
 _LONGEST_MERGED_TEXT = 2048
-_MOST_SAMPLES = 3
-"""Of one choice of a buffered reply, until it fits its schema."""
+_ID_BYTES = 7
+TOKEN_BYTES = 16
+LOGPROB_BYTES = 80
+NUMBER_BYTES = 22
+_PROMPT_LOGPROB_BYTES = 160
+"""A replica sends them all at once, so they are in memory as text and as objects together."""
+_SCHEMA_PART_BYTES = 256
+"""More than its text: vLLM's frontend also parses the grammar of every choice."""
+_LISTS = ("logit_bias", "stop_token_ids", "allowed_token_ids")
 
 
 class Usage(NamedTuple):
@@ -39,28 +45,31 @@ class Job:
     def __init__(
         self,
         prompts: Sequence[Prompt],
-        generations: Sequence[Generation],
+        choices: Sequence[Choice],
         group: RequestGroup,
         echo: str = "",
         demands: Demands | None = None,
     ) -> None:
         self._demands = demands
         self.prompts = prompts
-        self.generations = generations
+        self.choices = choices
         self.group = group
         self.echo = echo
         """What the content of each choice of a conversation is to begin with."""
-        self.n = len(generations) // len(prompts)
+        self.n = len(choices) // len(prompts)
         self.transcripts: Sequence[Transcript] = ()
         """One for each choice, if the request is replayed or recorded."""
 
     @property
     def has_started(self) -> bool:
-        return any(generation.has_started for generation in self.generations)
+        return any(choice.has_started for choice in self.choices)
 
     @property
     def finishes(self) -> list[Finish]:
-        return [generation.finish for generation in self.generations if generation.finish]
+        return [choice.finish for choice in self.choices if choice.finish]
+
+    def transcripts_of(self, deltas: Sequence[Delta]) -> list[Transcript]:
+        return [self.transcripts[delta.index] for delta in deltas] if self.transcripts else []
 
     async def run(self, outlet: Outlet) -> None:
         """The choices deliver side by side. Cancelling it aborts those still running."""
@@ -68,48 +77,50 @@ class Job:
 
     async def collect(self, limits: Limits) -> list[Delta]:
         """Runs to the end, and returns each choice as a single delta."""
-        collector = _Collector(len(self.generations), limits.max_reply_bytes)
-        await self._run_each(partial(self._sample_until_valid, collector))
+        collector = _Collector(len(self.choices), limits.max_reply_bytes)
+        await self._run_each(partial(self._sample_buffered, collector))
         return collector.wholes
 
-    async def _run_each(self, run: Callable[[Generation], Coroutine[Any, Any, None]]) -> None:
-        if len(self.generations) == 1:
-            return await run(self.generations[0])
+    async def _run_each(self, run: Callable[[Choice], Coroutine[Any, Any, None]]) -> None:
+        if len(self.choices) == 1:
+            return await run(self.choices[0])
         try:
             async with asyncio.TaskGroup() as group:
-                for generation in self.generations:
-                    group.create_task(run(generation))
+                for choice in self.choices:
+                    group.create_task(run(choice))
                     await asyncio.sleep(0)  # A start takes up to some milliseconds of the loop.
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _sample(self, outlet: Outlet, generation: Generation) -> None:
+    async def _sample(self, outlet: Outlet, choice: Choice) -> None:
         if self._demands:
-            outlet = CheckedOutlet(outlet, self._demands, generation.reader)
+            outlet = CheckedOutlet(outlet, self._demands, choice.reader)
         try:
-            await generation.run(outlet)
+            await choice.run(outlet)
         except InvalidOutput as error:
-            generation.finish = None
+            choice.finish = None
             if self.transcripts:
-                self.transcripts[generation.index].invalid = error.message
+                self.transcripts[choice.index].invalid = error.message
             raise
 
-    async def _sample_until_valid(self, collector: "_Collector", generation: Generation) -> None:
-        for _ in range(_MOST_SAMPLES - 1):
-            with suppress(InvalidOutput):
-                await self._sample(collector, generation)
-                return
+    async def _sample_buffered(self, collector: "_Collector", choice: Choice) -> None:
+        while True:
+            try:
+                return await self._sample(collector, choice)
+            except (InvalidOutput, ReplicaLost) as error:
+                if not choice.retries.may_start_over(error):
+                    raise
+                is_rejected = isinstance(error, InvalidOutput)
             if self.transcripts:
-                self.transcripts[generation.index].start_over()
-            generation.start_over()
-            collector.start_over(generation.index)
-        await self._sample(collector, generation)
+                self.transcripts[choice.index].start_over()
+            choice.start_over(is_rejected=is_rejected)
+            collector.start_over(choice.index)
 
     def usage(self) -> Usage:
         """A prompt counts once, however many choices share it."""
         prompt = cached = output = reasoning = 0
-        for start in range(0, len(self.generations), self.n):
-            choices = self.generations[start : start + self.n]
+        for start in range(0, len(self.choices), self.n):
+            choices = self.choices[start : start + self.n]
             longest, least_cached = 0, choices[0].cached_tokens
             for choice in choices:
                 longest = max(longest, choice.prompt_tokens)
@@ -122,7 +133,7 @@ class Job:
     def cost(self) -> Usage:
         """The usage, and the outputs that were thrown away, which the reply does not show."""
         usage = self.usage()
-        rejected = sum(generation.rejected_tokens for generation in self.generations)
+        rejected = sum(choice.rejected_tokens for choice in self.choices)
         return usage._replace(output_tokens=usage.output_tokens + rejected) if rejected else usage
 
 
@@ -136,7 +147,7 @@ class _Collector(Outlet):
         self._size -= reply_bytes(self.wholes[index])
         self.wholes[index] = Delta(index, [], to_ids(), PackedLogprobs())
 
-    def deliver(self, delta: Delta) -> None:
+    async def deliver(self, delta: Delta) -> None:
         self._size += reply_bytes(delta)
         if self._size > self._most_bytes:
             raise InvalidRequest(
@@ -149,7 +160,12 @@ class _Collector(Outlet):
         whole.token_ids.extend(delta.token_ids)
         if delta.logprobs:
             whole.logprobs.extend(delta.logprobs)
-        whole.finish = delta.finish
+        if delta.sampling_masks is not None:
+            if whole.sampling_masks is None:  # A replica that tells none may have begun.
+                whole.sampling_masks = [()] * (len(whole.token_ids) - len(delta.token_ids))
+            whole.sampling_masks += map(to_ids, delta.sampling_masks)
+        whole.finish, whole.routed_experts = delta.finish, delta.routed_experts
+        whole.experts_start = delta.experts_start
         whole.prompt_logprobs = whole.prompt_logprobs or delta.prompt_logprobs
 
 
@@ -159,6 +175,10 @@ def reply_bytes(delta: Delta) -> int:
     for entries in (delta.logprobs, delta.prompt_logprobs):
         if entries:
             size += LOGPROB_BYTES * len(entries) * (1 + len(entries[0].top))
+    if delta.sampling_masks:
+        size += _ID_BYTES * sum(map(len, delta.sampling_masks))
+    if delta.routed_experts is not None:
+        size += delta.routed_experts.nbytes * 4 // 3  # In base64.
     return size
 
 
@@ -177,16 +197,6 @@ def _merge(events: list[Event], more: list[Event]) -> None:
             events[-1] = replace(last, text=last.text + event.text)
 
 
-TOKEN_BYTES = 16
-LOGPROB_BYTES = 80
-NUMBER_BYTES = 22
-_PROMPT_LOGPROB_BYTES = 160
-"""A replica sends them all at once, so they are in memory as text and as objects together."""
-_SCHEMA_PART_BYTES = 256
-"""More than its text: vLLM's frontend also parses the grammar of every choice."""
-_LISTS = ("logit_bias", "stop_token_ids", "allowed_token_ids")
-
-
 def check_sizes(
     task: Task, prompts: Sequence[Prompt], constraint: Constraint | None, limits: Limits
 ) -> None:
@@ -195,7 +205,7 @@ def check_sizes(
     listed = sum(len(task.sampling.get(name, ())) for name in _LISTS)
     listed += sum(map(len, task.sampling.get("bad_words", ()))) // 4
     grammar = _SCHEMA_PART_BYTES * constraint.size if constraint else 0
-    sent = 7 * tokens + task.n * (images + len(prompts) * (grammar + 16 * listed))
+    sent = _ID_BYTES * tokens + task.n * (images + len(prompts) * (grammar + 16 * listed))
     check_limit(sent, limits, "max_request_bytes", "n")
     if (count := task.sampling.get("prompt_logprobs")) is not None:
         scored = _PROMPT_LOGPROB_BYTES * tokens * (count + 1)

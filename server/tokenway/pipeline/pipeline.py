@@ -30,10 +30,9 @@ from tokenway.pipeline.checks import (
     check_task,
     without_conflicts,
 )
+from tokenway.pipeline.choice import Choice, with_later_seed
 from tokenway.pipeline.documents import DocumentReader
-from tokenway.pipeline.generation import Generation, with_later_seed
 from tokenway.pipeline.job import Job, check_sizes
-from tokenway.pipeline.pace import Timings
 from tokenway.pipeline.pooling import PoolingJob
 from tokenway.pipeline.pooling_inputs import InputBuilder
 from tokenway.pipeline.prompts import Prompt, PromptBuilder
@@ -48,14 +47,16 @@ from tokenway.tokens.files import ModelFiles
 class Pipeline:
     """Its methods only compute, so they may run on any thread."""
 
-    def __init__(self, settings: PipelineSettings, model: ModelFormat, engine: Engine) -> None:
+    def __init__(
+        self, settings: PipelineSettings, model_format: ModelFormat, engine: Engine
+    ) -> None:
         self.settings = settings
-        self.model = model
+        self.model_format = model_format
         self.engine = engine
         self._name = settings.name
-        self._defaults = sampling_defaults(model.files, settings)
+        self._defaults = sampling_defaults(model_format.files, settings)
         self.documents = DocumentReader(settings)
-        self.builder = PromptBuilder(model)
+        self.builder = PromptBuilder(model_format)
 
     @property
     def context_length(self) -> int | None:
@@ -64,14 +65,14 @@ class Pipeline:
 
     @property
     def sees_images(self) -> bool:
-        return self.model.template.value.takes_images and self.engine.takes_images
+        return self.model_format.template.value.takes_images and self.engine.takes_images
 
     def prompts(
         self, task: Task, scope: Scope, adjustments: Adjustments, *, must_fit: bool = True
     ) -> list[Prompt]:
-        check_task(task, self.model, self.settings)
+        check_task(task, self.model_format, self.settings)
         if isinstance(task.source, Conversation):
-            check_readable(task.source, self.model, adjustments)
+            check_readable(task.source, self.model_format, adjustments)
         task = without_conflicts(task, scope, adjustments)
         window = Window(
             self.context_length if must_fit else None,
@@ -86,10 +87,10 @@ class Pipeline:
     def readers(self, task: Task, adjustments: Adjustments) -> Callable[[Prompt], Reader]:
         """What makes a reader for each output that is sampled for the task."""
         if isinstance(task.source, Conversation):
-            check_generation(task, task.source, self.model, adjustments)
+            check_generation(task, task.source, self.model_format, adjustments)
         stop_ids, min_tokens = self._stop_ids(task), task.sampling.get("min_tokens", 0)
         return lambda prompt: Reader(
-            self.model,
+            self.model_format,
             prompt.conversation,
             prompt.ids,
             task.rules,
@@ -99,7 +100,7 @@ class Pipeline:
             wanted=task.answer_format,
         )
 
-    def job(self, task: Task, scope: Scope, adjustments: Adjustments, timings: Timings) -> Job:
+    def job(self, task: Task, scope: Scope, adjustments: Adjustments) -> Job:
         task = without_conflicts(task, scope, adjustments)
         reader_for = self.readers(task, adjustments)
         constraint = self._constraint(task, adjustments)
@@ -115,18 +116,20 @@ class Pipeline:
         if scope.is_recorded and shared.logprobs is None:
             shared = replace(shared, logprobs=0)
         group = _group(task, prompts, (self._name, salt, constraint and constraint.size))
-        generations: list[Generation] = []
+        choices: list[Choice] = []
         for prompt in prompts:
             sampling, images = self._within_context(shared, prompt, adjustments), prompt.images
             if "max_tokens" in task.sampling and sampling.max_tokens != shared.max_tokens:
                 adjustments.add("max_tokens", "The context has no room for `max_tokens`.")
+            if scope.is_recorded:
+                sampling = _with_new_experts(sampling, prompt, task)
             affinity = task.cache_key.encode() if task.cache_key else prompt.affinity()
-            for choice in range(task.n):
-                index, reader = len(generations), reader_for(prompt)
+            for number in range(task.n):
+                index, reader = len(choices), reader_for(prompt)
                 request = EngineRequest(
                     f"{job_id}-{index}",
                     prompt.ids,
-                    with_later_seed(sampling, choice),
+                    with_later_seed(sampling, number),
                     images=images,
                     cache_salt=salt,
                     group=group,
@@ -137,20 +140,19 @@ class Pipeline:
                     or reader.may_end_early,
                     adapter=scope.adapter,
                 )
-                generation = Generation(
-                    index, self.engine, request, task, reader, enforced, timings
-                )
-                generations.append(generation)
+                choice = Choice(index, self.engine, request, task, reader, enforced)
+                choice.most_expert_bytes = self.settings.max_reply_bytes // (task.n * len(prompts))
+                choices.append(choice)
         if enforced:  # Here, off the event loop, and before anything has been sent.
-            generations[0].grammar(enforced)
+            choices[0].grammar(enforced)
         shown = [prompt.without_history() for prompt in prompts]
         demands = Demands(constraint, adjustments, prefill) if constraint else None
-        job = Job(shown, generations, group, task.echoed_text, demands)
+        job = Job(shown, choices, group, task.echoed_text, demands)
         if scope.memory or scope.is_recorded:
             replay, is_asked = self.builder.replay, task.sampling.get("logprobs") is not None
             job.transcripts = [
-                Transcript(generation, shown[index // task.n], replay, shows_logprobs=is_asked)
-                for index, generation in enumerate(generations)
+                Transcript(choice, shown[index // task.n], replay, shows_logprobs=is_asked)
+                for index, choice in enumerate(choices)
             ]
         return job
 
@@ -167,7 +169,7 @@ class Pipeline:
 
     @cached_property
     def _input_builder(self) -> InputBuilder:
-        return InputBuilder(self.model, pairs_as_text=self.engine.takes_pairs_as_text)
+        return InputBuilder(self.model_format, pairs_as_text=self.engine.takes_pairs_as_text)
 
     def _check_engine(self) -> None:
         if problem := self.engine.problem():
@@ -175,7 +177,7 @@ class Pipeline:
 
     def _constraint(self, task: Task, adjustments: Adjustments) -> Constraint | None:
         conversation = task.source if isinstance(task.source, Conversation) else None
-        wanted, vocabulary = task.answer_format, self.model.vocabulary
+        wanted, vocabulary = task.answer_format, self.model_format.vocabulary
         constraint = constraint_of(conversation, self.settings, wanted, vocabulary)
         for tool in constraint.tools if constraint else ():
             for field, cause in tool.skipped.items():
@@ -190,13 +192,13 @@ class Pipeline:
         return max_tokens
 
     def _stop_ids(self, task: Task) -> frozenset[int]:
-        vocabulary = self.model.vocabulary
+        vocabulary = self.model_format.vocabulary
         # Special tokens leave no text to match, so a stop string that spells one stops on its id.
         named = vocabulary.special_ids.intersection(map(vocabulary.controls.get, task.rules.stop))
         asked = named.union(task.sampling.get("stop_token_ids", ()))
         if task.sampling.get("ignore_eos"):
             return asked
-        return asked | self.model.stop_ids if asked else self.model.stop_ids
+        return asked | self.model_format.stop_ids if asked else self.model_format.stop_ids
 
     def _shared_sampling(self, task: Task, adjustments: Adjustments) -> Sampling:
         values = {**self._defaults, **task.sampling}
@@ -204,7 +206,7 @@ class Pipeline:
         values["top_k"] = max(0, values.get("top_k", 0))
         values["max_tokens"] = self._capped(values["max_tokens"], adjustments)
         sampling = Sampling(**values)
-        check_allowed_ids(sampling, self.model)
+        check_allowed_ids(sampling, self.model_format)
         return sampling
 
     def _within_context(
@@ -219,6 +221,14 @@ class Pipeline:
             adjustments.add("min_tokens", f"`min_tokens` is more than the {most} tokens allowed.")
             sampling = replace(sampling, min_tokens=most)
         return sampling if most == sampling.max_tokens else replace(sampling, max_tokens=most)
+
+
+def _with_new_experts(sampling: Sampling, prompt: Prompt, task: Task) -> Sampling:
+    """A session needs the experts of every position that it has not seen, and of no other."""
+    link = prompt.origin.link if prompt.origin and task.append_only else None
+    start, asked = link.length - 1 if link else 0, sampling.routed_experts_prompt_start
+    start = start if asked is None else min(start, asked)
+    return replace(sampling, routed_experts_prompt_start=start or None)
 
 
 def _group(task: Task, prompts: Sequence[Prompt], circumstances: object) -> RequestGroup:

@@ -10,12 +10,15 @@ import numpy as np
 
 from tokenway.config.limits import Limits
 from tokenway.config.vllm_flags import hf_overrides
-from tokenway.core.errors import InvalidRequest, TokenwayError
+from tokenway.core.errors import Interrupted, InvalidRequest, Overloaded, TokenwayError
 from tokenway.core.events import Finish
 from tokenway.engines.base import Engine, PoolingInput, PoolingRequest, RequestGroup, Vector
 from tokenway.pipeline.checks import check_limit
+from tokenway.pipeline.choice import Choice
 from tokenway.pipeline.job import NUMBER_BYTES, Usage
+from tokenway.pipeline.retries import Retries
 from tokenway.pipeline.task import PoolingTask
+from tokenway.pipeline.transcript import Transcript
 
 _BATCH_INPUTS, _BATCH_TOKENS = 64, 32_768
 _BATCHES_AT_ONCE = 4
@@ -23,7 +26,11 @@ _BATCHES_AT_ONCE = 4
 
 
 class PoolingJob:
+    """It has what the gateway asks of a `Job`, but samples nothing."""
+
+    choices: Sequence[Choice] = ()
     finishes: Sequence[Finish] = ()
+    transcripts: Sequence[Transcript] = ()
 
     def __init__(
         self,
@@ -37,7 +44,9 @@ class PoolingJob:
         self._inputs = inputs
         self._dimensions = task.dimensions
         self._field = task.field
-        self._ranks_by_similarity = task.query is not None and engine.model.purpose == "embed"
+        self._ranks_by_similarity = (
+            task.query is not None and engine.model_format.purpose == "embed"
+        )
         self.has_started = False
 
         def describe() -> bytes:
@@ -57,6 +66,11 @@ class PoolingJob:
 
     def usage(self) -> Usage:
         return Usage(sum(len(input.ids) for input in self._inputs))
+
+    cost = usage
+
+    def transcripts_of(self, vectors: Sequence[Vector]) -> list[Transcript]:
+        return []
 
     async def collect(self, limits: Limits) -> list[Vector]:
         """An embedding for each input, or a score for each document."""
@@ -83,9 +97,15 @@ class PoolingJob:
         return [np.atleast_1d(unit(vector) @ query) for vector in vectors]
 
     async def _pool(self, request: PoolingRequest) -> Sequence[Vector]:
-        if self._dimensions is None:
-            return await self._engine.pool(request)
-        return await shortened(self._engine, request, self._dimensions)
+        retries = Retries(self.group)
+        while True:
+            request = replace(request, failures=retries.failures)
+            try:
+                if self._dimensions is None:
+                    return await self._engine.pool(request)
+                return await shortened(self._engine, request, self._dimensions)
+            except (Interrupted, Overloaded) as error:
+                await retries.wait_or_raise(error)
 
 
 def _batches(inputs: Sequence[PoolingInput]) -> Iterator[list[PoolingInput]]:
@@ -128,7 +148,7 @@ def _check_length(length: int, dimensions: int) -> None:
 
 
 def _check_is_trained_for(engine: Engine, length: int, dimensions: int) -> None:
-    config = engine.model.files.config | hf_overrides(engine.settings.engine_args)
+    config = engine.model_format.files.config | hf_overrides(engine.settings.engine_args)
     if listed := config.get("matryoshka_dimensions"):
         if dimensions not in listed:
             raise InvalidRequest(

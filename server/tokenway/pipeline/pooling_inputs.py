@@ -80,11 +80,11 @@ class _TooLong(InvalidRequest):
 class InputBuilder:
     """Typed control strings stay text. A caller who wants such tokens sends ids."""
 
-    def __init__(self, model: ModelFormat, *, pairs_as_text: bool) -> None:
-        self._model = model
+    def __init__(self, model_format: ModelFormat, *, pairs_as_text: bool) -> None:
+        self._model_format = model_format
         self._pairs_as_text = pairs_as_text
-        self._single = frame_of(model.vocabulary.tokenizer, is_pair=False)
-        self._pair = frame_of(model.vocabulary.tokenizer, is_pair=True)
+        self._single = frame_of(model_format.vocabulary.tokenizer, is_pair=False)
+        self._pair = frame_of(model_format.vocabulary.tokenizer, is_pair=True)
 
     def build(
         self,
@@ -102,7 +102,7 @@ class InputBuilder:
         # The operator's cut is news to the caller, but it is no reason for --strict to refuse.
         reports_cut = not (is_asked or adjustments.is_strict)
         length = min(length, asked or length)
-        is_pair = self._model.purpose == "rank"
+        is_pair = self._model_format.purpose == "rank"
         if is_pair and self._pairs_as_text and not task.add_special_tokens:
             raise InvalidRequest(
                 "A replica ranks a pair with its special tokens. Leave out `add_special_tokens`.",
@@ -113,7 +113,9 @@ class InputBuilder:
             raise InvalidRequest(
                 f"{length} tokens leave no room for text.", "truncate_prompt_tokens"
             )
-        batch = _Batch(self._model, task, frame, _Limit(length, may_cut, reports_cut), adjustments)
+        batch = _Batch(
+            self._model_format, task, frame, _Limit(length, may_cut, reports_cut), adjustments
+        )
         if is_pair:
             return batch.pairs(as_text=self._pairs_as_text)
         inputs = [
@@ -128,13 +130,13 @@ class InputBuilder:
 class _Batch:
     def __init__(
         self,
-        model: ModelFormat,
+        model_format: ModelFormat,
         task: PoolingTask,
         frame: Frame,
         limit: _Limit,
         adjustments: Adjustments,
     ) -> None:
-        self._model = model
+        self._model_format = model_format
         self._task = task
         self._frame = frame
         self._limit = limit
@@ -147,7 +149,7 @@ class _Batch:
             ids = self._fitted(self._encode(input, most).ids, self._room, place)
             ids = self._frame.before + ids + self._frame.after
         else:
-            check_ids(input, self._model, field)
+            check_ids(input, self._model_format, field)
             ids = self._fitted(to_ids(input), self._limit.tokens, place)
         if not ids:
             raise InvalidRequest(f"`{field}` holds an empty input.", field)
@@ -178,14 +180,14 @@ class _Batch:
 
     def _encode(self, text: str, most: int | None) -> _Text:
         """Reads no more of a long text than can be used."""
-        model, is_left = self._model, self._task.cut_side == "left"
+        model_format, is_left = self._model_format, self._task.cut_side == "left"
         wanted = min(self._room, most or self._room) + _SPARE_TOKENS
         size = wanted * _CHARACTERS_PER_TOKEN
         while True:
             part = text[-size:] if is_left else text[:size]
-            if model.files.sentence_config.get("do_lower_case"):
+            if model_format.files.sentence_config.get("do_lower_case"):
                 part = part.lower()
-            ids = model.encoder.encode(guarded := model.guard.inside(part))
+            ids = model_format.encoder.encode(guarded := model_format.guard.inside(part))
             if size >= len(text) or len(ids) > wanted:
                 return _Text(guarded, self._cut(ids, most) if most else ids)
             size *= 4
@@ -196,7 +198,7 @@ class _Batch:
     def _fitted(self, ids: Ids, room: int, place: _Place) -> Ids:
         if len(ids) <= room:
             return ids
-        is_pair = self._model.purpose == "rank"
+        is_pair = self._model_format.purpose == "rank"
         # Clients recognise an overflow by these first words.
         cause = (
             f"This model's maximum context length is {self._limit.tokens} tokens"
@@ -214,7 +216,7 @@ class _Batch:
 
     def _spelled(self, text: _Text, ids: Ids, field: str) -> str:
         """Text that a replica encodes to these ids. A space takes a control string apart."""
-        encoder, guarded = self._model.encoder, text.guarded
+        encoder, guarded = self._model_format.encoder, text.guarded
         parts = list(encoder.locate(guarded))
         starts = [start for part in parts for start in part.starts.tolist()]
         plain = unguard(guarded)
@@ -222,7 +224,7 @@ class _Batch:
             ends = [end for part in parts for end in part.ends.tolist()]
             is_left = self._task.cut_side == "left"
             plain = plain[starts[-len(ids)] :] if is_left else plain[: ends[len(ids) - 1]]
-        spelled = self._model.guard.inside(plain).replace(GUARD, " ")
+        spelled = self._model_format.guard.inside(plain).replace(GUARD, " ")
         if spelled != plain and encoder.encode(spelled) != ids:
             self._adjustments.add(field, f"`{field}` holds a control string of this model.")
         return spelled or " "  # A replica would frame a pair with an empty text as a single text.

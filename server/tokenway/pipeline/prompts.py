@@ -76,12 +76,12 @@ def _owner(task: Task, scope: Scope) -> str:
 
 
 class PromptBuilder:
-    def __init__(self, model: ModelFormat) -> None:
-        self._model = model
+    def __init__(self, model_format: ModelFormat) -> None:
+        self._model_format = model_format
 
     @cached_property
     def replay(self) -> Replay:
-        return Replay(self._model)
+        return Replay(self._model_format)
 
     def history(self, task: Task, conversation: Conversation, scope: Scope) -> History:
         """The turns for which `build` will ask the scope's memory."""
@@ -106,7 +106,9 @@ class PromptBuilder:
         adjustments: Adjustments,
     ) -> Prompt:
         try:
-            return self._chat(task, with_repairs(source, self._model, adjustments), window, scope)
+            return self._chat(
+                task, with_repairs(source, self._model_format, adjustments), window, scope
+            )
         except InvalidRequest as refusal:
             if adjustments.is_strict or not _is_the_templates(refusal):
                 raise
@@ -130,17 +132,17 @@ class PromptBuilder:
             return Prompt(
                 ids, conversation, origin=origin, replayed_spans=spans, diverged_at=diverged_at
             )
-        text = self._model.write(conversation)
+        text = self._model_format.write(conversation)
         self._refuse_hopeless(task, len(text), window)
-        return Prompt(self._model.encode(text, _opening(conversation)), conversation, text)
+        return Prompt(self._model_format.encode(text, _opening(conversation)), conversation, text)
 
     def _raw(
         self, task: Task, prompt: str | Sequence[int], add_bos: bool, window: Window
     ) -> Prompt:
         if isinstance(prompt, str):
             self._refuse_hopeless(task, len(prompt), window)
-            return Prompt(self._model.encode_raw(prompt, add_bos=add_bos), text=prompt)
-        check_ids(prompt, self._model, "prompt")
+            return Prompt(self._model_format.encode_raw(prompt, add_bos=add_bos), text=prompt)
+        check_ids(prompt, self._model_format, "prompt")
         return Prompt(to_ids(prompt))
 
     def _fitted(self, task: Task, whole: Prompt, window: Window, param: str) -> Prompt:
@@ -149,7 +151,7 @@ class PromptBuilder:
         if not whole.ids or most == 0:
             raise InvalidRequest("The prompt is empty.", param)
         if most is not None and len(whole.ids) > most:
-            kept = truncation.cut(self._model, whole.ids, most, task.cut_side)
+            kept = truncation.cut(self._model_format, whole.ids, most, task.cut_side)
             whole = Prompt(kept, whole.conversation, truncated_tokens=len(whole.ids) - most)
         for attempt in window.attempts():
             if attempt.fits(len(whole.ids)):
@@ -165,11 +167,11 @@ class PromptBuilder:
         if window.truncation == "disabled":
             return None
         if conversation is None:
-            ids = truncation.drop_raw(self._model, whole.ids, window.room, middle=middle)
+            ids = truncation.drop_raw(self._model_format, whole.ids, window.room, middle=middle)
         elif middle:
-            ids = truncation.drop_middle_of_content(self._model, conversation, window.room)
+            ids = truncation.drop_middle_of_content(self._model_format, conversation, window.room)
         else:
-            shorter = truncation.drop_oldest_turns(self._model, conversation, window.room)
+            shorter = truncation.drop_oldest_turns(self._model_format, conversation, window.room)
             conversation, ids = shorter or (conversation, None)
         if ids is None:
             return None
@@ -185,7 +187,7 @@ class PromptBuilder:
 
     @cached_property
     def _longest_token(self) -> int:
-        tokenizer = self._model.vocabulary.tokenizer
+        tokenizer = self._model_format.vocabulary.tokenizer
         return max(
-            len(tokenizer.id_to_token(id) or "") for id in range(self._model.vocabulary.size)
+            len(tokenizer.id_to_token(id) or "") for id in range(self._model_format.vocabulary.size)
         )

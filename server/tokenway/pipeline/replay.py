@@ -46,24 +46,29 @@ class Built(NamedTuple):
 
 
 class Replay:
-    def __init__(self, model: ModelFormat) -> None:
-        self._model = model
-        self._vocabulary = fingerprint(model.vocabulary)
+    def __init__(self, model_format: ModelFormat) -> None:
+        self._model_format = model_format
+        self._vocabulary = fingerprint(model_format.vocabulary)
         ends = [
-            model.vocabulary.decode([id]) for id in model.stop_ids & model.vocabulary.control_ids
+            model_format.vocabulary.decode([id])
+            for id in model_format.stop_ids & model_format.vocabulary.control_ids
         ]
-        self._turn_end = re.compile(any_of([*ends, *model.template.value.turn_ends]))
+        self._turn_end = re.compile(any_of([*ends, *model_format.template.value.turn_ends]))
         self._closers = self._find_closers()
 
     def _find_closers(self) -> frozenset[int]:
         """The stop ids that only end a turn. Others also open the next, by saying whose it is."""
         messages = (Message("user", ("a",)), Message("assistant", (THOUGHT,)))
         try:
-            text = self._model.write_guarded(Conversation(messages, add_generation_prompt=False))
+            text = self._model_format.write_guarded(
+                Conversation(messages, add_generation_prompt=False)
+            )
         except InvalidRequest:
-            return self._model.stop_ids
+            return self._model_format.stop_ids
         ends = self._turn_end.findall(text.rpartition(THOUGHT)[2])
-        return self._model.stop_ids & {self._model.vocabulary.controls[end] for end in ends}
+        return self._model_format.stop_ids & {
+            self._model_format.vocabulary.controls[end] for end in ends
+        }
 
     def history(self, conversation: Conversation, owner: str) -> History:
         return history_of(conversation, self._vocabulary + owner)
@@ -71,13 +76,13 @@ class Replay:
     def build(
         self, conversation: Conversation, owner: str, memory: Memory, *, append_only: bool
     ) -> Built:
-        model, history = self._model, self.history(conversation, owner)
-        guarded = model.guard.conversation(conversation)
+        model_format, history = self._model_format, self.history(conversation, owner)
+        guarded = model_format.guard.conversation(conversation)
         chain = newest_chain(memory, history.turns)
         if chain and (built := self._continue(chain, memory, guarded, history.key, append_only)):
             return built
-        text = model.write_guarded(guarded)
-        ids = model.encode(text)
+        text = model_format.write_guarded(guarded)
+        ids = model_format.encode(text)
         pairs = enumerate(zip(ids, memory.ids(chain[-1]) if chain else (), strict=False))
         diverged_at = next((index for index, (new, old) in pairs if new != old), None)
         return Built(
@@ -87,9 +92,9 @@ class Replay:
     def sample(
         self, origin: Origin, prompt: Ids, output: Ids, answer: Answer, has_thought: bool
     ) -> Sample | None:
-        if len(answer.tool_calls) > 1 and self._model.repairs.splits_calls():
+        if len(answer.tool_calls) > 1 and self._model_format.repairs.splits_calls():
             return None  # It comes back as several turns, with results between them.
-        stop_id = output[-1] if output and output[-1] in self._model.stop_ids else None
+        stop_id = output[-1] if output and output[-1] in self._model_format.stop_ids else None
         body = output if stop_id is None else output[:-1]
         key = next_key(origin.history, answer_digest(answer))
         return Sample(
@@ -112,8 +117,10 @@ class Replay:
         history: str,
         append_only: bool,
     ) -> Built | None:
-        model, sample, origin = self._model, chain[-1], chain[-1].origin
-        text = model.write_guarded(replace(guarded, messages=_marked(guarded.messages, chain)))
+        model_format, sample, origin = self._model_format, chain[-1], chain[-1].origin
+        text = model_format.write_guarded(
+            replace(guarded, messages=_marked(guarded.messages, chain))
+        )
         earliest = max(text.find(BEFORE_TURN), 0)
         text = text[:earliest] + text[earliest:].replace(BEFORE_TURN, "")
         is_last = origin.position == len(guarded.messages) - 1
@@ -139,10 +146,10 @@ class Replay:
         )
         if not (is_kept or append_only):
             return None
-        end_id = model.vocabulary.controls[end[0]]
+        end_id = model_format.vocabulary.controls[end[0]]
         if sample.stop_id is not None and end_id in self._closers:
             end_id = sample.stop_id
-        is_replaced = append_only and end_id not in model.stop_ids
+        is_replaced = append_only and end_id not in model_format.stop_ids
         if sample.stop_id is not None and is_replaced and memory.keeps_stop_tokens:
             end_id, is_kept = sample.stop_id, False
         ids = memory.ids(sample)
@@ -150,7 +157,7 @@ class Replay:
         link = Link(sample.name, span, len(ids))
         ids += to_ids([end_id])
         # With its end token in front, the rest is encoded just as it is in a whole prompt.
-        ids += model.encoder.encode(rest, at_start=False)[1:]
+        ids += model_format.encoder.encode(rest, at_start=False)[1:]
         new = written.origin(history, len(guarded.messages))
         spans = [each.origin.link.span for each in chain if each.origin.link]
         return Built(ids, new._replace(link=link, follows_template=is_kept), [*spans, span])

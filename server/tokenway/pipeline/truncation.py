@@ -76,7 +76,7 @@ _STAYS, _FIRST, _GOES_ON = range(3)
 
 
 def drop_oldest_turns(
-    model: ModelFormat, conversation: Conversation, room: int
+    model_format: ModelFormat, conversation: Conversation, room: int
 ) -> tuple[Conversation, Ids] | None:
     """Drops earlier turns, then the oldest call-and-result steps of the current one."""
     messages, current = conversation.messages, conversation.last_user_index
@@ -90,21 +90,25 @@ def drop_oldest_turns(
     def starting_at(cut: int) -> tuple[Conversation, Ids]:
         kept = [m for i, m in enumerate(messages) if i >= cut or i == current or m.is_instruction]
         shorter = replace(conversation, messages=tuple(kept))
-        return shorter, model.encode(model.write(shorter))
+        return shorter, model_format.encode(model_format.write(shorter))
 
     first_fit = bisect_left(cuts, True, key=lambda cut: len(starting_at(cut)[1]) <= room)
     return starting_at(cuts[first_fit]) if first_fit < len(cuts) else None
 
 
-def drop_middle_of_content(model: ModelFormat, conversation: Conversation, room: int) -> Ids | None:
+def drop_middle_of_content(
+    model_format: ModelFormat, conversation: Conversation, room: int
+) -> Ids | None:
     """Instructions, markup, calls and images stay; a message in the middle may become empty."""
-    guarded = model.guard.conversation(conversation)
+    guarded = model_format.guard.conversation(conversation)
     marked = replace(guarded, messages=tuple(map(_mark_content, guarded.messages)))
-    text, starts, ends = _take_spans(model.trim_before_bos(model.write_guarded(marked)))
-    plain, controls = unguard(text), list(model.vocabulary.control_ids)
+    text, starts, ends = _take_spans(
+        model_format.trim_before_bos(model_format.write_guarded(marked))
+    )
+    plain, controls = unguard(text), list(model_format.vocabulary.control_ids)
     span_starts, span_ends = np.array([0, *starts]), np.array([0, *ends])
     ids, kinds, previous_end = to_ids(), bytearray(), 0
-    for part in model.encoder.locate(text):
+    for part in model_format.encoder.locate(text):
         if not len(part.ids):
             continue
         span = np.maximum(np.searchsorted(span_starts, part.ends - 1, side="right") - 1, 0)
@@ -115,29 +119,29 @@ def drop_middle_of_content(model: ModelFormat, conversation: Conversation, room:
         kinds += (is_inside * np.where(shares_character, _GOES_ON, _FIRST)).astype(np.uint8).data
         ids.frombytes(part.ids.tobytes())
         previous_end = part.ends[-1]
-    added = len(model.with_one_bos(ids[:64], model.prefix_ids)) - len(ids[:64])
+    added = len(model_format.with_one_bos(ids[:64], model_format.prefix_ids)) - len(ids[:64])
     shorter = _without(ids, np.frombuffer(kinds, np.uint8), len(ids) + added - room, middle=True)
-    return None if shorter is None else model.with_one_bos(shorter, model.prefix_ids)
+    return None if shorter is None else model_format.with_one_bos(shorter, model_format.prefix_ids)
 
 
-def drop_raw(model: ModelFormat, ids: Ids, room: int, *, middle: bool) -> Ids | None:
+def drop_raw(model_format: ModelFormat, ids: Ids, room: int, *, middle: bool) -> Ids | None:
     """A raw prompt has no turns: its control tokens and its last token stay."""
-    kinds = _kinds_by_id(model)[np.frombuffer(ids, np.uint32)]
+    kinds = _kinds_by_id(model_format)[np.frombuffer(ids, np.uint32)]
     kinds[-1] = _STAYS
     return _without(ids, kinds, len(ids) - room, middle=middle)
 
 
-def cut(model: ModelFormat, ids: Ids, length: int, side: str) -> Ids:
+def cut(model_format: ModelFormat, ids: Ids, length: int, side: str) -> Ids:
     """vLLM's way, which cuts through markup too. Unlike there, BOS stays."""
     if side == "right":
         return ids[:length]
-    kept = int(ids[0] == model.bos.value and length > 1)
+    kept = int(ids[0] == model_format.bos.value and length > 1)
     return ids[:kept] + ids[len(ids) - length + kept :]
 
 
 @cache
-def _kinds_by_id(model: ModelFormat) -> NDArray[np.uint8]:
-    vocabulary, size = model.vocabulary, model.vocabulary_size
+def _kinds_by_id(model_format: ModelFormat) -> NDArray[np.uint8]:
+    vocabulary, size = model_format.vocabulary, model_format.vocabulary_size
     goes_on = [b"\x80" <= vocabulary.bytes_of(id)[:1] < b"\xc0" for id in range(size)]
     kinds = np.where(goes_on, _GOES_ON, _FIRST).astype(np.uint8)
     kinds[list(vocabulary.control_ids)] = _STAYS

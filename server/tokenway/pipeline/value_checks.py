@@ -4,17 +4,15 @@ A grammar holds some keywords only loosely, and a half-written answer has no gra
 """
 
 import json
-from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import NamedTuple
 
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.errors import InvalidOutput, InvalidRequest
-from tokenway.core.events import CallArguments, CallStart, Content, Finish, TextKind
-from tokenway.engines.base import Pending
-from tokenway.formats.reader import Reader
+from tokenway.core.events import CallArguments, CallStart, Content, Finish
+from tokenway.engines.base import Shortcut
+from tokenway.formats.reader import PlainTokens, Reader
 from tokenway.parsers.constraint import Constraint
-from tokenway.pipeline.generation import Delta, Outlet, TextSink
+from tokenway.pipeline.choice import Delta, Outlet, Pace
 
 _MOST_BLANK_TOKENS = 256
 """xgrammar allows any whitespace between values, and a model that is stuck writes nothing else."""
@@ -43,20 +41,19 @@ class CheckedOutlet(Outlet):
         self._has_calls = False
         self._blank_tokens = 0
 
-    def text_sink(self, index: int, kind: TextKind) -> TextSink | None:
-        must_see = self._call or (kind is Content and self._constraint.checks)
-        return None if must_see else self._outlet.text_sink(index, kind)
+    def shortcut(self, index: int, plain: PlainTokens, pace: Pace) -> Shortcut | None:
+        must_see = self._call or (plain.kind is Content and self._constraint.checks)
+        return None if must_see else self._outlet.shortcut(index, plain, pace)
 
-    def deliver(self, delta: Delta) -> Pending:
+    async def deliver(self, delta: Delta) -> None:
         self._count_blanks(delta)
-        due: list[Callable[[], Awaitable[None]]] = []
         for event in delta.events:
             if isinstance(event, CallArguments):
                 if self._call:
                     self._call[1].append(event.text)
                 continue
             if self._call:
-                due.append(partial(self._check_call, *self._call))
+                await self._check_call(*self._call)
                 self._call = None
             if isinstance(event, CallStart):
                 self._call, self._has_calls = (event.name, []), True
@@ -64,14 +61,8 @@ class CheckedOutlet(Outlet):
                 self._content.append(event.text)
         # What was cut off says so, and is no success.
         if delta.finish and delta.finish.reason != "length":
-            due.append(partial(self._check_end, delta.finish))
-        return partial(self._deliver_after, due, delta) if due else self._outlet.deliver(delta)
-
-    async def _deliver_after(self, due: list[Callable[[], Awaitable[None]]], delta: Delta) -> None:
-        for check in due:
-            await check()
-        if pending := self._outlet.deliver(delta):
-            await pending()
+            await self._check_end(delta.finish)
+        await self._outlet.deliver(delta)
 
     def _count_blanks(self, delta: Delta) -> None:
         if self._reader.parser.thinking or not (self._call or self._constraint.checks):

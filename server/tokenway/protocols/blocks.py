@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from tokenway.core.conversation import Json
 from tokenway.core.events import CallArguments, CallStart, Content, Finish, Reasoning
-from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.choice import Delta
 from tokenway.pipeline.job import Job
 from tokenway.protocols.messages.request import MessagesBody
 from tokenway.protocols.responses.request import ResponsesBody
@@ -44,7 +44,7 @@ class BlockWriter(Writer[B]):
         super().__init__(body, job, context)
         self.finish: Finish | None = None
         self.closed_blocks: list[Json] = []
-        self.tokens = ReplyTokens(body, job.generations[0], self.vocabulary, context.limits)
+        self.tokens = ReplyTokens(body, job.choices[0], self.vocabulary, context.limits)
         self.has_large_deltas = self.tokens.is_wanted
         self._block: Block | None = None
         self._frames: list[bytes] = []

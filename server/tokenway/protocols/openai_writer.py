@@ -8,7 +8,7 @@ import orjson
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
 from tokenway.core.events import Finish
-from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.choice import Delta
 from tokenway.pipeline.job import Job
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.completions.request import CompletionBody
@@ -69,7 +69,7 @@ class ChoicesWriter(Writer[B]):
         """They come with a choice's last ids."""
         if not (delta.finish and self.body.return_token_ids):
             return {}
-        return {"weight_versions": self.job.generations[delta.index].weight_versions}
+        return {"weight_versions": self.job.choices[delta.index].weight_versions}
 
     def prompt_scores(self, delta: Delta) -> Json:
         """vLLM's field, if it was asked for and the delta has them."""

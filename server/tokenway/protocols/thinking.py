@@ -92,7 +92,7 @@ class ThinkingBody(ConversationBody):
         return self.reasoning if isinstance(self.reasoning, ReasoningOptions) else _NO_OPTIONS
 
     def thinking_fields(
-        self, model: ModelFormat, adjustments: Adjustments, hint: str | None = None
+        self, model_format: ModelFormat, adjustments: Adjustments, hint: str | None = None
     ) -> dict[str, Any]:
         """The arguments for `Conversation`. `hint` is an effort that is not meant as a switch."""
         reasoning = self._reasoning_options()
@@ -111,7 +111,7 @@ class ThinkingBody(ConversationBody):
             "think": self.think,
         }
         return thinking_fields(
-            model,
+            model_format,
             self.chat_template_kwargs,
             adjustments,
             {name: value for name, value in switches.items() if isinstance(value, bool)},
@@ -125,7 +125,7 @@ _NO_OPTIONS = ReasoningOptions()
 
 
 def thinking_fields(
-    model: ModelFormat,
+    model_format: ModelFormat,
     options: Json,
     adjustments: Adjustments,
     switches: Mapping[str, bool] = {},
@@ -135,7 +135,7 @@ def thinking_fields(
     hint: str | None = None,
 ) -> dict[str, Any]:
     """Choices are by field, and the first wins. The template's own, in `options`, lead them all."""
-    own_switches, own_efforts, options = _take_own_choices(model, options)
+    own_switches, own_efforts, options = _take_own_choices(model_format, options)
     efforts = {**own_efforts, **efforts}
     implied = {name: effort != "none" for name, effort in efforts.items()}
     votes = own_switches | {name: implied[name] for name in own_efforts} | {**switches} | implied
@@ -143,26 +143,26 @@ def thinking_fields(
     levels = {name: effort for name, effort in efforts.items() if effort != "none"}
     effort = _first(levels, adjustments, "they name two efforts") if thinking else None
 
-    if thinking and not model.can_think:
+    if thinking and not model_format.can_think:
         adjustments.add(next(iter(votes)), "This model has no thinking mode to switch on.")
         thinking = effort = None
-    elif thinking is False and model.always_thinks:
+    elif thinking is False and model_format.always_thinks:
         adjustments.add(next(iter(votes)), "This model's thinking cannot be switched off.")
-        thinking, effort = None, next(iter(model.template.value.thinking.efforts), None)
-    elif model.can_think and thinking is not False:
+        thinking, effort = None, next(iter(model_format.template.value.thinking.efforts), None)
+    elif model_format.can_think and thinking is not False:
         effort = effort or (None if hint == "none" else hint)
         if is_adaptive or effort:
             thinking = True
         if is_adaptive and not own_switches:
-            options = model.template.value.thinking.adaptive | options
+            options = model_format.template.value.thinking.adaptive | options
     return {"thinking": thinking, "effort": effort, "options": options}
 
 
 def _take_own_choices(
-    model: ModelFormat, options: Json
+    model_format: ModelFormat, options: Json
 ) -> tuple[dict[str, bool], dict[str, str], Json]:
     """The switches and efforts in `chat_template_kwargs`, and its other values."""
-    controls = model.template.value.thinking
+    controls = model_format.template.value.thinking
     options = {
         name: _WORDS.get(value.lower(), value)
         if name in ("thinking", "enable_thinking") and isinstance(value, str)
@@ -194,7 +194,7 @@ def _first(choices: Mapping[str, T], adjustments: Adjustments, conflict: str) ->
 
 
 def with_defaults(
-    conversation: Conversation, defaults: Mapping[str, Any], model: ModelFormat
+    conversation: Conversation, defaults: Mapping[str, Any], model_format: ModelFormat
 ) -> Conversation:
     """`defaults` are from `thinking_fields`. However a request spells a choice, it wins."""
     thinking = defaults["thinking"] if conversation.thinking is None else conversation.thinking
@@ -202,16 +202,16 @@ def with_defaults(
     return replace(
         conversation,
         thinking=thinking,
-        effort=effort and model.template.value.thinking.nearest_effort(effort),
+        effort=effort and model_format.template.value.thinking.nearest_effort(effort),
         options=defaults["options"] | conversation.options,
     )
 
 
 def with_known_effort(
-    conversation: Conversation, model: ModelFormat, adjustments: Adjustments
+    conversation: Conversation, model_format: ModelFormat, adjustments: Adjustments
 ) -> Conversation:
     """For a model without levels, any effort is just a way to switch thinking on."""
-    controls, wanted = model.template.value.thinking, conversation.effort
+    controls, wanted = model_format.template.value.thinking, conversation.effort
     if not wanted or (nearest := controls.nearest_effort(wanted)) == wanted:
         return conversation
     levels = ", ".join(controls.efforts)

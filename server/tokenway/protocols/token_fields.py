@@ -10,7 +10,7 @@ from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Json
 from tokenway.core.sampling import PackedLogprobs
 from tokenway.pipeline.checks import check_limit
-from tokenway.pipeline.generation import Delta, Generation
+from tokenway.pipeline.choice import Choice, Delta
 from tokenway.pipeline.job import reply_bytes
 from tokenway.protocols.chat.writer import logprob_entries
 from tokenway.protocols.fields import Alternatives
@@ -40,16 +40,16 @@ class ReplyTokens:
     """Keeps what the request asked for until the reply's end, which has it for every token."""
 
     def __init__(
-        self, asked: TokenFields, generation: Generation, vocabulary: Vocabulary, limits: Limits
+        self, asked: TokenFields, choice: Choice, vocabulary: Vocabulary, limits: Limits
     ) -> None:
         self._wants_ids, self.wants_logprobs = asked.return_token_ids, asked.wants_logprobs
         self.is_wanted = self._wants_ids or self.wants_logprobs
         self._label = id_label if asked.return_tokens_as_token_ids else None
-        self._generation = generation
+        self._choice = choice
         self._vocabulary = vocabulary
         self._limits = limits
         self._logprobs = PackedLogprobs()
-        self.size = 7 * len(generation.prompt_ids) * self._wants_ids
+        self.size = 7 * len(choice.prompt_ids) * self._wants_ids
         """About the bytes that it takes as JSON."""
 
     def add(self, delta: Delta) -> None:
@@ -64,17 +64,17 @@ class ReplyTokens:
         return logprob_entries(self._vocabulary, entries, self._label)
 
     def of_prompt(self) -> Json:
-        ids = self._generation.prompt_ids
+        ids = self._choice.prompt_ids
         return {"prompt_token_ids": as_array(ids)} if self._wants_ids else {}
 
     def of_output(self) -> Json:
-        generation, fields = self._generation, dict[str, Any]()
+        choice, fields = self._choice, dict[str, Any]()
         if self._wants_ids:
-            fields["token_ids"] = as_array(generation.reader.token_ids)
-            fields["weight_versions"] = generation.weight_versions
+            fields["token_ids"] = as_array(choice.reader.token_ids)
+            fields["weight_versions"] = choice.weight_versions
         if self.wants_logprobs:
             entries = logprob_entries(self._vocabulary, self._logprobs, self._label)
             fields["logprobs"] = {"content": entries}
-        if self.is_wanted and generation.finish and generation.finish.forced:
-            fields["forced_token_indices"] = generation.finish.forced
+        if self.is_wanted and choice.finish and choice.finish.forced:
+            fields["forced_token_indices"] = choice.finish.forced
         return fields

@@ -35,29 +35,32 @@ class DetokenizeBody(Body):
     """Adds what each distinct id stands for, and where ordinary tokens spell a control token."""
 
 
-def to_task(body: TokenizeBody, model: ModelFormat, adjustments: Adjustments) -> Task:
+def to_task(body: TokenizeBody, model_format: ModelFormat, adjustments: Adjustments) -> Task:
     return Task(RawPrompts([body.prompt], body.add_special_tokens))
 
 
-def encoded(model: ModelFormat, body: TokenizeBody) -> Ids:
-    if model.purpose == "generate" or not body.add_special_tokens:
-        return model.encode_raw(body.prompt, add_bos=body.add_special_tokens)
-    frame = frame_of(model.vocabulary.tokenizer, is_pair=False)
-    return frame.before + model.encoder.encode(body.prompt) + frame.after
+def encoded(model_format: ModelFormat, body: TokenizeBody) -> Ids:
+    if model_format.purpose == "generate" or not body.add_special_tokens:
+        return model_format.encode_raw(body.prompt, add_bos=body.add_special_tokens)
+    frame = frame_of(model_format.vocabulary.tokenizer, is_pair=False)
+    return frame.before + model_format.encoder.encode(body.prompt) + frame.after
 
 
-def encoding_of(model: ModelFormat, *, add_special_tokens: bool) -> object:
+def encoding_of(model_format: ModelFormat, *, add_special_tokens: bool) -> object:
     """Equal for models for which `encoded` gives the same ids."""
     if not add_special_tokens:
-        return model.vocabulary
-    return model.vocabulary, model.bos.value if model.purpose == "generate" else "framed"
+        return model_format.vocabulary
+    return (
+        model_format.vocabulary,
+        model_format.bos.value if model_format.purpose == "generate" else "framed",
+    )
 
 
-def rendered(model: ModelFormat, prompt: Prompt) -> Json:
+def rendered(model_format: ModelFormat, prompt: Prompt) -> Json:
     text = (
-        model.vocabulary.decode_text(prompt.ids)
+        model_format.vocabulary.decode_text(prompt.ids)
         if prompt.text is None
-        else model.spell(prompt.text, prompt.ids)
+        else model_format.spell(prompt.text, prompt.ids)
     )
     reply = {
         "token_ids": as_array(prompt.ids),
@@ -73,16 +76,23 @@ def rendered(model: ModelFormat, prompt: Prompt) -> Json:
     return reply
 
 
-def all_rendered(model: ModelFormat, prompts: Sequence[Prompt], limits: Limits) -> Json:
-    size = sum(model.vocabulary.decoded_size(p.ids) for p in prompts if p.conversation is None)
+def all_rendered(model_format: ModelFormat, prompts: Sequence[Prompt], limits: Limits) -> Json:
+    size = sum(
+        model_format.vocabulary.decoded_size(p.ids) for p in prompts if p.conversation is None
+    )
     check_limit(size, limits, "max_reply_bytes", "prompt")
     if len(prompts) == 1:
-        return rendered(model, prompts[0])
-    return {"object": "list", "data": LargeItems(rendered(model, prompt) for prompt in prompts)}
+        return rendered(model_format, prompts[0])
+    return {
+        "object": "list",
+        "data": LargeItems(rendered(model_format, prompt) for prompt in prompts),
+    }
 
 
-def tokenized(model: ModelFormat, ids: Ids, context_length: int | None, with_strings: bool) -> Json:
-    strings = as_array(ids, model.vocabulary.tokenizer.id_to_token) if with_strings else None
+def tokenized(
+    model_format: ModelFormat, ids: Ids, context_length: int | None, with_strings: bool
+) -> Json:
+    strings = as_array(ids, model_format.vocabulary.tokenizer.id_to_token) if with_strings else None
     return {
         "count": len(ids),
         "max_model_len": context_length,
@@ -91,22 +101,24 @@ def tokenized(model: ModelFormat, ids: Ids, context_length: int | None, with_str
     }
 
 
-def detokenized(model: ModelFormat, body: DetokenizeBody, limits: Limits) -> Json:
-    check_ids(body.tokens, model, "tokens")
-    check_limit(model.vocabulary.decoded_size(body.tokens), limits, "max_body_bytes", "tokens")
-    reply: Json = {"prompt": model.vocabulary.decode_text(body.tokens)}
-    return reply | described(model.vocabulary, body.tokens) if body.return_pieces else reply
+def detokenized(model_format: ModelFormat, body: DetokenizeBody, limits: Limits) -> Json:
+    check_ids(body.tokens, model_format, "tokens")
+    check_limit(
+        model_format.vocabulary.decoded_size(body.tokens), limits, "max_body_bytes", "tokens"
+    )
+    reply: Json = {"prompt": model_format.vocabulary.decode_text(body.tokens)}
+    return reply | described(model_format.vocabulary, body.tokens) if body.return_pieces else reply
 
 
-def tokenizer_info(model: ModelFormat, context_length: int | None) -> Json:
-    files, template = model.files, model.template.value
+def tokenizer_info(model_format: ModelFormat, context_length: int | None) -> Json:
+    files, template = model_format.files, model_format.template.value
     return {
         "tokenizer_class": files.tokenizer_class,
         **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
         **files.special_tokens,
-        "add_bos_token": model.bos.value is not None,
+        "add_bos_token": model_format.bos.value is not None,
         "model_max_length": context_length,
         "chat_template": template.source
-        if model.template.name.startswith("jinja")
+        if model_format.template.name.startswith("jinja")
         else files.templates.get("default"),
     }

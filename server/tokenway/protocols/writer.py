@@ -10,7 +10,7 @@ from tokenway.config.settings import Truncation
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
 from tokenway.core.events import TextKind
-from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.choice import Delta
 from tokenway.pipeline.job import Job, reply_bytes
 from tokenway.protocols.fields import GenerationBody
 from tokenway.protocols.long_json import dumps

@@ -9,7 +9,7 @@ from tokenway.config.keys import Key
 from tokenway.config.limits import Limits
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest, NotFound
-from tokenway.core.threads import Compute
+from tokenway.core.threads import compute
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.long_json import LargeItems, dumps, dumps_long
 from tokenway.sessions.notes import changed_notes
@@ -75,7 +75,6 @@ class Archive:
         storage: Storage,
         key: Key,
         limits: Limits,
-        compute: Compute,
         vocabularies: Mapping[str, Vocabulary],
     ) -> None:
         """`vocabularies` are those of the models that could spell a call's ids for the key."""
@@ -83,7 +82,6 @@ class Archive:
         self._storage = storage
         self._key = key
         self._limits = limits
-        self._compute = compute
 
     async def sessions(self, query: Search) -> bytes:
         holders, cursor = self._storage.holders, query.cursor
@@ -98,27 +96,27 @@ class Archive:
         for _ in range(0, _MOST_SEARCHED, count):
             listed = await self._storage.scan(holder, count, cursor)
             size = sum(record.size for _, _, record in listed if record)
-            found += await self._compute(size, partial(_matching, listed, query.search, holders))
+            found += await compute(partial(_matching, listed, query.search, holders), reads=size)
             if len(found) > query.limit:
                 del found[query.limit :]
                 cursor = found[-1][0]
                 break
             if (cursor := listed[-1].place if len(listed) == count else None) is None:
                 break
-        return bytes(await self._compute(0, lambda: _page((each for _, each in found), cursor)))
+        return bytes(await compute(lambda: _page((each for _, each in found), cursor)))
 
     async def session(self, id: str, query: Holder) -> bytes:
         view = await self._view(id, query)
-        size = await self._compute(view.size, view.whole_size)
+        size = await compute(view.whole_size, reads=view.size)
         check_limit(size, self._limits, "max_reply_bytes", "calls")
-        return bytes(await self._compute(size, lambda: dumps_long(view.whole())))
+        return bytes(await compute(lambda: dumps_long(view.whole()), reads=size))
 
     async def call(self, id: str, index: str, query: Holder) -> bytes:
         view = await self._view(id, query)
         if not (index.isdecimal() and len(index) < 10 and int(index) < len(view.calls)):
             raise NotFound(f"This session has the calls 0 to {len(view.calls) - 1}.", "index")
         return bytes(
-            await self._compute(view.size, lambda: dumps_long(view.call_with_tokens(int(index))))
+            await compute(lambda: dumps_long(view.call_with_tokens(int(index))), reads=view.size)
         )
 
     async def trajectories(self, id: str, query: Paging) -> bytes:
@@ -134,10 +132,10 @@ class Archive:
                 size += more
             return len(view.chains), size
 
-        end, size = await self._compute(view.size, page_end)
+        end, size = await compute(page_end, reads=view.size)
         page = map(view.trajectory, range(start, end))
         cursor = end if end < len(view.chains) else None
-        return bytes(await self._compute(size, lambda: _page(page, cursor)))
+        return bytes(await compute(lambda: _page(page, cursor), reads=size))
 
     async def annotate(self, id: str, query: Holder, change: Json) -> bytes:
         name = await self._name(id, query)
@@ -153,7 +151,7 @@ class Archive:
     async def _view(self, id: str, query: Holder) -> SessionView:
         name = await self._name(id, query)
         notes = (await self._storage.read(name, [NOTES])).get(NOTES, b"")
-        session = await self._storage.load(name, self._compute)
+        session = await self._storage.load(name)
         if session.summary is None:
             raise _missing()
         shown = overview(session.summary, notes, self._storage.holders)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from tokenway.core.conversation import Conversation, Json
 from tokenway.core.errors import StoreFailed, StoreFull
 from tokenway.core.sampling import Sampling
-from tokenway.pipeline.samples import Memory, answer_digest, fingerprint, message_digest, next_key
-from tokenway.pipeline.transcript import Transcript
+from tokenway.pipeline.samples import answer_digest, fingerprint, message_digest, next_key
+from tokenway.pipeline.transcript import Recorder, Transcript
 from tokenway.sessions.calls import Call, Head, Place
 from tokenway.sessions.conversations import Conversations, Traces
 from tokenway.sessions.requests import Growth
@@ -28,7 +28,8 @@ from tokenway.tokens.vocabulary import Vocabulary
 _PREVIEW_CHARACTERS = 200
 _OWN_SAMPLING = ("max_tokens", "min_tokens", "seed")
 """These can differ between the choices of a request. The rest can be large, and is kept once."""
-_SHARED_SAMPLING = [field.name for field in fields(Sampling) if field.name not in _OWN_SAMPLING]
+_NOT_SHARED = (*_OWN_SAMPLING, "routed_experts_prompt_start")
+_SHARED_SAMPLING = [field.name for field in fields(Sampling) if field.name not in _NOT_SHARED]
 
 
 class Grouping(NamedTuple):
@@ -56,7 +57,7 @@ class Asked(NamedTuple):
     """Those of its log line, which come to hold its adjustments."""
 
 
-class Recorder:
+class SessionRecorder(Recorder):
     """Making one only computes, so that may happen on any thread."""
 
     def __init__(
@@ -72,8 +73,7 @@ class Recorder:
         self._writes = writes
         self._name = name
         self._grouping = grouping
-        self.session_id: str | None = name.id
-        self.memory: Memory | None = None
+        self.session_id = name.id
         self._kept: set[int] = set()
         self._undelivered: dict[int, asyncio.Task[None]] = {}
         """The choices that are written as finished, each with its write."""
@@ -97,25 +97,25 @@ class Recorder:
         self._last_answer = _last_answer(conversation)
         self._request, self.held_bytes = session.requests.cut(asked.sent)
 
-    async def keep(self, finished: Sequence[Transcript]) -> None:
+    async def record(self, finished: Sequence[Transcript]) -> None:
         write = self._writes.start(self._write(self._take(finished), are_aborted=False))
-        self._undelivered |= {choice.index: write for choice in finished}
+        self._undelivered |= {transcript.index: write for transcript in finished}
         try:
             await asyncio.shield(write)
         except StoreFailed as error:
             count_refusal("session", self._key_name, error)
             raise
 
-    def note_delivered(self, indices: Sequence[int]) -> None:
-        for index in indices:
-            del self._undelivered[index]
+    def note_delivered(self, finished: Sequence[Transcript]) -> None:
+        for transcript in finished:
+            del self._undelivered[transcript.index]
 
-    def keep_aborted(self, choices: Sequence[Transcript]) -> None:
+    def record_aborted(self, transcripts: Sequence[Transcript]) -> None:
         async def write(aborted: Sequence[Transcript]) -> None:
             with suppress(StoreFailed):  # It has been logged, and there is no client to tell.
                 await self._write(aborted, are_aborted=True)
 
-        if aborted := self._take(choices):
+        if aborted := self._take(transcripts):
             self._writes.start(write(aborted))
         if undelivered := self._undelivered:
             self._undelivered = {}
@@ -135,97 +135,106 @@ class Recorder:
     def _id_of(self, index: int) -> str:
         return f"{self._token}-{index}"
 
-    def _take(self, choices: Sequence[Transcript]) -> list[Transcript]:
+    def _take(self, transcripts: Sequence[Transcript]) -> list[Transcript]:
         """Each is tried once, since a write that seems to fail may have been made."""
-        new = [choice for choice in choices if choice.index not in self._kept]
-        self._kept.update(choice.index for choice in new)
+        new = [transcript for transcript in transcripts if transcript.index not in self._kept]
+        self._kept.update(transcript.index for transcript in new)
         return new
 
-    async def _write(self, choices: Sequence[Transcript], *, are_aborted: bool) -> None:
+    async def _write(self, transcripts: Sequence[Transcript], *, are_aborted: bool) -> None:
         if self._grouping and not are_aborted:
             conversations, traces, _ = self._grouping
-            await conversations.note(self._name, traces, [choice.answer for choice in choices])
-        new = {id(c.prompt): c for c in choices if id(c.prompt) not in self._counted_prompts}
+            await conversations.note(
+                self._name, traces, [transcript.answer for transcript in transcripts]
+            )
+        new = {id(c.prompt): c for c in transcripts if id(c.prompt) not in self._counted_prompts}
         self._counted_prompts.update(new)
-        input_tokens = sum(choice.generation.prompt_tokens for choice in new.values())
-        choices = [sample for choice in choices for sample in (*choice.rejected, choice)]
-        plan = partial(self._plan, choices, input_tokens, time.monotonic(), are_aborted)
+        input_tokens = sum(transcript.choice.prompt_tokens for transcript in new.values())
+        transcripts = [
+            sample for transcript in transcripts for sample in (*transcript.rejected, transcript)
+        ]
+        plan = partial(self._plan, transcripts, input_tokens, time.monotonic(), are_aborted)
         # A prompt is mostly compared, which is far quicker than any other work on its bytes.
         size = (
-            sum(len(c.prompt.ids) // 8 + len(c.ids) + 256 for c in choices) + self.held_bytes // 8
+            sum(len(c.prompt.ids) // 8 + len(c.ids) + 256 for c in transcripts)
+            + self.held_bytes // 8
         )
         await self._storage.append(self._name, plan, size, is_asked=not self._grouping)
 
     def _plan(
         self,
-        choices: Sequence[Transcript],
+        transcripts: Sequence[Transcript],
         input_tokens: int,
         end: float,
         are_aborted: bool,
         session: Session,
     ) -> Addition:
-        sampling = choices[0].generation.sampling
+        sampling = transcripts[0].choice.sampling
         shared = {"sampling": {name: getattr(sampling, name) for name in _SHARED_SAMPLING}}
         nodes, growth = session.requests.plan([*self._request, *session.requests.cut(shared)[0]])
         calls: list[Call] = []
-        for number, choice in enumerate(choices):
-            prompt, is_aborted = choice.prompt, are_aborted or choice.invalid is not None
-            if number and prompt is choices[number - 1].prompt:
+        for number, transcript in enumerate(transcripts):
+            prompt, is_aborted = transcript.prompt, are_aborted or transcript.invalid is not None
+            if number and prompt is transcripts[number - 1].prompt:
                 sibling = len(session.calls) + number - 1
                 place = Place(sibling, len(prompt.ids), calls[-1].head.place.follows)
             else:
                 model, tokenizer = self._facts["model"], self._facts["tokenizer"]
                 place = session.place(prompt.ids, model, tokenizer, self._images)
             head = Head(
-                id=secrets.token_hex(6) if is_aborted else self._id_of(choice.index),
+                id=secrets.token_hex(6) if is_aborted else self._id_of(transcript.index),
                 previous=calls[-1].head.id if calls else session.last_call,
-                facts=self._facts_of(choice, end, is_aborted),
+                facts=self._facts_of(transcript, end, is_aborted),
                 place=place,
                 prompt_length=len(prompt.ids),
                 images=self._images[-1],
-                answer="" if is_aborted else answer_digest(choice.answer),
+                answer="" if is_aborted else answer_digest(transcript.answer),
                 starts_midway=bool(self._last_answer) and self._last_answer not in session.answers,
                 link=prompt.origin.link if prompt.origin else None,
-                sample=None if is_aborted else choice.sample,
+                sample=None if is_aborted else transcript.sample,
                 forced=[
-                    span for span in choice.generation.forced_spans if span[1] <= len(choice.ids)
+                    span
+                    for span in transcript.choice.forced_spans
+                    if span[1] <= len(transcript.ids)
                 ],
                 request=nodes[:-1],
                 sampling=nodes[-1],
             )
-            ids = prompt.ids[place.shared :] + choice.ids
-            calls.append(Call(head, ids, choice.logprobs, bytes(choice.alternatives), growth))
+            ids = prompt.ids[place.shared :] + transcript.ids
+            calls.append(
+                Call(head, ids, transcript.logprobs, bytes(transcript.alternatives), growth)
+            )
             growth = Growth()
         data = [call.to_bytes() for call in calls]
-        summary = session.summary or self._first_summary(choices[0], calls[0])
+        summary = session.summary or self._first_summary(transcripts[0], calls[0])
         return Addition(summary.with_calls(calls, sum(map(len, data)), input_tokens), calls, data)
 
-    def _facts_of(self, choice: Transcript, end: float, is_aborted: bool) -> Json:
-        generation, first = choice.generation, choice.first_token_at
-        finish = None if is_aborted else generation.finish
+    def _facts_of(self, transcript: Transcript, end: float, is_aborted: bool) -> Json:
+        choice, first = transcript.choice, transcript.first_token_at
+        finish = None if is_aborted else choice.finish
         return self._facts | {
-            "choice": choice.index,
-            "input_tokens": generation.prompt_tokens,
-            "output_tokens": len(choice.ids),
-            "cached_tokens": generation.cached_tokens,
-            "replayed_tokens": choice.prompt.replayed_tokens,
-            "truncated_tokens": choice.prompt.truncated_tokens,
+            "choice": transcript.index,
+            "input_tokens": choice.prompt_tokens,
+            "output_tokens": len(transcript.ids),
+            "cached_tokens": choice.cached_tokens,
+            "replayed_tokens": transcript.prompt.replayed_tokens,
+            "truncated_tokens": transcript.prompt.truncated_tokens,
             "finish_reason": finish.reason if finish else None,
             "malformed": list(finish.malformed) if finish else [],
-            "logprobs_mode": generation.policy.logprobs_mode,
-            "weight_versions": generation.policy.weight_versions(len(choice.ids)),
+            "logprobs_mode": choice.policy.logprobs_mode,
+            "weight_versions": choice.policy.weight_versions(len(transcript.ids)),
             "aborted": is_aborted,
-            "invalid": choice.invalid,
+            "invalid": transcript.invalid,
             "adjusted": list(self._notes.get("adjusted", ())),
-            "sampling": {name: getattr(generation.sampling, name) for name in _OWN_SAMPLING},
+            "sampling": {name: getattr(choice.sampling, name) for name in _OWN_SAMPLING},
             "timings": {
                 "first_token_seconds": first and round(first - self._arrival, 4),
                 "total_seconds": round(end - self._arrival, 4),
             },
         }
 
-    def _first_summary(self, choice: Transcript, call: Call) -> Summary:
-        preview = self._preview or self._decode(choice.prompt.ids[:_PREVIEW_CHARACTERS])
+    def _first_summary(self, transcript: Transcript, call: Call) -> Summary:
+        preview = self._preview or self._decode(transcript.prompt.ids[:_PREVIEW_CHARACTERS])
         return Summary(
             id=self._name.id,
             key=self._name.holder,

@@ -22,7 +22,7 @@ from tokenway.config.server_settings import RecordingSettings
 from tokenway.config.values import MIB
 from tokenway.core import metrics
 from tokenway.core.errors import StoreFailed, StoreFull
-from tokenway.core.threads import Compute, run_by_size
+from tokenway.core.threads import compute, run_by_size
 from tokenway.sessions.calls import Call
 from tokenway.sessions.session import Session, Summary
 from tokenway.store.access import StoreAccess, share_is_full
@@ -112,13 +112,13 @@ class Storage:
         if room <= 0:
             raise _no_room()
 
-    async def load(self, name: Name, compute: Compute, *, renews: bool = False) -> Session:
+    async def load(self, name: Name, *, renews: bool = False) -> Session:
         """One that does not exist has no summary."""
         copy = self._copies.setdefault(name, _Copy())
         async with copy.lock:
             age = time.time() - (summary.updated_at if (summary := copy.session.summary) else 0)
             is_fresh = age < min(_FRESH_SECONDS, (self._collection.seconds or inf) / 100)
-            await self._refresh(name, copy, compute, renews=renews and not is_fresh)
+            await self._refresh(name, copy, renews=renews and not is_fresh)
             return copy.session
 
     async def append(
@@ -148,7 +148,7 @@ class Storage:
                     self._settle(name, copy, added.summary, stamp)
                     return
                 await _back_off(number)
-                await self._refresh(name, copy, run_by_size)
+                await self._refresh(name, copy)
         raise StoreFailed(_CONTENDED)
 
     async def withdraw(self, name: Name, call_ids: Set[str]) -> None:
@@ -216,22 +216,18 @@ class Storage:
             raise _no_room()
         return outcome == "done"
 
-    async def _refresh(
-        self, name: Name, copy: _Copy, compute: Compute, *, renews: bool = False
-    ) -> None:
+    async def _refresh(self, name: Name, copy: _Copy, *, renews: bool = False) -> None:
         for _ in range(_MOST_TRIES):
             stamp = (await self.read(name, [SUMMARY], renews=renews)).get(SUMMARY, b"")
             if stamp and stamp == copy.stamp and copy.is_whole:
                 return None
             summary = read_summary(stamp) if stamp else None
-            if await self._catch_up(name, copy.session, summary, compute):
+            if await self._catch_up(name, copy.session, summary):
                 return self._settle(name, copy, summary, stamp)
             copy.session, copy.stamp = Session(), b""
         raise StoreFailed(_CONTENDED)
 
-    async def _catch_up(
-        self, name: Name, session: Session, summary: Summary | None, compute: Compute
-    ) -> bool:
+    async def _catch_up(self, name: Name, session: Session, summary: Summary | None) -> bool:
         """Returns false if the store's calls do not go on from those that were read.
 
         The session was then removed and begun again, or the store has lost its last writes.
@@ -242,7 +238,7 @@ class Storage:
             if len(parts := await self.read(name, wanted)) < len(wanted):
                 return False
             data = [parts[part] for part in wanted]
-            for call in await compute(sum(map(len, data)), partial(_decode, data)):
+            for call in await compute(partial(_decode, data), reads=sum(map(len, data))):
                 if call.head.previous != session.last_call:
                     return False
                 session.add(call)

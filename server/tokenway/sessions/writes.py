@@ -4,9 +4,11 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any
 
 from tokenway.core.errors import StoreFailed
+from tokenway.core.threads import Workload, workload
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +21,9 @@ class Writes:
         self._is_finishing = False
 
     def start(self, write: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._running.add(task := asyncio.create_task(write))
+        context = copy_context()
+        context.run(workload.set, Workload())  # The request's own may be over.
+        self._running.add(task := asyncio.create_task(write, context=context))
         task.add_done_callback(self._running.discard)
         return task
 

@@ -9,9 +9,11 @@ import ssl
 import time
 from base64 import b64encode
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import orjson
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 from yarl import URL
 
@@ -32,6 +34,11 @@ class Reply(NamedTuple):
     status: int
     body: bytes
     """What has not gone to a stream's reader."""
+
+    def json(self) -> Any:
+        with suppress(ValueError):
+            return orjson.loads(self.body)
+        return None
 
 
 OnEnd = Callable[[Reply | OSError], None]
@@ -215,6 +222,11 @@ class HttpClient:
         self._idle: dict[Socket, float] = {}
         """Each with the time until which it may be used, the latest last."""
         self._busy: set[Socket] = set()
+
+    async def ask(self, route: str, body: Any = None, headers: str = "") -> tuple[int, Any]:
+        """The status, and the JSON or None. With a body, it is a POST."""
+        reply = await self.request(route, None if body is None else orjson.dumps(body), headers)
+        return reply.status, reply.json()
 
     async def request(self, route: str, body: Body = None, headers: str = "") -> Reply:
         ended: asyncio.Future[Reply | OSError] = asyncio.get_running_loop().create_future()

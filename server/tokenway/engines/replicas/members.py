@@ -34,11 +34,11 @@ class Members:
     def __init__(
         self,
         settings: PipelineSettings,
-        model: ModelFormat,
+        model_format: ModelFormat,
         on_context_length: Callable[[int], None],
     ) -> None:
         self._settings = settings
-        self._model = model
+        self._model_format = model_format
         self._on_context_length = on_context_length
         self.adapters: dict[str, str] = {}
         """Those of replicas that are down too, so that a request for one is told to retry."""
@@ -84,7 +84,7 @@ class Members:
                     self._watchers.pop(members.pop(address)).cancel()
             for address in addresses:
                 if address not in members:
-                    replica = Replica(self._settings, self._model, url, address)
+                    replica = Replica(self._settings, self._model_format, url, address)
                     members[address] = replica
                     self._watchers[replica] = asyncio.create_task(self._watch(replica))
             await asyncio.sleep(self._settings.health_interval)

@@ -11,22 +11,27 @@ from yarl import URL
 
 from tokenway.config.settings import PipelineSettings
 from tokenway.core import metrics
-from tokenway.core.conversation import Json
 from tokenway.core.errors import Aborted, Overloaded, TokenwayError, Unavailable
 from tokenway.core.peer_timeout import peer_timeout
 from tokenway.core.sampling import Sampling
-from tokenway.engines.base import EngineRequest, PoolingInput, PoolingRequest, Step
-from tokenway.engines.inbox import Inbox
-from tokenway.engines.replicas.connection import BAD_KEY, Connection
+from tokenway.engines.base import EngineRequest, PoolingInput, PoolingRequest
+from tokenway.engines.replicas.dialect import BAD_KEY, BROKEN, Description, Dialect, Paused
 from tokenway.engines.replicas.http import HttpClient
 from tokenway.engines.replicas.identity import Served
-from tokenway.engines.replicas.other_servers import what_else
-from tokenway.engines.replicas.same_vocabulary import has_vocabulary_of
-from tokenway.engines.replicas.wire import BROKEN, Frontend, Paused
+from tokenway.engines.replicas.vllm.dialect import VllmDialect
 from tokenway.formats.model_format import ModelFormat
+from tokenway.tokens.plain import PROBE
 
 logger = logging.getLogger(__name__)
 
+DIALECTS: tuple[type[Dialect], ...] = (VllmDialect,)
+"""The first is also tried on a server that none knows, since a proxy may pass under any name."""
+_OTHER_SERVERS = {
+    "llamacpp": "llama.cpp",
+    "sglang": "SGLang",
+    "library": "Ollama",
+    "tokenway": "another tokenway",
+}
 _UNCHECKED = "The replica has not been checked yet."
 _TRAITS_SECONDS = 2
 """A replica joins without its traits if they take longer, as behind a long queue."""
@@ -34,42 +39,27 @@ _series_users: Counter[tuple[str, str]] = Counter()
 """After a reload, a pool that is draining may share a replica's series with its successor."""
 
 
-class _TokenCounter:
-    tokens = 0
-
-    def receive(self, step: Step) -> None:
-        self.tokens += len(step.token_ids)
-
-    def shortcut(self) -> None:
-        return None
-
-
-def _is_running(task: asyncio.Task[None] | None) -> bool:
-    return task is not None and not task.done()
-
-
 class Replica:
     def __init__(
         self,
         settings: PipelineSettings,
-        model: ModelFormat,
+        model_format: ModelFormat,
         url: URL,
         address: str,
     ) -> None:
         self._settings = settings
-        self._model = model
+        self._model_format = model_format
         self._heard = False
         self._last_token = time.monotonic()
         self._probe: asyncio.Task[None] | None = None
         self._learning: asyncio.Task[None] | None = None
-        self._rank_check: asyncio.Task[None] | None = None
         self._owned_by: object = None
         self._verdict: asyncio.Future[bool] | None = None
         self._excluded_until = 0.0
         self._reported: object = None
         key = settings.upstream_api_key
-        http = HttpClient(url, address, key.get_secret_value() if key else None)
-        self.connection = Connection(http, model, self._on_token)
+        self._http = HttpClient(url, address, key.get_secret_value() if key else None)
+        self.dialect = DIALECTS[0](self._http, model_format, self._on_token)
         self.name = str(url.with_host(address).with_user(None)).rstrip("/")
         self._labels = (self.name, settings.name)
         _series_users[self._labels] += 1
@@ -125,7 +115,7 @@ class Replica:
         return await asyncio.shield(self._verdict)
 
     def close(self) -> None:
-        self.connection.abandon_requests()
+        self._http.close()
         if self._probe:
             self._probe.cancel()
         self._forget_traits()
@@ -143,7 +133,7 @@ class Replica:
         try:
             if is_busy:  # Its tokens show that it is well, but not which adapters it has.
                 with suppress(TokenwayError, *BROKEN):
-                    await asyncio.wait_for(self._list_models(), self._settings.health_interval)
+                    await asyncio.wait_for(self._describe(), self._settings.health_interval)
                 self._renew_traits()
             else:
                 await self._examine()
@@ -154,7 +144,7 @@ class Replica:
     async def _examine(self) -> None:
         began = time.time()
         if self.suspected.is_set():  # It may have restarted already.
-            self.connection.traits.doubt()
+            self.dialect.doubt(is_gone=False)
         if fault := await self._find_fault():
             self._forget_traits()
         else:
@@ -172,28 +162,14 @@ class Replica:
 
     def _renew_traits(self) -> None:
         """In the background, since the answers may stand in a queue."""
-        traits = self.connection.traits
-        if traits.are_due and not (self.is_paused or _is_running(self._learning)):
-            self._learning = asyncio.create_task(traits.learn())
-        if len(traits.ranks) > 1 and not _is_running(self._rank_check):
-            self._rank_check = asyncio.create_task(self._check_ranks())
-
-    async def _check_ranks(self) -> None:
-        """The tokens of one rank say nothing of another."""
-        with suppress(OSError):
-            _, reason = await self._ask_engine(self._settings.health_timeout)
-            self.connection.traits.ranks.has_stuck_one = reason not in (None, "sleeping")
-
-    async def _ask_engine(self, seconds: float) -> tuple[int, str | None]:
-        """The status is 200 if every rank answers in time. Otherwise vLLM gives a reason."""
-        status, reply = await self.connection.ask(f"/health_generate?timeout_s={seconds:.3f}")
-        return status, reply.get("reason") if isinstance(reply, dict) else None
+        if not self.is_paused and (self._learning is None or self._learning.done()):
+            self._learning = asyncio.create_task(self.dialect.learn(self._settings.health_timeout))
 
     def _forget_traits(self) -> None:
-        for task in filter(None, (self._learning, self._rank_check)):
-            task.cancel()
-        self._learning = self._rank_check = None
-        self.connection.traits.forget()
+        if self._learning:
+            self._learning.cancel()
+        self._learning = None
+        self.dialect.doubt(is_gone=True)
 
     def _note_tokens(self) -> None:
         if self._heard:
@@ -213,7 +189,7 @@ class Replica:
         except TimeoutError:
             if self._heard:  # The probe merely stands in a long queue.
                 return self.fault
-            self.connection.abandon_requests()
+            self._http.close()  # A node that vanishes closes no connection.
             self._drop_probe()
             return f"The replica gave no token in {seconds:g} s."
         except OSError as error:
@@ -223,40 +199,56 @@ class Replica:
             return self._what_else() or "The replica is not vLLM: its replies have another shape."
 
     def _what_else(self) -> str | None:
-        return None if self.well_since else what_else(self._owned_by)
+        """For a server that no dialect knows, and that has never passed a check."""
+        if self.well_since or self._owned_by in (None, *self.dialect.owners):
+            return None
+        name = _OTHER_SERVERS.get(str(self._owned_by))
+        unknown = f"not vLLM (its models are owned by {self._owned_by!r})"
+        kind = f"{name}, not vLLM" if name else unknown
+        return f"The replica is {kind}. --upstream takes `vllm serve`, which works on token ids."
 
-    async def _list_models(self) -> Json:
-        """Returns the card of the model itself."""
-        status, reply = await self.connection.ask("/v1/models")
+    async def _describe(self) -> Description:
+        self._owned_by = None
+        status, reply = await self._http.ask("/v1/models")
         if status != 200:
             raise Unavailable(BAD_KEY if status in (401, 403) else f"/v1/models gave {status}.")
-        card, *others = reply["data"]
-        self.adapters = {
-            str(other["id"]): str(other.get("root") or other["id"])
-            for other in others
-            if other.get("parent")
-        }
-        return dict(card)
+        self._owned_by = reply["data"][0].get("owned_by")
+        kind = next((kind for kind in DIALECTS if self._owned_by in kind.owners), DIALECTS[0])
+        if type(self.dialect) is not kind:
+            self._forget_traits()
+            self.dialect = kind(self._http, self._model_format, self._on_token)
+        description = await self.dialect.describe(reply["data"])
+        self.adapters = description.adapters
+        return description
 
     async def _identify(self) -> None:
-        self._owned_by = None
-        card = await self._list_models()
-        self._owned_by = card.get("owned_by")
-        served = Served(str(card["id"]), str(card.get("root") or card["id"]))
-        self.context_length = card.get("max_model_len")
-        self.connection.frontend = Frontend(served.id, self._owned_by == "vllm-frontend-rs")
+        served, self.context_length, _ = await self._describe()
         is_new = self.fault is not None or served != self.served
-        if is_new and not await has_vocabulary_of(self._model, self.connection, served.id):
+        if is_new and not await self._has_our_vocabulary():
             raise Unavailable("The replica serves another vocabulary than the gateway's model has.")
         if served != self.served:
             self._forget_traits()
         self.served = served
 
+    async def _has_our_vocabulary(self) -> bool:
+        """True also where it cannot be told, as on a replica without a tokenizer."""
+        model_format, tokenize = self._model_format, self.dialect.tokenize
+        # Relatives such as DeepSeek R1 and V3.2 differ only in their added tokens.
+        text, controls = "".join(PROBE), "".join(list(model_format.vocabulary.controls)[:2000])
+        if (theirs := await tokenize(text + controls)) is None:
+            logger.debug("a replica cannot tokenise, so its vocabulary is unchecked")
+            return True
+        if theirs == model_format.encode_raw(text + controls, add_bos=False).tolist():
+            return True
+        # mistral-common reads control strings as text, even EOS, so there only text is compared.
+        if model_format.files.special_id("eos_token") in theirs:
+            return False
+        return await tokenize(text) == model_format.encode_raw(text, add_bos=False).tolist()
+
     async def _sign_of_life(self, deadline: float) -> bool:
         """Returns whether the replica is paused. Raises if it is neither that nor at work.
 
-        A token is the best sign. Failing that, vLLM's engine answers /health_generate between two
-        steps, so it does during a long prefill, and does not when it hangs.
+        A token is the best sign. Failing that, as behind a long prefill, the engine is asked.
         """
         if self._probe is None or self._probe.done():
             self._drop_probe()
@@ -265,15 +257,14 @@ class Replica:
         await asyncio.wait([probe], timeout=min(1, self._settings.health_timeout / 4))
         if not probe.done() or isinstance(probe.exception(), Aborted):
             patience = max(0.01, 0.9 * (deadline - loop.time()))
-            status, reason = await self._ask_engine(patience)
-            if reason == "sleeping":
+            if (state := await self.dialect.engine_state(patience)) == "paused":
                 self._last_token = time.monotonic()
                 return True
             # Loading weights keeps a paused engine from answering.
-            is_at_work = status == 200 or (self.is_paused and reason == "probe_timeout")
+            is_at_work = state == "at work" or (self.is_paused and state == "silent")
             is_stuck = time.monotonic() - self._last_token > self._settings.busy_timeout
             if is_at_work and not is_stuck and not probe.done():
-                return status != 200
+                return state == "silent"
         try:
             await asyncio.shield(probe)
         except Paused:
@@ -290,15 +281,14 @@ class Replica:
                 probe.exception()  # Otherwise asyncio would log it as never seen.
 
     async def _ask_for_token(self) -> None:
-        prompt = self._model.encode_raw("ping", add_bos=True)
+        prompt = self._model_format.encode_raw("ping", add_bos=True)
         id = f"probe-{secrets.token_hex(8)}"
-        if self._model.purpose != "generate":
+        if self._model_format.purpose != "generate":
             pooling = PoolingRequest(id, [PoolingInput(prompt, texts=("ping", "ping"))])
-            await self.connection.pool(pooling)
+            await self.dialect.pool(pooling)
             return
-        counter = _TokenCounter()
         # Under --return-sampling-mask, vLLM refuses a request without `top_k`.
         request = EngineRequest(id, prompt, Sampling(max_tokens=1, top_k=1))
-        await self.connection.push(request, Inbox(counter, is_watched=True))
-        if not counter.tokens:
-            raise Unavailable("The replica answers, but yields no tokens.")
+        async with self.dialect.stream(request) as steps:
+            if not sum([len(step.token_ids) async for step in steps]):
+                raise Unavailable("The replica answers, but yields no tokens.")

@@ -16,13 +16,13 @@ class TransformersEngine(Engine):
     async def start(self) -> None:
         settings, options = self.settings, read_options(self.settings.engine_args)
         try:
-            if self.model.purpose == "generate":
-                self._generator = Generator(settings, self.model, options)
+            if self.model_format.purpose == "generate":
+                self._generator = Generator(settings, self.model_format, options)
                 self.takes_images = self._generator.takes_images
             else:  # Importing sentence-transformers takes seconds.
                 from tokenway.engines.transformers.pooler import Pooler
 
-                self._pooler = Pooler(settings, self.model, options)
+                self._pooler = Pooler(settings, self.model_format, options)
         except ImportError as error:
             raise SetupError(f"{error}. Install tokenway's `local` extra.") from None
         except (OSError, ValueError) as error:

@@ -27,14 +27,16 @@ _PREFILL_CHUNK = 256
 
 
 class Generator:
-    def __init__(self, settings: PipelineSettings, model: ModelFormat, options: Options) -> None:
-        self._model = model
-        self._context = settings.max_model_len or model.context_length
+    def __init__(
+        self, settings: PipelineSettings, model_format: ModelFormat, options: Options
+    ) -> None:
+        self._model_format = model_format
+        self._context = settings.max_model_len or model_format.context_length
         self._network = Network(settings, options)
         self._processor: Processor | None = None
-        if self._network.sees and model.template.value.takes_images:
+        if self._network.sees and model_format.template.value.takes_images:
             try:
-                self._processor = Processor(settings, model.vocabulary, options.processor)
+                self._processor = Processor(settings, model_format.vocabulary, options.processor)
             except (OSError, ValueError) as error:
                 logger.warning("Only text is served, as the processor does not load: %s", error)
 
@@ -44,12 +46,12 @@ class Generator:
 
     @cached_property
     def _matchers(self) -> Matchers:
-        return Matchers(self._model, self._network.size)
+        return Matchers(self._model_format, self._network.size)
 
     def steps(self, request: EngineRequest) -> Iterator[Step | None]:
         """Yields after every forward pass."""
         sampling, prompt, size = request.sampling, request.prompt, self._network.size
-        banned = banned_sequences(sampling.bad_words or (), self._model.encoder)
+        banned = banned_sequences(sampling.bad_words or (), self._model_format.encoder)
         listed = (sampling.stop_token_ids, sampling.logit_bias, sampling.allowed_token_ids, *banned)
         if max(max(ids) for ids in (prompt, *listed) if ids) >= size:
             raise InvalidRequest(f"This model's token ids end at {size - 1}.", "prompt")

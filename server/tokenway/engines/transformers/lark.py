@@ -53,29 +53,30 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, model: ModelFormat, size: int) -> None:
-        self._model = model
-        self.eos_token_id = min(model.stop_ids, default=0)
+    def __init__(self, model_format: ModelFormat, size: int) -> None:
+        self._model_format = model_format
+        self.eos_token_id = min(model_format.stop_ids, default=0)
         self.tokens = [
-            b"\xff" * (id in model.stop_ids) + model.vocabulary.bytes_of(id) for id in range(size)
+            b"\xff" * (id in model_format.stop_ids) + model_format.vocabulary.bytes_of(id)
+            for id in range(size)
         ]
 
     def __call__(self, text: str) -> list[int]:
-        return self._model.encoder.plain.encode([text + ""])[0].tolist()
+        return self._model_format.encoder.plain.encode([text + ""])[0].tolist()
 
 
 class Matchers:
-    def __init__(self, model: ModelFormat, size: int) -> None:
-        self._model = model
-        tokens = _Tokens(model, size)
+    def __init__(self, model_format: ModelFormat, size: int) -> None:
+        self._model_format = model_format
+        tokens = _Tokens(model_format, size)
         self._tokenizer = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(tokens),
-            eos_token=sorted(model.stop_ids) or None,
+            eos_token=sorted(model_format.stop_ids) or None,
         )
         self._escape_tokens = EscapeTokens(tokens.tokens, self._tokenizer.greedy_tokenize)
 
     def create(self, grammar: Grammar) -> Matcher:
-        source = llguidance.LLMatcher.grammar_from_lark(_Writer(self._model).write(grammar))
+        source = llguidance.LLMatcher.grammar_from_lark(_Writer(self._model_format).write(grammar))
         matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0)
         if matcher.is_error():
             cause = matcher.get_error().partition("\n")[0]
@@ -84,9 +85,9 @@ class Matchers:
 
 
 class _Writer:
-    def __init__(self, model: ModelFormat) -> None:
-        self._vocabulary = model.vocabulary
-        self._stop_ids = model.stop_ids
+    def __init__(self, model_format: ModelFormat) -> None:
+        self._vocabulary = model_format.vocabulary
+        self._stop_ids = model_format.stop_ids
         self._rules: list[str] = []
         self._defined: dict[str, str] = {}
         self._names: dict[Rule, str] = {}

@@ -18,8 +18,10 @@ _PASS_TOKENS = 2048
 
 
 class Pooler:
-    def __init__(self, settings: PipelineSettings, model: ModelFormat, options: Options) -> None:
-        self._ranks = model.purpose == "rank"
+    def __init__(
+        self, settings: PipelineSettings, model_format: ModelFormat, options: Options
+    ) -> None:
+        self._ranks = model_format.purpose == "rank"
         self._network = (CrossEncoder if self._ranks else SentenceTransformer)(
             settings.model,
             revision=settings.revision,
@@ -31,7 +33,7 @@ class Pooler:
             raise SetupError(f"A model that ranks gives one score, and this one gives {labels}.")
         inner = self._network.transformers_model
         self._size: int = inner.get_input_embeddings().weight.shape[0]
-        self._padding: int = model.files.special_id("pad_token") or 0
+        self._padding: int = model_format.files.special_id("pad_token") or 0
         self._adapters = Adapters(inner, settings.lora_modules)
 
     def vectors(self, request: PoolingRequest) -> Iterator[list[Vector] | None]:

@@ -1,5 +1,8 @@
 """Hands requests straight to vLLM's engine core. These are internals of the tested release."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from tokenway.core.grammar import Grammar
-from tokenway.engines.base import EngineRequest, Receiver
+from tokenway.engines.base import EngineRequest
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.vllm.outputs import OutputLoop
 from tokenway.engines.vllm.public import PublicClient
@@ -35,39 +38,46 @@ class DirectClient(PublicClient):
         )
         return checked.sampling_params.structured_outputs
 
-    async def run(self, request: EngineRequest, receiver: Receiver, rank: int | None) -> None:
-        llm, inbox = self.llm, Inbox(receiver, is_watched=request.is_watched)
-        try:
-            core_request = await self._core_request(request, rank)
-            if llm.errored:
-                raise EngineDeadError
-            llm.check_admission(request_id=core_request.request_id)
-        except (VLLMError, ValueError) as error:
-            raise self.translate(error) from error
-        core_id = core_request.request_id
-        running = self._outputs.add(request, core_request, inbox, self.translate)
-        try:
-            # As an array the ids are sent without becoming a Python object each.
-            core_request.prompt_token_ids = np.asarray(core_request.prompt_token_ids, np.int32)
+    @asynccontextmanager
+    async def feeding(self, inbox: Inbox, request: EngineRequest) -> AsyncIterator[None]:
+        llm = self.llm
+        with self.ranks.place(request.affinity) as rank:
             try:
-                await llm.engine_core.add_request_async(core_request)
+                prompt = await self._prompt(request)
+                core_request = await self._core_request(request, prompt, rank)
+                if llm.errored:
+                    raise EngineDeadError
+                llm.check_admission(request_id=core_request.request_id)
             except (VLLMError, ValueError) as error:
                 raise self.translate(error) from error
-            await inbox.deliver()
-        finally:
-            self._outputs.remove(core_id)
-            if not running.is_done and not llm.errored:
-                await llm.abort(core_id, internal=True)
+            on_miss = partial(self.images_missing, request, prompt)
+            running = self._outputs.add(request, core_request, inbox, self.translate, on_miss)
+            try:
+                # As an array the ids are sent without becoming a Python object each.
+                core_request.prompt_token_ids = np.asarray(core_request.prompt_token_ids, np.int32)
+                try:
+                    await llm.engine_core.add_request_async(core_request)
+                except (VLLMError, ValueError) as error:
+                    raise self.translate(error) from error
+                yield
+            finally:
+                self._outputs.remove(core_request.request_id)
+                if not running.is_done and not llm.errored:
+                    await llm.abort(core_request.request_id, internal=True)
 
-    async def _core_request(self, request: EngineRequest, rank: int | None) -> Any:
+    async def wind_up(self, request: EngineRequest) -> bool:
+        return False  # Every step has come with its reports.
+
+    async def _prompt(self, request: EngineRequest) -> Any:
         if request.images:
-            prompt = await self.with_images(request)
-        else:
-            # vLLM checks ids one by one. We have checked the length, and the largest id will do.
-            largest = int(np.asarray(request.prompt).max())
-            prompt = tokens_input([largest], cache_salt=request.cache_salt)
+            return await self.with_images(request)
+        # vLLM checks ids one by one. We have checked the length, and the largest id will do.
+        return tokens_input([int(np.asarray(request.prompt).max())], cache_salt=request.cache_salt)
+
+    async def _core_request(self, request: EngineRequest, prompt: Any, rank: int | None) -> Any:
         params = SamplingParams(
-            **{"max_tokens": None, **sampling_params(request.sampling)},
+            **{"max_tokens": None, **sampling_params(request.sampling)}
+            | {"routed_experts_prompt_start": 0},
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
             skip_clone=True,
@@ -84,6 +94,9 @@ class DirectClient(PublicClient):
         )
         processor.assign_request_id(core_request)
         core_request.reasoning_ended = True
+        # vLLM would have compared it with the length of the prompt that it was shown.
+        start = request.sampling.routed_experts_prompt_start
+        core_request.sampling_params.routed_experts_prompt_start = start or 0
         if request.grammar is not None:
             core_request.sampling_params.structured_outputs = await self.grammars.get(
                 request.grammar

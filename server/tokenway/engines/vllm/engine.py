@@ -3,8 +3,8 @@
 import asyncio
 import logging
 from argparse import Namespace
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,14 @@ from tokenway.config.settings import Adapter, PipelineSettings
 from tokenway.core import metrics
 from tokenway.core.errors import InvalidRequest, SetupError, Unavailable
 from tokenway.engines.base import (
+    Engine,
     EngineRequest,
     PoolingInput,
     PoolingRequest,
-    PushingEngine,
-    Receiver,
+    Step,
     Vector,
 )
+from tokenway.engines.inbox import Inbox
 from tokenway.engines.vllm import config as vllm_config
 from tokenway.engines.vllm import release
 from tokenway.engines.vllm.health import LONG_PROMPT, Prefills, Processes, Watch, started_processes
@@ -35,21 +36,22 @@ from tokenway.formats.model_format import ModelFormat, Purpose
 logger = logging.getLogger(__name__)
 
 
-class VllmEngine(PushingEngine):
+class VllmEngine(Engine):
     takes_adapters = True
     _llm: Any = None
     _lock: EngineLock | None = None
     _hang: str | None = None
 
     def __init__(
-        self, settings: PipelineSettings, model: ModelFormat, link: EngineLink | None = None
+        self, settings: PipelineSettings, model_format: ModelFormat, link: EngineLink | None = None
     ) -> None:
         """With a link, the engine's processes are those that a supervisor has started."""
-        super().__init__(settings, model)
+        super().__init__(settings, model_format)
         self._link = link
         self._prefills = Prefills(link.prefills, link.index) if link else Prefills()
         self._tasks: list[asyncio.Task[None]] = []
-        self._running: set[asyncio.Timeout] = set()
+        self._on_hang: dict[int, Callable[[], None]] = {}
+        """What ends each running request, by its `id()`."""
 
     async def start(self) -> None:
         with release.relying_on_vllm(*(release.WORKERS if self._link else release.IN_PROCESS)):
@@ -80,9 +82,9 @@ class VllmEngine(PushingEngine):
         self.context_length = llm.model_config.max_model_len
         self.takes_images = llm.model_config.is_multimodal_model
         self._skips_prompt = getattr(llm.vllm_config.cache_config, "kv_sharing_fast_prefill", False)
-        self._client = client(llm, self.model.vocabulary, self._prefills)
+        self._client = client(llm, self.model_format.vocabulary, self._prefills)
         await self._client.start()
-        await _check_purpose(llm, self.model.purpose)
+        await _check_purpose(llm, self.model_format.purpose)
         self._client.adapters = await _load_adapters(llm, self.settings.lora_modules)
         await llm.reset_mm_cache()  # Profiling leaves dummy images in it.
 
@@ -106,8 +108,8 @@ class VllmEngine(PushingEngine):
         watch = Watch(self._llm, self.settings, self._processes, self._prefills)
         seconds = await watch.until_hung()
         self._hang = f"The vLLM engine has hung: it gave no answer for {seconds:.0f} s."
-        for request in self._running:
-            request.reschedule(0)
+        for end in self._on_hang.values():
+            end()
         # That frees the GPU, tells the other workers, and leaves nothing for `close` to wait for.
         self._processes.kill()
 
@@ -127,27 +129,24 @@ class VllmEngine(PushingEngine):
     def problem(self) -> str | None:
         return self._hang or (DEAD if self._llm.errored else None)
 
-    @asynccontextmanager
-    async def _watched(self, request: object, *, is_long: bool) -> AsyncIterator[None]:
-        """Ends the block if the engine hangs, even where its processes cannot be killed."""
+    @contextmanager
+    def _watched(
+        self, request: object, on_hang: Callable[[], None], *, is_long: bool
+    ) -> Iterator[None]:
+        """A request must end if the engine hangs, even where its processes cannot be killed."""
         if self._hang:
             raise Unavailable(self._hang)
         if is_long:
             self._prefills.begin(id(request))
+        self._on_hang[id(request)] = on_hang
         try:
-            async with asyncio.timeout(None) as scope:
-                self._running.add(scope)
-                yield
-        except TimeoutError:
-            if self._hang:
-                raise Unavailable(self._hang) from None
-            raise
+            yield
         finally:
-            self._running.discard(scope)
+            del self._on_hang[id(request)]
             self._prefills.end(id(request))
 
-    async def push(self, request: EngineRequest, receiver: Receiver) -> None:
-        check_for_vllm(request, self.model, self.context_length)
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+        check_for_vllm(request, self.model_format, self.context_length)
         if self._skips_prompt and request.sampling.prompt_logprobs is not None:
             raise InvalidRequest(
                 "The engine runs with --kv-sharing-fast-prefill, which gives wrong logprobs for a "
@@ -155,17 +154,28 @@ class VllmEngine(PushingEngine):
                 "prompt_logprobs",
             )
         is_long = len(request.prompt) >= LONG_PROMPT or bool(request.images)
-        async with self._watched(request, is_long=is_long):
-            await self._client.push(request, receiver)
+        inbox = Inbox(request)
+        with self._watched(
+            request, lambda: inbox.fail(Unavailable(self._hang or DEAD)), is_long=is_long
+        ):
+            async with self._client.feeding(inbox, request):
+                async for step in inbox:
+                    yield step
+
+    async def wind_up(self, request: EngineRequest) -> bool:
+        return await self._client.wind_up(request)
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
         adapter = self._client.adapters[request.adapter]
         is_long = sum(len(each.ids) for each in request.inputs) >= LONG_PROMPT
-        async with self._watched(request, is_long=is_long):
-            try:
-                return await _pool(self._llm, request, self.model.purpose, adapter)
-            except Exception as error:
-                raise self._client.translate(error) from error
+        try:
+            async with asyncio.timeout(None) as limit:
+                with self._watched(request, lambda: limit.reschedule(0), is_long=is_long):
+                    return await _pool(self._llm, request, self.model_format.purpose, adapter)
+        except Exception as error:
+            if self._hang:
+                raise Unavailable(self._hang) from None
+            raise self._client.translate(error) from error
 
 
 async def _load_adapters(llm: Any, adapters: Sequence[Adapter]) -> dict[str | None, Any]:

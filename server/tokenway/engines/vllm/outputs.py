@@ -20,7 +20,6 @@ from tokenway.engines.base import EngineRequest, Step, WeightSpan
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.vllm.batches import Batches
 from tokenway.engines.vllm.health import Prefills
-from tokenway.engines.vllm.public import ImagesMissing
 from tokenway.engines.vllm.statistics import Statistics
 from tokenway.engines.vllm_params import check_finish, to_logprob
 
@@ -36,6 +35,7 @@ class Running:
         prompt_tokens: int,
         inbox: Inbox,
         translate: Callable[[Exception], TokenwayError],
+        on_image_miss: Callable[[], TokenwayError],
         logprobs_mode: str,
     ) -> None:
         self.key = id(request)
@@ -43,7 +43,7 @@ class Running:
         self.tokens = 0
         self.version: str | None = None
         """Of the weights that sampled the latest token."""
-        self._version_starts: list[tuple[str | None, int]] = []
+        self._versions: list[WeightSpan] = []
         self._logprobs_mode = logprobs_mode
         self.is_decoding = False
         """Whether its first output has come."""
@@ -51,29 +51,22 @@ class Running:
         self._sampling = request.sampling
         self._prompt_tokens = prompt_tokens if request.images else None
         self._translate = translate
+        self._on_image_miss = on_image_miss
         self.stats: Any
         """The output processor's."""
         self.adapter: str | None
         self.is_done = False
         """Whether the engine has finished with the request."""
 
-    def switch_to(self, version: str | None) -> None:
-        self.version = version
-        self._version_starts.append((version, self.tokens))
-
-    def _weight_versions(self) -> list[WeightSpan] | None:
-        starts = self._version_starts
-        ends = [*(start for _, start in starts[1:]), self.tokens]
-        spans = [
-            WeightSpan(version, start, end)
-            for (version, start), end in zip(starts, ends, strict=False)
-            if version is not None
-        ]
-        return spans if sum(end - start for _, start, end in spans) == self.tokens else None
-
-    def receive(self, batch: Any, place: int, may_merge: bool) -> None:
+    def receive(self, batch: Any, place: int) -> None:
         output = batch.outputs[place]
         step = Step(output.new_token_ids)
+        if step.token_ids and batch.weight_version != self.version:
+            step.weight_versions = self._switch_to(batch.weight_version)
+        if output.new_sampling_mask is not None:
+            step.sampling_masks, self.is_plain = output.new_sampling_mask.to_nested_list(), False
+        if output.routed_experts is not None:
+            step.routed_experts, self.is_plain = [output.routed_experts], False
         if (count := self._sampling.logprobs) is not None and batch.packed_logprobs is not None:
             step.logprobs = _Logprobs.of(batch.packed_logprobs.slice_request(place), count)
             step.logprobs_mode = self._logprobs_mode
@@ -85,15 +78,21 @@ class Running:
         if output.prefill_stats is not None:
             step.cached_tokens = output.prefill_stats.num_cached_tokens
         if output.finish_reason is not None:
-            self.is_done, step.weight_versions = True, self._weight_versions()
+            self.is_done = True
             try:
                 if output.mm_cache_miss_hashes:
-                    raise ImagesMissing
+                    raise self._on_image_miss()
                 step.finish = check_finish(str(output.finish_reason))
             except TokenwayError as error:
                 self.inbox.fail(error)
                 return
-        self.inbox.put(step, may_merge=may_merge)
+        self.inbox.put(step)
+
+    def _switch_to(self, version: str | None) -> list[WeightSpan]:
+        ended = [span._replace(end=min(span.end, self.tokens)) for span in self._versions]
+        self._versions = ended if version is None else [*ended, WeightSpan(version, self.tokens)]
+        self.version = version
+        return self._versions
 
     def put(self, final: Any) -> None:
         """Called by vLLM's output processor, with an error or with a last output that we have."""
@@ -151,10 +150,13 @@ class OutputLoop:
         core_request: Any,
         inbox: Inbox,
         translate: Callable[[Exception], TokenwayError],
+        on_image_miss: Callable[[], TokenwayError],
     ) -> Running:
         processor, core_id = self._llm.output_processor, core_request.request_id
         mode = self._llm.model_config.logprobs_mode
-        running = Running(request, len(core_request.prompt_token_ids), inbox, translate, mode)
+        running = Running(
+            request, len(core_request.prompt_token_ids), inbox, translate, on_image_miss, mode
+        )
         processor.add_request(core_request, None, None, 0, running)
         state, self._running[core_id] = processor.request_states[core_id], running
         running.stats, running.adapter = state.stats, state.lora_name
@@ -177,12 +179,11 @@ class OutputLoop:
         for place, output in enumerate(batch.outputs):
             running, ids = self._running.get(output.request_id), output.new_token_ids
             if running and output.error is None:
-                if version != running.version and ids:
-                    running.switch_to(version)
-                running.tokens += len(ids)
                 is_lone = len(ids) == 1 and output.finish_reason is None and running.is_plain
-                if not (is_lone and not is_behind and running.inbox.offer(ids[0])):
-                    running.receive(batch, place, is_behind)
+                is_quick = is_lone and not is_behind and version == running.version
+                if not (is_quick and running.inbox.offer(ids[0])):
+                    running.receive(batch, place)
+                running.tokens += len(ids)
                 if running.is_decoding and not running.is_done:
                     if stats:
                         stats.update_from_output(
@@ -195,7 +196,7 @@ class OutputLoop:
             if output.mm_cache_miss_hashes:
                 llm.renderer.queue_mm_cache_invalidations(output.mm_cache_miss_hashes)
             # We have them; the processor would only build its own copy.
-            output.new_prompt_logprobs_tensors = None
+            output.new_prompt_logprobs_tensors = output.routed_experts = None
             for_processor.append(output)
         if for_processor:
             processor.process_outputs(for_processor, now, stats)

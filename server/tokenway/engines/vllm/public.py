@@ -1,8 +1,9 @@
 """Generates through `AsyncLLM.generate`, which is vLLM's public interface."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,49 +14,37 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from tokenway.core.conversation import Image
 from tokenway.core.errors import (
+    Aborted,
     GenerationFailed,
     Overloaded,
     TokenwayError,
     Unavailable,
 )
 from tokenway.core.grammar import Grammar
-from tokenway.core.sampling import PackedLogprobs
+from tokenway.core.sampling import PackedLogprobs, Sampling
 from tokenway.engines.base import (
     EngineRequest,
-    Receiver,
     RequestGroup,
     Step,
     WeightSpan,
-    push_all,
 )
+from tokenway.engines.inbox import Inbox
 from tokenway.engines.pictures import open_picture
 from tokenway.engines.replicas.routing import Ranks
 from tokenway.engines.vllm.health import Prefills
 from tokenway.engines.vllm_params import (
-    SharedGrammars,
     check_finish,
     refusal,
     sampling_params,
     to_logprob,
 )
-from tokenway.engines.xgrammar import structural_tag
+from tokenway.engines.xgrammar import SharedGrammars, structural_tag
 from tokenway.tokens.vocabulary import Vocabulary
 
 DEAD = "The vLLM engine has died."
 # Looked up by name, since releases differ in which of them they have.
 _FULL: Any = getattr(exceptions, "GracefulHTTPError", ())
 _REFUSED: Any = getattr(exceptions, "VLLMClientError", ValueError)
-_IMAGE_RETRIES = 3
-
-
-class ImagesMissing(GenerationFailed):
-    """vLLM takes an image for sent once it is expanded, even if that request is then refused.
-
-    The engine ends the next request with that image at once, whereupon vLLM forgets the image.
-    """
-
-    def __init__(self) -> None:
-        super().__init__("The engine failed on this request's images.")
 
 
 class PublicClient:
@@ -67,8 +56,8 @@ class PublicClient:
         count = parallel.data_parallel_size
         if parallel.local_engines_only:  # A load balancer in front chooses the host.
             count = parallel.data_parallel_size_local
-        self._ranks = Ranks()
-        self._ranks.set(range(count))
+        self.ranks = Ranks()
+        self.ranks.set(range(count))
         self.adapters: Mapping[str | None, Any] = {}
         """A `LoRARequest` for each name, and None for None."""
         self.vocabulary = vocabulary
@@ -83,85 +72,103 @@ class PublicClient:
     def structured_outputs(self, grammar: Grammar) -> Any:
         return StructuredOutputsParams(structural_tag=structural_tag(grammar, self.vocabulary))
 
-    async def push(self, request: EngineRequest, receiver: Receiver) -> None:
-        with self._ranks.place(request.affinity) as rank:
-            for _ in range(_IMAGE_RETRIES if request.images else 0):
-                expansion = self._expansion(request)
-                try:
-                    await self.run(request, receiver, rank)
-                    return
-                except ImagesMissing:
-                    # Another choice may have had them expanded again already.
-                    if self._expanded.get(request.group) == (len(request.prompt), expansion):
-                        del self._expanded[request.group]
-            await self.run(request, receiver, rank)
+    @asynccontextmanager
+    async def feeding(self, inbox: Inbox, request: EngineRequest) -> AsyncIterator[None]:
+        """Runs the request, whose steps go to the inbox. Leaving aborts it."""
 
-    async def run(self, request: EngineRequest, receiver: Receiver, rank: int | None) -> None:
-        await push_all(self._generate(request, rank), receiver)
+        async def feed(rank: int | None) -> None:
+            try:
+                await self._generate(inbox, request, rank)
+            except Exception as error:
+                inbox.fail(error if isinstance(error, TokenwayError) else self.translate(error))
 
-    async def _generate(
-        self, request: EngineRequest, rank: int | None
-    ) -> AsyncGenerator[Step, None]:
+        with self.ranks.place(request.affinity) as rank:
+            task = asyncio.create_task(feed(rank))
+            try:
+                yield
+            finally:
+                task.cancel()
+
+    async def wind_up(self, request: EngineRequest) -> bool:
+        await self.llm.abort(request.id)
+        return True
+
+    async def _generate(self, inbox: Inbox, request: EngineRequest, rank: int | None) -> None:
         sampling, is_first = request.sampling, True
-        try:
-            params = SamplingParams(
-                **{"max_tokens": None, **sampling_params(sampling)},
-                structured_outputs=request.grammar and await self.grammars.get(request.grammar),
-                detokenize=False,
-                output_kind=RequestOutputKind.DELTA,
-            )
-            prompt = (
-                await self.with_images(request)
-                if request.images
-                else tokens_input(request.prompt.tolist(), cache_salt=request.cache_salt)
-            )
-            outputs = self.llm.generate(
-                prompt,
-                params,
-                request.id,
-                lora_request=self.adapters[request.adapter],
-                priority=request.priority,
-                data_parallel_rank=rank,
-                reasoning_ended=True,
-            )
-            async with aclosing(outputs):
-                async for output in outputs:
-                    (choice,) = output.outputs
-                    ids = list(choice.token_ids)
-                    if request.images and is_first and not ids and choice.finish_reason == "error":
-                        raise ImagesMissing
-                    step = Step(ids, finish=check_finish(choice.finish_reason))
-                    if step.finish:
-                        step.weight_versions = _weight_versions(choice)
-                    if sampling.logprobs is not None:
-                        step.logprobs = _logprobs(ids, choice.logprobs or (), sampling.logprobs)
-                        step.logprobs_mode = getattr(self.llm.model_config, "logprobs_mode", None)
-                    if is_first:
-                        self.prefills.end(id(request))
-                        is_first, step.cached_tokens = False, output.num_cached_tokens
-                        step.prompt_tokens = len(prompt["prompt_token_ids"])
-                        if (count := sampling.prompt_logprobs) is not None:
-                            step.prompt_logprobs = await asyncio.to_thread(
-                                _logprobs, request.prompt[1:], output.prompt_logprobs[1:], count
-                            )
-                    yield step
-        except TokenwayError:
-            raise
-        except Exception as error:
-            raise self.translate(error) from error
+        params = SamplingParams(
+            **{"max_tokens": None, **sampling_params(sampling)},
+            structured_outputs=request.grammar and await self.grammars.get(request.grammar),
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+        )
+        prompt = (
+            await self.with_images(request)
+            if request.images
+            else tokens_input(request.prompt.tolist(), cache_salt=request.cache_salt)
+        )
+        outputs = self.llm.generate(
+            prompt,
+            params,
+            request.id,
+            lora_request=self.adapters[request.adapter],
+            priority=request.priority,
+            data_parallel_rank=rank,
+            reasoning_ended=True,
+        )
+        async with aclosing(outputs):
+            async for output in outputs:
+                (choice,) = output.outputs
+                ids, reason = list(choice.token_ids), choice.finish_reason
+                if request.images and is_first and not ids and reason == "error":
+                    raise self.images_missing(request, prompt)
+                step = self._step(choice, sampling)
+                if is_first:
+                    self.prefills.end(id(request))
+                    is_first, step.cached_tokens = False, output.num_cached_tokens
+                    step.prompt_tokens = len(prompt["prompt_token_ids"])
+                    if (count := sampling.prompt_logprobs) is not None and ids:
+                        step.prompt_logprobs = await asyncio.to_thread(
+                            _logprobs, request.prompt[1:], output.prompt_logprobs[1:], count
+                        )
+                if reason == "abort" and (step.weight_versions or step.routed_experts):
+                    inbox.put(replace(step))  # What came before the abort is good.
+                step.finish = check_finish(reason)
+                inbox.put(step)
+
+    def _step(self, choice: Any, sampling: Sampling) -> Step:
+        """Releases differ in which reports they have."""
+        step, config = Step(list(choice.token_ids)), self.llm.model_config
+        if sampling.logprobs is not None:
+            scores = _logprobs(step.token_ids, choice.logprobs or (), sampling.logprobs)
+            step.logprobs, step.logprobs_mode = list(scores), getattr(config, "logprobs_mode", None)
+        if spans := getattr(choice, "weight_versions", None):
+            step.weight_versions = [WeightSpan(s.version, s.start, s.end) for s in spans]
+        if mask := getattr(choice, "sampling_mask", None):
+            step.sampling_masks = mask.token_ids
+        if (experts := getattr(choice, "routed_experts", None)) is not None:
+            step.routed_experts = [experts]
+        return step
+
+    def images_missing(self, request: EngineRequest, prompt: Any) -> Aborted:
+        """vLLM takes an image for sent once it is expanded, even if that request is then refused.
+
+        The engine ends the next request with that image at once, whereupon vLLM forgets the image.
+        """
+        _, work = self._expanded.get(request.group, (0, None))
+        # Another choice may have had them expanded again already.
+        if work and work.done() and work.result() is prompt:
+            del self._expanded[request.group]
+        return Aborted("The engine failed on this request's images.", outcome=GenerationFailed)
 
     async def with_images(self, request: EngineRequest) -> Any:
         """The prompt with its placeholders expanded, once for all the choices that have it."""
-        return await asyncio.shield(self._expansion(request))
-
-    def _expansion(self, request: EngineRequest) -> asyncio.Task[Any]:
         length, work = self._expanded.get(request.group, (0, None))
         if work is None or length != len(request.prompt):
             work = asyncio.create_task(
                 self._expand(request.prompt, request.images, request.cache_salt)
             )
             self._expanded[request.group] = (len(request.prompt), work)
-        return work
+        return await asyncio.shield(work)
 
     async def _expand(self, ids: Sequence[int], images: Sequence[Image], salt: str | None) -> Any:
         pictures = await asyncio.to_thread(lambda: [open_picture(image) for image in images])
@@ -181,11 +188,6 @@ class PublicClient:
         if isinstance(error, (_REFUSED, ValueError)):
             return refusal(str(error), getattr(error, "parameter", None))
         return GenerationFailed("The engine failed on this request.")
-
-
-def _weight_versions(choice: Any) -> list[WeightSpan] | None:
-    spans = getattr(choice, "weight_versions", None)
-    return [WeightSpan(span.version, span.start, span.end) for span in spans] if spans else None
 
 
 def _logprobs(ids: Sequence[int], rows: Any, count: int) -> PackedLogprobs:

@@ -11,11 +11,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tokenway.config.server_settings import ServerSettings
 from tokenway.gateway.answer import answer
 from tokenway.gateway.gateway import Gateway
-from tokenway.http.body import read_body
 from tokenway.http.connection import CONNECTION
 from tokenway.http.openapi import takes
 from tokenway.http.reply import HttpReply
-from tokenway.http.request_state import STATE
+from tokenway.http.request import STATE, read_body
 from tokenway.protocols.endpoints import ENDPOINTS, Protocol
 
 

@@ -5,11 +5,11 @@ from typing import TypeVar
 from fastapi import FastAPI, Request, Response
 
 from tokenway.config.server_settings import ServerSettings
+from tokenway.core.threads import compute
 from tokenway.gateway.gateway import Gateway
-from tokenway.http.body import holding
 from tokenway.http.json_response import json_response
 from tokenway.http.openapi import takes_query
-from tokenway.http.request_state import STATE
+from tokenway.http.request import STATE
 from tokenway.protocols.decoding import validate
 from tokenway.protocols.responses.listing import Page, Retrieval
 
@@ -25,19 +25,19 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     @app.get("/v1/responses/{id}", **takes_query(Retrieval))
     async def get_response(request: Request, id: str) -> Response:
         query = query_of(request, Retrieval)
-        with holding(state := request.scope[STATE], settings) as held:
-            response = await gateway.responses.get(state.caller, id, held.compute)
-            if "message.output_text.logprobs" in query.include:  # They are not stored.
-                state.notes["adjusted"] = ["include"]
-            response["output"] = list(map(query.shown, response["output"]))
-            return await held.compute(0, lambda: json_response(response))
+        state = request.scope[STATE]
+        response = await gateway.responses.get(state.caller, id)
+        if "message.output_text.logprobs" in query.include:  # They are not stored.
+            state.notes["adjusted"] = ["include"]
+        response["output"] = list(map(query.shown, response["output"]))
+        return await compute(lambda: json_response(response))
 
     @app.get("/v1/responses/{id}/input_items", **takes_query(Page))
     async def list_input_items(request: Request, id: str) -> Response:
         query = query_of(request, Page)
-        with holding(state := request.scope[STATE], settings) as held:
-            page = await gateway.responses.input_items(state.caller, id, query, held.compute)
-            return await held.compute(0, lambda: json_response(page))
+        state = request.scope[STATE]
+        page = await gateway.responses.input_items(state.caller, id, query)
+        return await compute(lambda: json_response(page))
 
     @app.delete("/v1/responses/{id}")
     async def delete_response(request: Request, id: str) -> Response:

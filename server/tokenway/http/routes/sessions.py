@@ -1,18 +1,15 @@
 """The routes that read, annotate and delete recorded sessions."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import InvalidRequest
-from tokenway.core.threads import run_by_size
+from tokenway.core.threads import compute
 from tokenway.gateway.gateway import Gateway
-from tokenway.http.body import holding, receive
 from tokenway.http.openapi import takes, takes_query
-from tokenway.http.request_state import STATE
+from tokenway.http.request import STATE, receive
 from tokenway.protocols.decoding import validate
 from tokenway.sessions.archive import Archive, Holder, Paging, Search
 from tokenway.sessions.notes import SessionNotes
@@ -32,38 +29,37 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
                 raise InvalidRequest(f"`{name}` is given twice.", name)
         return validate(schema, {name: value for name, value in given.items() if value}, settings)
 
-    @contextmanager
-    def archive_of(request: Request) -> Iterator[Archive]:
+    def archive_of(request: Request) -> Archive:
         gateway.recording.check_is_on()
-        with holding(state := request.scope[STATE], settings) as held:
-            models = gateway.catalogue.visible(state.caller)
-            vocabularies = {model.name: model.pipeline.model.vocabulary for model in models}
-            storage, key = gateway.recording.storage, state.caller.key
-            yield Archive(storage, key, settings, held.compute, vocabularies)
+        state = request.scope[STATE]
+        models = gateway.catalogue.visible(state.caller)
+        vocabularies = {model.name: model.pipeline.model_format.vocabulary for model in models}
+        storage, key = gateway.recording.storage, state.caller.key
+        return Archive(storage, key, settings, vocabularies)
 
     @app.get("/sessions", **takes_query(Search))
     async def list_sessions(request: Request) -> Response:
         """The newest first. A client whose base URL is `/sessions/{id}/v1` is recorded in one."""
-        with archive_of(request) as archive:
-            return _reply(await archive.sessions(query_of(request, Search)))
+        archive = archive_of(request)
+        return _reply(await archive.sessions(query_of(request, Search)))
 
     @app.get("/sessions/{id}", **takes_query(Holder))
     async def get_session(request: Request, id: str) -> Response:
         """With its calls, but not their tokens."""
-        with archive_of(request) as archive:
-            return _reply(await archive.session(id, query_of(request, Holder)))
+        archive = archive_of(request)
+        return _reply(await archive.session(id, query_of(request, Holder)))
 
     @app.get("/sessions/{id}/calls/{index}", **takes_query(Holder))
     async def get_call(request: Request, id: str, index: str) -> Response:
         """With its request, ids and logprobs."""
-        with archive_of(request) as archive:
-            return _reply(await archive.call(id, index, query_of(request, Holder)))
+        archive = archive_of(request)
+        return _reply(await archive.call(id, index, query_of(request, Holder)))
 
     @app.get("/sessions/{id}/trajectories", **takes_query(Paging))
     async def list_trajectories(request: Request, id: str) -> Response:
         """One for each chain of calls that extend one another."""
-        with archive_of(request) as archive:
-            return _reply(await archive.trajectories(id, query_of(request, Paging)))
+        archive = archive_of(request)
+        return _reply(await archive.trajectories(id, query_of(request, Paging)))
 
     described = takes(SessionNotes)
     described["openapi_extra"] |= takes_query(Holder)["openapi_extra"]
@@ -71,13 +67,13 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     @app.patch("/sessions/{id}", **described)
     async def annotate_session(request: Request, id: str) -> Response:
         """Sets its rewards, its group or its metadata."""
-        with archive_of(request) as archive:
-            body = await receive(request, settings)
-            change = await run_by_size(body.size, body.read)
-            await run_by_size(body.size, lambda: validate(SessionNotes, change, settings))
-            return _reply(await archive.annotate(id, query_of(request, Holder), change))
+        archive = archive_of(request)
+        body = await receive(request, settings)
+        change = await compute(body.read)
+        await compute(lambda: validate(SessionNotes, change, settings))
+        return _reply(await archive.annotate(id, query_of(request, Holder), change))
 
     @app.delete("/sessions/{id}", **takes_query(Holder))
     async def delete_session(request: Request, id: str) -> Response:
-        with archive_of(request) as archive:
-            return _reply(await archive.delete(id, query_of(request, Holder)))
+        archive = archive_of(request)
+        return _reply(await archive.delete(id, query_of(request, Holder)))

@@ -14,7 +14,7 @@ from tokenway.gateway.catalogue import ServedModel
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.status import Running, metrics_for, status_of
 from tokenway.http.json_response import json_response
-from tokenway.http.request_state import STATE, ActiveRequests, RequestState
+from tokenway.http.request import STATE, ActiveRequests, RequestState
 
 
 def _card(model: ServedModel, name: str) -> Json:

@@ -1,24 +1,24 @@
 """The routes that render and tokenise. They need no engine, and count against no quota."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Annotated
+from typing import Annotated, cast
 
 from fastapi import FastAPI, Query, Request, Response
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest, Unavailable
-from tokenway.gateway.answer import note_adjustments
+from tokenway.core.threads import compute
 from tokenway.gateway.catalogue import ServedModel
 from tokenway.gateway.gateway import Gateway
+from tokenway.gateway.meter import note_adjustments
 from tokenway.gateway.prepare import Prepared, prepare
-from tokenway.http.body import HttpChannel, receive
 from tokenway.http.json_response import json_response
 from tokenway.http.openapi import takes
-from tokenway.http.request_state import STATE, RequestState
+from tokenway.http.request import STATE, HttpChannel, RequestState, receive
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols import tokenizer
 from tokenway.protocols.decoding import validate
@@ -31,16 +31,10 @@ _TOKENIZE_CHAT = CHAT._replace(schema=tokenizer.TokenizeChatBody)
 Explain = Annotated[str, Query(description="With `true`, each adjustment comes with its cause.")]
 
 
-class _NoTimings:
-    def first_token(self, at: float) -> None: ...
-
-    def between_tokens(self, gaps: Sequence[float]) -> None: ...
-
-
 def _explanation(prepared: Prepared) -> Json:
     """Some adjustments, such as a grammar's, are found only as the job is made. It is not run."""
     with suppress(Unavailable):
-        prepared.writer(_NoTimings())
+        prepared.writer()
     causes = prepared.adjustments.explained()
     return {
         "model": prepared.served.name,
@@ -51,23 +45,24 @@ def _explanation(prepared: Prepared) -> Json:
 
 
 def _encoding(served: ServedModel, *, is_framed: bool = False) -> object:
-    return tokenizer.encoding_of(served.pipeline.model, add_special_tokens=is_framed)
+    return tokenizer.encoding_of(served.pipeline.model_format, add_special_tokens=is_framed)
 
 
 def _description(served: ServedModel) -> object:
-    return _encoding(served), tokenizer.tokenizer_info(served.pipeline.model, None)
+    return _encoding(served), tokenizer.tokenizer_info(served.pipeline.model_format, None)
 
 
 def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
     async def respond(
         channel: HttpChannel, protocol: Protocol, answer: Callable[[Prepared], Json]
     ) -> Response:
-        def finish(prepared: Prepared) -> Response:
+        def finish() -> Response:
             reply = answer(prepared)
-            note_adjustments(prepared, channel.notes)
+            note_adjustments(prepared)
             return json_response(reply)
 
-        return await prepare(gateway, protocol, channel, finish)
+        prepared = await prepare(gateway, protocol, channel)
+        return await compute(finish, is_slow=prepared.is_slow)
 
     def find(
         request: Request, name: str | None, depends_on: Callable[[ServedModel], object]
@@ -79,8 +74,8 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
 
     def add_render_route(path: str, protocol: Protocol) -> None:
         def answer(prepared: Prepared) -> Json:
-            model = prepared.served.pipeline.model
-            return tokenizer.all_rendered(model, prepared.prompts(), settings)
+            model_format = prepared.served.pipeline.model_format
+            return tokenizer.all_rendered(model_format, prepared.prompts(), settings)
 
         def explained(prepared: Prepared) -> Json:
             return answer(prepared) | _explanation(prepared)
@@ -109,15 +104,17 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
         def answer(prepared: Prepared) -> Json:
             body, pipeline = prepared.body, prepared.served.pipeline
             if isinstance(body, tokenizer.TokenizeBody):
-                ids = tokenizer.encoded(pipeline.model, body)
+                ids = tokenizer.encoded(pipeline.model_format, body)
             else:
                 ids = prepared.prompt(must_fit=False).ids
-            with_strings = body.return_token_strs
+            with_strings = cast(tokenizer.TokenizeBody, body).return_token_strs
             check_limit(len(ids) * (8 + 8 * with_strings), settings, "max_reply_bytes", "prompt")
-            return tokenizer.tokenized(pipeline.model, ids, pipeline.context_length, with_strings)
+            return tokenizer.tokenized(
+                pipeline.model_format, ids, pipeline.context_length, with_strings
+            )
 
         channel = await receive(request, settings)
-        raw = await channel.compute(0, channel.peek)
+        raw = await compute(channel.peek)
         if isinstance(raw, dict) and raw.get("messages") is not None:
             return await respond(channel, _TOKENIZE_CHAT, answer)
         if isinstance(raw, dict) and not raw.get("model"):
@@ -129,13 +126,15 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     async def detokenize(request: Request) -> Response:
         def answer() -> Response:
             body = validate(tokenizer.DetokenizeBody, received.read(), settings)
-            model = find(request, body.model, _encoding).pipeline.model
-            return json_response(tokenizer.detokenized(model, body, settings))
+            model_format = find(request, body.model, _encoding).pipeline.model_format
+            return json_response(tokenizer.detokenized(model_format, body, settings))
 
         received = await receive(request, settings)
-        return await received.compute(0, answer)
+        return await compute(answer)
 
     @app.get("/tokenizer_info")
     async def tokenizer_info(request: Request, model: str | None = None) -> Response:
         pipeline = find(request, model, _description).pipeline
-        return json_response(tokenizer.tokenizer_info(pipeline.model, pipeline.context_length))
+        return json_response(
+            tokenizer.tokenizer_info(pipeline.model_format, pipeline.context_length)
+        )

@@ -12,7 +12,7 @@ from tokenway.core import metrics
 from tokenway.core.errors import InvalidRequest, UnsupportedParameter
 from tokenway.gateway.gateway import Gateway
 from tokenway.http.json_response import json_response
-from tokenway.http.request_state import STATE, RequestState
+from tokenway.http.request import STATE, RequestState
 from tokenway.store.base import END_OF_TIME, HOUR
 
 Time = Annotated[str | None, Query(description="Unix seconds or ISO 8601, in UTC by default.")]

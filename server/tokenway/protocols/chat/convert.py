@@ -35,14 +35,16 @@ class _Choice(NamedTuple):
     allowed: set[str] | None = None
 
 
-def to_task(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Task:
+def to_task(body: ChatBody, model_format: ModelFormat, adjustments: Adjustments) -> Task:
     fields = body.sampling_fields(adjustments)
     return Task(
-        _conversation(body, model, adjustments), n=body.n, rules=body.text_rules(), **fields
+        _conversation(body, model_format, adjustments), n=body.n, rules=body.text_rules(), **fields
     )
 
 
-def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) -> Conversation:
+def _conversation(
+    body: ChatBody, model_format: ModelFormat, adjustments: Adjustments
+) -> Conversation:
     if body.continues and body.add_generation_prompt:
         cause = "`continue_final_message` and `add_generation_prompt` cannot both be true."
         adjustments.add("add_generation_prompt", cause)
@@ -61,9 +63,9 @@ def _conversation(body: ChatBody, model: ModelFormat, adjustments: Adjustments) 
             messages[0] = replace(first, parts=(*texts, *first.parts))
         else:
             messages.insert(0, system)
-    thinking = body.thinking_fields(model, adjustments)
+    thinking = body.thinking_fields(model_format, adjustments)
     if body.documents:
-        if model.template.value.takes_documents and "documents" not in thinking["options"]:
+        if model_format.template.value.takes_documents and "documents" not in thinking["options"]:
             thinking["options"] = thinking["options"] | {"documents": body.documents}
         else:
             adjustments.add("documents", "The template has no place for `documents`.")

@@ -6,7 +6,7 @@ from tokenway.core.conversation import Json
 from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, TextKind, fold
 from tokenway.core.sampling import Logprob
 from tokenway.pipeline.checks import check_limit
-from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.choice import Delta
 from tokenway.pipeline.job import Job
 from tokenway.protocols.chat.calls import CallForms
 from tokenway.protocols.chat.request import ChatBody
@@ -151,4 +151,4 @@ class ChatWriter(ChoicesWriter[ChatBody]):
 
     def _prompt_ids(self) -> Json:
         wanted = self.body.return_token_ids
-        return {"prompt_token_ids": as_array(self.job.generations[0].prompt_ids)} if wanted else {}
+        return {"prompt_token_ids": as_array(self.job.choices[0].prompt_ids)} if wanted else {}

@@ -43,7 +43,7 @@ class CompletionBody(ChoiceFields, GenerationBody):
         return super().answer_formats(adjustments) + own
 
 
-def to_task(body: CompletionBody, model: ModelFormat, adjustments: Adjustments) -> Task:
+def to_task(body: CompletionBody, model_format: ModelFormat, adjustments: Adjustments) -> Task:
     scores_prompt = body.echo and body.logprobs is not None
     fields = body.task_fields(
         max_tokens=body.max_tokens

@@ -8,7 +8,7 @@ from tokenway.core.conversation import Json
 from tokenway.core.events import Content
 from tokenway.core.sampling import Logprob
 from tokenway.pipeline.checks import check_limit
-from tokenway.pipeline.generation import Delta
+from tokenway.pipeline.choice import Delta
 from tokenway.pipeline.job import TOKEN_BYTES, Job
 from tokenway.pipeline.prompts import Prompt
 from tokenway.protocols.completions.request import CompletionBody

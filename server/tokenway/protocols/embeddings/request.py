@@ -73,7 +73,7 @@ class EmbeddingBody(PoolingBody):
 
 
 def to_embedding_task(
-    body: EmbeddingBody, model: ModelFormat, adjustments: Adjustments
+    body: EmbeddingBody, model_format: ModelFormat, adjustments: Adjustments
 ) -> PoolingTask:
     return PoolingTask(
         as_list(body.input, "input"), dimensions=body.dimensions, **body.task_fields()
@@ -102,7 +102,9 @@ class RerankBody(PoolingBody):
         return [self.documents] if isinstance(self.documents, str) else self.documents
 
 
-def to_rerank_task(body: RerankBody, model: ModelFormat, adjustments: Adjustments) -> PoolingTask:
+def to_rerank_task(
+    body: RerankBody, model_format: ModelFormat, adjustments: Adjustments
+) -> PoolingTask:
     if not body.texts:
         raise InvalidRequest("`documents` is empty.", "documents")
     return PoolingTask(

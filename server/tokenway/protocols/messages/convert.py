@@ -30,16 +30,21 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 """Claude Code leads with this block. It tells the model nothing, and it breaks the prefix cache."""
 
 
-def to_task(body: CountBody, model: ModelFormat, adjustments: Adjustments) -> Task:
+def to_task(body: CountBody, model_format: ModelFormat, adjustments: Adjustments) -> Task:
     fields = body.generation_fields(body.max_tokens, adjustments)
     rules = TextRules(tuple(filter(None, body.stop_sequences)))
     # The protocol demands max_tokens, so clients send a large one whatever the context is.
     return Task(
-        _conversation(body, model, adjustments), rules=rules, max_tokens_is_ceiling=True, **fields
+        _conversation(body, model_format, adjustments),
+        rules=rules,
+        max_tokens_is_ceiling=True,
+        **fields,
     )
 
 
-def _conversation(body: CountBody, model: ModelFormat, adjustments: Adjustments) -> Conversation:
+def _conversation(
+    body: CountBody, model_format: ModelFormat, adjustments: Adjustments
+) -> Conversation:
     system = _system(body, adjustments)
     messages = [Message("system", system)] if system else []
     effort, history = body.output_config.effort, History(adjustments)
@@ -73,7 +78,7 @@ def _conversation(body: CountBody, model: ModelFormat, adjustments: Adjustments)
         add_generation_prompt=not is_prefill,
         continue_final_message=is_prefill,
         # Here effort is a hint for any reply, so it counts only where there is thinking.
-        **body.thinking_fields(model, adjustments, hint=effort),
+        **body.thinking_fields(model_format, adjustments, hint=effort),
     )
 
 

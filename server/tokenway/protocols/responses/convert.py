@@ -15,7 +15,7 @@ from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.tools import refuse_only_hosted
 
 
-def to_task(body: ResponsesBody, model: ModelFormat, adjustments: Adjustments) -> Task:
+def to_task(body: ResponsesBody, model_format: ModelFormat, adjustments: Adjustments) -> Task:
     _report_unserved(body, adjustments)
     history, tools = History(adjustments), ActiveTools(body.tools, adjustments)
     if body.recalled.is_cut:
@@ -37,7 +37,7 @@ def to_task(body: ResponsesBody, model: ModelFormat, adjustments: Adjustments) -
         and not body.continue_final_message,
         continue_final_message=body.continue_final_message,
         **_tool_fields(body, has_hosted=tools.has_hosted),
-        **body.thinking_fields(model, adjustments),
+        **body.thinking_fields(model_format, adjustments),
     )
     stops = filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)
     fields = body.generation_fields(body.max_output_tokens, adjustments)

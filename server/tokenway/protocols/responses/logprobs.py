@@ -4,18 +4,18 @@ from collections.abc import Iterable
 
 from tokenway.core.conversation import Json
 from tokenway.formats.content_tokens import ContentTokens
-from tokenway.pipeline.generation import Generation
+from tokenway.pipeline.choice import Choice
 from tokenway.protocols.token_fields import ReplyTokens
 
 
 class TextLogprobs:
     """They are kept apart from the items, which are stored and repeated in heartbeats."""
 
-    def __init__(self, tokens: ReplyTokens, generation: Generation) -> None:
+    def __init__(self, tokens: ReplyTokens, choice: Choice) -> None:
         self._tokens = tokens
-        self._generation = generation
+        self._choice = choice
         if tokens.wants_logprobs:
-            generation.reader.follow_content()
+            choice.reader.follow_content()
         self._spans: dict[int, tuple[int, int]] = {}
         """For each message, by its place in the output, its characters among all the content."""
         self._length = 0
@@ -23,7 +23,7 @@ class TextLogprobs:
     @property
     def _content(self) -> ContentTokens | None:
         """A choice that is sampled again gets a new reader."""
-        return self._generation.reader.content_tokens
+        return self._choice.reader.content_tokens
 
     def extend(self, index: int, text: str) -> Iterable[Json]:
         """Returns those of the new text."""

@@ -34,8 +34,8 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
         self._has_summary = body.summary is not None
         # The one event name in which OpenAI and Open Responses differ.
         self._thought_event = "reasoning" if context.is_open_responses else "reasoning_text"
-        self._echo = echo(body, job.generations[0].sampling, context)
-        self._logprobs = TextLogprobs(self.tokens, job.generations[0])
+        self._echo = echo(body, job.choices[0].sampling, context)
+        self._logprobs = TextLogprobs(self.tokens, job.choices[0])
         self._sequence = 0
         self._item: Json = {}
         self._completed_at: int | None = None

@@ -1,7 +1,10 @@
-"""The bodies that go to a vLLM server, and the replies that come back."""
+"""The bodies that go to a vLLM server, and the replies and events that come back."""
 
+import base64
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +12,7 @@ import orjson
 
 from tokenway.core.conversation import Image, Json
 from tokenway.core.errors import (
+    Aborted,
     GenerationFailed,
     Interrupted,
     InvalidRequest,
@@ -16,9 +20,19 @@ from tokenway.core.errors import (
     TokenwayError,
 )
 from tokenway.core.sampling import Logprob, PackedLogprobs
-from tokenway.engines.base import EngineRequest, Step, WeightSpan
-from tokenway.engines.replicas.http import Body, NotConnected
+from tokenway.engines.base import EngineRequest, PoolingRequest, Step, Vector, WeightSpan
+from tokenway.engines.inbox import Inbox
+from tokenway.engines.replicas.dialect import (
+    BROKEN,
+    ErrorReply,
+    ImpossibleIds,
+    Misinformed,
+    Paused,
+    broken,
+)
+from tokenway.engines.replicas.http import Body
 from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
+from tokenway.formats.model_format import Purpose
 
 TOKEN_ROUTE = "/inference/v1/generate"
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
@@ -28,29 +42,10 @@ _UNWATCHED_TOKENS = 16
 _FULL = ("currently busy", "backlog limit")
 """A full vLLM answers 503, as a broken one does, and only the message tells them apart."""
 _RANK = re.compile(r"data.parallel.rank \d+ is ")
-BROKEN = (OSError, ValueError, LookupError, TypeError, AttributeError)
-"""What a failed connection raises, or a reply of another shape than vLLM's."""
 
 
-class NotReached(Interrupted):
-    """The request never got to the replica's engine, so it cannot have harmed it."""
-
-
-class NoSuchRank(NotReached):
+class NoSuchRank(Misinformed):
     """The replica does not have the data-parallel rank that was asked for."""
-
-
-class Paused(Interrupted):
-    """The replica takes no request until it is resumed."""
-
-
-class ErrorReply(Interrupted):
-    """The replica reported an error, which may be the request's alone."""
-
-
-class ImpossibleIds(Interrupted):
-    def __init__(self) -> None:
-        super().__init__("A replica sent token ids that the model does not have.")
 
 
 class Frontend(NamedTuple):
@@ -127,12 +122,6 @@ def failure(status: Any, reply: Any) -> TokenwayError:
     if status == 503 and "is paused" in message:
         return Paused(message)
     return ErrorReply(f"A replica failed ({message}).")
-
-
-def broken(error: Exception) -> Interrupted:
-    if isinstance(error, NotConnected):
-        return NotReached(f"A replica cannot be reached ({type(error.__cause__).__name__}).")
-    return Interrupted(f"A replica failed ({type(error).__name__}).")
 
 
 def slim_logprob(fields: Json) -> Any:
@@ -216,3 +205,131 @@ def _prompt_logprobs(
         scores.append(to_logprob(id, zip(ids, values, strict=True), count, row[str(id)][1]))
         row.clear()  # Freeing them all at once would hold the GIL.
     return scores
+
+
+_IDS = b'"token_ids":['
+
+
+class TokenStream:
+    """Whatever has arrived makes one step, so tokens merge only when we are behind."""
+
+    def __init__(
+        self,
+        request: EngineRequest,
+        size: int,
+        inbox: Inbox,
+        on_token: Callable[[], None],
+        logprobs_mode: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self._request = request
+        self._size = size
+        self._inbox = inbox
+        self._on_token = on_token
+        self._logprobs_mode = logprobs_mode
+        self._stop_ids = request.sampling.stop_token_ids
+        self._tokens_left = request.sampling.max_tokens or sys.maxsize
+        self._step = Step([])
+        self._rest = b""
+        self._has_failed = False
+        self._around_id: tuple[bytes, bytes] | None = None
+        """The text before and after the id in an event that held one token and nothing else."""
+
+    def feed(self, data: bytes) -> None:
+        if self._around_id:
+            before, after = self._around_id
+            digits = data[len(before) : -len(after)]
+            is_alike = data.startswith(before) and data.endswith(after)
+            is_number = is_alike and len(digits) < 9 and digits.isdigit()
+            token_id = int(digits) if is_number else self._size
+            if token_id < self._size and self._tokens_left > 1 and token_id not in self._stop_ids:
+                self._tokens_left -= 1
+                self._on_token()
+                if not self._inbox.offer(token_id):
+                    self._inbox.put(Step([token_id]))
+                return
+        try:
+            if not self._has_failed:
+                self._parse(data)
+        except Aborted as error:
+            if self._step.weight_versions:  # A pause for new weights: they tell of the old ones.
+                self._hand_over()
+            self.fail(error)
+        except (TokenwayError, *BROKEN) as error:
+            self.fail(error if isinstance(error, TokenwayError) else broken(error))
+
+    def _parse(self, data: bytes) -> None:
+        step, data = self._step, self._rest + data
+        was_empty, self._around_id = step == Step([]), None
+        *lines, self._rest = data.split(b"\n")
+        for line in lines:
+            if line.startswith(b"data: {"):
+                absorb(step, orjson.loads(line[6:]), self._request, self._size)
+        # The last token waits for the weights' versions and the usage, which follow at once.
+        ids = step.token_ids
+        if not ids or step.finish or ids[-1] in self._stop_ids or len(ids) == self._tokens_left:
+            return
+        token_id = ids[0]
+        if was_empty and not self._rest and step == Step([token_id]) and data.count(_IDS) == 1:
+            before, found, after = data.partition(b"%b%d]" % (_IDS, token_id))
+            self._around_id = (before + _IDS, b"]" + after) if found else None
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        step, self._step = self._step, Step([])
+        if step.token_ids:
+            self._tokens_left -= len(step.token_ids)
+            self._on_token()
+        if step.logprobs:
+            step.logprobs_mode = self._logprobs_mode()
+        self._inbox.put(step)
+
+    def end(self) -> None:
+        if self._has_failed or not self._step.finish:
+            self.fail(Interrupted("A replica closed the stream before its end."))
+        else:
+            self._hand_over()
+
+    def fail(self, error: TokenwayError) -> None:
+        if not self._has_failed:
+            self._has_failed, self._around_id = True, None
+            self._inbox.fail(error)
+
+
+class PoolingCall(NamedTuple):
+    route: str
+    body: bytes
+    size: int
+
+
+def pooling_calls(request: PoolingRequest, purpose: Purpose, model: str) -> Iterator[PoolingCall]:
+    """Their results, one after another, are those of the request's inputs."""
+    shared: Json = {"model": request.adapter or model, "priority": request.priority}
+    if request.cache_salt:
+        shared["cache_salt"] = request.cache_salt
+    if request.dimensions:
+        shared["dimensions"] = request.dimensions
+    if purpose == "embed":
+        inputs = [input.ids.tolist() for input in request.inputs]
+        body = {"input": inputs, "encoding_format": "base64", "add_special_tokens": False}
+        yield PoolingCall("/v1/embeddings", orjson.dumps(shared | body), len(inputs))
+        return
+    # A long query is cut to another length for each document.
+    pairs = (input.texts for input in request.inputs if input.texts)
+    for query, run in groupby(pairs, lambda pair: pair[0]):
+        documents = [document for _, document in run]
+        body = {"query": query, "documents": documents, "return_documents": False}
+        yield PoolingCall("/v1/rerank", orjson.dumps(shared | body), len(documents))
+
+
+def vectors_in(reply: Json, count: int) -> list[Vector]:
+    if "results" in reply:
+        found = {item["index"]: [item["relevance_score"]] for item in reply["results"]}
+    else:
+        found = {item["index"]: item["embedding"] for item in reply["data"]}
+    return [_vector(found[index]) for index in range(count)]
+
+
+def _vector(numbers: str | list[float]) -> Vector:
+    if isinstance(numbers, str):
+        return np.frombuffer(base64.b64decode(numbers), "<f4")
+    return np.array(numbers, np.float32)

@@ -1,18 +1,32 @@
-"""What the server keeps of each request while it is being worked on."""
+"""One HTTP request while it is being worked on: its state, its body, and its memory."""
 
 import asyncio
 import re
 import secrets
 import time
+import zlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
+from fastapi import Request
 from starlette.types import Message, Scope, Send
 
+from tokenway.config.limits import Limits
 from tokenway.config.server_settings import ServerSettings
-from tokenway.core.errors import Overloaded, TokenwayError, Unavailable
-from tokenway.core.threads import Turns
+from tokenway.core.errors import (
+    InvalidRequest,
+    Overloaded,
+    RequestTimeout,
+    TokenwayError,
+    TooLarge,
+    Unavailable,
+    UnsupportedEncoding,
+)
+from tokenway.core.threads import Turns, Workload
 from tokenway.gateway.callers import Caller
+from tokenway.gateway.prepare import Channel
+from tokenway.protocols.decoding import decode_json
 
 STATE = "tokenway"
 _SAFE_ID = re.compile(rb"[\w.:-]{1,128}")
@@ -45,6 +59,7 @@ class RequestState:
         self._bodies = bodies
         self.turns = bodies.turns
         self._held = 0
+        self.workload = Workload(hold=self.hold)
 
     def hold(self, size: int) -> None:
         """Says how many bytes of its body the request now keeps in memory."""
@@ -108,3 +123,59 @@ class ActiveRequests:
             await asyncio.sleep(0.05)
         for state in self.states:
             state.interrupt(Unavailable("The server shut down before the reply was finished."))
+
+
+async def read_body(request: Request, settings: ServerSettings) -> bytes:
+    limit, state = settings.max_body_bytes, request.scope[STATE]
+    too_large = f"The body is over this server's limit of {limit} bytes (--max-body-bytes)."
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise TooLarge(too_large)
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    if encoding not in ("identity", "gzip", "deflate"):
+        raise UnsupportedEncoding("The only content encodings are gzip and deflate.")
+    inflater = None if encoding == "identity" else zlib.decompressobj(zlib.MAX_WBITS | 32)
+    chunks, size, received = [], 0, 0
+    try:
+        async with asyncio.timeout(settings.stall_timeout):
+            async for chunk in request.stream():
+                received += len(chunk)
+                if inflater:
+                    chunk = await asyncio.to_thread(inflater.decompress, chunk, limit + 1 - size)
+                chunks.append(chunk)
+                size += len(chunk)
+                if max(size, received) > limit:
+                    raise TooLarge(too_large)
+                state.hold(size)
+    except zlib.error:
+        raise InvalidRequest(f"The body is not valid {encoding}.") from None
+    except TimeoutError:
+        raise RequestTimeout("The body took too long to arrive (--stall-timeout).") from None
+    return b"".join(chunks)
+
+
+class HttpChannel(Channel):
+    def __init__(self, state: RequestState, limits: Limits, data: bytes) -> None:
+        super().__init__(None)
+        self.caller, self.arrival, self.notes = state.caller, state.arrival, state.notes
+        state.workload.size = len(data)
+        self._state = state
+        self._limits = limits
+        self._data: bytes | None = data
+
+    def peek(self) -> Any:
+        """The JSON, which can then still be read."""
+        if self._data is not None:
+            data, self._data = self._data, None
+            self._json = decode_json(data, self._limits)
+        return self._json
+
+    def read(self) -> Any:
+        self.peek()
+        return super().read()
+
+    def turn(self) -> AbstractAsyncContextManager[object]:
+        return self._state.turns.for_size(self._state.workload.size)
+
+
+async def receive(request: Request, settings: ServerSettings) -> HttpChannel:
+    return HttpChannel(request.scope[STATE], settings, await read_body(request, settings))

@@ -1,0 +1,298 @@
+"""The dialect of `vllm serve`, with its Python or its Rust frontend."""
+
+import asyncio
+import json
+import math
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import orjson
+
+from tokenway.core.conversation import Json
+from tokenway.core.errors import InvalidRequest, TokenwayError
+from tokenway.core.sampling import LOWEST_LOGPROB, Logprob, Sampling
+from tokenway.engines.base import EngineRequest, PoolingRequest, Step, Vector
+from tokenway.engines.inbox import Inbox
+from tokenway.engines.replicas.dialect import (
+    BAD_KEY,
+    BROKEN,
+    Description,
+    Dialect,
+    EngineState,
+    NotReached,
+    broken,
+)
+from tokenway.engines.replicas.http import Body, HttpClient, Reply
+from tokenway.engines.replicas.identity import Served
+from tokenway.engines.replicas.routing import Ranks
+from tokenway.engines.replicas.vllm.wire import (
+    TOKEN_ROUTE,
+    Frontend,
+    NoSuchRank,
+    TokenStream,
+    absorb,
+    failure,
+    pooling_calls,
+    rank_header,
+    request_body,
+    slim_logprob,
+    vectors_in,
+)
+from tokenway.engines.vllm_params import check_for_vllm, sampling_params
+from tokenway.engines.xgrammar import shared_structural_tag
+from tokenway.formats.model_format import ModelFormat
+
+_RUST = "vllm-frontend-rs"
+_NO_TOKEN_ROUTE = f"The replica has no {TOKEN_ROUTE}. Start vLLM with --enable-scale-out."
+_NO_POOLING_ROUTE = "The replica has no {}. Start vLLM's Python frontend with --runner pooling."
+_STATES: dict[object, EngineState] = {"sleeping": "paused", "probe_timeout": "silent"}
+
+
+class VllmDialect(Dialect):
+    owners = ("vllm", _RUST)
+
+    def __init__(
+        self, http: HttpClient, model_format: ModelFormat, on_token: Callable[[], None]
+    ) -> None:
+        super().__init__(http, model_format, on_token)
+        self._size = model_format.vocabulary_size
+        self._frontend = Frontend()
+        self._context_length: int | None = None
+        self._traits = Traits(model_format, http)
+
+    async def describe(self, cards: Sequence[Json]) -> Description:
+        card, *others = cards
+        served = Served(str(card["id"]), str(card.get("root") or card["id"]))
+        adapters = {
+            str(other["id"]): str(other.get("root") or other["id"])
+            for other in others
+            if other.get("parent")
+        }
+        self._frontend = Frontend(served.id, card.get("owned_by") == _RUST)
+        self._context_length = card.get("max_model_len")
+        return Description(served, self._context_length, adapters)
+
+    async def tokenize(self, text: str) -> list[int] | None:
+        body = {"model": self._frontend.model, "prompt": text, "add_special_tokens": False}
+        status, reply = await self.http.ask("/tokenize", body)
+        return reply["tokens"] if status == 200 else None
+
+    async def engine_state(self, seconds: float) -> EngineState:
+        """The engine answers between two steps: during a long prefill, but not when it hangs."""
+        status, reason = await self._ask_every_rank(seconds)
+        return "at work" if status == 200 else _STATES.get(reason, "unknown")
+
+    async def _ask_every_rank(self, seconds: float) -> tuple[int, str | None]:
+        status, reply = await self.http.ask(f"/health_generate?timeout_s={seconds:.3f}")
+        return status, reply.get("reason") if isinstance(reply, dict) else None
+
+    async def learn(self, seconds: float) -> None:
+        ranks = self._traits.ranks
+        if len(ranks) > 1:  # The tokens of one rank say nothing of another.
+            with suppress(OSError):
+                _, reason = await self._ask_every_rank(seconds)
+                ranks.has_stuck_one = reason not in (None, "sleeping")
+        if self._traits.are_due:
+            await self._traits.learn()
+
+    def doubt(self, *, is_gone: bool) -> None:
+        if is_gone:
+            self._traits.forget()
+        self._traits.doubt()
+
+    @asynccontextmanager
+    async def stream(self, request: EngineRequest) -> AsyncIterator[Inbox]:
+        traits, inbox, tag = self._traits, Inbox(request), None
+        check_for_vllm(request, self.model_format, self._context_length)
+        traits.check(request.sampling)
+        if request.grammar is not None:
+            tag = await shared_structural_tag(self.model_format.vocabulary).get(request.grammar)
+        route, body = request_body(request, tag, self._frontend)
+        stream = TokenStream(
+            request, self._size, inbox, self.on_token, lambda: traits.logprobs_mode
+        )
+
+        def end(outcome: Reply | OSError) -> None:
+            if isinstance(outcome, OSError):
+                stream.fail(broken(outcome))
+            elif outcome.status != 200:
+                stream.fail(self._failure(outcome, route, request.adapter))
+            else:
+                stream.end()
+
+        with traits.ranks.place(request.affinity) as rank:
+            if request.sampling.prompt_logprobs is not None:  # A stream has no field for them.
+                inbox.put(await self._whole_reply(route, body, rank_header(rank), request))
+                yield inbox
+                return
+            try:
+                socket = await self.http.send(route, body, end, stream.feed, rank_header(rank))
+            except OSError as error:
+                raise broken(error) from error
+            del body  # The stream may run for minutes.
+            inbox.on_backlog = socket.hold
+            try:
+                yield inbox
+            finally:
+                inbox.on_backlog = None
+                self.http.release(socket)
+
+    async def _whole_reply(
+        self, route: str, body: Body, headers: str, request: EngineRequest
+    ) -> Step:
+        step = Step([])
+
+        def read(data: bytes) -> None:
+            # Prompt logprobs can be 100 MB. Unlike orjson, a hook lets the event loop have turns.
+            absorb(step, json.loads(data, object_hook=slim_logprob), request, self._size)
+            if not step.finish:
+                raise ValueError("the reply has no finish_reason")
+
+        try:
+            await asyncio.to_thread(read, await self._post(route, body, request.adapter, headers))
+        except BROKEN as error:
+            raise broken(error) from error
+        self.on_token()
+        step.logprobs_mode = self._traits.logprobs_mode
+        return step
+
+    async def pool(self, request: PoolingRequest) -> list[Vector]:
+        vectors: list[Vector] = []
+        for call in pooling_calls(request, self.model_format.purpose, self._frontend.model):
+            try:
+                data = await self._post(call.route, call.body, request.adapter)
+                vectors += vectors_in(orjson.loads(data), call.size)
+            except BROKEN as error:
+                raise broken(error) from error
+            self.on_token()
+        return vectors
+
+    async def _post(self, route: str, body: Body, adapter: str | None, headers: str = "") -> bytes:
+        reply = await self.http.request(route, body, headers)
+        if reply.status != 200:
+            raise self._failure(reply, route, adapter)
+        return reply.body
+
+    def _failure(self, reply: Reply, route: str, adapter: str | None) -> TokenwayError:
+        if reply.status == 401:
+            return NotReached(BAD_KEY)
+        if reply.status == 404 and adapter:
+            return NotReached(f"The replica no longer has the adapter {adapter!r}.")
+        if reply.status in (403, 404):  # Without the flag, Rust says 403 and Python 404.
+            generates = self.model_format.purpose == "generate"
+            return NotReached(_NO_TOKEN_ROUTE if generates else _NO_POOLING_ROUTE.format(route))
+        if isinstance(error := failure(reply.status, reply.json()), NoSuchRank):
+            self._traits.forget()
+        return error
+
+
+_FRESH_SECONDS = 60
+"""A proxy can put another engine behind an address without any request failing."""
+_NO_RANK = 65535
+_PREDICTABLE = "one two three " * 6 + "one"
+_CUT_TO_ONE = Sampling(max_tokens=4, top_k=1, logprobs=2, ignore_eos=True)
+_ROUNDING = 1e-3
+
+
+class Traits:
+    """How a replica's engine was started. Only development routes say so, so we try it out."""
+
+    def __init__(self, model_format: ModelFormat, http: HttpClient) -> None:
+        self._model_format = model_format
+        self._http = http
+        self.ranks = Ranks()
+        self.logprobs_mode: str | None = None
+        self._returns_masks = False
+        self._fresh_until = -math.inf
+
+    @property
+    def are_due(self) -> bool:
+        return self._model_format.purpose == "generate" and time.monotonic() > self._fresh_until
+
+    def doubt(self) -> None:
+        self._fresh_until = -math.inf
+
+    def forget(self) -> None:
+        """For a replica that may come back with other flags."""
+        self.ranks.set(())
+        self.logprobs_mode, self._returns_masks = None, False
+        self.doubt()
+
+    def check(self, sampling: Sampling) -> None:
+        """vLLM's own refusal of these is a 500 without a message."""
+        for param in ("top_k", "temperature") if self._returns_masks else ():
+            if getattr(sampling, param) <= 0:
+                raise InvalidRequest(
+                    f"The replicas run with --return-sampling-mask, so `{param}` must be above 0.",
+                    param,
+                )
+
+    async def learn(self) -> None:
+        self._fresh_until = time.monotonic() + _FRESH_SECONDS
+        try:
+            await self._learn_ranks()
+            await self._learn_sampler()
+        except (TokenwayError, OSError):  # It is full, paused or gone.
+            self.doubt()
+
+    async def _generate(self, sampling: Sampling, rank: int | None = None) -> tuple[Step, Json]:
+        """The step is empty if the replica's answer tells nothing."""
+        prompt = self._model_format.encode_raw(_PREDICTABLE, add_bos=True)
+        request = EngineRequest(f"probe-{secrets.token_hex(8)}", prompt, sampling)
+        params = sampling_params(sampling) | {"detokenize": False}
+        body = {"request_id": request.id, "token_ids": prompt.tolist(), "sampling_params": params}
+        status, reply = await self._http.ask(TOKEN_ROUTE, body, rank_header(rank))
+        with suppress(InvalidRequest, *BROKEN):
+            if status != 200:
+                raise failure(status, reply)
+            absorb(step := Step([]), reply, request, self._model_format.vocabulary_size)
+            return step, reply["choices"][0]
+        return Step([]), {}
+
+    async def _learn_ranks(self) -> None:
+        """The refusal of a rank lists those that the header takes.
+
+        /metrics would not do: it may be off, and with --data-parallel-hybrid-lb its numbers are
+        not those that the Python frontend takes.
+        """
+        try:
+            await self._generate(Sampling(max_tokens=1, top_k=1), _NO_RANK)
+        except NoSuchRank as refusal:
+            self.ranks.set(ranks_in(refusal.message))
+        else:
+            self.ranks.set(())
+
+    async def _learn_sampler(self) -> None:
+        step, choice = await self._generate(_CUT_TO_ONE)
+        self.logprobs_mode = mode_of(step.logprobs or (), self._model_format.vocabulary_size)
+        self._returns_masks = bool(choice.get("sampling_mask"))
+
+
+def ranks_in(refusal: str) -> Sequence[int]:
+    if counted := re.search(r"out of range \[0, (\d+)\)", refusal):
+        return range(int(counted[1]))
+    listed = re.search(r"connected ranks: \[(\d+(?:, \d+)*)\]", refusal)
+    return [int(rank) for rank in listed[1].split(",")] if listed else []
+
+
+def mode_of(entries: Sequence[Logprob], vocabulary_size: int) -> str | None:
+    """From the two likeliest tokens at some easy places, sampled with `top_k` 1.
+
+    Processing leaves one token, whose logprob is then 0. Raw logprobs are those of probabilities,
+    which logits have no reason to be. A tie says nothing, since `top_k` keeps both tokens.
+    """
+    pairs = [(entry.top[0][1], entry.top[1][1]) for entry in entries if len(entry.top) == 2]
+    cut = [best for best, second in pairs if second == LOWEST_LOGPROB < best]
+    whole = [(best, second) for best, second in pairs if LOWEST_LOGPROB < second < best]
+    if bool(cut) == bool(whole):
+        return None
+    if cut:
+        are_certain = all(abs(best) < _ROUNDING for best in cut)
+        return "processed_logprobs" if are_certain else "processed_logits"
+    totals = [best + math.log1p(math.exp(second - best)) for best, second in whole]
+    if max(totals) > _ROUNDING or min(totals) < -math.log(vocabulary_size):
+        return "raw_logits"
+    return "raw_logprobs" if max(totals) > math.log(0.5) else None
