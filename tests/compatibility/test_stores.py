@@ -21,7 +21,7 @@ from tokenway.core.errors import StoreFailed
 from tokenway.store import valkey as valkey_store
 from tokenway.store.base import Change, Increment
 from tokenway.store.choose import create_store
-from tokenway.store.valkey_scripts import Scripts
+from tokenway.store.valkey import Scripts
 
 RELEASE = Path(__file__).parent / "6e4b77f"
 SAID = json.loads((RELEASE / "stores.json").read_text())

@@ -11,8 +11,8 @@ from valkey import Valkey
 from tests.support.gateway import wait_for
 from tokenway.core.errors import SetupError
 from tokenway.store import ledger
+from tokenway.store.base import OVERHEAD, Amendment, Collection, Query, Record, Scan
 from tokenway.store.choose import create_store
-from tokenway.store.records import OVERHEAD, Amendment, Collection, Query, Record, Scan
 
 UNIT = 1000
 TEN = Collection("notes", 10 * UNIT, 600)

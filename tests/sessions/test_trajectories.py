@@ -13,7 +13,7 @@ from tests.support.protocols import as_messages, as_responses
 from tests.support.requests import THINK, WEATHER, WHOLE_CALLS, assistant, system, user
 from tests.support.sessions import CALL, Episode, sunset, trained
 from tokenway.core.errors import GenerationFailed, Overloaded
-from tokenway.sessions import recorder
+from tokenway.gateway import recording
 from tokenway.templates import dates
 
 THOUGHTS = {
@@ -121,7 +121,7 @@ def test_the_date_is_pinned_for_each_session(gateway, monkeypatch):
 
     client, answer = gateway("harmony", record="sessions"), "<|channel|>final<|message|>Six"
     episode = Episode(client).ask(answer)
-    for module in (dates, recorder):
+    for module in (dates, recording):
         monkeypatch.setattr(module, "datetime", Tomorrow)
     episode.ask(answer, replay="template")
     decode = models.files("harmony").vocabulary.decode

@@ -11,7 +11,7 @@ from tests.support.requests import THINK, WEATHER, assistant, user
 from tests.support.sessions import Episode, trained
 from tokenway.core.errors import Interrupted, StoreFailed
 from tokenway.engines.base import WeightSpan
-from tokenway.sessions.storage import Storage
+from tokenway.sessions.stored import StoredSessions
 
 
 @pytest.fixture
@@ -55,14 +55,14 @@ def test_what_a_later_call_went_on_from_is_trained_on(client):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_call_whose_write_only_seemed_to_fail_is_not_trained_on(client, monkeypatch, stream):
-    episode, append = Episode(client).ask("One"), Storage.append
+    episode, append = Episode(client).ask("One"), StoredSessions.append
 
     async def unheard(*arguments, **options):
         await append(*arguments, **options)
         raise StoreFailed("It has stalled.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Storage, "append", unheard)
+        patch.setattr(StoredSessions, "append", unheard)
         client.engine.play("Lost")
         assert "store_unavailable" in episode.post(stream=stream).text
     wait_for(lambda: episode.get()["calls"][1]["aborted"])
@@ -72,13 +72,13 @@ def test_a_call_whose_write_only_seemed_to_fail_is_not_trained_on(client, monkey
 
 
 def test_a_client_that_leaves_while_its_call_is_written_has_not_got_it(client, monkeypatch):
-    episode, append = Episode(client), Storage.append
+    episode, append = Episode(client), StoredSessions.append
 
     async def slow(*arguments, **options):
         await asyncio.sleep(0.5)
         await append(*arguments, **options)
 
-    monkeypatch.setattr(Storage, "append", slow)
+    monkeypatch.setattr(StoredSessions, "append", slow)
     body = {"model": NAME, "messages": episode.messages}
     with pytest.raises(Exception, match="timed out"):
         client.http.post(f"{episode.prefix}/v1/chat/completions", json=body, timeout=0.2)

@@ -166,7 +166,7 @@ def in_thread(family, config=None, **options):
             runner.run(gateway.ledger.open())
             runner.run(engine.start())
             runner.run(server.serve([listener]))
-            runner.run(gateway.recording.close())
+            runner.run(gateway.sessions.finish_writes())
             runner.run(engine.close())
             runner.run(gateway.ledger.close())
 

@@ -17,8 +17,8 @@ from tokenway.config.export_options import EXPORT_VARIABLES, ExportOptions
 from tokenway.config.layers import Layer, flag_of, given_layer, validated
 from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, SetupError
-from tokenway.gateway.recording import check_id
 from tokenway.sessions.notes import is_rewarded
+from tokenway.sessions.session import check_id
 from tokenway.sessions.training_files import JsonLines, Parquet, TrainingFile
 
 _PAGE = 64

@@ -12,8 +12,8 @@ from tokenway.config.server_settings import ServerSettings
 from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, SetupError
 from tokenway.gateway.callers import Caller
-from tokenway.gateway.recording import Recording
-from tokenway.sessions.archive import Archive, Paging, Search
+from tokenway.sessions.stored import StoredSessions
+from tokenway.sessions.visible import Paging, Search, VisibleSessions
 from tokenway.store.choose import create_store
 from tokenway.store.ledger import Ledger
 
@@ -60,14 +60,12 @@ async def _server(url: URL, key: str | None) -> AsyncIterator[Source]:
 @asynccontextmanager
 async def _store(settings: ServerSettings) -> AsyncIterator[Source]:
     async def page(id: str | None, query: Json) -> Json:
-        reply = (
-            archive.trajectories(id, Paging(**query)) if id else archive.sessions(Search(**query))
-        )
+        reply = sessions.trajectories(id, Paging(**query)) if id else sessions.page(Search(**query))
         return dict(from_json(await reply))
 
     address = settings.store.get_secret_value() if settings.store else ""
     ledger = Ledger(create_store(address, must_exist=True))
-    archive = Archive(Recording(ledger, settings).storage, Caller().key, settings, {})
+    sessions = VisibleSessions(StoredSessions(ledger, settings), Caller().key, settings, {})
     try:
         await ledger.open()
         yield page

@@ -17,12 +17,12 @@ from tokenway.gateway.callers import Caller, Callers, matches
 from tokenway.gateway.catalogue import Catalogue
 from tokenway.gateway.loading import Loader
 from tokenway.gateway.prepare import Host, Prepared, with_attachments
-from tokenway.gateway.recording import Recording
+from tokenway.gateway.recording import is_recorded, with_session
 from tokenway.gateway.stored_responses import StoredResponses
 from tokenway.gateway.stored_turns import StoredTurns
 from tokenway.pipeline.images import fetch_image
 from tokenway.protocols.responses.request import ResponsesBody
-from tokenway.sessions.storage import sessions_collection
+from tokenway.sessions.stored import StoredSessions, sessions_collection
 from tokenway.store.choose import MEMORY, create_store
 from tokenway.store.ledger import Ledger
 
@@ -43,7 +43,7 @@ class Gateway(Host):
         self.ledger = ledger
         self.loader = loader or Loader()
         self.responses = StoredResponses(ledger, settings)
-        self.recording = Recording(ledger, settings)
+        self.sessions = StoredSessions(ledger, settings)
         self._turns = StoredTurns(ledger)
 
     async def recall(self, body: ResponsesBody, caller: Caller) -> None:
@@ -54,9 +54,9 @@ class Gateway(Host):
         return await with_attachments(request, fetch)
 
     async def add_history(self, request: Prepared, *, generates: bool) -> Prepared:
-        if self.recording.covers(request):
+        if is_recorded(request, self.sessions.settings):
             try:
-                return await self.recording.with_recorder(request, generates=generates)
+                return await with_session(request, self.sessions, generates=generates)
             except StoreFailed:
                 if generates or request.caller.session is not None:
                     raise
@@ -111,7 +111,7 @@ async def open_gateway(
         await ledger.open()  # First, since models can take minutes.
         catalogue = await loader.load(config.models)
         gateway = Gateway(catalogue, _callers(config, catalogue), ledger, config.server, loader)
-        stack.push_async_callback(gateway.recording.close)
+        stack.push_async_callback(gateway.sessions.finish_writes)
         yield gateway
 
 

@@ -1,109 +1,116 @@
-"""Decides whether a request is recorded, in which session, and what that does to its prompt."""
+"""Records a request in a session.
 
-import re
+`with_session` finds the session, whose ids the prompt is to extend, and gives the request a
+recorder. `answer` hands that each choice as it ends. The recorder makes a `Call` of it, and
+`StoredSessions.append` writes that.
+"""
+
+import asyncio
 import secrets
-from dataclasses import replace
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
 from datetime import datetime
 from functools import partial
-from typing import cast
+from itertools import accumulate
+from typing import NamedTuple, cast
 
-from tokenway.config.server_settings import ServerSettings
+from tokenway.config.server_settings import RecordingSettings
 from tokenway.core import logs
-from tokenway.core.conversation import Conversation
-from tokenway.core.errors import InvalidRequest, NotFound, StoreFull
+from tokenway.core.conversation import Conversation, Json
+from tokenway.core.errors import InvalidRequest, StoreFailed, StoreFull
+from tokenway.core.sampling import Sampling
 from tokenway.core.threads import compute
 from tokenway.gateway.prepare import Prepared
+from tokenway.pipeline.samples import answer_digest, fingerprint, message_digest, next_key
 from tokenway.pipeline.task import PoolingTask, Task
+from tokenway.pipeline.transcript import Recorder, Transcript
 from tokenway.protocols.endpoints import ENDPOINTS
-from tokenway.sessions.conversations import Conversations, Traces
-from tokenway.sessions.recorder import Asked, Grouping, SessionRecorder
-from tokenway.sessions.session import Session
-from tokenway.sessions.storage import Name, Storage, sessions_collection
-from tokenway.sessions.writes import Writes
-from tokenway.store.access import StoreAccess, count_refusal
-from tokenway.store.ledger import Ledger
+from tokenway.sessions.calls import Call, Growth, Head, Place
+from tokenway.sessions.conversations import Traces
+from tokenway.sessions.session import Name, Session, Summary
+from tokenway.sessions.stored import Addition, StoredSessions
+from tokenway.store.access import count_refusal
 
-_ID = re.compile(r"(?!\.\.?\Z)[\w.:@=+~,-]{1,128}", re.ASCII)
-"""HTTP clients resolve a . or a .. in a path, so they could not ask for such a session."""
-
-
-class RecordingOff(NotFound):
-    code = "recording_off"
+_PREVIEW_CHARACTERS = 200
+_OWN_SAMPLING = ("max_tokens", "min_tokens", "seed")
+"""These can differ between the choices of a request. The rest can be large, and is kept once."""
+_NOT_SHARED = (*_OWN_SAMPLING, "routed_experts_prompt_start")
+_SHARED_SAMPLING = [field.name for field in fields(Sampling) if field.name not in _NOT_SHARED]
 
 
 class SessionFull(InvalidRequest):
     code = "session_full"
 
 
-def check_id(id: str) -> None:
-    if not _ID.fullmatch(id):
-        raise InvalidRequest(
-            "A session's id has 1 to 128 ASCII letters, digits and characters of _.:@=+~,- "
-            "and is neither . nor ..",
-            "id",
+def is_recorded(request: Prepared, settings: RecordingSettings) -> bool:
+    is_asked = request.caller.session is not None or settings.record == "all"
+    return is_asked and "generate" in request.protocol.purposes
+
+
+async def with_session(request: Prepared, sessions: StoredSessions, *, generates: bool) -> Prepared:
+    holder, settings = sessions.holders.id_of(request.caller.key), request.served.pipeline.settings
+    if (id := request.caller.session) is None:
+        found = await _find_conversation(request, sessions, holder)
+        task = request.task  # No session was asked for, so the prompt stays the maker's.
+        replays = settings.replay or not settings.strict
+    else:
+        found = await _open_named(request, sessions, Name(holder, id), generates=generates)
+        task, replays = _extending(request, found.date), True
+    recorder = Recorder()  # A request that is only rendered needs just the session's ids.
+    if generates:
+        request_id = logs.request_id.get()  # Another thread would not have it.
+        recorder = await compute(partial(_SessionRecorder, request, request_id, sessions, found))
+    recorder.session_id, recorder.memory = found.name.id, found.session if replays else None
+    return replace(request, sent=None, task=task, recorder=recorder)
+
+
+class _Found(NamedTuple):
+    """The session of a request, which may be a new one."""
+
+    name: Name
+    session: Session
+    date: datetime
+    """The present for its templates."""
+    traces: Traces | None = None
+    """Those by which it was found, if the request named none."""
+    parent_session: str | None = None
+
+
+def _date_of(session: Session) -> datetime:
+    return session.summary.date if session.summary else datetime.now()
+
+
+async def _open_named(
+    request: Prepared, sessions: StoredSessions, name: Name, *, generates: bool
+) -> _Found:
+    session = await sessions.load(name, renews=True)
+    if generates and session.summary is None:
+        try:
+            await sessions.check_room(name)
+        except StoreFull as error:
+            count_refusal("session", request.caller.name, error)
+            raise
+    if session.size >= (limit := sessions.settings.max_session_bytes):
+        raise SessionFull(
+            f"This session has reached {limit} bytes (--max-session-bytes). Use another id."
         )
+    return _Found(name, session, _date_of(session))
 
 
-class Recording:
-    def __init__(self, ledger: Ledger, settings: ServerSettings) -> None:
-        access = StoreAccess(ledger, "session")
-        self.storage = Storage(access, sessions_collection(ledger, settings))
-        self._conversations = Conversations(access, settings)
-        self._settings = settings
-        self._writes = Writes()
+async def _find_conversation(request: Prepared, sessions: StoredSessions, holder: str) -> _Found:
+    traces = await compute(lambda: Traces(request.conversation, request.sent))
+    if name := await sessions.conversations.session_of(holder, traces):
+        session = await sessions.load(name, renews=True)
+        if session.size < sessions.settings.max_session_bytes:
+            return _Found(name, session, _date_of(session), traces)
+    parent = name or await sessions.conversations.origin_of(holder, traces)
+    return _Found(_new_name(holder), Session(), datetime.now(), traces, parent and parent.id)
 
-    def check_is_on(self) -> None:
-        if self._settings.record == "off":
-            raise RecordingOff("This server records no sessions. Start it with --record sessions.")
 
-    def covers(self, request: Prepared) -> bool:
-        is_asked = request.caller.session is not None or self._settings.record == "all"
-        return is_asked and "generate" in request.protocol.purposes
-
-    async def with_recorder(self, request: Prepared, *, generates: bool) -> Prepared:
-        settings = request.served.pipeline.settings
-        holder = self.storage.holders.id_of(request.caller.key)
-        if (id := request.caller.session) is None:
-            name, session, grouping = await self._find_conversation(holder, request)
-            replays = settings.replay or not settings.strict
-        else:
-            name, grouping, replays = Name(holder, id), None, True
-            session = await self._open_named(name, request, generates=generates)
-        make = partial(SessionRecorder, self.storage, self._writes, name, session, grouping)
-        recorder = await compute(partial(make, _asked(request)))
-        recorder.memory = session if replays else None
-        # Where no session was asked for, the prompt stays the maker's.
-        task = request.task if id is None else _extending(request, recorder.date)
-        return replace(request, sent=None, task=task, recorder=recorder)
-
-    async def close(self) -> None:
-        await self._writes.finish()
-
-    async def _open_named(self, name: Name, request: Prepared, *, generates: bool) -> Session:
-        session = await self.storage.load(name, renews=True)
-        if generates and session.summary is None:
-            try:
-                await self.storage.check_room(name)
-            except StoreFull as error:
-                count_refusal("session", request.caller.name, error)
-                raise
-        if session.size >= (limit := self._settings.max_session_bytes):
-            raise SessionFull(
-                f"This session has reached {limit} bytes (--max-session-bytes). Use another id."
-            )
-        return session
-
-    async def _find_conversation(
-        self, holder: str, request: Prepared
-    ) -> tuple[Name, Session, Grouping]:
-        traces = await compute(lambda: Traces(request.conversation, request.sent))
-        name = await self._conversations.session_of(holder, traces)
-        session = await self.storage.load(name, renews=True) if name else Session()
-        parent = None
-        if name is None or session.size >= self._settings.max_session_bytes:
-            parent = name or await self._conversations.origin_of(holder, traces)
-            name, session = Name(holder, f"conv_{secrets.token_hex(12)}"), Session()
-        return name, session, Grouping(self._conversations, traces, parent.id if parent else None)
+def _new_name(holder: str) -> Name:
+    return Name(holder, f"conv_{secrets.token_hex(12)}")
 
 
 def _extending(request: Prepared, date: datetime) -> Task | PoolingTask:
@@ -115,17 +122,192 @@ def _extending(request: Prepared, date: datetime) -> Task | PoolingTask:
     return replace(task, source=replace(request.conversation, date=date), append_only=append_only)
 
 
-def _asked(request: Prepared) -> Asked:
-    served, routes = request.served, ENDPOINTS.items()
-    return Asked(
-        request_id=logs.request_id.get(),
-        route=next((path for path, each in routes if each is request.protocol), None),
-        key_name=request.caller.name,
-        model=served.name,
-        adapter=served.adapter,
-        vocabulary=served.pipeline.model_format.vocabulary,
-        conversation=request.conversation or Conversation(()),
-        sent=request.sent,
-        arrival=request.channel.arrival,
-        notes=request.channel.notes,
-    )
+class _SessionRecorder(Recorder):
+    """Making one only computes, so that may happen on any thread. It lets go of the request."""
+
+    def __init__(
+        self, request: Prepared, request_id: str | None, sessions: StoredSessions, found: _Found
+    ) -> None:
+        self._sessions = sessions
+        self._name, session, self._date, self._traces, self._parent_session = found
+        self._tried: set[int] = set()
+        self._undelivered: dict[int, asyncio.Task[None]] = {}
+        """The choices that are written as finished, each with its write."""
+        self._counted_prompts: set[int] = set()
+        self._token = secrets.token_hex(6)
+        self._key_name = request.caller.name
+        self._arrival = request.channel.arrival
+        self._log_notes = request.channel.notes
+        """They come to hold its adjustments."""
+        served, conversation = request.served, request.conversation or Conversation(())
+        vocabulary = served.pipeline.model_format.vocabulary
+        routes = (path for path, protocol in ENDPOINTS.items() if protocol is request.protocol)
+        self._facts: Json = {
+            "request_id": request_id,
+            "route": next(routes, None),
+            "model": served.name,
+            "adapter": served.adapter,
+            "tokenizer": fingerprint(vocabulary),
+            "created_at": round(time.time() - (time.monotonic() - self._arrival), 3),
+            "images": len(conversation.images),
+        }
+        self._images = [*accumulate((i.url for i in conversation.images), next_key, initial="")]
+        self._decode = vocabulary.decode_text
+        self._preview = _first_question(conversation)
+        self._last_answer = _last_answer(conversation)
+        self._request, self.held_bytes = session.requests.cut(request.sent)
+
+    async def record(self, finished: Sequence[Transcript]) -> None:
+        write = self._sessions.start_write(self._write(self._untried(finished), are_aborted=False))
+        self._undelivered |= {transcript.index: write for transcript in finished}
+        try:
+            await asyncio.shield(write)
+        except StoreFailed as error:
+            count_refusal("session", self._key_name, error)
+            raise
+
+    def note_delivered(self, finished: Sequence[Transcript]) -> None:
+        for transcript in finished:
+            del self._undelivered[transcript.index]
+
+    def record_aborted(self, transcripts: Sequence[Transcript]) -> None:
+        async def write(aborted: Sequence[Transcript]) -> None:
+            with suppress(StoreFailed):  # It has been logged, and there is no client to tell.
+                await self._write(aborted, are_aborted=True)
+
+        if aborted := self._untried(transcripts):
+            self._sessions.start_write(write(aborted))
+        if undelivered := self._undelivered:
+            self._undelivered = {}
+            self._sessions.start_write(self._withdraw(undelivered))
+
+    async def _withdraw(self, undelivered: dict[int, asyncio.Task[None]]) -> None:
+        """Also after a write that failed, since a store that stalls may yet make it."""
+        ends = await asyncio.gather(*undelivered.values(), return_exceptions=True)
+        call_ids = {
+            self._call_id(index)
+            for index, end in zip(undelivered, ends, strict=True)
+            if not isinstance(end, StoreFull)
+        }
+        if call_ids:
+            await self._sessions.withdraw(self._name, call_ids)
+
+    def _call_id(self, index: int) -> str:
+        return f"{self._token}-{index}"
+
+    def _untried(self, transcripts: Sequence[Transcript]) -> list[Transcript]:
+        """Each is tried once, since a write that seems to fail may have been made."""
+        new = [each for each in transcripts if each.index not in self._tried]
+        self._tried.update(each.index for each in new)
+        return new
+
+    async def _write(self, choices: Sequence[Transcript], *, are_aborted: bool) -> None:
+        if self._traces and not are_aborted:
+            answers = [each.answer for each in choices]
+            await self._sessions.conversations.note(self._name, self._traces, answers)
+        input_tokens = self._count_new_prompts(choices)
+        outputs = [output for each in choices for output in (*each.rejected, each)]
+        plan = partial(self._plan, outputs, input_tokens, time.monotonic(), are_aborted)
+        size = sum(map(_work_bytes, outputs)) + self.held_bytes // 8
+        await self._sessions.append(self._name, plan, size, is_asked=not self._traces)
+
+    def _count_new_prompts(self, choices: Sequence[Transcript]) -> int:
+        """As in the usage, a prompt's tokens count once for all of its choices."""
+        tokens = {id(each.prompt): each.choice.prompt_tokens for each in choices}
+        new = tokens.keys() - self._counted_prompts
+        self._counted_prompts |= new
+        return sum(tokens[prompt] for prompt in new)
+
+    def _plan(
+        self,
+        outputs: Sequence[Transcript],
+        input_tokens: int,
+        end: float,
+        are_aborted: bool,
+        session: Session,
+    ) -> Addition:
+        """Makes a call of each output, with only what the session does not have yet."""
+        sampling = outputs[0].choice.sampling
+        shared = {"sampling": {name: getattr(sampling, name) for name in _SHARED_SAMPLING}}
+        nodes, growth = session.requests.plan([*self._request, *session.requests.cut(shared)[0]])
+        calls: list[Call] = []
+        for number, output in enumerate(outputs):
+            prompt, is_aborted = output.prompt, are_aborted or output.invalid is not None
+            if number and prompt is outputs[number - 1].prompt:
+                sibling = len(session.calls) + number - 1
+                place = Place(sibling, len(prompt.ids), calls[-1].head.place.follows)
+            else:
+                model, tokenizer = self._facts["model"], self._facts["tokenizer"]
+                place = session.place(prompt.ids, model, tokenizer, self._images)
+            head = Head(
+                id=secrets.token_hex(6) if is_aborted else self._call_id(output.index),
+                previous=calls[-1].head.id if calls else session.last_call,
+                facts=self._facts_of(output, end, is_aborted),
+                place=place,
+                prompt_length=len(prompt.ids),
+                images=self._images[-1],
+                answer="" if is_aborted else answer_digest(output.answer),
+                starts_midway=bool(self._last_answer) and self._last_answer not in session.answers,
+                link=prompt.origin.link if prompt.origin else None,
+                sample=None if is_aborted else output.sample,
+                forced=[span for span in output.choice.forced_spans if span[1] <= len(output.ids)],
+                request=nodes[:-1],
+                sampling=nodes[-1],
+            )
+            ids = prompt.ids[place.shared :] + output.ids
+            calls.append(Call(head, ids, output.logprobs, bytes(output.alternatives), growth))
+            growth = Growth()
+        data = [call.to_bytes() for call in calls]
+        summary = session.summary or self._first_summary(outputs[0], calls[0])
+        return Addition(summary.with_calls(calls, sum(map(len, data)), input_tokens), calls, data)
+
+    def _facts_of(self, output: Transcript, end: float, is_aborted: bool) -> Json:
+        choice, first = output.choice, output.first_token_at
+        finish = None if is_aborted else choice.finish
+        return self._facts | {
+            "choice": output.index,
+            "input_tokens": choice.prompt_tokens,
+            "output_tokens": len(output.ids),
+            "cached_tokens": choice.cached_tokens,
+            "replayed_tokens": output.prompt.replayed_tokens,
+            "truncated_tokens": output.prompt.truncated_tokens,
+            "finish_reason": finish.reason if finish else None,
+            "malformed": list(finish.malformed) if finish else [],
+            "logprobs_mode": choice.policy.logprobs_mode,
+            "weight_versions": choice.policy.weight_versions(len(output.ids)),
+            "aborted": is_aborted,
+            "invalid": output.invalid,
+            "adjusted": list(self._log_notes.get("adjusted", ())),
+            "sampling": {name: getattr(choice.sampling, name) for name in _OWN_SAMPLING},
+            "timings": {
+                "first_token_seconds": first and round(first - self._arrival, 4),
+                "total_seconds": round(end - self._arrival, 4),
+            },
+        }
+
+    def _first_summary(self, output: Transcript, call: Call) -> Summary:
+        preview = self._preview or self._decode(output.prompt.ids[:_PREVIEW_CHARACTERS])
+        return Summary(
+            id=self._name.id,
+            key=self._name.holder,
+            created_at=call.head.facts["created_at"],
+            date=self._date,
+            preview=preview[:_PREVIEW_CHARACTERS],
+            starts_midway=call.head.starts_midway,
+            parent_session=self._parent_session,
+        )
+
+
+def _work_bytes(output: Transcript) -> int:
+    """A prompt is mostly compared, which is far quicker than any other work on its bytes."""
+    return len(output.prompt.ids) // 8 + len(output.ids) + 256
+
+
+def _first_question(conversation: Conversation) -> str:
+    texts = (message.text().strip() for message in conversation.messages if message.role == "user")
+    return next(filter(None, texts), "")[:_PREVIEW_CHARACTERS]
+
+
+def _last_answer(conversation: Conversation) -> str:
+    finished = conversation.messages[: -1 if conversation.continue_final_message else None]
+    return next((message_digest(m) for m in reversed(finished) if m.role == "assistant"), "")

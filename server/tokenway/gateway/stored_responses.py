@@ -21,8 +21,8 @@ from tokenway.protocols.responses.request import Recalled, ResponsesBody
 from tokenway.protocols.responses.stored import FIELDS, INPUT, OUTPUT, ItemReader, Placed
 from tokenway.protocols.responses.writer import ResponsesWriter
 from tokenway.store.access import StoreAccess, count_refusal, share_is_full
+from tokenway.store.base import Amendment, Collection, Query, Record
 from tokenway.store.ledger import Ledger
-from tokenway.store.records import Amendment, Collection, Query, Record
 
 _ADDED_MESSAGES = 2
 """The instructions, and the note on a lost start."""

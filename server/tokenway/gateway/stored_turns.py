@@ -16,8 +16,8 @@ from tokenway.gateway.prepare import Prepared
 from tokenway.pipeline.samples import Memory, Sample, digest, digest_bytes
 from tokenway.pipeline.transcript import Recorder, Transcript
 from tokenway.store.access import StoreAccess
+from tokenway.store.base import Amendment, Collection, Query, Record
 from tokenway.store.ledger import Ledger
-from tokenway.store.records import Amendment, Collection, Query, Record
 from tokenway.tokens.encoder import Ids, to_ids
 
 _STORED = TypeAdapter(tuple[Sample, str])

@@ -16,7 +16,6 @@ from tokenway.core.errors import NotFound, Overloaded, TokenwayError, Unavailabl
 from tokenway.core.threads import workload
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.quotas import OverQuota
-from tokenway.gateway.recording import check_id
 from tokenway.http.base_url import address_of
 from tokenway.http.rate_limits import rate_limit_headers
 from tokenway.http.request import STATE, ActiveRequests, PendingBodies, RequestState
@@ -24,6 +23,7 @@ from tokenway.http.routes import page
 from tokenway.http.tracing import Tracing
 from tokenway.protocols.endpoints import error_body
 from tokenway.protocols.long_json import dumps
+from tokenway.sessions.session import check_id
 
 logger = logging.getLogger("tokenway.access")
 
@@ -91,7 +91,7 @@ class RequestMiddleware:
             state.notes["model"] = served.name
             state.caller = replace(state.caller, model=served.name)
         if session is not None:
-            self._gateway.recording.check_is_on()
+            self._gateway.sessions.check_is_on()
             check_id(session)
             state.caller = replace(state.caller, session=session)
         if scope["method"] != "POST":

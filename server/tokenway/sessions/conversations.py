@@ -19,9 +19,9 @@ from tokenway.pipeline.samples import (
     next_key,
     reasoning_digest,
 )
-from tokenway.sessions.storage import Name
+from tokenway.sessions.session import Name
 from tokenway.store.access import StoreAccess
-from tokenway.store.records import OVERHEAD, Amendment, Collection, Query, Record
+from tokenway.store.base import OVERHEAD, Amendment, Collection, Query, Record
 
 _INDEX_BYTES = 64 << 20
 _TURNS_TRIED = 64

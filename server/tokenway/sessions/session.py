@@ -1,17 +1,41 @@
 """A session in memory: its calls, as a tree of ids that only grows."""
 
+import re
 import time
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
+from urllib.parse import quote
 
 import numpy as np
 
+from tokenway.core.errors import InvalidRequest
 from tokenway.core.sampling import Span
 from tokenway.pipeline.samples import Memory, Sample
-from tokenway.sessions.calls import Call, Place
-from tokenway.sessions.requests import Requests
+from tokenway.sessions.calls import Call, Place, Requests
 from tokenway.tokens.encoder import Ids, to_ids
+
+_ID = re.compile(r"(?!\.\.?\Z)[\w.:@=+~,-]{1,128}", re.ASCII)
+"""HTTP clients resolve a . or a .. in a path, so they could not ask for such a session."""
+
+
+def check_id(id: str) -> None:
+    if not _ID.fullmatch(id):
+        raise InvalidRequest(
+            "A session's id has 1 to 128 ASCII letters, digits and characters of _.:@=+~,- "
+            "and is neither . nor ..",
+            "id",
+        )
+
+
+class Name(NamedTuple):
+    holder: str
+    """The id of its key's holder, which outlasts a change of the secret."""
+    id: str
+
+    @property
+    def owner(self) -> str:
+        return quote(self.holder)
 
 
 class Summary(NamedTuple):

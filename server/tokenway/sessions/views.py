@@ -1,7 +1,13 @@
-"""Sessions, calls and trajectories as JSON. Long arrays are made only as they are written."""
+"""Sessions, calls and trajectories as JSON. Long arrays are made only as they are written.
 
-from collections.abc import Mapping
+A trajectory is a chain of calls, in which each prompt has every id of the call before it. Each call
+is in one chain, so each sampled token is trained on once.
+"""
+
+from array import array
+from collections.abc import Mapping, Sequence, Set
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import orjson
 from pydantic_core import from_json
@@ -13,8 +19,7 @@ from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.sessions.calls import Call
 from tokenway.sessions.notes import is_rewarded, read_notes
 from tokenway.sessions.session import Session, Summary
-from tokenway.sessions.storage import NOTES, SUMMARY, read_summary
-from tokenway.sessions.trajectories import Chain, chains_of, targets_of
+from tokenway.sessions.stored import NOTES, SUMMARY, read_summary
 from tokenway.store.holders import Holders
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -24,6 +29,42 @@ _HIDDEN = ("date", "last_call", "withdrawn")
 _NOT_IN_FORMAT_1 = {"invalid": None, "malformed": None, "logprobs_mode": None, "tokenizer": None}
 _OF_A_TRAJECTORYS_CALL = ("finish_reason", "aborted", "malformed", "created_at", "sampling")
 _PREVIEW_COMPARED, _TOKENS_SEARCHED = 40, 50_000
+
+_Chain = list[int]
+
+
+class _Targets(NamedTuple):
+    loss_mask: bytearray
+    logprobs: "array[float]"
+
+
+def _chains_of(calls: Sequence[Call], aborted: Set[int], rewarded_calls: int) -> list[_Chain]:
+    """Of the calls that go on from one, the first that finished does so in its chain.
+
+    No chain goes on past the reward, which the later calls have not earned.
+    """
+    next_of: dict[int, int] = {}
+    for index in sorted(range(len(calls)), key=lambda index: index in aborted):
+        follows = calls[index].head.place.follows
+        if follows is not None and not follows < rewarded_calls <= index:
+            next_of.setdefault(follows, index)
+    chains = [[first] for first in sorted({*range(len(calls))} - {*next_of.values()})]
+    for chain in chains:
+        while chain[-1] in next_of:
+            chain.append(next_of[chain[-1]])
+    return chains
+
+
+def _targets_of(calls: Sequence[Call], length: int) -> _Targets:
+    """Both are 0 wherever these calls did not sample."""
+    mask, logprobs = bytearray(length), array("d", bytes(8 * length))
+    for call in calls:
+        start = call.head.prompt_length
+        mask[start : call.length] = b"\1" * len(call.logprobs)
+        logprobs[start : call.length] = call.logprobs
+        for first, end in call.head.forced:
+            mask[start + first : start + end] = bytes(end - first)
+    return _Targets(mask, logprobs)
 
 
 def overview(summary: Summary, notes: bytes, holders: Holders) -> Json:
@@ -74,8 +115,8 @@ class SessionView:
         return self._aborted - {call.head.place.follows for call in self.calls}
 
     @cached_property
-    def chains(self) -> list[Chain]:
-        return chains_of(self.calls, self._aborted, self._rewarded_calls)
+    def chains(self) -> list[_Chain]:
+        return _chains_of(self.calls, self._aborted, self._rewarded_calls)
 
     @cached_property
     def _chain_of(self) -> dict[int, int]:
@@ -122,7 +163,7 @@ class SessionView:
         first, last = self.calls[chain[0]].head, self.calls[chain[-1]]
         seen = [self.calls[index] for index in chain if index not in self._unseen]
         targets, facts = (
-            targets_of(seen, last.length),
+            _targets_of(seen, last.length),
             {index: self._facts(index) for index in chain},
         )
         modes = {each["logprobs_mode"] for each in facts.values()}

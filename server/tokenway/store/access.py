@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 
 from tokenway.core import metrics
 from tokenway.core.errors import SetupError, StoreFailed, StoreFull, StoreReadOnly
+from tokenway.store.base import Records
 from tokenway.store.holders import Holders
 from tokenway.store.ledger import Ledger
-from tokenway.store.records import Records
 
 logger = logging.getLogger(__name__)
 

@@ -12,14 +12,13 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from tokenway.config.keys import Key
-from tokenway.store.base import END_OF_TIME, Store
-from tokenway.store.records import Amendment, Collection, Query, Record
+from tokenway.store.base import END_OF_TIME, Amendment, Collection, Query, Record, Store
 
 _REGISTER = Collection("keys", 2**30, None)
 _OWNER, _NAME, _PART = "server", "register", "holders"
 
 
-class Holder(NamedTuple):
+class _Holder(NamedTuple):
     id: str
     """What its sessions and counts are kept under: its name, or for a later one `NAME#2`."""
     name: str
@@ -30,10 +29,10 @@ class Holder(NamedTuple):
     is_removed: bool = False
 
 
-_HOLDERS = TypeAdapter(list[Holder])
+_HOLDERS = TypeAdapter(list[_Holder])
 
 
-def _with_keys(known: Sequence[Holder], keys: Sequence[Key], served: Names[str]) -> list[Holder]:
+def _with_keys(known: Sequence[_Holder], keys: Sequence[Key], served: Names[str]) -> list[_Holder]:
     """`served` has the ids that this process serves now, whatever another has made of them."""
     holders = {holder.id: holder._replace(is_removed=True) for holder in known}
     by_secret = {(holder.name, holder.digest): holder for holder in known}
@@ -49,7 +48,7 @@ def _with_keys(known: Sequence[Holder], keys: Sequence[Key], served: Names[str])
         id = next(id for id in ids if id not in holders)
         # A secret that is only renamed keeps its responses. One that was replaced has lost them.
         fresh = secrets.token_hex(32) if key.digest in taken else key.digest
-        holders[id] = Holder(id, key.name, key.digest, first_digests.get(key.digest, fresh))
+        holders[id] = _Holder(id, key.name, key.digest, first_digests.get(key.digest, fresh))
     return list(holders.values())
 
 
@@ -79,7 +78,7 @@ class Holders:
                 if not stored:  # The store may be older than its register.
                     former = {name for name, _ in await store.usage_before(END_OF_TIME)}
                     former -= {key.name for key in keys}
-                    holders = [Holder(name, name, "", "", True) for name in sorted(former)]
+                    holders = [_Holder(name, name, "", "", True) for name in sorted(former)]
                 holders = _with_keys(holders, keys, self._served)
                 if (changed := _HOLDERS.dump_json(holders)) != stored:
                     record = Record(_NAME, {_PART: changed})
@@ -89,13 +88,13 @@ class Holders:
             self._take(holders)
             self.is_due = keys is not self._keys
 
-    def _take(self, holders: Sequence[Holder]) -> None:
+    def _take(self, holders: Sequence[_Holder]) -> None:
         self._by_id = {holder.id: holder for holder in holders}
         self._by_secret = {(holder.name, holder.digest): holder for holder in holders}
         self._served = {holder.id for holder in holders if not holder.is_removed}
         self._by_name = {h.name: h for h in sorted(holders, key=lambda h: not h.is_removed)}
 
-    def _of(self, key: Key) -> Holder | None:
+    def _of(self, key: Key) -> _Holder | None:
         return self._by_secret.get((key.name, key.digest)) or self._by_name.get(key.name)
 
     def id_of(self, key: Key) -> str:

@@ -21,18 +21,19 @@ from tokenway.store.base import (
     END_OF_TIME,
     HOLD_SECONDS,
     Change,
+    Collection,
     Counted,
     Counter,
     DatedUsage,
     Increment,
     Reading,
+    Records,
     Store,
     Totals,
     UsageRows,
     apply,
 )
 from tokenway.store.holders import Holders
-from tokenway.store.records import Collection, Records
 
 logger = logging.getLogger(__name__)
 

@@ -1,29 +1,51 @@
-"""The store as an SQLite database: in memory, or in a file that the workers of one host share."""
+"""The store as an SQLite database: in memory, or in a file that the workers of one host share.
+
+The same rules are in valkey.lua and valkey_records.lua.
+"""
 
 import json
 import secrets
 import sqlite3
 import time
 from collections.abc import Sequence
+from math import inf
 from pathlib import Path
 
 from tokenway.store.base import (
     HOLD_SECONDS,
     HOUR,
     NO_HOLDS,
+    OVERHEAD,
+    SWEPT_AT_ONCE,
+    Amendment,
     Change,
+    Collection,
     Counted,
     Counter,
     DatedUsage,
     Holds,
+    Listed,
+    Query,
+    Record,
+    Records,
+    Scan,
     Store,
     Totals,
     UsageRows,
+    Written,
     apply,
 )
-from tokenway.store.sqlite_database import Database
-from tokenway.store.sqlite_records import SqliteRecords
-from tokenway.store.sqlite_schema import AMOUNTS
+from tokenway.store.sqlite_database import AMOUNTS, Database
+
+_NAMED = "collection = ? AND owner = ? AND name = ?"
+_NEXT_TO_GO = """
+    SELECT id FROM records
+    WHERE collection = :collection AND used IS NOT NULL AND id != :own AND owner = (
+        SELECT owner FROM shares WHERE collection = :collection AND is_spare = 1
+        AND (owner != :owner OR size > :own_spare) ORDER BY size DESC LIMIT 1
+    ) ORDER BY used LIMIT 1
+"""
+_MICROSECOND = 1e-6
 
 
 class SqliteStore(Store):
@@ -35,7 +57,7 @@ class SqliteStore(Store):
         self.is_on_disk = self.is_shared and not forgotten_after
         self._database = Database(path, forgotten_after)
         self._process = secrets.token_hex(8)
-        self.records = SqliteRecords(self._database)
+        self.records = _SqliteRecords(self._database)
 
     async def open(self) -> None:
         await self._database.open()
@@ -105,3 +127,170 @@ def _usage_before(database: sqlite3.Connection, second: int) -> UsageRows:
         found = (run(query, (*pair, step, second // step, second)) for step in (1, HOUR))
         rows[pair] = max(Totals(*cursor.fetchone() or ()) for cursor in found)
     return rows
+
+
+def _end(collection: Collection, now: float) -> float:
+    return inf if collection.seconds is None else now + collection.seconds
+
+
+def _remove_expired(database: sqlite3.Connection, collection: Collection | None = None) -> bool:
+    own = "collection = :name AND" if collection else ""
+    query = f"""DELETE FROM records WHERE id IN
+        (SELECT id FROM records WHERE {own} end <= :now LIMIT :most)"""
+    values = {"name": collection and collection.name, "now": time.time(), "most": SWEPT_AT_ONCE}
+    return database.execute(query, values).rowcount > 0
+
+
+def _size(database: sqlite3.Connection, collection: Collection, *, only_kept: bool) -> int:
+    query = "SELECT total(size) FROM sizes WHERE collection = ? AND NOT (is_spare AND ?)"
+    return int(database.execute(query, (collection.name, only_kept)).fetchone()[0])
+
+
+def _room(
+    database: sqlite3.Connection, collection: Collection, owner: str, needed: int, is_spare: bool
+) -> int:
+    """It removes what has expired, for as long as there is less room than is needed."""
+    query = "SELECT total(size) FROM shares WHERE collection = ? AND is_spare = 0 AND owner = ?"
+    while True:
+        own = int(database.execute(query, (collection.name, owner)).fetchone()[0])
+        free = collection.max_bytes - _size(database, collection, only_kept=True)
+        room = free if is_spare else int((free + own) * collection.share) - own
+        if room >= needed or not _remove_expired(database, collection):
+            return room
+
+
+def _displace(
+    database: sqlite3.Connection, collection: Collection, owner: str, own: int, own_spare: int
+) -> int:
+    """Removes spare records, but not `own`, until the collection fits. Returns their number."""
+    count = 0
+    values = {"collection": collection.name, "owner": owner, "own": own, "own_spare": own_spare}
+    while _size(database, collection, only_kept=False) > collection.max_bytes:
+        if not _remove_expired(database, collection):
+            if (victim := database.execute(_NEXT_TO_GO, values).fetchone()) is None:
+                break  # The limit has been lowered.
+            count += database.execute("DELETE FROM records WHERE id = ?", victim).rowcount
+    return count
+
+
+def _parts(database: sqlite3.Connection, id: int, names: Sequence[str] | None) -> dict[str, bytes]:
+    query = "SELECT name, data FROM record_parts WHERE record = ?"
+    if names is not None:
+        query += f" AND name IN ({', '.join('?' * len(names))})"
+    return dict(database.execute(query, (id, *(names or ()))))
+
+
+def _amend(
+    database: sqlite3.Connection, collection: Collection, owner: str, amendment: Amendment
+) -> Written:
+    run, now, record = database.execute, time.time(), amendment.record
+    named = (collection.name, owner, record.name)
+    run(f"DELETE FROM records WHERE {_NAMED} AND end <= ?", (*named, now))
+    find = f"SELECT id, size, used IS NOT NULL FROM records WHERE {_NAMED}"
+    own, before, was_spare = run(find, named).fetchone() or (None, 0, True)
+    old = _parts(database, own, [*amendment.expected, *record.parts]) if own else {}
+    if any(old.get(name, b"") != data for name, data in amendment.expected.items()):
+        return Written("conflict")
+    size = before or OVERHEAD
+    size += sum(len(data) - len(old.get(name, b"")) for name, data in record.parts.items())
+    is_spare = bool(was_spare) and amendment.is_spare
+    needed = size if was_spare else size - before
+    if size > (amendment.max_bytes or size):
+        return Written("full")
+    if own:  # First, so that it cannot expire while room is made.
+        run("UPDATE records SET end = ? WHERE id = ?", (_end(collection, now), own))
+    if needed > max(0, _room(database, collection, owner, needed, is_spare)):
+        return Written("full")
+    state = (size, _end(collection, now), now if is_spare else None)
+    if own:
+        run("UPDATE records SET size = ?, end = ?, used = ? WHERE id = ?", (*state, own))
+    else:
+        row = (*named, record.parent, *state)
+        own = run("INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
+    displaced = _displace(database, collection, owner, own or 0, size * is_spare)
+    for part in record.parts.items():
+        run("REPLACE INTO record_parts VALUES (?, ?, ?)", (own, *part))
+    return Written("done", displaced)
+
+
+def _read(
+    database: sqlite3.Connection, collection: Collection, owner: str, query: Query
+) -> list[Record]:
+    run, now = database.execute, time.time()
+    find = f"SELECT id, parent FROM records WHERE {_NAMED} AND end > ?"
+    renew = "UPDATE records SET end = ?, used = CASE WHEN used IS NOT NULL THEN ? END WHERE id = ?"
+    found: list[Record] = []
+    names, room = list(query.names), query.max_bytes
+    for name in names:
+        for id, parent in run(find, (collection.name, owner, name, now)).fetchall():
+            record = Record(name, _parts(database, id, query.parts), parent)
+            if (room := room - record.size) < 0 and found:
+                return found
+            if query.renews:
+                run(renew, (_end(collection, now), now - len(found) * _MICROSECOND, id))
+            found.append(record)
+            if query.follows_parents and parent:
+                names.append(parent)
+    return found
+
+
+def _delete(database: sqlite3.Connection, collection: Collection, owner: str, name: str) -> bool:
+    query = f"DELETE FROM records WHERE {_NAMED} AND end > ?"
+    return database.execute(query, (collection.name, owner, name, time.time())).rowcount > 0
+
+
+def _scan(database: sqlite3.Connection, collection: Collection, scan: Scan) -> list[Listed]:
+    owned = "" if scan.owner is None else "AND owner = :owner"
+    query = f"""SELECT id, owner, name, end FROM records WHERE collection = :name {owned}
+        AND id < :before ORDER BY id DESC LIMIT :most"""
+    rows, now = database.execute(query, {"name": collection.name, **scan._asdict()}), time.time()
+    return [
+        Listed(id, owner, Record(name, _parts(database, id, scan.parts)) if end > now else None)
+        for id, owner, name, end in rows.fetchall()
+    ]
+
+
+def _owners(database: sqlite3.Connection, collection: Collection, name: str) -> list[str]:
+    query = """SELECT DISTINCT owner FROM shares CROSS JOIN records USING (collection, owner)
+        WHERE collection = ? AND name = ? AND end > ?"""
+    return [owner for (owner,) in database.execute(query, (collection.name, name, time.time()))]
+
+
+def _lift_ends(database: sqlite3.Connection, collection: Collection) -> bool:
+    query = """UPDATE records SET end = ?1 WHERE id IN
+        (SELECT id FROM records WHERE collection = ?2 AND end > ?3 AND end < ?1 LIMIT 1000)"""
+    return database.execute(query, (inf, collection.name, time.time())).rowcount > 0
+
+
+class _SqliteRecords(Records):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def amend(self, collection: Collection, owner: str, amendment: Amendment) -> Written:
+        written = await self._database.run(_amend, collection, owner, amendment)
+        if written.outcome == "done" and not amendment.is_spare:
+            await self._database.sync()
+        return written
+
+    async def room(self, collection: Collection, owner: str) -> int:
+        return await self._database.run(_room, collection, owner, 1, False)
+
+    async def read(self, collection: Collection, owner: str, query: Query) -> list[Record]:
+        return await self._database.run(_read, collection, owner, query)
+
+    async def delete(self, collection: Collection, owner: str, name: str) -> bool:
+        if existed := await self._database.run(_delete, collection, owner, name):
+            await self._database.sync()
+        return existed
+
+    async def scan(self, collection: Collection, scan: Scan) -> list[Listed]:
+        return await self._database.run(_scan, collection, scan)
+
+    async def owners(self, collection: Collection, name: str) -> list[str]:
+        return await self._database.run(_owners, collection, name)
+
+    async def lift_ends(self, collection: Collection) -> bool:
+        return await self._database.run(_lift_ends, collection)
+
+    async def sweep(self) -> bool:
+        return await self._database.run(_remove_expired)

@@ -1,29 +1,213 @@
-"""The store in Valkey, which any number of gateways share."""
+"""The store in Valkey, which any number of gateways share. The work is done there, in Lua."""
 
+import hashlib
 import json
+import re
 import secrets
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from typing import Any, Literal, NamedTuple
+from urllib.parse import urlsplit
 
-from tokenway.core.errors import SetupError
+from valkey.asyncio import Valkey
+from valkey.client import NEVER_DECODE
+from valkey.exceptions import (
+    AuthenticationError,
+    NoPermissionError,
+    NoScriptError,
+    OutOfMemoryError,
+    ReadOnlyError,
+    ValkeyError,
+)
+
+from tokenway.core.errors import SetupError, StoreFailed, StoreFull, StoreReadOnly
+from tokenway.core.peer_timeout import peer_timeout
 from tokenway.store.base import (
     HOLD_SECONDS,
     NO_HOLDS,
+    OVERHEAD,
+    SWEPT_AT_ONCE,
+    VERSION,
+    Amendment,
     Change,
+    Collection,
     Counted,
     DatedUsage,
     Holds,
+    Listed,
+    Query,
     Reading,
+    Record,
+    Records,
+    Scan,
     Store,
     Totals,
     UsageRows,
+    Written,
     check_version,
 )
-from tokenway.store.valkey_records import ValkeyRecords
-from tokenway.store.valkey_scripts import Scripts
+
+_Access = Literal["read", "change", "grow"]
+"""A read-only Valkey runs only the first kind of operation, and a full one all but the last."""
 
 _COUNTING, _OPENING = ("valkey",), ("valkey_records", "valkey_migration")
 _KEYS_PER_STEP = 500
+_FLAGS: dict[_Access, str] = {"read": " flags=no-writes", "change": " flags=allow-oom", "grow": ""}
+_SECONDS = 1
+"""How long requests wait for a server that has stopped answering, before they go on without it."""
+_TLS_SCHEMES = ("valkeys", "rediss")
+
+
+class _Script(NamedTuple):
+    source: str
+    digest: str
+
+
+@cache
+def _script(names: tuple[str, ...], access: _Access) -> _Script:
+    def text(name: str) -> str:
+        return files("tokenway.store").joinpath(f"{name}.lua").read_text()
+
+    framed = text("valkey_frame").replace("-- SCRIPT", "".join(map(text, names)))
+    source = f"#!lua{_FLAGS[access]}\n{framed}"
+    return _Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+
+
+def _client_for(url: str) -> Valkey:
+    """The client takes a password with a / or a # for an address, which would then be logged."""
+    with suppress(ValueError, TypeError, ValkeyError):  # Their messages may quote the password.
+        parts = urlsplit(url)
+        is_split_right = "@" not in parts.query and not parts.fragment
+        if parts.hostname and is_split_right and re.fullmatch(r"/?[0-9]*", parts.path):
+            client: Valkey = Valkey.from_url(url, decode_responses=True)
+            options = client.connection_pool.connection_kwargs
+            if parts.scheme in _TLS_SCHEMES and options.get("ssl_cert_reqs") != "none":
+                # Left to itself, the client takes a trusted certificate for any other name too.
+                options.setdefault("ssl_check_hostname", True)
+            # This does not connect, but checks the options.
+            client.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+            return client
+    raise SetupError(
+        "--store: write it as valkey://[USER:PASSWORD@]HOST:PORT/DB, with the password "
+        "percent-encoded, and after a ? only options of the valkey client."
+    )
+
+
+class Scripts:
+    def __init__(self, url: str) -> None:
+        self._client = _client_for(url)
+        self._execute: Callable[..., Awaitable[Any]] = self._client.execute_command
+        # One timer for a call costs far less than the client's own, which starts a task to write.
+        options = self._client.connection_pool.connection_kwargs
+        self._seconds, options["socket_timeout"] = options.get("socket_timeout", _SECONDS), None
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def run(
+        self, names: tuple[str, ...], access: _Access, operation: str, call: Any, *data: bytes
+    ) -> Any:
+        """`names` are those of the script's files. Texts in the result are bytes."""
+        script, arguments = _script(names, access), (VERSION, operation, json.dumps(call), *data)
+        try:
+            async with peer_timeout(self._seconds):
+                try:
+                    version, *result = await self._evaluate(script, arguments)
+                except ReadOnlyError:
+                    # It has been demoted, and by now its address may lead to the new primary.
+                    await self._client.connection_pool.disconnect(inuse_connections=False)
+                    version, *result = await self._evaluate(script, arguments)
+        except (AuthenticationError, NoPermissionError):
+            raise SetupError("Valkey refuses the user or the password of --store.") from None
+        except OutOfMemoryError:
+            raise StoreFull("Valkey has reached its maxmemory.") from None
+        except ReadOnlyError:
+            raise StoreReadOnly("The store failed: Valkey is a read-only replica.") from None
+        except (ValkeyError, OSError) as error:
+            if "DB index is out of range" in str(error):
+                raise SetupError("Valkey has no database of the number in --store.") from None
+            # As when it cannot save to its disk.
+            kind = StoreReadOnly if str(error).startswith("MISCONF") else StoreFailed
+            raise kind(f"The store failed: {str(error) or type(error).__name__}") from None
+        check_version(version.decode(), "The store in Valkey")
+        return result[0]
+
+    async def _evaluate(self, script: _Script, arguments: tuple[Any, ...]) -> Any:
+        """Not as a registered script, whose reply the client would decode as text."""
+        raw = {NEVER_DECODE: True}
+        try:
+            return await self._execute("EVALSHA", script.digest, 0, *arguments, **raw)
+        except NoScriptError:
+            return await self._execute("EVAL", script.source, 0, *arguments, **raw)
+
+
+def _record(name: str, fields: list[bytes]) -> Record:
+    values = {field.decode(): data for field, data in zip(fields[::2], fields[1::2], strict=True)}
+    parent = values.pop("parent").decode()
+    return Record(name, {f.removeprefix("part:"): v for f, v in values.items()}, parent)
+
+
+class _ValkeyRecords(Records):
+    def __init__(self, scripts: Scripts) -> None:
+        self._scripts = scripts
+
+    async def _run(self, access: _Access, operation: str, *data: bytes, **call: Any) -> Any:
+        call |= {"overhead": OVERHEAD, "swept": SWEPT_AT_ONCE}
+        return await self._scripts.run(("valkey_records",), access, operation, call, *data)
+
+    async def amend(self, collection: Collection, owner: str, amendment: Amendment) -> Written:
+        record, expected = amendment.record, amendment.expected
+        outcome, displaced = await self._run(
+            "change" if amendment.is_vital else "grow",
+            "amend",
+            *record.parts.values(),
+            *expected.values(),
+            collection=collection,
+            owner=owner,
+            name=record.name,
+            parent=record.parent,
+            parts=list(record.parts),
+            expected=list(expected),
+            max_bytes=amendment.max_bytes,
+            is_spare=amendment.is_spare,
+        )
+        return Written(outcome.decode(), displaced)
+
+    async def room(self, collection: Collection, owner: str) -> int:
+        return int(await self._run("grow", "room", collection=collection, owner=owner))
+
+    async def read(self, collection: Collection, owner: str, query: Query) -> list[Record]:
+        async def read(access: _Access, query: Query) -> list[Record]:
+            found = await self._run(access, "read", collection=collection, owner=owner, query=query)
+            return [_record(name.decode(), fields) for name, fields in found]
+
+        if query.renews:
+            with suppress(StoreReadOnly):
+                return await read("change", query)
+        return await read("read", query._replace(renews=False))
+
+    async def delete(self, collection: Collection, owner: str, name: str) -> bool:
+        call = {"collection": collection, "owner": owner, "name": name}
+        return bool(await self._run("change", "delete", **call))
+
+    async def scan(self, collection: Collection, scan: Scan) -> list[Listed]:
+        listed = []
+        for place, id, fields in await self._run("read", "scan", collection=collection, scan=scan):
+            owner, _, name = id.decode().partition(" ")
+            listed.append(Listed(place, owner, _record(name, fields) if fields else None))
+        return listed
+
+    async def owners(self, collection: Collection, name: str) -> list[str]:
+        owners = await self._run("read", "owners", collection=collection, name=name)
+        return [owner.decode() for owner in owners]
+
+    async def lift_ends(self, collection: Collection) -> bool:
+        return bool(await self._run("change", "lift_ends", collection=collection))
+
+    async def sweep(self) -> bool:
+        return bool(await self._run("change", "sweep"))
 
 
 class ValkeyStore(Store):
@@ -34,7 +218,7 @@ class ValkeyStore(Store):
     def __init__(self, url: str) -> None:
         self._scripts = Scripts(url)
         self._last_count: dict[str, Any] = {"process": secrets.token_hex(8), "number": 0}
-        self.records = ValkeyRecords(self._scripts)
+        self.records = _ValkeyRecords(self._scripts)
 
     async def open(self) -> None:
         has_more = True

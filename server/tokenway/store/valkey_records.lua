@@ -1,4 +1,4 @@
--- Bounded records. The same rules are in sqlite_records.py.
+-- Bounded records. The same rules are in sqlite.py.
 
 -- A record is a hash. Its id is its owner, a space and its name.
 local COLLECTIONS = 'tokenway:collections'

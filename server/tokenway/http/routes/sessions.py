@@ -11,10 +11,10 @@ from tokenway.gateway.gateway import Gateway
 from tokenway.http.openapi import takes, takes_query
 from tokenway.http.request import STATE, receive
 from tokenway.protocols.decoding import validate
-from tokenway.sessions.archive import Archive, Holder, Paging, Search
 from tokenway.sessions.notes import SessionNotes
+from tokenway.sessions.visible import OfKey, Paging, Search, VisibleSessions
 
-Q = TypeVar("Q", bound=Holder)
+Q = TypeVar("Q", bound=OfKey)
 
 
 def _reply(json: bytes) -> Response:
@@ -29,51 +29,50 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
                 raise InvalidRequest(f"`{name}` is given twice.", name)
         return validate(schema, {name: value for name, value in given.items() if value}, settings)
 
-    def archive_of(request: Request) -> Archive:
-        gateway.recording.check_is_on()
+    def sessions_of(request: Request) -> VisibleSessions:
+        gateway.sessions.check_is_on()
         state = request.scope[STATE]
         models = gateway.catalogue.visible(state.caller)
         vocabularies = {model.name: model.pipeline.model_format.vocabulary for model in models}
-        storage, key = gateway.recording.storage, state.caller.key
-        return Archive(storage, key, settings, vocabularies)
+        return VisibleSessions(gateway.sessions, state.caller.key, settings, vocabularies)
 
     @app.get("/sessions", **takes_query(Search))
     async def list_sessions(request: Request) -> Response:
         """The newest first. A client whose base URL is `/sessions/{id}/v1` is recorded in one."""
-        archive = archive_of(request)
-        return _reply(await archive.sessions(query_of(request, Search)))
+        sessions = sessions_of(request)
+        return _reply(await sessions.page(query_of(request, Search)))
 
-    @app.get("/sessions/{id}", **takes_query(Holder))
+    @app.get("/sessions/{id}", **takes_query(OfKey))
     async def get_session(request: Request, id: str) -> Response:
         """With its calls, but not their tokens."""
-        archive = archive_of(request)
-        return _reply(await archive.session(id, query_of(request, Holder)))
+        sessions = sessions_of(request)
+        return _reply(await sessions.session(id, query_of(request, OfKey)))
 
-    @app.get("/sessions/{id}/calls/{index}", **takes_query(Holder))
+    @app.get("/sessions/{id}/calls/{index}", **takes_query(OfKey))
     async def get_call(request: Request, id: str, index: str) -> Response:
         """With its request, ids and logprobs."""
-        archive = archive_of(request)
-        return _reply(await archive.call(id, index, query_of(request, Holder)))
+        sessions = sessions_of(request)
+        return _reply(await sessions.call(id, index, query_of(request, OfKey)))
 
     @app.get("/sessions/{id}/trajectories", **takes_query(Paging))
     async def list_trajectories(request: Request, id: str) -> Response:
         """One for each chain of calls that extend one another."""
-        archive = archive_of(request)
-        return _reply(await archive.trajectories(id, query_of(request, Paging)))
+        sessions = sessions_of(request)
+        return _reply(await sessions.trajectories(id, query_of(request, Paging)))
 
     described = takes(SessionNotes)
-    described["openapi_extra"] |= takes_query(Holder)["openapi_extra"]
+    described["openapi_extra"] |= takes_query(OfKey)["openapi_extra"]
 
     @app.patch("/sessions/{id}", **described)
     async def annotate_session(request: Request, id: str) -> Response:
         """Sets its rewards, its group or its metadata."""
-        archive = archive_of(request)
+        sessions = sessions_of(request)
         body = await receive(request, settings)
         change = await compute(body.read)
         await compute(lambda: validate(SessionNotes, change, settings))
-        return _reply(await archive.annotate(id, query_of(request, Holder), change))
+        return _reply(await sessions.annotate(id, query_of(request, OfKey), change))
 
-    @app.delete("/sessions/{id}", **takes_query(Holder))
+    @app.delete("/sessions/{id}", **takes_query(OfKey))
     async def delete_session(request: Request, id: str) -> Response:
-        archive = archive_of(request)
-        return _reply(await archive.delete(id, query_of(request, Holder)))
+        sessions = sessions_of(request)
+        return _reply(await sessions.delete(id, query_of(request, OfKey)))

@@ -5,15 +5,17 @@ one that it read, so calls that end side by side on two gateways are both kept, 
 """
 
 import asyncio
+import logging
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Coroutine, Mapping, Sequence, Set
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import NamedTuple
-from urllib.parse import quote, unquote
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from cachetools import TTLCache
 from pydantic import TypeAdapter
@@ -21,14 +23,17 @@ from pydantic import TypeAdapter
 from tokenway.config.server_settings import RecordingSettings
 from tokenway.config.values import MIB
 from tokenway.core import metrics
-from tokenway.core.errors import StoreFailed, StoreFull
-from tokenway.core.threads import compute, run_by_size
+from tokenway.core.errors import NotFound, StoreFailed, StoreFull
+from tokenway.core.threads import Workload, compute, run_by_size, workload
 from tokenway.sessions.calls import Call
-from tokenway.sessions.session import Session, Summary
+from tokenway.sessions.conversations import Conversations
+from tokenway.sessions.session import Name, Session, Summary
 from tokenway.store.access import StoreAccess, share_is_full
+from tokenway.store.base import Amendment, Collection, Listed, Query, Record, Scan
 from tokenway.store.holders import Holders
 from tokenway.store.ledger import Ledger
-from tokenway.store.records import Amendment, Collection, Listed, Query, Record, Scan
+
+logger = logging.getLogger(__name__)
 
 SUMMARY, NOTES = "summary", "notes"
 _SUMMARY = TypeAdapter(Summary)
@@ -45,6 +50,11 @@ _CONTENDED = "Too many gateways write to this session at once."
 _FOR_NEW_SESSIONS, _FOR_CALLS = 0.85, 0.95
 """Of a key's share. The rest lets the sessions that are running finish, and get their rewards."""
 _SMALL_CHANGE = 1024
+_RETRY_SECONDS = 0.5
+
+
+class RecordingOff(NotFound):
+    code = "recording_off"
 
 
 def sessions_collection(ledger: Ledger, settings: RecordingSettings) -> Collection:
@@ -54,16 +64,6 @@ def sessions_collection(ledger: Ledger, settings: RecordingSettings) -> Collecti
 
 def _no_room() -> StoreFull:
     return share_is_full("session", "--record-bytes")
-
-
-class Name(NamedTuple):
-    holder: str
-    """The id of its key's holder, which outlasts a change of the secret."""
-    id: str
-
-    @property
-    def owner(self) -> str:
-        return quote(self.holder)
 
 
 class Addition(NamedTuple):
@@ -92,11 +92,15 @@ class _Copy:
         return _CALL_OVERHEAD * (1 + len(self.session.calls)) + self.session.size
 
 
-class Storage:
-    def __init__(self, access: StoreAccess, collection: Collection) -> None:
-        self._access = access
-        self._records = access.records
-        self._collection = collection
+class StoredSessions:
+    def __init__(self, ledger: Ledger, settings: RecordingSettings) -> None:
+        self.settings = settings
+        self._access = StoreAccess(ledger, "session")
+        self._records = self._access.records
+        self._collection = sessions_collection(ledger, settings)
+        self.conversations = Conversations(self._access, settings)
+        self._writes: set[asyncio.Task[None]] = set()
+        self._is_stopping = False
         self._copies: TTLCache[Name, _Copy] = TTLCache(
             _CACHE_BYTES, _CACHE_SECONDS, getsizeof=_Copy.size
         )
@@ -104,6 +108,22 @@ class Storage:
     @property
     def holders(self) -> Holders:
         return self._access.holders
+
+    def check_is_on(self) -> None:
+        if self.settings.record == "off":
+            raise RecordingOff("This server records no sessions. Start it with --record sessions.")
+
+    def start_write(self, write: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """It outlasts its request, so that a client that leaves does not cut it short."""
+        context = copy_context()
+        context.run(workload.set, Workload())  # The request's own may be over.
+        self._writes.add(task := asyncio.create_task(write, context=context))
+        task.add_done_callback(self._writes.discard)
+        return task
+
+    async def finish_writes(self) -> None:
+        self._is_stopping = True
+        await asyncio.gather(*self._writes, return_exceptions=True)
 
     async def check_room(self, name: Name) -> None:
         """For a new session, before an engine works for it."""
@@ -152,6 +172,16 @@ class Storage:
         raise StoreFailed(_CONTENDED)
 
     async def withdraw(self, name: Name, call_ids: Set[str]) -> None:
+        """Marks those calls as aborted. It tries until the store is back, or the server stops."""
+        while True:
+            with suppress(StoreFailed):
+                return await self._withdraw(name, call_ids)
+            if self._is_stopping:
+                logger.error("the session %s may show as delivered a call that was not", name.id)
+                return None
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _withdraw(self, name: Name, call_ids: Set[str]) -> None:
         """The changed summary also stops a write of those calls that is still on its way."""
         for number in range(_MOST_TRIES):
             if not (old := await self.read(name, [SUMMARY])):

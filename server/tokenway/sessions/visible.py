@@ -13,10 +13,11 @@ from tokenway.core.threads import compute
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.long_json import LargeItems, dumps, dumps_long
 from tokenway.sessions.notes import changed_notes
-from tokenway.sessions.storage import NOTES, Name, Storage
+from tokenway.sessions.session import Name
+from tokenway.sessions.stored import NOTES, StoredSessions
 from tokenway.sessions.views import SessionView, overview, stored_overview
+from tokenway.store.base import Listed
 from tokenway.store.holders import Holders
-from tokenway.store.records import Listed
 from tokenway.tokens.vocabulary import Vocabulary
 
 _MOST_SEARCHED = 5000
@@ -25,14 +26,14 @@ _MOST_KEYS_NAMED = 20
 _SEARCHED = ("id", "key", "models", "preview", "metadata")
 
 
-class Holder(BaseModel):
+class OfKey(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     key: str | None = Field(default=None, min_length=1, max_length=140)
     """For an admin, the name of the key that holds the session."""
 
 
-class Paging(Holder):
+class Paging(OfKey):
     limit: int | None = Field(default=None, ge=1, le=1000)
     cursor: int | None = Field(default=None, ge=1, lt=2**53)
     """The `next_cursor` of the page before."""
@@ -67,24 +68,24 @@ def _missing() -> NotFound:
     )
 
 
-class Archive:
+class VisibleSessions:
     """Each method returns JSON."""
 
     def __init__(
         self,
-        storage: Storage,
+        stored: StoredSessions,
         key: Key,
         limits: Limits,
         vocabularies: Mapping[str, Vocabulary],
     ) -> None:
         """`vocabularies` are those of the models that could spell a call's ids for the key."""
         self._vocabularies = vocabularies
-        self._storage = storage
+        self._stored = stored
         self._key = key
         self._limits = limits
 
-    async def sessions(self, query: Search) -> bytes:
-        holders, cursor = self._storage.holders, query.cursor
+    async def page(self, query: Search) -> bytes:
+        holders, cursor = self._stored.holders, query.cursor
         if self._key.is_admin:
             holder = query.key and holders.id_labelled(query.key)
         elif query.key in (None, self._key.name):
@@ -94,7 +95,7 @@ class Archive:
         count = _SESSIONS_PER_READ if query.search else min(_SESSIONS_PER_READ, query.limit + 1)
         found: list[tuple[int, Json]] = []
         for _ in range(0, _MOST_SEARCHED, count):
-            listed = await self._storage.scan(holder, count, cursor)
+            listed = await self._stored.scan(holder, count, cursor)
             size = sum(record.size for _, _, record in listed if record)
             found += await compute(partial(_matching, listed, query.search, holders), reads=size)
             if len(found) > query.limit:
@@ -105,13 +106,13 @@ class Archive:
                 break
         return bytes(await compute(lambda: _page((each for _, each in found), cursor)))
 
-    async def session(self, id: str, query: Holder) -> bytes:
+    async def session(self, id: str, query: OfKey) -> bytes:
         view = await self._view(id, query)
         size = await compute(view.whole_size, reads=view.size)
         check_limit(size, self._limits, "max_reply_bytes", "calls")
         return bytes(await compute(lambda: dumps_long(view.whole()), reads=size))
 
-    async def call(self, id: str, index: str, query: Holder) -> bytes:
+    async def call(self, id: str, index: str, query: OfKey) -> bytes:
         view = await self._view(id, query)
         if not (index.isdecimal() and len(index) < 10 and int(index) < len(view.calls)):
             raise NotFound(f"This session has the calls 0 to {len(view.calls) - 1}.", "index")
@@ -137,36 +138,34 @@ class Archive:
         cursor = end if end < len(view.chains) else None
         return bytes(await compute(lambda: _page(page, cursor), reads=size))
 
-    async def annotate(self, id: str, query: Holder, change: Json) -> bytes:
+    async def annotate(self, id: str, query: OfKey, change: Json) -> bytes:
         name = await self._name(id, query)
-        if not (parts := await self._storage.change_notes(name, partial(changed_notes, change))):
+        if not (parts := await self._stored.change_notes(name, partial(changed_notes, change))):
             raise _missing()
-        return dumps(stored_overview(parts, self._storage.holders))
+        return dumps(stored_overview(parts, self._stored.holders))
 
-    async def delete(self, id: str, query: Holder) -> bytes:
-        if not await self._storage.delete(await self._name(id, query)):
+    async def delete(self, id: str, query: OfKey) -> bytes:
+        if not await self._stored.delete(await self._name(id, query)):
             raise _missing()
         return dumps({"id": id, "object": "session", "deleted": True})
 
-    async def _view(self, id: str, query: Holder) -> SessionView:
+    async def _view(self, id: str, query: OfKey) -> SessionView:
         name = await self._name(id, query)
-        notes = (await self._storage.read(name, [NOTES])).get(NOTES, b"")
-        session = await self._storage.load(name)
+        notes = (await self._stored.read(name, [NOTES])).get(NOTES, b"")
+        session = await self._stored.load(name)
         if session.summary is None:
             raise _missing()
-        shown = overview(session.summary, notes, self._storage.holders)
+        shown = overview(session.summary, notes, self._stored.holders)
         return SessionView(session, session.summary, shown, self._vocabularies)
 
-    async def _name(self, id: str, query: Holder) -> Name:
-        holders = self._storage.holders
+    async def _name(self, id: str, query: OfKey) -> Name:
+        holders = self._stored.holders
         own = holders.id_of(self._key)
         if not self._key.is_admin:
             if query.key not in (None, self._key.name):
                 raise _missing()
             return Name(own, id)
-        found = (
-            [holders.id_labelled(query.key)] if query.key else await self._storage.holders_of(id)
-        )
+        found = [holders.id_labelled(query.key)] if query.key else await self._stored.holders_of(id)
         if own in found or not found:
             return Name(own, id)
         if len(found) > 1:
