@@ -43,6 +43,8 @@ class ProcessSettings(Options):
     valkey://HOST:PORT/DB or memory. By default, in $XDG_STATE_HOME/tokenway/PORT.db."""
     cors_origin: Listed[str] = []
     """An origin that browsers may call from."""
+    engine_control: bool = False
+    """Let admins pause the engines and change their weights, with vLLM's routes for training."""
     disable_fastapi_docs: bool = False
     """Leave out /docs and /openapi.json."""
     heartbeat_interval: PositiveFloat = 15

@@ -59,6 +59,11 @@ class Unauthorized(TokenwayError):
     code = "invalid_api_key"
 
 
+class Forbidden(TokenwayError):
+    status = 403
+    code = "forbidden"
+
+
 class NotFound(TokenwayError):
     status = 404
     code = "not_found"
@@ -118,6 +123,18 @@ class GenerationFailed(TokenwayError):
     code = "generation_failed"
 
 
+class CommandFailed(TokenwayError):
+    """An engine did not do what an admin told it. Part of it may have been done."""
+
+    status = 502
+    code = "engine_command_failed"
+    should_retry = False
+
+    def __init__(self, message: str, status: int = status) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class Unavailable(TokenwayError):
     status = 503
     code = "engine_unavailable"
@@ -152,3 +169,7 @@ class Declined(Interrupted):
 
 class Aborted(Interrupted):
     """Through no fault of the engine or the request, as by a pause. The same engine may go on."""
+
+
+class Paused(Interrupted):
+    """The engine takes no request until it is resumed."""

@@ -7,16 +7,17 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenway.config.settings import PipelineSettings
-from tokenway.core.conversation import Image
-from tokenway.core.errors import Interrupted, Unavailable
+from tokenway.core.conversation import Image, Json
+from tokenway.core.errors import Interrupted, InvalidRequest, Unavailable
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import Experts, Logprob, Sampling, SamplingMask
+from tokenway.engines.control import Command
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens.encoder import Ids
 
@@ -154,6 +155,8 @@ class Engine(ABC):
     takes_adapters = False
     """Whether it loads those of `--lora-modules`."""
     takes_pairs_as_text = False
+    is_controlled = False
+    """Set before `start`, on a server with `--engine-control`."""
 
     def __init__(self, settings: PipelineSettings, model_format: ModelFormat) -> None:
         self.settings = settings
@@ -200,6 +203,14 @@ class Engine(ABC):
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
         """One vector for each input, if the model's purpose is to embed or to rank."""
         raise Unavailable("This engine can neither embed nor rank.")
+
+    async def control(self, command: Command) -> Any:
+        """Returns what vLLM's route would: JSON, text or None."""
+        raise InvalidRequest(f"This engine has nothing like vLLM's {command.route}.")
+
+    async def load_weights(self, path: str, version: str) -> Json:
+        """It cuts no generation, and leaves no old prefix cached. Returns more for the reply."""
+        raise InvalidRequest("This engine cannot load other weights.")
 
 
 class NoEngine(Engine):

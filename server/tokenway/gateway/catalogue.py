@@ -135,6 +135,12 @@ class Catalogue:
             )
         return model
 
+    def check_adapter_name(self, name: str, base: ServedModel) -> None:
+        if (owner := self._exactly_named(name)) and not (
+            owner.adapter and owner.pipeline is base.pipeline
+        ):
+            raise InvalidRequest(f"{name!r} is the name of another model here.", "lora_name")
+
     def _named(self, name: str, caller: Caller) -> ServedModel | None:
         if model := self._exactly_named(name):
             return model if caller.may_use(model.names) else None

@@ -104,7 +104,8 @@ def create_ledger(config: Config, store: str) -> Ledger:
 async def open_gateway(
     config: Config, links: Mapping[str, EngineLink] | None = None, store: str = MEMORY
 ) -> AsyncIterator[Gateway]:
-    ledger, loader = create_ledger(config, store), Loader(links)
+    ledger = create_ledger(config, store)
+    loader = Loader(links, is_controlled=config.server.engine_control)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(loader.close)
         stack.push_async_callback(ledger.close)

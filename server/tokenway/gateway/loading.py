@@ -46,8 +46,11 @@ def naming(settings: PipelineSettings, *, is_needed: bool) -> Iterator[None]:
 class Loader:
     """An engine in this process is started once, and stays until the process ends."""
 
-    def __init__(self, links: Mapping[str, EngineLink] | None = None) -> None:
+    def __init__(
+        self, links: Mapping[str, EngineLink] | None = None, *, is_controlled: bool = False
+    ) -> None:
         self._links = links or {}
+        self._is_controlled = is_controlled
         self._pipelines: dict[Engine, Pipeline] = {}
         """The latest one of each running engine."""
 
@@ -69,6 +72,7 @@ class Loader:
                 else:
                     model_format, link = formats[settings.name], self._links.get(settings.name)
                     engines.append(engine := create_engine(settings, model_format, link))
+                    engine.is_controlled = self._is_controlled
                     pipeline = Pipeline(settings, model_format, engine)
                 served.append(ServedModel.of(pipeline))
         serving = {p.settings.name for p in self._pipelines.values() if not p.engine.problem()}

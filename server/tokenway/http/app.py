@@ -17,7 +17,16 @@ from tokenway.gateway.gateway import Gateway
 from tokenway.http.middleware import NO_SUCH_ROUTE, RequestMiddleware, error_response
 from tokenway.http.openapi import describe
 from tokenway.http.request import ActiveRequests
-from tokenway.http.routes import engine, page, responses, sessions, status, tokenizer, usage
+from tokenway.http.routes import (
+    control,
+    engine,
+    page,
+    responses,
+    sessions,
+    status,
+    tokenizer,
+    usage,
+)
 from tokenway.http.tracing import Tracing
 
 
@@ -58,6 +67,7 @@ def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequest
     responses.add_routes(app, gateway, settings)
     sessions.add_routes(app, gateway, settings)
     status.add_routes(app, gateway, settings, active)
+    control.add_routes(app, gateway, settings, active)
     page.add_routes(app)
     usage.add_routes(app, gateway)
     app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]

@@ -2,7 +2,9 @@
 
 import logging
 import time
+from base64 import b64decode
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from starlette.requests import ClientDisconnect
@@ -19,7 +21,7 @@ from tokenway.gateway.quotas import OverQuota
 from tokenway.http.base_url import address_of
 from tokenway.http.rate_limits import rate_limit_headers
 from tokenway.http.request import STATE, ActiveRequests, PendingBodies, RequestState
-from tokenway.http.routes import page
+from tokenway.http.routes import control, page
 from tokenway.http.tracing import Tracing
 from tokenway.protocols.endpoints import error_body
 from tokenway.protocols.long_json import dumps
@@ -94,7 +96,7 @@ class RequestMiddleware:
             self._gateway.sessions.check_is_on()
             check_id(session)
             state.caller = replace(state.caller, session=session)
-        if scope["method"] != "POST":
+        if scope["method"] != "POST" or control.is_control(route):
             return await self._app(scope, receive, state.send)
         states = self._active.states
         if self._active.draining:
@@ -144,6 +146,9 @@ def _offered_keys(scope: Scope) -> Iterator[bytes]:
             yield value.strip()
         elif name == b"authorization" and value[:7].lower() == b"bearer ":
             yield value[7:].strip()
+        elif name == b"authorization" and value[:6].lower() == b"basic ":
+            with suppress(ValueError):  # For clients that take only a URL, as TRL's does.
+                yield b64decode(value[6:]).partition(b":")[2]
 
 
 def _route_of(scope: Scope) -> str:

@@ -20,7 +20,7 @@ from threading import Thread
 
 from tokenway.config.sources import Config, Sources
 from tokenway.core import logs, metrics
-from tokenway.core.errors import StoreFailed, TokenwayError
+from tokenway.core.errors import SetupError, StoreFailed, TokenwayError
 from tokenway.engines.choose import create_shared_engine
 from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.loading import naming
@@ -38,7 +38,14 @@ def serve(sources: Sources, config: Config) -> int:
     with bind(settings) as listener:
         address, port = listener.getsockname()[:2]
         if not config.keys and not ipaddress.ip_address(address).is_loopback:
+            if settings.engine_control:
+                raise SetupError(
+                    f"With --engine-control and no keys, anyone who reaches {address} could replace "
+                    "the weights. Give --config a key with `admin: true`, or use --host 127.0.0.1."
+                )
             logger.warning("listening on %s without an API key: set --api-key", address)
+        if settings.engine_control and config.keys and not any(k.is_admin for k in config.keys):
+            logger.warning("nobody can use --engine-control: no key has `admin: true`")
         store = store_address(settings, port)
         if settings.workers == 1:
             run(sources, config, listener, store)

@@ -11,6 +11,7 @@ from tokenway.core.errors import (
     Interrupted,
     InvalidOutput,
     Overloaded,
+    Paused,
     ReplicaLost,
     TokenwayError,
 )
@@ -50,6 +51,9 @@ class Retries:
                 raise error
             await asyncio.sleep(_ROOM_SECONDS if self._has_begun else _PATIENT_SECONDS)
             self.failures = ()
+            return
+        if isinstance(error, Paused):  # For as long as its client waits, as behind a pool.
+            await asyncio.sleep(_ROOM_SECONDS)
             return
         if obstacle:
             raise error.outcome(f"{error.message} {obstacle}") from error

@@ -3,18 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tokenway.core.conversation import Json
 from tokenway.core.errors import Aborted, Interrupted
 from tokenway.engines.base import EngineRequest, PoolingRequest, Vector
+from tokenway.engines.control import Command
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.replicas.http import HttpClient, NotConnected
 from tokenway.engines.replicas.identity import Served
 from tokenway.formats.model_format import ModelFormat
 
 BAD_KEY = "The replica refuses the gateway's key. Set --upstream-api-key."
-BROKEN = (OSError, ValueError, LookupError, TypeError, AttributeError)
+BROKEN = (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, EOFError)
 """What a failed connection raises, or a reply of another shape than the dialect's."""
 EngineState = Literal["at work", "paused", "silent", "unknown"]
 
@@ -25,10 +26,6 @@ class NotReached(Interrupted):
 
 class Misinformed(Aborted):
     """The replica has become another engine since it was looked at. It may be asked again."""
-
-
-class Paused(Interrupted):
-    """The replica takes no request until it is resumed."""
 
 
 class ErrorReply(Interrupted):
@@ -88,6 +85,10 @@ class Dialect(ABC):
 
     @abstractmethod
     async def pool(self, request: PoolingRequest) -> list[Vector]: ...
+
+    @abstractmethod
+    async def send(self, command: Command) -> Any:
+        """As `control.Send`. Another engine than vLLM translates the command and the reply."""
 
     async def learn(self, seconds: float) -> None:  # noqa: B027
         """Finds out how its engine was started. It runs in the background, after each check."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from yarl import URL
@@ -11,6 +11,7 @@ from yarl import URL
 from tokenway.config.settings import PipelineSettings
 from tokenway.engines.replicas.identity import ModelChoice
 from tokenway.engines.replicas.replica import Replica
+from tokenway.engines.replicas.versions import Versions
 from tokenway.formats.model_format import ModelFormat
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,12 @@ class Members:
         settings: PipelineSettings,
         model_format: ModelFormat,
         on_context_length: Callable[[int], None],
+        *,
+        is_controlled: bool = False,
     ) -> None:
+        self._is_controlled = is_controlled
+        self.versions = Versions()
+        self._versions_before: dict[Replica, str | None] = {}
         self._settings = settings
         self._model_format = model_format
         self._on_context_length = on_context_length
@@ -69,6 +75,14 @@ class Members:
     def in_rotation(self) -> list[Replica]:
         return [r for r in self._watchers if r.is_listed and r.problem is None]
 
+    def belonging(self) -> list[Replica]:
+        """Those that serve this model, or may when they are up."""
+        return [r for r in self._watchers if r.is_listed and not r.objection]
+
+    async def look_again(self, replicas: Sequence[Replica]) -> None:
+        await asyncio.gather(*(replica.look_again() for replica in replicas))
+        self._take_stock()
+
     async def _find(self, url: URL) -> None:
         members: dict[str, Replica] = {}
         while True:
@@ -84,7 +98,13 @@ class Members:
                     self._watchers.pop(members.pop(address)).cancel()
             for address in addresses:
                 if address not in members:
-                    replica = Replica(self._settings, self._model_format, url, address)
+                    replica = Replica(
+                        self._settings,
+                        self._model_format,
+                        url,
+                        address,
+                        is_controlled=self._is_controlled,
+                    )
                     members[address] = replica
                     self._watchers[replica] = asyncio.create_task(self._watch(replica))
             await asyncio.sleep(self._settings.health_interval)
@@ -95,7 +115,7 @@ class Members:
                 await replica.check()
                 self._take_stock()
                 await asyncio.sleep(SOONEST_RECHECK)
-                if replica.problem or not replica.is_paused:  # Requests wait for it to resume.
+                if replica.fault or not replica.is_paused:  # Requests wait for it to resume.
                     with suppress(TimeoutError):
                         interval = self._settings.health_interval
                         await asyncio.wait_for(replica.suspected.wait(), interval)
@@ -109,10 +129,24 @@ class Members:
             replica.objection = (
                 self._model_choice.objection(well[replica]) if replica in well else None
             )
+        self._compare_versions()
+        for replica in self._watchers:
             replica.report()
         if lengths := [r.context_length for r in self.in_rotation() if r.context_length]:
             self._on_context_length(min(lengths))
-        belonging = (r for r in self._watchers if r.is_listed and not r.objection)
-        self.adapters = {name: path for r in belonging for name, path in r.adapters.items()}
+        self.adapters = {name: path for r in self.belonging() for name, path in r.adapters.items()}
         if all(replica.was_checked for replica in self._watchers):
             self._ready.set()
+
+    def _compare_versions(self) -> None:
+        versions, replicas, before = self.versions, self.belonging(), self._versions_before
+        self._versions_before = {replica: replica.weight_version for replica in replicas}
+        is_served = any(r.weight_version == versions.current and not r.fault for r in replicas)
+        for replica, version in self._versions_before.items():
+            old = before.get(replica)
+            if old != version and versions.note_change(old, version, is_served=is_served):
+                for other in replicas:  # They have probably had it too.
+                    other.suspected.set()
+        versions.guess(self._versions_before.values())
+        for replica in replicas:
+            replica.lag = versions.lag(replica.weight_version)

@@ -7,27 +7,32 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from tokenway.core import metrics
+from tokenway.core.conversation import Json
 from tokenway.core.errors import (
     Aborted,
     Declined,
     GenerationFailed,
     Interrupted,
     Overloaded,
+    Paused,
     Quarantined,
     ReplicaLost,
     TokenwayError,
     Unavailable,
 )
 from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, RequestGroup, Step, Vector
+from tokenway.engines.checkpoints import Checkpoints
+from tokenway.engines.control import Command
+from tokenway.engines.replicas.control import Control
 from tokenway.engines.replicas.dialect import (
     ErrorReply,
     ImpossibleIds,
     Misinformed,
     NotReached,
-    Paused,
 )
 from tokenway.engines.replicas.losses import Losses, Placement, most_losses
 from tokenway.engines.replicas.members import SOONEST_RECHECK, Members
@@ -47,7 +52,14 @@ class Pool(Engine):
         self._placements: WeakKeyDictionary[RequestGroup, Placement] = WeakKeyDictionary()
         self._running: dict[str, Replica] = {}
         """By the id of each request."""
-        self._members = Members(self.settings, self.model_format, self._note_context_length)
+        self._members = Members(
+            self.settings,
+            self.model_format,
+            self._note_context_length,
+            is_controlled=self.is_controlled,
+        )
+        self._control = Control(self._members, Checkpoints(self.settings, self.model_format.files))
+        self._keeping_up = asyncio.create_task(self._control.keep_up(self.settings.health_interval))
         await self._members.first_check()
 
     async def wait_until_known(self) -> None:
@@ -58,6 +70,7 @@ class Pool(Engine):
         self.context_length = length
 
     async def close(self) -> None:
+        self._keeping_up.cancel()
         await self._members.close()
         self._losses.close()
 
@@ -93,6 +106,12 @@ class Pool(Engine):
                 return await replica.dialect.pool(request)
         except (Interrupted, Overloaded) as error:
             raise await self._judge(error, request, replica, had_tokens=False) from error
+
+    async def control(self, command: Command) -> Any:
+        return await self._control.send(command)
+
+    async def load_weights(self, path: str, version: str) -> Json:
+        return await self._control.load_weights(path, version)
 
     async def _choose(self, request: AnyRequest) -> Replica:
         """Waits while the only replicas left are paused, and raises if none is."""

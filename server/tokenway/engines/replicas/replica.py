@@ -6,16 +6,25 @@ import secrets
 import time
 from collections import Counter
 from contextlib import suppress
+from typing import Any
 
 from yarl import URL
 
 from tokenway.config.settings import PipelineSettings
 from tokenway.core import metrics
-from tokenway.core.errors import Aborted, Overloaded, TokenwayError, Unavailable
+from tokenway.core.errors import (
+    Aborted,
+    CommandFailed,
+    Overloaded,
+    Paused,
+    TokenwayError,
+    Unavailable,
+)
 from tokenway.core.peer_timeout import peer_timeout
 from tokenway.core.sampling import Sampling
 from tokenway.engines.base import EngineRequest, PoolingInput, PoolingRequest
-from tokenway.engines.replicas.dialect import BAD_KEY, BROKEN, Description, Dialect, Paused
+from tokenway.engines.control import FIRST_VERSION, Command
+from tokenway.engines.replicas.dialect import BAD_KEY, BROKEN, Description, Dialect
 from tokenway.engines.replicas.http import HttpClient
 from tokenway.engines.replicas.identity import Served
 from tokenway.engines.replicas.vllm.dialect import VllmDialect
@@ -35,6 +44,7 @@ _OTHER_SERVERS = {
 _UNCHECKED = "The replica has not been checked yet."
 _TRAITS_SECONDS = 2
 """A replica joins without its traits if they take longer, as behind a long queue."""
+_VERSION_SECONDS = 1
 _series_users: Counter[tuple[str, str]] = Counter()
 """After a reload, a pool that is draining may share a replica's series with its successor."""
 
@@ -46,7 +56,11 @@ class Replica:
         model_format: ModelFormat,
         url: URL,
         address: str,
+        *,
+        is_controlled: bool = False,
     ) -> None:
+        self._is_controlled = is_controlled
+        self._commands = 0
         self._settings = settings
         self._model_format = model_format
         self._heard = False
@@ -66,6 +80,10 @@ class Replica:
         self.fault: str | None = _UNCHECKED
         self.objection: str | None = None
         """Why it does not belong in the pool, even if it is well."""
+        self.lag: str | None = None
+        """Why its weights are not the current ones."""
+        self.weight_version: str | None = None
+        """The last that it has told. Only asked for under `--engine-control`."""
         self.served: Served | None = None
         self.context_length: int | None = None
         self.adapters: dict[str, str] = {}
@@ -83,7 +101,7 @@ class Replica:
 
     @property
     def problem(self) -> str | None:
-        return self.fault or self.objection
+        return self.fault or self.objection or self.lag
 
     @property
     def was_checked(self) -> bool:
@@ -114,6 +132,35 @@ class Replica:
         self.suspected.set()
         return await asyncio.shield(self._verdict)
 
+    async def send(self, command: Command) -> Any:
+        """Its engine may be silent meanwhile, as while it loads weights, without being failed."""
+        self._commands += 1
+        try:
+            async with asyncio.timeout(self._settings.busy_timeout):
+                return await self.dialect.send(command)
+        except OSError as error:
+            cause = type(error.__cause__ or error).__name__
+            raise Unavailable(f"The replica cannot be reached ({cause}).") from None
+        finally:
+            self._commands -= 1
+            self._last_token = time.monotonic()
+
+    async def look_again(self) -> None:
+        """Notes what a command may have changed. Whatever fails here is left to the next check."""
+        with suppress(TokenwayError, *BROKEN):
+            async with peer_timeout(self._settings.health_timeout):
+                await self._describe()
+                await self._read_version()
+                self.is_paused = (await self.dialect.send(Command("/is_paused")))["is_paused"]
+
+    async def _read_version(self) -> None:
+        if self._is_controlled:
+            try:
+                reply = await self.dialect.send(Command("/weight_info"))
+                self.weight_version = str(reply["weight_version"])
+            except CommandFailed:  # It has no such route, and so the weights of its start.
+                self.weight_version = FIRST_VERSION
+
     def close(self) -> None:
         self._http.close()
         if self._probe:
@@ -133,7 +180,9 @@ class Replica:
         try:
             if is_busy:  # Its tokens show that it is well, but not which adapters it has.
                 with suppress(TokenwayError, *BROKEN):
-                    await asyncio.wait_for(self._describe(), self._settings.health_interval)
+                    async with asyncio.timeout(self._settings.health_interval):
+                        await self._describe()
+                        await self._read_version()
                 self._renew_traits()
             else:
                 await self._examine()
@@ -183,6 +232,10 @@ class Replica:
                 await self._identify()
                 if time.monotonic() >= self._excluded_until:
                     self.is_paused = await self._sign_of_life(deadline)
+                if self.fault:  # It may have restarted, so it does not join before it has told.
+                    await self._read_version()
+            with suppress(TimeoutError):  # An engine that is loading weights does not answer.
+                await asyncio.wait_for(self._read_version(), min(_VERSION_SECONDS, seconds))
             return self.fault if time.monotonic() < self._excluded_until else None
         except TokenwayError as error:
             return self._what_else() or error.message
@@ -261,7 +314,8 @@ class Replica:
                 self._last_token = time.monotonic()
                 return True
             # Loading weights keeps a paused engine from answering.
-            is_at_work = state == "at work" or (self.is_paused and state == "silent")
+            is_loading = state == "silent" and (self.is_paused or self._commands > 0)
+            is_at_work = state == "at work" or is_loading
             is_stuck = time.monotonic() - self._last_token > self._settings.busy_timeout
             if is_at_work and not is_stuck and not probe.done():
                 return state == "silent"

@@ -88,7 +88,7 @@ class DirectClient(PublicClient):
             prompt,
             params,
             self._tasks,
-            lora_request=self.adapters[request.adapter],
+            lora_request=self.adapter(request.adapter),
             priority=request.priority,
             data_parallel_rank=rank,
         )

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from argparse import Namespace
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from vllm.lora.request import LoRARequest
 
 from tokenway.config.settings import Adapter, PipelineSettings
 from tokenway.core import metrics
-from tokenway.core.errors import InvalidRequest, SetupError, Unavailable
+from tokenway.core.conversation import Json
+from tokenway.core.errors import CommandFailed, InvalidRequest, SetupError, Unavailable
 from tokenway.engines.base import (
     Engine,
     EngineRequest,
@@ -23,6 +25,8 @@ from tokenway.engines.base import (
     Step,
     Vector,
 )
+from tokenway.engines.checkpoints import Checkpoints
+from tokenway.engines.control import LOAD_ADAPTER, UNLOAD_ADAPTER, Command, Reload, change_adapters
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.vllm import config as vllm_config
 from tokenway.engines.vllm import release
@@ -35,10 +39,13 @@ from tokenway.formats.model_format import ModelFormat, Purpose
 
 logger = logging.getLogger(__name__)
 
+_TASKS = {"generate": "generate", "embed": "embed", "rank": "classify"}
+
 
 class VllmEngine(Engine):
     takes_adapters = True
     _llm: Any = None
+    _client: Any = None
     _lock: EngineLock | None = None
     _hang: str | None = None
 
@@ -49,6 +56,9 @@ class VllmEngine(Engine):
         super().__init__(settings, model_format)
         self._link = link
         self._prefills = Prefills(link.prefills, link.index) if link else Prefills()
+        self._adapter_numbers = count(1)
+        self._checkpoints = Checkpoints(settings, model_format.files)
+        self._loading = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
         self._on_hang: dict[int, Callable[[], None]] = {}
         """What ends each running request, by its `id()`."""
@@ -85,7 +95,15 @@ class VllmEngine(Engine):
         self._client = client(llm, self.model_format.vocabulary, self._prefills)
         await self._client.start()
         await _check_purpose(llm, self.model_format.purpose)
-        self._client.adapters = await _load_adapters(llm, self.settings.lora_modules)
+        for adapter in self.settings.lora_modules:
+            try:
+                await self._load_adapter(adapter)
+            except InvalidRequest as error:
+                raise SetupError(error.message) from None
+        if self.is_controlled:
+            from tokenway.engines.vllm.control import Routes
+
+            self._routes = Routes(llm)
         await llm.reset_mm_cache()  # Profiling leaves dummy images in it.
 
     def _launch(self, arguments: Namespace) -> None:
@@ -166,7 +184,7 @@ class VllmEngine(Engine):
         return await self._client.wind_up(request)
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
-        adapter = self._client.adapters[request.adapter]
+        adapter = self._client.adapter(request.adapter)
         is_long = sum(len(each.ids) for each in request.inputs) >= LONG_PROMPT
         try:
             async with asyncio.timeout(None) as limit:
@@ -177,21 +195,50 @@ class VllmEngine(Engine):
                 raise Unavailable(self._hang) from None
             raise self._client.translate(error) from error
 
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        if self._client is None:
+            return super().adapters
+        return {name: lora.lora_path for name, lora in list(self._client.adapters.items()) if name}
 
-async def _load_adapters(llm: Any, adapters: Sequence[Adapter]) -> dict[str | None, Any]:
-    """The `LoRARequest` for each name. One that first fails in a request kills the engine."""
-    loaded: dict[str | None, Any] = {None: None}
-    for number, adapter in enumerate(adapters, 1):
+    async def control(self, command: Command) -> Any:
+        if command.route not in (LOAD_ADAPTER, UNLOAD_ADAPTER):
+            return await self._routes.send(command)
+        if self._link:
+            raise InvalidRequest("With --workers, adapters are loaded only at the start.")
+        if self._llm.vllm_config.lora_config is None:
+            raise InvalidRequest("vLLM takes adapters only if it is started with --enable-lora.")
+        return await change_adapters(command, self.adapters, self._load_adapter, self._unload)
+
+    async def _load_adapter(self, adapter: Adapter) -> None:
+        """Here and now, since one that first fails in a request kills the engine."""
         options = {"is_3d_lora_weight": True} if adapter.is_3d_lora_weight else {}
-        loaded[adapter.name] = request = LoRARequest(adapter.name, number, adapter.path, **options)
+        request = LoRARequest(adapter.name, next(self._adapter_numbers), adapter.path, **options)
         try:
-            await llm.add_lora(request)
+            await self._llm.add_lora(request)
         except Exception as error:  # The engine's process sends any failure as a bare Exception.
-            raise SetupError(f"Cannot load the adapter {adapter.name!r}: {error}") from None
-    return loaded
+            raise InvalidRequest(f"Cannot load the adapter {adapter.name!r}: {error}") from None
+        self._client.adapters[adapter.name] = request
 
+    async def _unload(self, name: str) -> None:
+        """As in vLLM's server, the engine keeps it for running requests, until it needs room."""
+        del self._client.adapters[name]
 
-_TASKS = {"generate": "generate", "embed": "embed", "rank": "classify"}
+    async def load_weights(self, path: str, version: str) -> Json:
+        checkpoints, send = self._checkpoints, self._routes.send
+        async with self._loading:
+            checkpoint = await asyncio.to_thread(checkpoints.check, path, version)
+            old = (await send(Command("/weight_info")))["weight_version"]
+            old_path = await asyncio.to_thread(checkpoints.path_of, old, self.settings.model)
+            reload = Reload(send)
+            try:
+                await reload.load(checkpoint.path, version, old_path)
+            except CommandFailed as error:
+                raise CommandFailed(f"vLLM did not load {path}: {error.message}") from None
+            finally:
+                await reload.finish()
+            checkpoints.latest = checkpoint
+        return {}
 
 
 async def _check_purpose(llm: Any, purpose: Purpose) -> None:

@@ -1,7 +1,7 @@
 """Generates through `AsyncLLM.generate`, which is vLLM's public interface."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from typing import Any
@@ -17,8 +17,10 @@ from tokenway.core.errors import (
     Aborted,
     GenerationFailed,
     Overloaded,
+    Paused,
     TokenwayError,
     Unavailable,
+    UnknownModel,
 )
 from tokenway.core.grammar import Grammar
 from tokenway.core.sampling import PackedLogprobs, Sampling
@@ -58,7 +60,7 @@ class PublicClient:
             count = parallel.data_parallel_size_local
         self.ranks = Ranks()
         self.ranks.set(range(count))
-        self.adapters: Mapping[str | None, Any] = {}
+        self.adapters: dict[str | None, Any] = {None: None}
         """A `LoRARequest` for each name, and None for None."""
         self.vocabulary = vocabulary
         self.grammars = SharedGrammars(self.structured_outputs)
@@ -68,6 +70,11 @@ class PublicClient:
 
     async def start(self) -> None:
         """There is nothing to set up."""
+
+    def adapter(self, name: str | None) -> Any:
+        if name not in self.adapters:
+            raise UnknownModel(f"The adapter {name!r} has been unloaded.", "model")
+        return self.adapters[name]
 
     def structured_outputs(self, grammar: Grammar) -> Any:
         return StructuredOutputsParams(structural_tag=structural_tag(grammar, self.vocabulary))
@@ -110,7 +117,7 @@ class PublicClient:
             prompt,
             params,
             request.id,
-            lora_request=self.adapters[request.adapter],
+            lora_request=self.adapter(request.adapter),
             priority=request.priority,
             data_parallel_rank=rank,
             reasoning_ended=True,
@@ -183,6 +190,8 @@ class PublicClient:
             return Unavailable(DEAD)
         if isinstance(error.__cause__, ValueError) and not str(error):
             error = error.__cause__  # `generate` wraps the refusals that lack a class of their own.
+        if "is paused" in str(error):
+            return Paused(str(error))
         if isinstance(error, _FULL):
             return Overloaded(str(error))
         if isinstance(error, (_REFUSED, ValueError)):

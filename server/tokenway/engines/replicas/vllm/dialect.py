@@ -8,13 +8,15 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import orjson
 
 from tokenway.core.conversation import Json
-from tokenway.core.errors import InvalidRequest, TokenwayError
+from tokenway.core.errors import CommandFailed, InvalidRequest, TokenwayError
 from tokenway.core.sampling import LOWEST_LOGPROB, Logprob, Sampling
 from tokenway.engines.base import EngineRequest, PoolingRequest, Step, Vector
+from tokenway.engines.control import LOAD_ADAPTER, UNLOAD_ADAPTER, Command, result_of
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.replicas.dialect import (
     BAD_KEY,
@@ -89,6 +91,29 @@ class VllmDialect(Dialect):
         status, reply = await self.http.ask(f"/health_generate?timeout_s={seconds:.3f}")
         return status, reply.get("reason") if isinstance(reply, dict) else None
 
+    async def send(self, command: Command) -> Any:
+        body = command.post_body
+        reply = await self.http.request(
+            command.target, None if body is None else orjson.dumps(body)
+        )
+        result = reply.json() or reply.body.decode(errors="replace") or None
+        # An adapter that is unknown is a 404 too, but one with a message of its own.
+        if reply.status in (403, 404) and "adapter" not in str(result).lower():
+            is_adapter = command.route in (LOAD_ADAPTER, UNLOAD_ADAPTER)
+            switch = "VLLM_ALLOW_RUNTIME_LORA_UPDATING" if is_adapter else "VLLM_SERVER_DEV_MODE"
+            raise CommandFailed(f"The replica has no {command.route}. Start vLLM with {switch}=1.")
+        return result_of(reply.status, result)
+
+    async def wind_up(self, request: EngineRequest) -> bool:
+        """Its last event has the versions and the experts, but not if the connection is closed."""
+        if not self._traits.takes_commands:
+            return False
+        ids = [request.id, f"generate-tokens-{request.id}"]  # As each frontend knows it.
+        with suppress(OSError):
+            status, _ = await self.http.ask("/abort_requests", {"request_ids": ids})
+            return status == 200
+        return False
+
     async def learn(self, seconds: float) -> None:
         ranks = self._traits.ranks
         if len(ranks) > 1:  # The tokens of one rank say nothing of another.
@@ -111,9 +136,7 @@ class VllmDialect(Dialect):
         if request.grammar is not None:
             tag = await shared_structural_tag(self.model_format.vocabulary).get(request.grammar)
         route, body = request_body(request, tag, self._frontend)
-        stream = TokenStream(
-            request, self._size, inbox, self.on_token, lambda: traits.logprobs_mode
-        )
+        stream = TokenStream(request, self._size, inbox, self.on_token, traits.complete)
 
         def end(outcome: Reply | OSError) -> None:
             if isinstance(outcome, OSError):
@@ -156,7 +179,7 @@ class VllmDialect(Dialect):
         except BROKEN as error:
             raise broken(error) from error
         self.on_token()
-        step.logprobs_mode = self._traits.logprobs_mode
+        self._traits.complete(step)
         return step
 
     async def pool(self, request: PoolingRequest) -> list[Vector]:
@@ -205,7 +228,7 @@ class Traits:
         self._http = http
         self.ranks = Ranks()
         self.logprobs_mode: str | None = None
-        self._returns_masks = False
+        self._returns_masks = self._returns_experts = self.takes_commands = False
         self._fresh_until = -math.inf
 
     @property
@@ -218,7 +241,8 @@ class Traits:
     def forget(self) -> None:
         """For a replica that may come back with other flags."""
         self.ranks.set(())
-        self.logprobs_mode, self._returns_masks = None, False
+        self.logprobs_mode = None
+        self._returns_masks = self._returns_experts = self.takes_commands = False
         self.doubt()
 
     def check(self, sampling: Sampling) -> None:
@@ -230,11 +254,19 @@ class Traits:
                     param,
                 )
 
+    def complete(self, step: Step) -> None:
+        """Adds what the replica's replies do not say."""
+        if step.logprobs:
+            step.logprobs_mode = self.logprobs_mode
+        if self._returns_experts and step.routed_experts is None:
+            step.routed_experts = ()
+
     async def learn(self) -> None:
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
         try:
             await self._learn_ranks()
             await self._learn_sampler()
+            self.takes_commands = (await self._http.ask("/is_paused"))[0] == 200
         except (TokenwayError, OSError):  # It is full, paused or gone.
             self.doubt()
 
@@ -269,6 +301,7 @@ class Traits:
         step, choice = await self._generate(_CUT_TO_ONE)
         self.logprobs_mode = mode_of(step.logprobs or (), self._model_format.vocabulary_size)
         self._returns_masks = bool(choice.get("sampling_mask"))
+        self._returns_experts = step.routed_experts is not None
 
 
 def ranks_in(refusal: str) -> Sequence[int]:

@@ -1,6 +1,7 @@
 """The bodies that go to a vLLM server, and the replies and events that come back."""
 
 import base64
+import io
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from tokenway.core.errors import (
     Interrupted,
     InvalidRequest,
     Overloaded,
+    Paused,
     TokenwayError,
 )
 from tokenway.core.sampling import Logprob, PackedLogprobs
@@ -27,12 +29,12 @@ from tokenway.engines.replicas.dialect import (
     ErrorReply,
     ImpossibleIds,
     Misinformed,
-    Paused,
     broken,
 )
 from tokenway.engines.replicas.http import Body
 from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
 from tokenway.formats.model_format import Purpose
+from tokenway.tokens.encoder import to_ids
 
 TOKEN_ROUTE = "/inference/v1/generate"
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
@@ -151,6 +153,12 @@ def absorb(step: Step, reply: Json, request: EngineRequest, size: int) -> None:
             _check_ids((id for entry in entries for id, _ in entry.top), size)
             step.logprobs = [*(step.logprobs or ()), *entries]
         step.token_ids += ids  # type: ignore[operator]
+        if ids and (masks := choice.get("sampling_mask")) is not None:
+            if len(masks) != len(ids):
+                raise ValueError("the masks are not those of the tokens")
+            step.sampling_masks = [*(step.sampling_masks or ()), *map(to_ids, masks)]
+        if experts := choice.get("routed_experts"):
+            step.routed_experts = [np.load(io.BytesIO(base64.b64decode(experts)))]
         if reason:
             step.weight_versions = _weight_spans(choice.get("weight_versions"))
             step.finish = check_finish(reason)
@@ -219,13 +227,13 @@ class TokenStream:
         size: int,
         inbox: Inbox,
         on_token: Callable[[], None],
-        logprobs_mode: Callable[[], str | None] = lambda: None,
+        complete: Callable[[Step], None] = lambda step: None,
     ) -> None:
         self._request = request
         self._size = size
         self._inbox = inbox
         self._on_token = on_token
-        self._logprobs_mode = logprobs_mode
+        self._complete = complete
         self._stop_ids = request.sampling.stop_token_ids
         self._tokens_left = request.sampling.max_tokens or sys.maxsize
         self._step = Step([])
@@ -251,7 +259,7 @@ class TokenStream:
             if not self._has_failed:
                 self._parse(data)
         except Aborted as error:
-            if self._step.weight_versions:  # A pause for new weights: they tell of the old ones.
+            if self._step.weight_versions or self._step.routed_experts:  # Of the tokens so far.
                 self._hand_over()
             self.fail(error)
         except (TokenwayError, *BROKEN) as error:
@@ -279,8 +287,7 @@ class TokenStream:
         if step.token_ids:
             self._tokens_left -= len(step.token_ids)
             self._on_token()
-        if step.logprobs:
-            step.logprobs_mode = self._logprobs_mode()
+        self._complete(step)
         self._inbox.put(step)
 
     def end(self) -> None:
