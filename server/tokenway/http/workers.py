@@ -40,8 +40,9 @@ def serve(sources: Sources, config: Config) -> int:
         if not config.keys and not ipaddress.ip_address(address).is_loopback:
             if settings.engine_control:
                 raise SetupError(
-                    f"With --engine-control and no keys, anyone who reaches {address} could replace "
-                    "the weights. Give --config a key with `admin: true`, or use --host 127.0.0.1."
+                    f"With --engine-control and no keys, anyone who reaches {address} could "
+                    "replace the weights. Give --config a key with `admin: true`, or listen on "
+                    "--host 127.0.0.1."
                 )
             logger.warning("listening on %s without an API key: set --api-key", address)
         if settings.engine_control and config.keys and not any(k.is_admin for k in config.keys):

@@ -52,6 +52,7 @@ class Pool(Engine):
         self._placements: WeakKeyDictionary[RequestGroup, Placement] = WeakKeyDictionary()
         self._running: dict[str, Replica] = {}
         """By the id of each request."""
+        self._wound_up: set[str] = set()
         self._members = Members(
             self.settings,
             self.model_format,
@@ -94,9 +95,13 @@ class Pool(Engine):
                         had_tokens = True
                         yield step
         except (Interrupted, Overloaded) as error:
-            raise await self._judge(error, request, replica, had_tokens=had_tokens) from error
+            if not (isinstance(error, Aborted) and request.id in self._wound_up):
+                raise await self._judge(error, request, replica, had_tokens=had_tokens) from error
+        finally:
+            self._wound_up.discard(request.id)
 
     async def wind_up(self, request: EngineRequest) -> bool:
+        self._wound_up.add(request.id)
         return await self._running[request.id].dialect.wind_up(request)
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:

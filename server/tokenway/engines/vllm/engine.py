@@ -181,7 +181,7 @@ class VllmEngine(Engine):
                     yield step
 
     async def wind_up(self, request: EngineRequest) -> bool:
-        return await self._client.wind_up(request)
+        return bool(await self._client.wind_up(request))
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
         adapter = self._client.adapter(request.adapter)
