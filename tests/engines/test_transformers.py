@@ -1,7 +1,8 @@
 """SmolLM2 with its real weights, on the CPU."""
 
 import json
-from array import array
+import math
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pydantic
@@ -9,15 +10,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import models
+from tests.support import models, tiny_networks
 from tests.support.gateway import NAME, serve, wait_for
 from tests.support.requests import tool, user
 from tests.support.sessions import check_recorded_logprobs
-from tokenway.config.settings import PipelineSettings
 from tokenway.core.sampling import Sampling
-from tokenway.engines.base import EngineRequest
-from tokenway.engines.transformers.generator import Generator
-from tokenway.engines.transformers.options import read_options
 from tokenway.engines.transformers.sampler import Sampler
 
 pytestmark = pytest.mark.slow
@@ -76,14 +73,14 @@ def test_prompt_logprobs_are_the_networks(server, network):
     )
 
 
-def test_a_step_says_that_its_logprobs_are_raw_and_names_no_weights(network):
-    settings = PipelineSettings(model=models.SMOL)
-    generator = Generator(settings, models.model(models.SMOL), read_options(["--device", "cpu"]))
-    sampling = Sampling(temperature=0.5, top_k=2, seed=1, logprobs=0, max_tokens=1)
+@tiny_networks.in_loop
+async def test_a_step_says_that_its_logprobs_are_raw_and_names_its_weights(network):
+    async with tiny_networks.engine_for(models.SMOL) as engine:
+        wanted = tiny_networks.request([504, 3575], temperature=0.5, top_k=2, seed=1, max_tokens=1)
+        (step,) = (await tiny_networks.reply(engine, wanted)).steps
     with torch.inference_mode():
-        *_, step = generator.steps(EngineRequest("a", array("i", [504, 3575]), sampling))
         raw = network(torch.tensor([[504, 3575]])).logits[0, -1].log_softmax(-1)
-    assert (step.logprobs_mode, step.weight_versions) == ("raw_logprobs", None)
+    assert (step.logprobs_mode, step.weight_versions[0][:2]) == ("raw_logprobs", ("default", 0))
     assert step.logprobs[0].logprob == pytest.approx(float(raw[step.token_ids[0]]), abs=1e-4)
 
 
@@ -155,6 +152,21 @@ def test_requests_run_side_by_side_and_leaving_frees_their_places(server):
 def test_each_filter_leaves_the_tokens_that_it_should(options, possible):
     sampler = Sampler(Sampling(seed=1, **options), [], 4, None)
     assert {sampler.pick(torch.tensor([0.4, 0.3, 0.2, 0.1]).log()) for _ in range(200)} == possible
+
+
+@pytest.mark.parametrize("top_p", [1, 0.8])
+def test_tokens_all_over_the_vocabulary_are_drawn_as_often_as_they_should(top_p):
+    chances = {3: 0.4, 700: 0.3, 701: 0.15, 999: 0.1, 256: 0.05}
+    logits = torch.full((1000,), -30.0)
+    logits[list(chances)] = torch.tensor(list(chances.values())).log()
+    kept = dict(list(chances.items())[: 5 if top_p == 1 else 3])
+    sampling = Sampling(seed=1, top_p=top_p)
+    sampler = Sampler(sampling, [], 1000, None, logprobs_mode="processed_logprobs")
+    drawn = Counter(sampler.pick(logits) for _ in range(2000))
+    expected = {id: chance / sum(kept.values()) for id, chance in kept.items()}
+    assert {id: count / 2000 for id, count in drawn.items()} == pytest.approx(expected, abs=0.03)
+    (last,) = sampler.score_last(logits, 0)
+    assert math.exp(last.logprob) == pytest.approx(expected[last.token_id], rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -4,20 +4,19 @@ import base64
 import json
 
 import pytest
-import torch
 import transformers
 
 from tests.support import models, vision
 from tests.support.gateway import NAME, serve
 from tests.support.models import SMOL_VLM
 from tests.support.requests import user
+from tests.support.tiny_networks import engine_for, in_loop, together
 from tests.support.vision import data_url, image, picture, text
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.conversation import Conversation, Image, Message
 from tokenway.core.errors import ContextOverflow, SetupError
 from tokenway.core.sampling import Sampling
 from tokenway.engines.base import EngineRequest
-from tokenway.engines.transformers.generator import Generator
 from tokenway.engines.transformers.options import read_options
 from tokenway.engines.transformers.vision import Processor
 
@@ -128,24 +127,18 @@ def test_images_that_overflow_the_context_are_refused(tiny, count, size):
         expand(tiny, request_for(tiny, *[picture(size=(64, 64))] * count), context=20)
 
 
-def generator_for(folder, **settings):
-    settings = PipelineSettings(model=folder, **settings)
-    return Generator(settings, models.model(folder), read_options(["--device", "cpu"]))
-
-
-@torch.inference_mode()
-def test_sequences_that_take_turns_get_the_tokens_of_generate(tiny):
+@in_loop
+async def test_sequences_that_take_turns_get_the_tokens_of_generate(tiny):
     """This model's positions depend on the sizes of a sequence's own images."""
     contents = [
         [picture("red", (64, 64)), "What is it?"],
         ["No picture here."],
         ["Two:", picture("blue", (16, 64)), picture("green", (32, 32))],
     ]
-    generator, sampled = generator_for(tiny), [[] for _ in contents]
-    running = [generator.steps(request_for(tiny, *parts)) for parts in contents]
-    for _ in range(10):
-        for ids, steps in zip(sampled, running, strict=True):
-            ids += step.token_ids if (step := next(steps, None)) else []
+    async with engine_for(tiny, model=models.model(tiny)) as engine:
+        replies = await together(engine, [request_for(tiny, *parts) for parts in contents])
+        assert engine.network.batches
+    sampled = [one.ids for one in replies]
 
     network = transformers.AutoModelForImageTextToText.from_pretrained(tiny)
     for ids, parts in zip(sampled, contents, strict=True):
@@ -155,11 +148,12 @@ def test_sequences_that_take_turns_get_the_tokens_of_generate(tiny):
         assert ids == expected[0, inputs["input_ids"].shape[1] :].tolist()
 
 
-@torch.inference_mode()
-def test_a_reply_ends_where_the_images_have_filled_the_context(tiny):
+@in_loop
+async def test_a_reply_ends_where_the_images_have_filled_the_context(tiny):
     request = request_for(tiny, picture(size=(64, 64)), max_tokens=None)
     length = len(expand(tiny, request).ids)
-    steps = list(filter(None, generator_for(tiny, max_model_len=length + 3).steps(request)))
+    async with engine_for(tiny, model=models.model(tiny), max_model_len=length + 3) as engine:
+        steps = [step async for step in engine.generate(request)]
     assert [step.finish for step in steps] == [None, None, "length"]
 
 

@@ -13,11 +13,14 @@ def value_counts(switches: str = "", with_one: str = "", with_many: str = "") ->
     return {name: count for count, names in groups.items() for name in names.split()}
 
 
-FOR_TRANSFORMERS = value_counts(with_one="device dtype max-num-seqs mm-processor-kwargs")
+FOR_TRANSFORMERS = value_counts(
+    switches="enable-prefix-caching",
+    with_one="device dtype kv-cache-memory-bytes max-num-seqs mm-processor-kwargs",
+)
 TUNING = value_counts(
     switches="""async-scheduling disable-custom-all-reduce disable-log-stats enable-chunked-prefill
-    enable-expert-parallel enable-log-requests enable-lora enable-prefix-caching enable-sleep-mode
-    enforce-eager language-model-only""",
+    enable-expert-parallel enable-log-requests enable-lora enable-sleep-mode enforce-eager
+    language-model-only""",
     with_one="""attention-backend block-size compilation-config config-format cpu-offload-gb
     data-parallel-size device-ids distributed-executor-backend download-dir gpu-memory-utilization
     kv-cache-dtype limit-mm-per-prompt load-format max-lora-rank max-loras max-num-batched-tokens

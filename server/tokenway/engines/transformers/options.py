@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -34,15 +35,31 @@ class Options(NamedTuple):
     """Arguments for a vision model's processor."""
 
 
+class GenerationOptions(NamedTuple):
+    cache_bytes: int
+    """For the states of the running sequences and the cached prefixes together."""
+    caches_prefixes: bool
+    logprobs_mode: str
+
+
 def _in_full(word: str) -> str:
     written, equals, value = word.partition("=")
     flag = find_flag(written) if is_flag(word) else None
     if flag and flag.name in FOR_TRANSFORMERS:
-        return f"--{flag.name}{equals}{value}"
+        return f"--{'no-' * flag.is_off}{flag.name}{equals}{value}"
     return word
 
 
-def read_options(words: Sequence[str]) -> Options:
+def _byte_count(text: str) -> int:
+    """As in vLLM, 4g is 4 * 1000**3 and 4G is 4 * 1024**3."""
+    if not (found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([kmgtKMGT]?)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500M or 4G")
+    number, unit = found.groups()
+    power = " kmgt".index(unit.lower() or " ")
+    return int(float(number) * (1024 if unit.isupper() else 1000) ** power)
+
+
+def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         prog="tokenway serve MODEL --", allow_abbrev=False, exit_on_error=False
     )
@@ -50,10 +67,25 @@ def read_options(words: Sequence[str]) -> Options:
     parser.add_argument("--dtype", choices=["auto", "float32", "float16", "bfloat16", *_DTYPES])
     parser.add_argument("--max-num-seqs", type=int, default=16)
     parser.add_argument("--mm-processor-kwargs", default="{}")
+    parser.add_argument("--kv-cache-memory-bytes", type=_byte_count, default="4G")
+    parser.add_argument(
+        "--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True
+    )
     try:
-        given, others = parser.parse_known_args([_in_full(word) for word in words])
+        return parser.parse_known_args([_in_full(word) for word in words])
     except argparse.ArgumentError as error:
         raise SetupError(f"The transformers engine refuses its flags: {error}") from None
+
+
+def read_generation_options(words: Sequence[str]) -> GenerationOptions:
+    given, _ = _parse(words)
+    return GenerationOptions(
+        given.kv_cache_memory_bytes, given.enable_prefix_caching, "raw_logprobs"
+    )
+
+
+def read_options(words: Sequence[str]) -> Options:
+    given, others = _parse(words)
     if others and not is_flag(others[0]):
         raise SetupError(f"The transformers engine does not take {others[0]}.")
     for written in (word.partition("=")[0] for word in others if is_flag(word)):

@@ -11,13 +11,21 @@ from tokenway.core.errors import InvalidRequest, SetupError
 from tokenway.engines.base import PoolingInput, PoolingRequest, Vector
 from tokenway.engines.transformers.adapters import Adapters
 from tokenway.engines.transformers.options import Options
+from tokenway.engines.transformers.worker import Job, Runner
 from tokenway.formats.model_format import ModelFormat
 
 _PASS_TOKENS = 2048
 """With padding. Between two passes others get their turn and a cancellation is noticed."""
 
 
-class Pooler:
+class PoolingJob(Job):
+    def __init__(self, request: PoolingRequest) -> None:
+        super().__init__(request.priority, request.adapter)
+        self.inputs = request.inputs
+        self.passes: Iterator[None] | None = None
+
+
+class Pooler(Runner[PoolingJob]):
     def __init__(
         self, settings: PipelineSettings, model_format: ModelFormat, options: Options
     ) -> None:
@@ -34,11 +42,16 @@ class Pooler:
         inner = self._network.transformers_model
         self._size: int = inner.get_input_embeddings().weight.shape[0]
         self._padding: int = model_format.files.special_id("pad_token") or 0
-        self._adapters = Adapters(inner, settings.lora_modules)
+        self.adapters = Adapters(inner, settings.lora_modules)
 
-    def vectors(self, request: PoolingRequest) -> Iterator[list[Vector] | None]:
-        """Yields after every forward pass, and the vectors at the end."""
-        inputs = request.inputs
+    def advance(self, jobs: Sequence[PoolingJob]) -> None:
+        for job in jobs:
+            with job.failing_alone():
+                job.passes = job.passes or self._passes(job)
+                next(job.passes, None)
+
+    def _passes(self, job: PoolingJob) -> Iterator[None]:
+        inputs = job.inputs
         if max(max(input.ids) for input in inputs) >= self._size:
             raise InvalidRequest(f"This model's token ids end at {self._size - 1}.", "input")
         # Inputs of like length go together, which saves padding.
@@ -47,10 +60,11 @@ class Pooler:
         while waiting:
             count = max(1, _PASS_TOKENS // len(inputs[waiting[0]].ids))
             places, waiting = waiting[:count], waiting[count:]
-            self._adapters.switch_to(request.adapter)
+            self.adapters.switch_to(job.adapter_key)
             found.update(zip(places, self._forward([inputs[p] for p in places]), strict=True))
-            yield None
-        yield [found[place] for place in range(len(inputs))]
+            yield
+        job.deliver([found[place] for place in range(len(inputs))])
+        job.end()
 
     def _forward(self, inputs: Sequence[PoolingInput]) -> Any:
         """The first input is the longest."""

@@ -1,35 +1,85 @@
-"""One thread that gives the running requests a forward pass each, in turn."""
+"""One thread that does all the work on a network: the requests' passes, and changes in between."""
 
 import asyncio
 import logging
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
-from tokenway.core.errors import GenerationFailed, TokenwayError
+from tokenway.core.errors import Aborted, GenerationFailed, TokenwayError, Unavailable
+from tokenway.engines.transformers.adapters import Adapters
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-_END = object()
+PauseMode = Literal["abort", "wait", "keep"]
 
 
-@dataclass(eq=False)
-class _Job:
-    priority: int
-    passes: Iterator[object]
-    deliver: Callable[[object], Any]
-    over: bool = False
+class Job:
+    """A request, as it passes between the event loop and the thread."""
+
+    def __init__(self, priority: int, adapter: str | None) -> None:
+        self.priority = priority
+        self.adapter_name = adapter
+        self.adapter_key: str | None = None
+        self.is_over = False
+        self._loop = asyncio.get_running_loop()
+        self._results: asyncio.Queue[Any] = asyncio.Queue()
+        self.released: Future[None] = Future()
+
+    def deliver(self, result: object) -> None:
+        with suppress(RuntimeError):  # Its loop has closed.
+            self._loop.call_soon_threadsafe(self._results.put_nowait, result)
+
+    def end(self, error: TokenwayError | None = None) -> None:
+        if not self.is_over:
+            self.is_over = True
+            self.deliver(error)
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except TokenwayError as error:
+            self.end(error)
+        except Exception:  # Out of memory, say: that ends one request, not the thread.
+            logger.exception("generation failed")
+            self.end(GenerationFailed("The engine failed on this request."))
+
+    async def results(self) -> AsyncGenerator[Any, None]:
+        while (result := await self._results.get()) is not None:
+            if isinstance(result, TokenwayError):
+                raise result
+            yield result
 
 
-class Worker:
-    def __init__(self, most_running: int) -> None:
+J = TypeVar("J", bound=Job)
+
+
+class Runner(ABC, Generic[J]):
+    adapters: Adapters
+
+    @abstractmethod
+    def advance(self, jobs: Sequence[J]) -> None:
+        """Gives the jobs about one forward pass each. They come in the order of their start."""
+
+    def release(self, job: J) -> None:
+        """It is over, for whatever reason."""
+
+
+class Worker(Generic[J]):
+    def __init__(self, runner: Runner[J], most_running: int) -> None:
+        self._runner = runner
         self._most_running = most_running
-        self._arrivals: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._running: list[J] = []
+        self._waiting: list[J] = []
+        self.pause_mode: PauseMode | None = None
+        self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="transformers", daemon=True)
         self._thread.start()
 
@@ -37,49 +87,93 @@ class Worker:
     def is_running(self) -> bool:
         return self._thread.is_alive()
 
+    @property
+    def jobs(self) -> list[J]:
+        """Only for the thread itself."""
+        return [*self._running, *self._waiting]
+
     async def close(self) -> None:
-        self._arrivals.put(None)
+        self._calls.put(None)
         await asyncio.to_thread(self._thread.join)
 
-    async def run(self, passes: Iterator[T | None], priority: int) -> AsyncGenerator[T, None]:
-        """`passes` yields after every forward pass, and None where that had no result."""
-        results: asyncio.Queue[Any] = asyncio.Queue()
-        call_in_loop = asyncio.get_running_loop().call_soon_threadsafe
-        job = _Job(priority, passes, lambda result: call_in_loop(results.put_nowait, result))
-        self._arrivals.put(job)
+    async def run(self, job: J) -> AsyncGenerator[Any, None]:
+        if self.pause_mode in ("abort", "wait"):
+            raise Unavailable("The engine is paused. Try again when it has been resumed.")
+        self._submit(lambda: self._accept(job))
         try:
-            while (result := await results.get()) is not _END:
-                if isinstance(result, TokenwayError):
-                    raise result
+            async for result in job.results():
                 yield result
         finally:
-            job.over = True
+            job.is_over = True
+
+    async def between_passes(self, call: Callable[[], Any]) -> Any:
+        """Runs it on the thread."""
+        return await asyncio.wrap_future(self._submit(call))
+
+    async def abort(self) -> None:
+        await self.between_passes(self._abort)
+
+    async def pause(self, mode: PauseMode) -> None:
+        """Returns when the last pass is over."""
+        self.pause_mode = mode
+        if mode == "abort":
+            await self.abort()
+        jobs = await self.between_passes(lambda: self.jobs)
+        if mode == "wait" and jobs:
+            await asyncio.wait([asyncio.wrap_future(job.released) for job in jobs])
+
+    async def resume(self) -> None:
+        self.pause_mode = None
+        await self.between_passes(lambda: None)  # It wakes the thread.
+
+    def _submit(self, call: Callable[[], Any]) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def settle() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except Exception as error:
+                    future.set_exception(error)
+
+        if not self.is_running:
+            raise Unavailable("The transformers engine has stopped.")
+        self._calls.put(settle)
+        return future
+
+    def _accept(self, job: J) -> None:
+        self._waiting.append(job)
+        self._waiting.sort(key=lambda job: job.priority)
+        with job.failing_alone():
+            job.adapter_key = self._runner.adapters.key_of(job.adapter_name)
+
+    def _abort(self) -> None:
+        for job in self.jobs:
+            job.end(Aborted("The engine aborted the generation."))
 
     def _work(self) -> None:
-        running: list[_Job] = []
-        waiting: list[_Job] = []
-        while True:
-            while not (running or waiting) or not self._arrivals.empty():
-                if (arrival := self._arrivals.get()) is None:
-                    return
-                waiting.append(arrival)
-            waiting.sort(key=lambda job: job.priority)
-            while waiting and len(running) < self._most_running:
-                running.append(waiting.pop(0))
-            for job in running:
-                if not job.over:
-                    self._advance(job)
-            running = [job for job in running if not job.over]
-
-    @torch.inference_mode()  # type: ignore[untyped-decorator]
-    def _advance(self, job: _Job) -> None:
         try:
-            result = next(job.passes, _END)
-        except TokenwayError as error:
-            result = error
-        except Exception:  # Out of memory, say: that ends one request, not the thread.
-            logger.exception("generation failed")
-            result = GenerationFailed("The engine failed on this request.")
-        if result is not None:
-            job.over |= isinstance(result, TokenwayError) or result is _END
-            job.deliver(result)
+            while self._take_calls():
+                while self._waiting and len(self._running) < self._most_running:
+                    self._running.append(self._waiting.pop(0))
+                with torch.inference_mode():
+                    self._runner.advance(self._running)
+        finally:
+            self._abort()
+
+    def _take_calls(self) -> bool:
+        """Returns when there is a pass to make, or false to stop."""
+        while True:
+            self._release()
+            if self.jobs and self.pause_mode != "keep" and self._calls.empty():
+                return True
+            if (call := self._calls.get()) is None:
+                return False
+            call()
+
+    def _release(self) -> None:
+        for jobs in (self._running, self._waiting):
+            for job in [job for job in jobs if job.is_over]:
+                jobs.remove(job)
+                self._runner.release(job)
+                job.released.set_result(None)
