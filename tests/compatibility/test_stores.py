@@ -15,7 +15,7 @@ import pytest
 from tests.compatibility.stores import team
 from tests.support.gateway import NAME
 from tests.support.requests import WEATHER
-from tests.support.sessions import Episode
+from tests.support.sessions import Episode, Trainer
 from tests.support.valkey import ValkeyServer
 from tokenway.core.errors import StoreFailed
 from tokenway.store import valkey as valkey_store
@@ -83,6 +83,32 @@ def test_its_conversations_go_on(old):
         assert {span["version"] for span in rows[0]["weight_versions"]} == {None}
         logged = clients["bob"].try_chat(messages=histories["logged"])
         assert logged.headers["x-tokenway-session"] == old.said["logged"]
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_its_sessions_can_be_closed_and_fetched(old, format):
+    if format == 2:
+        to_format_2(old)
+        assert_is_whole(old)
+    with team(old.url, record="all") as clients:
+        trainer, loop = Trainer(clients["ann"]), Episode(clients["ann"], "run-1")
+        assert trainer.fetch() == []
+        loop.patch(closed=True)
+        assert trainer.fetch() == ["run-1"]
+        assert [row["reward"] for row in loop.trajectories()] == [0.5]
+
+
+def to_format_2(old):
+    """That is today's, without the order of closed records."""
+    with team(old.url):
+        pass
+    if old.valkey:
+        old.valkey.client.set("tokenway:version", 2)
+        return
+    with closing(sqlite3.connect(old.url.removeprefix("sqlite:///"))) as database:
+        database.executescript(
+            "DROP TRIGGER closed_record_removed; DROP TABLE closings; PRAGMA user_version = 2"
+        )
 
 
 def test_only_its_unasked_session_without_a_reward_can_roll_over(old):

@@ -4,6 +4,7 @@ import asyncio
 import random
 import sqlite3
 from contextlib import closing
+from itertools import count
 
 import pytest
 from valkey import Valkey
@@ -199,3 +200,74 @@ def test_a_record_that_grows_makes_room_and_is_listed_in_its_first_place(run, re
     assert sorted(run(records.owners(TEN, "a"))) == ["ann", "bob"]
     assert grow("bob", "a", 3) == "done"
     assert len(listed()) == 3
+
+
+def test_closed_records_are_listed_once_each_and_no_place_is_given_twice(run, records, put):
+    def closed(after, owner=None):
+        found = run(records.scan(TEN, Scan(owner, [], 9, closed_after=after)))
+        return "".join(each.record.name for each in found), found[-1].place if found else after
+
+    for owner, name in ("ann", "a"), ("ann", "b"), ("bob", "c"), ("ann", "d"):
+        put(owner, record(name))
+    for owner, name in ("ann", "b"), ("bob", "c"), ("ann", "a"), ("ann", "b"):
+        put(owner, record(name), closes=True)
+    assert not put("ann", record("d", 99), closes=True)
+    (names, cursor), own = closed(0), closed(0, "ann")[0]
+    assert (names, own, closed(cursor)[0]) == ("bca", "ba", "")
+    for name in "ad":
+        run(records.delete(TEN, "ann", name))
+    put("ann", record("a"))
+    assert closed(0)[0] == "bc"
+    put("ann", record("a"), closes=True)
+    assert closed(cursor, "ann")[0] == "a"
+
+
+@pytest.mark.deploy
+def test_valkeys_places_of_closed_records_grow_though_its_clock_is_behind(valkey, run, connect):
+    records, ahead = connect(valkey.url).records, 2**52
+    valkey.client.set("tokenway:records:notes:last-closed", ahead)
+    for name in "ab":
+        run(records.amend(TEN, "ann", Amendment(record(name), closes=True)))
+    found = run(records.scan(TEN, Scan("ann", [], 9, closed_after=ahead)))
+    assert [each.place for each in found] == [ahead + 1, ahead + 2]
+
+
+@pytest.mark.parametrize("owner", ["ann", None])
+def test_ten_times_the_records_add_no_work_to_listing_the_newly_closed(
+    url, run, connect, monkeypatch, owner
+):
+    """Work is SQLite's instructions, or the commands that Valkey's script runs."""
+    steps, plain = [], sqlite3.connect
+
+    def counting(*arguments, **options):
+        connection = plain(*arguments, **options)
+        connection.set_progress_handler(lambda: steps.append(1), 1)
+        return connection
+
+    def work_so_far():
+        if url.startswith("sqlite"):
+            return len(steps)
+        with Valkey.from_url(url) as client:
+            stats = client.info("commandstats")
+        return sum(each["calls"] for name, each in stats.items() if name[8] in "zh")
+
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    records, large = connect("memory" if url.startswith("sqlite") else url).records, 10**9
+    collection, numbers = TEN._replace(max_bytes=large), count()
+
+    async def add(owner, times, closes):
+        for _ in range(times):
+            amendment = Amendment(Record(str(next(numbers)), {}), closes=closes)
+            await records.amend(collection, owner, amendment)
+
+    def work_with(more):
+        run(add("ann", more, True))
+        cursor = run(records.scan(collection, Scan(None, [], large, closed_after=0)))[-1].place
+        run(add("bob", more, owner is not None))
+        run(add("ann", more, False))
+        run(add("ann", 3, True))
+        before = work_so_far()
+        assert len(run(records.scan(collection, Scan(owner, [], 9, closed_after=cursor)))) == 3
+        return work_so_far() - before
+
+    assert 0 < work_with(10) == work_with(100)

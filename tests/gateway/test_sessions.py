@@ -18,7 +18,7 @@ from tests.support.deployment import ADMIN, Deployment, model_entry, new_key
 from tests.support.gateway import NAME, events_of, in_thread, signal_each, wait_for
 from tests.support.replica import FakeReplica
 from tests.support.requests import WEATHER, user
-from tests.support.sessions import CALL, Episode, sunset, trained
+from tests.support.sessions import CALL, Episode, Trainer, run_across, sunset, trained
 from tests.support.valkey import ValkeyServer
 
 ANSWER = "<think>\nSo\n</think>\n\nIt is sunny."
@@ -192,6 +192,33 @@ def test_calls_that_end_side_by_side_on_two_gateways_are_all_kept(pair):
     assert first == second
     assert sorted(trajectory["token_ids"] for trajectory in first) == sorted(sequences)
     assert first[0]["metadata"] == dict.fromkeys("012345", 2)
+
+
+def test_a_trainer_gets_all_that_is_closed_side_by_side_on_two_gateways(url, pair):
+    def roll_out(number):
+        episode = Episode(pair[number % 2]).ask()
+        episode.client = pair[number // 2 % 2]
+        return episode.patch(reward=1, closed=True)["id"]
+
+    trainer, fetched, gateways = Trainer(pair[0], limit=2), [], cycle(pair)
+    with ThreadPoolExecutor(4) as threads:
+        rollouts = [threads.submit(roll_out, number) for number in range(16)]
+        for rollout in rollouts:
+            rollout.result()
+            trainer.client = next(gateways)
+            fetched += trainer.fetch()
+    assert sorted(fetched) == sorted(rollout.result() for rollout in rollouts)
+    last = Episode(pair[0]).patch(closed=True)["id"]
+    with in_thread("qwen", record="sessions", store=url) as trainer.client:
+        assert trainer.fetch() == [last]
+
+
+def test_a_session_that_another_gateway_closes_takes_no_running_or_further_call(pair):
+    episode = Episode(pair[0]).ask()
+    running = run_across(episode, lambda: Episode(pair[1], episode.id).patch(closed=True))
+    for response in running, episode.post():
+        assert response.json()["error"]["code"] == "session_closed"
+    assert episode.chains() == [[0]]
 
 
 def test_a_gateway_sees_that_another_has_deleted_a_session_and_begun_it_again(pair):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.gateway import Client, free_port, in_thread
 from tests.support.requests import WEATHER
-from tests.support.sessions import CALL, Episode
+from tests.support.sessions import CALL, Episode, tell_policy
 from tokenway.cli.main import main
 from tokenway.sessions.training_files import JsonLines
 
@@ -87,6 +87,8 @@ def test_datasets_loads_a_long_file_whose_first_rows_have_nulls(server, load, tm
     ("flags", "sessions"),
     [
         (["--rewarded"], {"loop"}),
+        (["--group", "g"], {"loop"}),
+        (["--group", "g", "--session", "bare", "--session", "loop"], {"loop"}),
         (["--search", "TAGS"], {"choices"}),
         (["--session", "bare", "--session", "loop"], {"bare", "loop"}),
     ],
@@ -97,6 +99,34 @@ def test_sessions_are_chosen_by_flags(server, export, capsys, flags, sessions):
     expected = [row for row in server.rows if row["session"] in sessions]
     assert rows_of(written.out) == expected
     assert f"trajectories: {len(expected)}, sessions: {len(sessions)}" in written.err
+
+
+@pytest.mark.parametrize("source", ["--url", "--store"])
+def test_an_export_goes_on_from_its_cursor_and_chooses_by_version_and_by_a_calls_reward(
+    export, capsys, tmp_path, monkeypatch, source
+):
+    def exported(*flags):
+        assert export("-", source, client.url if source == "--url" else store, *flags) == 0
+        written = capsys.readouterr()
+        rows = [(row["session"], row["index"]) for row in rows_of(written.out)]
+        return rows, written.err.split()[-1]
+
+    monkeypatch.delenv("TOKENWAY_API_KEY")
+    store = f"sqlite:///{tmp_path}/store.db"
+    with in_thread("qwen", record="sessions", store=store) as client:
+        tell_policy(monkeypatch, client.engine, *[(None, version) for version in "11223"])
+        old, mixed = Episode(client, "old").ask(), Episode(client, "mixed").ask().ask()
+        new = Episode(client, "new").ask(n=2)
+        old.patch(closed=True)
+        rows, cursor = exported("--closed")
+        assert rows == [("old", 0)]
+        mixed.patch(closed=True)
+        assert exported("--cursor", cursor)[0] == [("mixed", 0)]
+        assert exported("--weight-version", "2")[0] == [("new", 0)]
+        both = exported("--weight-version", "1", "--weight-version", "2")[0]
+        assert both == [("new", 0), ("mixed", 0), ("old", 0)]
+        new.patch("/calls/1", reward=1)
+        assert exported("--rewarded")[0] == [("new", 1)]
 
 
 def test_a_store_gives_every_keys_sessions_without_a_server(server, export, capsys):
@@ -112,6 +142,8 @@ def test_a_store_gives_every_keys_sessions_without_a_server(server, export, caps
         (["--session", "loop", "--session", "none"], "none: This key has no session"),
         (["--key", "another"], "No trajectory fits --key"),
         (["--session", "bare", "--rewarded"], "No trajectory fits --rewarded and --session"),
+        (["--weight-version", "7"], "No trajectory fits --weight-version"),
+        (["--session", "bare", "--closed"], "give no --session"),
         (["--store", "memory"], "only the server can read its memory"),
         (["--session", "../usage"], "A session's id has"),
         (["--api-key", "wrong"], "Send a valid API key"),

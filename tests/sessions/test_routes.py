@@ -42,6 +42,11 @@ def test_only_what_generates_under_a_session_is_recorded(client):
     assert "/sessions/run" not in client.http.get("/metrics").text
 
 
+def test_a_large_request_is_recorded_with_its_id(client):
+    response = (episode := Episode(client)).post(user="x" * 40_000)
+    assert episode.get()["calls"][0]["request_id"] == response.headers["x-request-id"]
+
+
 def test_a_slash_after_the_route_does_not_redirect_out_of_the_session(client):
     episode = Episode(client)
     assert episode.post("/v1/chat/completions/").status_code == 200
@@ -87,7 +92,6 @@ def test_a_reward_and_metadata_are_merged_and_reach_every_trajectory(client):
     notes = [(each["reward"], each["metadata"]) for each in episode.trajectories()]
     assert notes == [(1.0, {"task": 7, "tags": ["a"]})] * 2
     assert patch(reward=None, metadata=None) == (None, {})
-    assert client.http.patch("/sessions/none", json={"reward": 1}).status_code == 404
 
 
 def test_named_rewards_and_a_group_reach_every_trajectory(client):

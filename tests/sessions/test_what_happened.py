@@ -1,16 +1,14 @@
 """A trajectory trains only on what the agent saw, and says what sampled it."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
 
 from tests.support import models
 from tests.support.gateway import NAME, events_of, in_thread, wait_for
 from tests.support.requests import THINK, WEATHER, assistant, user
-from tests.support.sessions import Episode, trained
+from tests.support.sessions import Episode, leave_after, tell_policy, trained
 from tokenway.core.errors import Interrupted, StoreFailed
-from tokenway.engines.base import WeightSpan
 from tokenway.sessions.stored import StoredSessions
 
 
@@ -28,16 +26,6 @@ def learned(episode):
     decode = models.model("qwen").vocabulary.decode_text
     rows = episode.get("/trajectories")["data"]
     return [(decode(trained(row)).replace("<|im_end|>", "|"), row["reward"]) for row in rows]
-
-
-def leave_after(episode, text):
-    episode.client.engine.play([text, 30.0])
-    body = {"model": NAME, "messages": episode.messages, "stream": True}
-    with episode.client.http.stream(
-        "POST", f"{episode.prefix}/v1/chat/completions", json=body
-    ) as r:
-        next(line for line in r.iter_lines() if text.split()[-1] in line)
-    wait_for(lambda: episode.client.status(episode.prefix) == 200)
 
 
 def test_an_answer_that_the_client_left_earns_nothing_of_its_retrys_reward(client):
@@ -113,24 +101,6 @@ def test_a_row_says_what_was_repaired_and_how_it_was_sampled(client):
     assert row["calls"][1]["sampling"]["temperature"] == 0.7
     assert row["calls"][0]["created_at"] == episode.get()["created_at"]
     assert row["logprobs_mode"] is None
-
-
-def tell_policy(monkeypatch, engine, *policies):
-    """As vLLM does: each request's mode comes first, and its versions with its last token."""
-    generate, left = engine.generate, list(policies)
-
-    async def telling(request):
-        (mode, *versions), length = left.pop(0), 0
-        async for step in generate(request):
-            step = step if length else replace(step, logprobs_mode=mode)
-            length += len(step.token_ids)
-            if step.finish:
-                starts = range(len(versions))
-                ends = [*starts[1:], length]
-                step.weight_versions = list(map(WeightSpan, versions, starts, ends))
-            yield step
-
-    monkeypatch.setattr(engine, "generate", telling)
 
 
 def versions(row):

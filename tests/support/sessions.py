@@ -1,12 +1,18 @@
 """A client in a recorded session, and what must hold of any trajectories."""
 
+import asyncio
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from threading import Event
+from unittest.mock import patch
 from uuid import uuid4
 
 from tests.support import models
-from tests.support.gateway import NAME, TOKENWAY, events_of
+from tests.support.gateway import NAME, TOKENWAY, events_of, wait_for
 from tests.support.requests import assistant, hermes, result, user
+from tokenway.engines.base import WeightSpan
 
 CALL = "<think>\nWhy\n</think>\n\n" + hermes("get_weather", city="Paris").replace(": ", ":")
 """The template would write it with other spacing."""
@@ -63,6 +69,11 @@ class Episode:
         assert response.status_code == 200, response.text
         return response.json()
 
+    def patch(self, path="", **change):
+        response = self.client.http.patch(f"/sessions/{self.id}{path}", json=change)
+        assert response.status_code == 200, response.text
+        return response.json()
+
     def trajectories(self):
         """They hold each call once, with the ids that its client was told of and no others."""
         trajectories, calls = self.get("/trajectories")["data"], {}
@@ -85,6 +96,77 @@ class Episode:
 
     def chains(self):
         return [[call["index"] for call in each["calls"]] for each in self.trajectories()]
+
+
+def leave_after(episode, text):
+    """Its client leaves a stream once it has the text."""
+
+    def call_count():
+        return episode.client.http.get(episode.prefix).json().get("call_count", 0)
+
+    before = call_count()
+    episode.client.engine.play([text, 30.0])
+    body = {"model": NAME, "messages": episode.messages, "stream": True}
+    path = f"{episode.prefix}/v1/chat/completions"
+    with episode.client.http.stream("POST", path, json=body) as reply:
+        next(line for line in reply.iter_lines() if text.split()[-1] in line)
+    wait_for(lambda: call_count() > before)
+
+
+def tell_policy(monkeypatch, engine, *policies):
+    """As vLLM does: each request's mode comes first, and its versions with its last token."""
+    generate, left = engine.generate, list(policies)
+
+    async def telling(request):
+        (mode, *versions), length = left.pop(0), 0
+        async for step in generate(request):
+            step = step if length else replace(step, logprobs_mode=mode)
+            length += len(step.token_ids)
+            if step.finish:
+                starts = range(len(versions))
+                ends = [*starts[1:], length]
+                step.weight_versions = list(map(WeightSpan, versions, starts, ends))
+            yield step
+
+    monkeypatch.setattr(engine, "generate", telling)
+
+
+def run_across(episode, action, *arguments, **fields):
+    """Posts a call, and holds back its last token until `action()` is done. Returns its reply."""
+    engine, waits, may_end = episode.client.engine, Event(), Event()
+    generate = engine.generate
+
+    async def held(request):
+        async for step in generate(request):
+            if step.finish:
+                waits.set()
+                await asyncio.to_thread(may_end.wait, 30)
+            yield step
+
+    with patch.object(engine, "generate", held), ThreadPoolExecutor(1) as thread:
+        running = thread.submit(episode.post, *arguments, **fields)
+        try:
+            assert waits.wait(30)
+            action()
+        finally:
+            may_end.set()
+        return running.result()
+
+
+class Trainer:
+    def __init__(self, client, **query):
+        self.client, self.query = client, {"closed": True, **query}
+
+    def fetch(self):
+        """The ids of the sessions that were closed since the last time."""
+        ids = []
+        for _ in range(1000):
+            page = self.client.http.get("/sessions", params=self.query).raise_for_status().json()
+            ids += [session["id"] for session in page["data"]]
+            self.query["cursor"] = page["next_cursor"]
+            if not page["has_more"]:
+                return ids
+        raise AssertionError("The list has no end.")
 
 
 def check_recorded_logprobs(client, network, folder):

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from tokenway.cli.session_sources import Source, open_source
 from tokenway.config.export_options import EXPORT_VARIABLES, ExportOptions
@@ -23,54 +23,72 @@ from tokenway.sessions.training_files import JsonLines, Parquet, TrainingFile
 
 _PAGE = 64
 _SQLITE_HEADER = b"SQLite format 3\0"
+_FILTERS = ("rewarded", "search", "key", "session", "group", "closed", "cursor", "weight_version")
 
 
-async def _items(source: Source, id: str | None, **query: str | None) -> AsyncIterator[Json]:
+async def _pages(source: Source, id: str | None, **query: Any) -> AsyncIterator[Json]:
     while True:
-        page = await source(id, {"limit": _PAGE} | {n: v for n, v in query.items() if v})
-        for item in page["data"]:
-            yield item
+        yield (page := await source(id, {"limit": _PAGE} | {n: v for n, v in query.items() if v}))
         if not page["has_more"]:
             return
         query["cursor"] = page["next_cursor"]
 
 
-async def _sessions(
-    source: Source, options: ExportOptions
-) -> AsyncIterator[tuple[str, str | None]]:
-    """The id and the key of each one."""
-    for id in dict.fromkeys(options.session):
-        check_id(id)
-        yield id, options.key
-    if options.search or not options.session:
-        async for session in _items(source, None, search=options.search, key=options.key):
-            is_wanted = is_rewarded(session) or not options.rewarded
-            if is_wanted and session["id"] not in options.session:
-                yield session["id"], session["key"]
+class _Export:
+    def __init__(self, options: ExportOptions, source: Source, file: TrainingFile) -> None:
+        self._options = options
+        self._source = source
+        self._file = file
+        self.counts = Counter({"trajectories": 0, "sessions": 0, "tokens to train on": 0})
+
+    async def run(self) -> None:
+        options = self._options
+        for id in dict.fromkeys(options.session):
+            check_id(id)
+            try:
+                await self._add(id, options.key)
+            except NotFound as error:
+                raise SetupError(f"{id}: {error.message}") from None
+        if options.search or not options.session:
+            await self._add_listed()
+
+    async def _add_listed(self) -> None:
+        options = self._options
+        query = options.model_dump(include={"search", "key", "group", "cursor"})
+        closed = "true" if options.is_only_closed else None
+        async for page in _pages(self._source, None, closed=closed, **query):
+            for session in page["data"]:
+                has_reward = is_rewarded(session) or session["has_call_rewards"]
+                if session["id"] in options.session or (options.rewarded and not has_reward):
+                    continue
+                try:
+                    await self._add(session["id"], session["key"])
+                except NotFound:
+                    self.counts["sessions removed meanwhile"] += 1
+            if closed:
+                self.counts["cursor"] = int(page["next_cursor"])
+
+    async def _add(self, id: str, key: str | None) -> None:
+        options, counts = self._options, self.counts
+        before = counts["trajectories"]
+        async for page in _pages(self._source, id, key=key, weight_version=options.weight_version):
+            for row in page["data"]:
+                is_wanted = is_rewarded(row) or not options.rewarded
+                if is_wanted and options.group in (None, row["group"]):
+                    self._file.add(row)
+                    counts["trajectories"] += 1
+                    counts["tokens to train on"] += sum(row["loss_mask"])
+        counts["sessions"] += counts["trajectories"] > before
 
 
 async def _export(options: ExportOptions, file: TrainingFile) -> Counter[str]:
-    counts = Counter({"trajectories": 0, "sessions": 0, "tokens to train on": 0})
     async with open_source(options) as source:
-        async for id, key in _sessions(source, options):
-            before = counts["trajectories"]
-            try:
-                async for trajectory in _items(source, id, key=key):
-                    if is_rewarded(trajectory) or not options.rewarded:
-                        file.add(trajectory)
-                        counts["trajectories"] += 1
-                        counts["tokens to train on"] += sum(trajectory["loss_mask"])
-            except NotFound as error:
-                if id in options.session:
-                    raise SetupError(f"{id}: {error.message}") from None
-                counts["sessions removed meanwhile"] += 1
-            counts["sessions"] += counts["trajectories"] > before
-    if not counts["trajectories"]:
-        flags = ("rewarded", "search", "key", "session")
-        chosen = " and ".join(f"--{flag}" for flag in flags if getattr(options, flag))
+        await (export := _Export(options, source, file)).run()
+    if not export.counts["trajectories"]:
+        chosen = " and ".join(flag_of(name) for name in _FILTERS if getattr(options, name))
         cause = f"No trajectory fits {chosen}" if chosen else "There is no session to export"
         raise SetupError(f"{cause}, so nothing was written. Only an admin's key sees all sessions.")
-    return counts
+    return export.counts
 
 
 @contextmanager
@@ -107,6 +125,8 @@ def run_export(arguments: argparse.Namespace) -> int:
         raise SetupError("Give --url or --store, but not both.")
     from_flags = Layer(vars(arguments), flag_of).only(ExportOptions.model_fields)
     options = validated(ExportOptions, [given_layer({}, EXPORT_VARIABLES), from_flags])
+    if options.session and options.is_only_closed:
+        raise SetupError("--closed and --cursor choose the sessions, so give no --session.")
     path: Path = arguments.output
     format = path.suffix.lower().lstrip(".") if options.format == "auto" else options.format
     try:

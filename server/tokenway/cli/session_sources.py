@@ -13,7 +13,7 @@ from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, SetupError
 from tokenway.gateway.callers import Caller
 from tokenway.sessions.stored import StoredSessions
-from tokenway.sessions.visible import Paging, Search, VisibleSessions
+from tokenway.sessions.visible import SessionQuery, TrajectoryQuery, VisibleSessions
 from tokenway.store.choose import create_store
 from tokenway.store.ledger import Ledger
 
@@ -60,8 +60,9 @@ async def _server(url: URL, key: str | None) -> AsyncIterator[Source]:
 @asynccontextmanager
 async def _store(settings: ServerSettings) -> AsyncIterator[Source]:
     async def page(id: str | None, query: Json) -> Json:
-        reply = sessions.trajectories(id, Paging(**query)) if id else sessions.page(Search(**query))
-        return dict(from_json(await reply))
+        if id is None:
+            return dict(from_json(await sessions.page(SessionQuery(**query))))
+        return dict(from_json(await sessions.trajectories(id, TrajectoryQuery(**query))))
 
     address = settings.store.get_secret_value() if settings.store else ""
     ledger = Ledger(create_store(address, must_exist=True))

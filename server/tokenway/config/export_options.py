@@ -1,6 +1,6 @@
 """The options of `tokenway export`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, HttpUrl
 
@@ -22,12 +22,26 @@ class ExportOptions(Options):
     store_password: Secret | None = None
     """Valkey's password, for a --store that has none."""
     session: list[str] = []
-    """The id of a session to export. Without it and --search, all are."""
+    """The id of a session to export. Without it, all are that fit the other flags."""
     search: str | None = Field(default=None, max_length=1024)
     """Export the sessions with this text in their id, key, models, preview or metadata."""
     key: str | None = Field(default=None, max_length=140)
     """Only the sessions of the key of this name."""
+    group: str | None = Field(default=None, max_length=128)
+    """Only the sessions of this group."""
+    closed: bool = False
+    """Only the closed sessions. The command then prints a cursor."""
+    cursor: int | None = Field(default=None, ge=0, lt=2**53)
+    """Only the sessions that were closed since the export which printed this cursor."""
+    weight_version: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(
+        [], max_length=256
+    )
+    """Only the trajectories in which all tokens to train on were sampled by these versions."""
     rewarded: bool = False
     """Only the trajectories that have a reward."""
     format: Literal["auto", "jsonl", "parquet"] = "auto"
     """auto is Parquet for a name that ends in .parquet, which needs the parquet extra."""
+
+    @property
+    def is_only_closed(self) -> bool:
+        return self.closed or self.cursor is not None

@@ -29,7 +29,7 @@ from tokenway.pipeline.transcript import Recorder, Transcript
 from tokenway.protocols.endpoints import ENDPOINTS
 from tokenway.sessions.calls import Call, Growth, Head, Place
 from tokenway.sessions.conversations import Traces
-from tokenway.sessions.session import Name, Session, Summary
+from tokenway.sessions.session import Name, Session, SessionClosed, Summary
 from tokenway.sessions.stored import Addition, StoredSessions
 from tokenway.store.access import count_refusal
 
@@ -92,6 +92,8 @@ async def _open_named(
         except StoreFull as error:
             count_refusal("session", request.caller.name, error)
             raise
+    if generates and session.is_closed:
+        raise SessionClosed("This session is closed, and takes no more calls. Use another id.")
     if session.size >= (limit := sessions.settings.max_session_bytes):
         raise SessionFull(
             f"This session has reached {limit} bytes (--max-session-bytes). Use another id."
@@ -103,7 +105,7 @@ async def _find_conversation(request: Prepared, sessions: StoredSessions, holder
     traces = await compute(lambda: Traces(request.conversation, request.sent))
     if name := await sessions.conversations.session_of(holder, traces):
         session = await sessions.load(name, renews=True)
-        if session.size < sessions.settings.max_session_bytes:
+        if session.size < sessions.settings.max_session_bytes and not session.is_closed:
             return _Found(name, session, _date_of(session), traces)
     parent = name or await sessions.conversations.origin_of(holder, traces)
     return _Found(_new_name(holder), Session(), datetime.now(), traces, parent and parent.id)
@@ -158,7 +160,9 @@ class _SessionRecorder(Recorder):
         self._request, self.held_bytes = session.requests.cut(request.sent)
 
     async def record(self, finished: Sequence[Transcript]) -> None:
-        write = self._sessions.start_write(self._write(self._untried(finished), are_aborted=False))
+        write = self._sessions.start_write(
+            self._name, self._write(self._untried(finished), are_aborted=False)
+        )
         self._undelivered |= {transcript.index: write for transcript in finished}
         try:
             await asyncio.shield(write)
@@ -172,14 +176,14 @@ class _SessionRecorder(Recorder):
 
     def record_aborted(self, transcripts: Sequence[Transcript]) -> None:
         async def write(aborted: Sequence[Transcript]) -> None:
-            with suppress(StoreFailed):  # It has been logged, and there is no client to tell.
+            with suppress(StoreFailed, SessionClosed):  # There is no client to tell.
                 await self._write(aborted, are_aborted=True)
 
         if aborted := self._untried(transcripts):
-            self._sessions.start_write(write(aborted))
+            self._sessions.start_write(self._name, write(aborted))
         if undelivered := self._undelivered:
             self._undelivered = {}
-            self._sessions.start_write(self._withdraw(undelivered))
+            self._sessions.start_write(self._name, self._withdraw(undelivered))
 
     async def _withdraw(self, undelivered: dict[int, asyncio.Task[None]]) -> None:
         """Also after a write that failed, since a store that stalls may yet make it."""
@@ -187,7 +191,7 @@ class _SessionRecorder(Recorder):
         call_ids = {
             self._call_id(index)
             for index, end in zip(undelivered, ends, strict=True)
-            if not isinstance(end, StoreFull)
+            if not isinstance(end, StoreFull | SessionClosed)
         }
         if call_ids:
             await self._sessions.withdraw(self._name, call_ids)
@@ -209,7 +213,16 @@ class _SessionRecorder(Recorder):
         outputs = [output for each in choices for output in (*each.rejected, each)]
         plan = partial(self._plan, outputs, input_tokens, time.monotonic(), are_aborted)
         size = sum(map(_work_bytes, outputs)) + self.held_bytes // 8
-        await self._sessions.append(self._name, plan, size, is_asked=not self._traces)
+        name = self._name
+        try:
+            await self._sessions.append(name, plan, size, is_asked=not self._traces)
+        except SessionClosed:
+            if not self._traces:
+                raise
+            # This client did not choose the session, so its conversation goes on in a new one.
+            if self._name == name:
+                self._name, self._parent_session = _new_name(name.holder), name.id
+            await self._sessions.append(self._name, plan, size, is_asked=False)
 
     def _count_new_prompts(self, choices: Sequence[Transcript]) -> int:
         """As in the usage, a prompt's tokens count once for all of its choices."""
@@ -258,7 +271,9 @@ class _SessionRecorder(Recorder):
             calls.append(Call(head, ids, output.logprobs, bytes(output.alternatives), growth))
             growth = Growth()
         data = [call.to_bytes() for call in calls]
-        summary = session.summary or self._first_summary(outputs[0], calls[0])
+        summary = session.summary
+        if summary is None or not summary.call_count:
+            summary = self._first_summary(summary, outputs[0], calls[0])
         return Addition(summary.with_calls(calls, sum(map(len, data)), input_tokens), calls, data)
 
     def _facts_of(self, output: Transcript, end: float, is_aborted: bool) -> Json:
@@ -285,12 +300,13 @@ class _SessionRecorder(Recorder):
             },
         }
 
-    def _first_summary(self, output: Transcript, call: Call) -> Summary:
+    def _first_summary(self, empty: Summary | None, output: Transcript, call: Call) -> Summary:
+        """`empty` is that of a session which was annotated before its first call."""
         preview = self._preview or self._decode(output.prompt.ids[:_PREVIEW_CHARACTERS])
         return Summary(
             id=self._name.id,
             key=self._name.holder,
-            created_at=call.head.facts["created_at"],
+            created_at=empty.created_at if empty else call.head.facts["created_at"],
             date=self._date,
             preview=preview[:_PREVIEW_CHARACTERS],
             starts_midway=call.head.starts_midway,

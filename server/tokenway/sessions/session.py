@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from tokenway.core.errors import InvalidRequest
+from tokenway.core.errors import InvalidRequest, NotFound
 from tokenway.core.sampling import Span
 from tokenway.pipeline.samples import Memory, Sample
 from tokenway.sessions.calls import Call, Place, Requests
@@ -26,6 +26,12 @@ def check_id(id: str) -> None:
             "and is neither . nor ..",
             "id",
         )
+
+
+class SessionClosed(InvalidRequest):
+    """It is no 409, since the SDKs send a request again after that."""
+
+    code = "session_closed"
 
 
 class Name(NamedTuple):
@@ -45,8 +51,8 @@ class Summary(NamedTuple):
     created_at: float
     date: datetime
     """The present for its templates, in the time zone of the gateway that began it."""
-    preview: str
-    starts_midway: bool
+    preview: str = ""
+    starts_midway: bool = False
     updated_at: float = 0
     models: tuple[str, ...] = ()
     call_count: int = 0
@@ -57,9 +63,15 @@ class Summary(NamedTuple):
     withdrawn: frozenset[str] = frozenset()
     """The ids of calls that were written as finished, and then did not reach their clients."""
     parent_session: str | None = None
+    closed_at: float | None = None
 
     def is_aborted(self, call: Call) -> bool:
         return bool(call.head.facts["aborted"]) or call.head.id in self.withdrawn
+
+    def check_has_call(self, index: int) -> None:
+        if not 0 <= index < self.call_count:
+            has = f"the calls 0 to {self.call_count - 1}" if self.call_count else "no calls yet"
+            raise NotFound(f"This session has {has}.", "index")
 
     def with_calls(self, calls: Sequence[Call], size: int, input_tokens: int) -> "Summary":
         facts = [call.head.facts for call in calls]
@@ -100,6 +112,10 @@ class Session(Memory):
     @property
     def size(self) -> int:
         return self.summary.bytes if self.summary else 0
+
+    @property
+    def is_closed(self) -> bool:
+        return self.summary is not None and self.summary.closed_at is not None
 
     @property
     def last_call(self) -> str:

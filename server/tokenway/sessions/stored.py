@@ -2,6 +2,7 @@
 
 Its calls are parts that never change. A writer adds the next ones only if the summary is still the
 one that it read, so calls that end side by side on two gateways are both kept, in one order.
+Closing changes the summary too, so a call is either in the closed session or refused.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence, Set
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from math import inf
 from typing import Any, NamedTuple
@@ -23,11 +25,13 @@ from pydantic import TypeAdapter
 from tokenway.config.server_settings import RecordingSettings
 from tokenway.config.values import MIB
 from tokenway.core import metrics
+from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, StoreFailed, StoreFull
 from tokenway.core.threads import Workload, compute, run_by_size, workload
 from tokenway.sessions.calls import Call
 from tokenway.sessions.conversations import Conversations
-from tokenway.sessions.session import Name, Session, Summary
+from tokenway.sessions.notes import changed_call_rewards, changed_notes
+from tokenway.sessions.session import Name, Session, SessionClosed, Summary
 from tokenway.store.access import StoreAccess, share_is_full
 from tokenway.store.base import Amendment, Collection, Listed, Query, Record, Scan
 from tokenway.store.holders import Holders
@@ -35,9 +39,10 @@ from tokenway.store.ledger import Ledger
 
 logger = logging.getLogger(__name__)
 
-SUMMARY, NOTES = "summary", "notes"
+SUMMARY, NOTES, CALL_REWARDS = "summary", "notes", "call rewards"
 _SUMMARY = TypeAdapter(Summary)
 read_summary = _SUMMARY.validate_json
+_Parts = Mapping[str, bytes]
 
 _CALLS_PER_READ = 256
 _CACHE_BYTES, _CACHE_SECONDS = 128 << 20, 600
@@ -51,6 +56,8 @@ _FOR_NEW_SESSIONS, _FOR_CALLS = 0.85, 0.95
 """Of a key's share. The rest lets the sessions that are running finish, and get their rewards."""
 _SMALL_CHANGE = 1024
 _RETRY_SECONDS = 0.5
+_CLOSING_SECONDS = 2
+"""How long closing waits for the writes that this process has begun."""
 
 
 class RecordingOff(NotFound):
@@ -99,7 +106,7 @@ class StoredSessions:
         self._records = self._access.records
         self._collection = sessions_collection(ledger, settings)
         self.conversations = Conversations(self._access, settings)
-        self._writes: set[asyncio.Task[None]] = set()
+        self._writes: dict[asyncio.Task[None], Name] = {}
         self._is_stopping = False
         self._copies: TTLCache[Name, _Copy] = TTLCache(
             _CACHE_BYTES, _CACHE_SECONDS, getsizeof=_Copy.size
@@ -113,12 +120,13 @@ class StoredSessions:
         if self.settings.record == "off":
             raise RecordingOff("This server records no sessions. Start it with --record sessions.")
 
-    def start_write(self, write: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def start_write(self, name: Name, write: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """It outlasts its request, so that a client that leaves does not cut it short."""
         context = copy_context()
         context.run(workload.set, Workload())  # The request's own may be over.
-        self._writes.add(task := asyncio.create_task(write, context=context))
-        task.add_done_callback(self._writes.discard)
+        task = asyncio.create_task(write, context=context)
+        self._writes[task] = name
+        task.add_done_callback(self._writes.pop)
         return task
 
     async def finish_writes(self) -> None:
@@ -156,7 +164,10 @@ class StoredSessions:
         copy = self._copies.setdefault(name, _Copy())
         async with copy.lock:
             for number in range(_MOST_TRIES):
-                session = copy.session
+                if (session := copy.session).is_closed:
+                    raise SessionClosed(
+                        "This session was closed while the call ran, so the call is not in it."
+                    )
                 added = await run_by_size(size + 64 * len(session.calls), partial(plan, session))
                 stamp = _SUMMARY.dump_json(added.summary)
                 parts = {f"call {n}": data for n, data in enumerate(added.data, len(session.calls))}
@@ -183,37 +194,67 @@ class StoredSessions:
 
     async def _withdraw(self, name: Name, call_ids: Set[str]) -> None:
         """The changed summary also stops a write of those calls that is still on its way."""
-        for number in range(_MOST_TRIES):
-            if not (old := await self.read(name, [SUMMARY])):
-                return
+
+        def plan(old: _Parts) -> Amendment | None:
+            if not old[SUMMARY]:
+                return None
             summary = read_summary(old[SUMMARY])
+            if summary.closed_at is not None:
+                logger.warning("the closed session %s has a call that was not delivered", name.id)
             stamp = _SUMMARY.dump_json(summary._replace(withdrawn=summary.withdrawn | call_ids))
-            amendment = Amendment(
-                Record(name.id, {SUMMARY: stamp}), old, is_spare=True, is_vital=True
-            )
-            if await self._amend(name, amendment):
-                return
-            await _back_off(number)
-        raise StoreFailed(_CONTENDED)
+            return Amendment(Record(name.id, {SUMMARY: stamp}), old, is_spare=True, is_vital=True)
 
-    async def change_notes(
-        self, name: Name, change: Callable[[bytes, Summary], bytes]
-    ) -> Mapping[str, bytes]:
-        """Returns the summary and the new notes, or nothing if there is no such session."""
+        await self._change(name, [SUMMARY], plan)
+
+    async def annotate(self, name: Name, change: Json, *, may_create: bool) -> _Parts:
+        """Returns the summary and the notes, or nothing if there is no such session."""
+
+        def plan(old: _Parts) -> Amendment | None:
+            if not (old[SUMMARY] or may_create):
+                return None
+            now = round(time.time(), 3)
+            new = Summary(name.id, name.holder, now, datetime.now(), updated_at=now)
+            summary = read_summary(old[SUMMARY]) if old[SUMMARY] else new
+            if change.get("closed") is False and summary.closed_at is not None:
+                raise SessionClosed("A closed session cannot be opened again.", "closed")
+            if closes := bool(change.get("closed")) and summary.closed_at is None:
+                summary = summary._replace(closed_at=now)
+            notes = changed_notes(old[NOTES], change, summary.call_count)
+            parts = {SUMMARY: _SUMMARY.dump_json(summary), NOTES: notes}
+            return _noting(name, old, parts)._replace(closes=closes)
+
+        begun = [write for write, its_name in self._writes.items() if its_name == name]
+        if change.get("closed") and begun:  # Such as that of a call which its client has just left.
+            await asyncio.wait(begun, timeout=_CLOSING_SECONDS)
+        return await self._change(name, [SUMMARY, NOTES], plan)
+
+    async def reward_call(self, name: Name, index: int, change: Json) -> _Parts:
+        """Returns the calls' rewards among the parts, or nothing if there is no such session."""
+
+        def plan(old: _Parts) -> Amendment | None:
+            if not old[SUMMARY]:
+                return None
+            read_summary(old[SUMMARY]).check_has_call(index)
+            notes, rewards = changed_call_rewards(old[NOTES], old[CALL_REWARDS], index, change)
+            return _noting(name, old, {NOTES: notes, CALL_REWARDS: rewards})
+
+        return await self._change(name, [SUMMARY, NOTES, CALL_REWARDS], plan)
+
+    async def _change(
+        self, name: Name, parts: Sequence[str], plan: Callable[[_Parts], Amendment | None]
+    ) -> _Parts:
+        """Reads the parts and amends them, until nobody else has come between."""
         for number in range(_MOST_TRIES):
-            if not (parts := await self.read(name, [SUMMARY, NOTES])):
+            old = dict.fromkeys(parts, b"") | dict(await self.read(name, parts))
+            amendment = await run_by_size(sum(map(len, old.values())), partial(plan, old))
+            if amendment is None:
                 return {}
-            old = {NOTES: b"", **parts}
-            new = {NOTES: change(old[NOTES], read_summary(old[SUMMARY]))}
-            is_small = len(new[NOTES]) - len(old[NOTES]) < _SMALL_CHANGE
-            if await self._amend(name, Amendment(Record(name.id, new), old, is_vital=is_small)):
-                return old | new
+            if await self._amend(name, amendment, 1 if old[SUMMARY] else _FOR_NEW_SESSIONS):
+                return old | dict(amendment.record.parts)
             await _back_off(number)
         raise StoreFailed(_CONTENDED)
 
-    async def read(
-        self, name: Name, parts: Sequence[str], *, renews: bool = False
-    ) -> Mapping[str, bytes]:
+    async def read(self, name: Name, parts: Sequence[str], *, renews: bool = False) -> _Parts:
         async with self._records() as records:
             query = Query([name.id], parts, 0, renews=renews)
             found = await records.read(self._collection, name.owner, query)
@@ -224,10 +265,17 @@ class StoredSessions:
         async with self._records() as records:
             return await records.delete(self._collection, name.owner, name.id)
 
-    async def scan(self, holder: str | None, count: int, before: int | None) -> list[Listed]:
+    async def scan(
+        self, holder: str | None, count: int, cursor: int | None, *, closed: bool
+    ) -> list[Listed]:
+        """The newest first, or else the `closed` ones in the order of their closing."""
         scan = Scan(None if holder is None else Name(holder, "").owner, [SUMMARY, NOTES], count)
+        if closed:
+            scan = scan._replace(closed_after=cursor or 0)
+        elif cursor:
+            scan = scan._replace(before=cursor)
         async with self._records() as records:
-            return await records.scan(self._collection, scan._replace(before=before or scan.before))
+            return await records.scan(self._collection, scan)
 
     async def holders_of(self, id: str) -> list[str]:
         async with self._records() as records:
@@ -236,7 +284,7 @@ class StoredSessions:
     def _within(self, portion: float) -> Collection:
         return self._collection._replace(share=self.holders.share * portion)
 
-    async def _amend(self, name: Name, amendment: Amendment, portion: float = 1) -> bool:
+    async def _amend(self, name: Name, amendment: Amendment, portion: float) -> bool:
         """Returns false if the session is not as expected."""
         async with self._records() as records:
             outcome, displaced = await records.amend(self._within(portion), name.owner, amendment)
@@ -279,6 +327,13 @@ class StoredSessions:
         self._copies.pop(name, None)
         with suppress(ValueError):  # It is larger than the whole cache.
             self._copies[name] = copy
+
+
+def _noting(name: Name, old: _Parts, new: _Parts) -> Amendment:
+    """A session that exists takes a small change even if the store's memory is full."""
+    growth = sum(len(data) - len(old[part]) for part, data in new.items())
+    is_vital = bool(old[SUMMARY]) and growth < _SMALL_CHANGE
+    return Amendment(Record(name.id, new), old, is_vital=is_vital)
 
 
 def _decode(calls: Sequence[bytes]) -> list[Call]:

@@ -72,7 +72,7 @@ class Parquet(TrainingFile):
 
     def add(self, trajectory: Json) -> None:
         calls = [
-            call | {"sampling": _with_json(call["sampling"], "logit_bias")}
+            _with_json(call, "rewards") | {"sampling": _with_json(call["sampling"], "logit_bias")}
             for call in trajectory["calls"]
         ]
         self._rows.append(_with_json(trajectory, "rewards", "metadata") | {"calls": calls})
@@ -118,6 +118,8 @@ def _schema(arrow: Any, json: Any) -> Any:
         "malformed": arrow.list_(text),
         "created_at": arrow.float64(),
         "sampling": _sampling(arrow, json),
+        "reward": arrow.float64(),
+        "rewards": json,
     }
     span = {"version": text, "start": number, "end": number}
     return arrow.schema(

@@ -15,11 +15,11 @@ from pydantic_core import from_json
 from tokenway.core.conversation import Json
 from tokenway.pipeline.policy import Policy
 from tokenway.pipeline.samples import fingerprint
-from tokenway.protocols.long_json import LargeItems, as_array
+from tokenway.protocols.long_json import LargeItems, as_array, dumps
 from tokenway.sessions.calls import Call
-from tokenway.sessions.notes import is_rewarded, read_notes
-from tokenway.sessions.session import Session, Summary
-from tokenway.sessions.stored import NOTES, SUMMARY, read_summary
+from tokenway.sessions.notes import NO_REWARDS, is_rewarded, read_call_rewards, read_notes
+from tokenway.sessions.session import Session
+from tokenway.sessions.stored import CALL_REWARDS, NOTES, SUMMARY, read_summary
 from tokenway.store.holders import Holders
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -27,7 +27,15 @@ _CALL_BYTES = 1000
 _TOKEN_BYTES, _LOGPROB_BYTES = 13, 20
 _HIDDEN = ("date", "last_call", "withdrawn")
 _NOT_IN_FORMAT_1 = {"invalid": None, "malformed": None, "logprobs_mode": None, "tokenizer": None}
-_OF_A_TRAJECTORYS_CALL = ("finish_reason", "aborted", "malformed", "created_at", "sampling")
+_OF_A_TRAJECTORYS_CALL = (
+    "finish_reason",
+    "aborted",
+    "malformed",
+    "created_at",
+    "sampling",
+    "reward",
+    "rewards",
+)
 _PREVIEW_COMPARED, _TOKENS_SEARCHED = 40, 50_000
 
 _Chain = list[int]
@@ -67,29 +75,27 @@ def _targets_of(calls: Sequence[Call], length: int) -> _Targets:
     return _Targets(mask, logprobs)
 
 
-def overview(summary: Summary, notes: bytes, holders: Holders) -> Json:
+def overview(parts: Mapping[str, bytes], holders: Holders) -> Json:
+    summary = read_summary(parts[SUMMARY])
     shown = {name: value for name, value in summary._asdict().items() if name not in _HIDDEN}
-    shown["key"] = holders.label(summary.key)
-    return {"id": summary.id, "object": "session", **shown, **read_notes(notes)}
-
-
-def stored_overview(parts: Mapping[str, bytes], holders: Holders) -> Json:
-    return overview(read_summary(parts[SUMMARY]), parts.get(NOTES, b""), holders)
+    shown |= {"key": holders.label(summary.key), "closed": summary.closed_at is not None}
+    return {"id": summary.id, "object": "session", **shown, **read_notes(parts.get(NOTES, b""))}
 
 
 class SessionView:
-    """A session as it was at one moment. Its methods only compute."""
+    """A session as it was when its parts were read. Its methods only compute."""
 
     def __init__(
         self,
         session: Session,
-        summary: Summary,
-        overview: Json,
+        parts: Mapping[str, bytes],
+        holders: Holders,
         vocabularies: Mapping[str, Vocabulary],
     ) -> None:
         self._session = session
-        self._summary = summary
-        self._overview = overview
+        self.summary = summary = read_summary(parts[SUMMARY])
+        self._overview = overview(parts, holders)
+        self._call_rewards = read_call_rewards(parts.get(CALL_REWARDS, b""))
         self._vocabularies = vocabularies
         self._sampling = cache(lambda node: from_json(session.requests.json([node]))["sampling"])
         self._sampling_size = cache(lambda node: len(session.requests.json([node])))
@@ -107,7 +113,7 @@ class SessionView:
 
     @cached_property
     def _aborted(self) -> set[int]:
-        return {index for index, call in enumerate(self.calls) if self._summary.is_aborted(call)}
+        return {index for index, call in enumerate(self.calls) if self.summary.is_aborted(call)}
 
     @cached_property
     def _unseen(self) -> set[int]:
@@ -124,10 +130,11 @@ class SessionView:
 
     def whole_size(self) -> int:
         """About the bytes of `whole`."""
-        return sum(map(self._call_size, self.calls))
+        return sum(map(self._call_size, range(len(self.calls))))
 
-    def _call_size(self, call: Call) -> int:
-        return _CALL_BYTES + self._sampling_size(call.head.sampling)
+    def _call_size(self, index: int) -> int:
+        rewards = dumps(self._call_rewards.get(str(index), NO_REWARDS))
+        return _CALL_BYTES + self._sampling_size(self.calls[index].head.sampling) + len(rewards)
 
     def whole(self) -> Json:
         calls = LargeItems(map(self._call, range(len(self.calls))))
@@ -152,22 +159,31 @@ class SessionView:
             },
         }
 
+    def is_sampled_by(self, number: int, versions: Set[str]) -> bool:
+        """Whether it has tokens to train on, and all are known to be of those weights."""
+        found = set()
+        for index in set(self.chains[number]) - self._unseen:
+            forced = self.calls[index].head.forced
+            for span in self._facts(index)["weight_versions"]:
+                if not any(start <= span["start"] and span["end"] <= end for start, end in forced):
+                    found.add(span["version"])
+        return bool(found) and found <= versions
+
     def trajectory_size(self, number: int) -> int:
         """About its bytes."""
-        chain = [self.calls[index] for index in self.chains[number]]
-        own = sum(self._call_size(call) + _LOGPROB_BYTES * len(call.logprobs) for call in chain)
-        return own + _TOKEN_BYTES * chain[-1].length
+        chain = self.chains[number]
+        size = _TOKEN_BYTES * self.calls[chain[-1]].length
+        for index in chain:
+            size += self._call_size(index) + _LOGPROB_BYTES * len(self.calls[index].logprobs)
+        return size
 
     def trajectory(self, number: int) -> Json:
         chain = self.chains[number]
         first, last = self.calls[chain[0]].head, self.calls[chain[-1]]
         seen = [self.calls[index] for index in chain if index not in self._unseen]
-        targets, facts = (
-            _targets_of(seen, last.length),
-            {index: self._facts(index) for index in chain},
-        )
+        targets = _targets_of(seen, last.length)
+        facts = {index: self._facts(index) for index in chain}
         modes = {each["logprobs_mode"] for each in facts.values()}
-        has_earned = bool(seen) and chain[-1] < self._rewarded_calls
         parent = first.place.parent
         return {
             "session": self._overview["id"],
@@ -203,16 +219,27 @@ class SessionView:
             "images": last.head.facts["images"],
             "aborted": chain[-1] in self._aborted,
             "starts_midway": first.starts_midway,
-            "reward": self._overview["reward"] if has_earned else None,
-            "rewards": self._overview["rewards"] if has_earned else {},
+            **self._rewards_of(chain),
             "group": self._overview["group"],
             "metadata": self._overview["metadata"],
+        }
+
+    def _rewards_of(self, chain: _Chain) -> Json:
+        """Its last call's, or else the session's. An answer that nobody got does not hide them."""
+        seen = [index for index in chain if index not in self._unseen]
+        last = seen[-1] if seen and str(chain[-1]) not in self._call_rewards else chain[-1]
+        own = self._call_rewards.get(str(last), NO_REWARDS)
+        shared = self._overview if seen and chain[-1] < self._rewarded_calls else NO_REWARDS
+        return {
+            "reward": shared["reward"] if own["reward"] is None else own["reward"],
+            "rewards": own["rewards"] or shared["rewards"],
         }
 
     def _facts(self, index: int) -> Json:
         head = self.calls[index].head
         unknown = Policy().weight_versions(head.facts["output_tokens"])
         facts = _NOT_IN_FORMAT_1 | {"weight_versions": unknown} | head.facts
+        facts |= self._call_rewards.get(str(index), NO_REWARDS)
         facts["sampling"] = facts["sampling"] | self._sampling(head.sampling)
         return facts | ({"aborted": True, "finish_reason": None} if index in self._aborted else {})
 
@@ -239,6 +266,6 @@ class SessionView:
                 call = next(call for call in self.calls if call.head.facts["model"] == name)
                 ids = self._session.sequence(call)[:_TOKENS_SEARCHED]
                 known = (id for id in ids if id < vocabulary.size)
-                if self._summary.preview[:_PREVIEW_COMPARED] in vocabulary.decode_text(known):
+                if self.summary.preview[:_PREVIEW_COMPARED] in vocabulary.decode_text(known):
                     return name
         return None

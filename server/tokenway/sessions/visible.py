@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,10 +13,10 @@ from tokenway.core.errors import InvalidRequest, NotFound
 from tokenway.core.threads import compute
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.long_json import LargeItems, dumps, dumps_long
-from tokenway.sessions.notes import changed_notes
-from tokenway.sessions.session import Name
-from tokenway.sessions.stored import NOTES, StoredSessions
-from tokenway.sessions.views import SessionView, overview, stored_overview
+from tokenway.sessions.notes import NO_REWARDS, read_call_rewards
+from tokenway.sessions.session import Name, check_id
+from tokenway.sessions.stored import CALL_REWARDS, NOTES, SUMMARY, StoredSessions
+from tokenway.sessions.views import SessionView, overview
 from tokenway.store.base import Listed
 from tokenway.store.holders import Holders
 from tokenway.tokens.vocabulary import Vocabulary
@@ -35,31 +36,50 @@ class OfKey(BaseModel):
 
 class Paging(OfKey):
     limit: int | None = Field(default=None, ge=1, le=1000)
-    cursor: int | None = Field(default=None, ge=1, lt=2**53)
+    cursor: int | None = Field(default=None, ge=0, lt=2**53)
     """The `next_cursor` of the page before."""
 
 
-class Search(Paging):
+class SessionQuery(Paging):
     limit: int = Field(default=50, ge=1, le=1000)
     search: str = Field(default="", max_length=1024)
     """Text in the id, the key, a model, the preview or the metadata, in any case."""
+    group: str | None = Field(default=None, max_length=128)
+    """Only the sessions of this group."""
+    closed: bool | None = None
+    """True lists the closed sessions in the order of their closing, with a cursor that goes on to
+    those that are closed later. False lists the open ones."""
+
+    def fits(self, overview: Json) -> bool:
+        values = (overview[name] for name in _SEARCHED)
+        texts = (value if isinstance(value, str) else dumps(value).decode() for value in values)
+        return (
+            self.group in (None, overview["group"])
+            and self.closed in (None, overview["closed"])
+            and any(self.search.casefold() in text.casefold() for text in texts)
+        )
 
 
-def _page(data: Iterable[Json], cursor: int | None) -> bytes:
-    more = {"has_more": cursor is not None, "next_cursor": cursor and str(cursor)}
+class TrajectoryQuery(Paging):
+    weight_version: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=256)
+    """Only those in which all tokens to train on are of these versions. It can be repeated."""
+
+
+def _page(data: Iterable[Json], cursor: int | None, *, has_more: bool) -> bytes:
+    more = {"has_more": has_more, "next_cursor": None if cursor is None else str(cursor)}
     return dumps_long({"object": "list", **more, "data": LargeItems(data)})
 
 
-def _matching(listed: Sequence[Listed], search: str, holders: Holders) -> list[tuple[int, Json]]:
-    def has_it(overview: Json) -> bool:
-        values = (overview[name] for name in _SEARCHED)
-        texts = (value if isinstance(value, str) else dumps(value).decode() for value in values)
-        return any(search.casefold() in text.casefold() for text in texts)
+def _matching(
+    listed: Sequence[Listed], query: SessionQuery, holders: Holders
+) -> list[tuple[int, Json]]:
+    overviews = ((place, overview(record.parts, holders)) for place, _, record in listed if record)
+    return [(place, each) for place, each in overviews if query.fits(each)]
 
-    overviews = (
-        (each.place, stored_overview(each.record.parts, holders)) for each in listed if each.record
-    )
-    return [(place, overview) for place, overview in overviews if has_it(overview)]
+
+def _call_index(text: str) -> int:
+    """One that no call has, if it is no number."""
+    return int(text) if text.isdecimal() and len(text) < 10 else -1
 
 
 def _missing() -> NotFound:
@@ -84,65 +104,85 @@ class VisibleSessions:
         self._key = key
         self._limits = limits
 
-    async def page(self, query: Search) -> bytes:
-        holders, cursor = self._stored.holders, query.cursor
+    async def page(self, query: SessionQuery) -> bytes:
+        holders, is_closed = self._stored.holders, bool(query.closed)
+        cursor = query.cursor or 0
         if self._key.is_admin:
             holder = query.key and holders.id_labelled(query.key)
         elif query.key in (None, self._key.name):
             holder = holders.id_of(self._key)
         else:
-            return _page([], None)
-        count = _SESSIONS_PER_READ if query.search else min(_SESSIONS_PER_READ, query.limit + 1)
+            return _page([], cursor if is_closed else None, has_more=False)
+        is_filtered = query.search or query.group or query.closed is False
+        count = _SESSIONS_PER_READ if is_filtered else min(_SESSIONS_PER_READ, query.limit + 1)
         found: list[tuple[int, Json]] = []
+        has_more = True
         for _ in range(0, _MOST_SEARCHED, count):
-            listed = await self._stored.scan(holder, count, cursor)
+            listed = await self._stored.scan(holder, count, cursor, closed=is_closed)
             size = sum(record.size for _, _, record in listed if record)
-            found += await compute(partial(_matching, listed, query.search, holders), reads=size)
+            found += await compute(partial(_matching, listed, query, holders), reads=size)
             if len(found) > query.limit:
                 del found[query.limit :]
                 cursor = found[-1][0]
                 break
-            if (cursor := listed[-1].place if len(listed) == count else None) is None:
+            cursor = listed[-1].place if listed else cursor
+            if not (has_more := len(listed) == count):
                 break
-        return bytes(await compute(lambda: _page((each for _, each in found), cursor)))
+        # The list of closed sessions has no end: its cursor leads to those that are closed later.
+        next_cursor = cursor if has_more or is_closed else None
+        data = (each for _, each in found)
+        return await compute(lambda: _page(data, next_cursor, has_more=has_more))
 
     async def session(self, id: str, query: OfKey) -> bytes:
         view = await self._view(id, query)
         size = await compute(view.whole_size, reads=view.size)
         check_limit(size, self._limits, "max_reply_bytes", "calls")
-        return bytes(await compute(lambda: dumps_long(view.whole()), reads=size))
+        return await compute(lambda: dumps_long(view.whole()), reads=size)
 
     async def call(self, id: str, index: str, query: OfKey) -> bytes:
-        view = await self._view(id, query)
-        if not (index.isdecimal() and len(index) < 10 and int(index) < len(view.calls)):
-            raise NotFound(f"This session has the calls 0 to {len(view.calls) - 1}.", "index")
-        return bytes(
-            await compute(lambda: dumps_long(view.call_with_tokens(int(index))), reads=view.size)
-        )
+        view, number = await self._view(id, query), _call_index(index)
+        view.summary.check_has_call(number)
+        return await compute(lambda: dumps_long(view.call_with_tokens(number)), reads=view.size)
 
-    async def trajectories(self, id: str, query: Paging) -> bytes:
-        view, start = await self._view(id, query), query.cursor or 0
+    async def trajectories(self, id: str, query: TrajectoryQuery) -> bytes:
+        view, versions = await self._view(id, query), set(query.weight_version)
 
-        def page_end() -> tuple[int, int]:
+        def choose() -> tuple[list[int], int, int | None]:
+            """The page's trajectories, about their bytes, and the first of the next page."""
+            chosen: list[int] = []
             size = 0
-            for number in range(start, len(view.chains)):
+            for number in range(query.cursor or 0, len(view.chains)):
+                if versions and not view.is_sampled_by(number, versions):
+                    continue
                 more = view.trajectory_size(number)
-                is_full = number > start and size + more > self._limits.max_reply_bytes
-                if is_full or number - start == query.limit:
-                    return number, size
+                is_full = chosen and size + more > self._limits.max_reply_bytes
+                if is_full or len(chosen) == query.limit:
+                    return chosen, size, number
+                chosen.append(number)
                 size += more
-            return len(view.chains), size
+            return chosen, size, None
 
-        end, size = await compute(page_end, reads=view.size)
-        page = map(view.trajectory, range(start, end))
-        cursor = end if end < len(view.chains) else None
-        return bytes(await compute(lambda: _page(page, cursor), reads=size))
+        chosen, size, cursor = await compute(choose, reads=view.size)
+        data = map(view.trajectory, chosen)
+        return await compute(lambda: _page(data, cursor, has_more=cursor is not None), reads=size)
 
     async def annotate(self, id: str, query: OfKey, change: Json) -> bytes:
-        name = await self._name(id, query)
-        if not (parts := await self._stored.change_notes(name, partial(changed_notes, change))):
+        check_id(id)
+        holders, name = self._stored.holders, await self._name(id, query)
+        # A session under a name that no key has would fall to the next key of that name.
+        has_holder = name.holder == holders.id_of(self._key) or holders.knows(name.holder)
+        parts = await self._stored.annotate(name, change, may_create=has_holder and bool(change))
+        if not parts:
             raise _missing()
-        return dumps(stored_overview(parts, self._stored.holders))
+        return dumps(overview(parts, holders))
+
+    async def reward_call(self, id: str, index: str, query: OfKey, change: Json) -> bytes:
+        name, number = await self._name(id, query), _call_index(index)
+        if not (parts := await self._stored.reward_call(name, number, change)):
+            raise _missing()
+        stored = parts[CALL_REWARDS]
+        by_call = await compute(partial(read_call_rewards, stored), reads=len(stored))
+        return dumps({"session": id, "index": number, **by_call.get(str(number), NO_REWARDS)})
 
     async def delete(self, id: str, query: OfKey) -> bytes:
         if not await self._stored.delete(await self._name(id, query)):
@@ -151,12 +191,15 @@ class VisibleSessions:
 
     async def _view(self, id: str, query: OfKey) -> SessionView:
         name = await self._name(id, query)
-        notes = (await self._stored.read(name, [NOTES])).get(NOTES, b"")
-        session = await self._stored.load(name)
-        if session.summary is None:
+        # In one visit, so that a session never shows as closed without the rewards that came then.
+        if not (parts := await self._stored.read(name, [SUMMARY, NOTES, CALL_REWARDS])):
             raise _missing()
-        shown = overview(session.summary, notes, self._stored.holders)
-        return SessionView(session, session.summary, shown, self._vocabularies)
+        session, holders = await self._stored.load(name), self._stored.holders
+        make = partial(SessionView, session, parts, holders, self._vocabularies)
+        view = await compute(make, reads=sum(map(len, parts.values())))
+        if view.summary.last_call != (view.calls[-1].head.id if view.calls else ""):
+            raise _missing()  # It was deleted between the two visits.
+        return view
 
     async def _name(self, id: str, query: OfKey) -> Name:
         holders = self._stored.holders

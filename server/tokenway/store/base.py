@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from tokenway.core.errors import SetupError
 
-VERSION = 2
+VERSION = 3
 HOUR = 3600
 """Usage is kept by the hour for ever, and by the second for this hour and the last."""
 END_OF_TIME = 2**35
@@ -69,6 +69,8 @@ class Amendment(NamedTuple):
     """A record is spare for as long as all its amendments are."""
     is_vital: bool = False
     """A small write, which is made even if the store's own memory is full."""
+    closes: bool = False
+    """It puts the record at the end of the closed ones, unless it is among them."""
 
 
 class Written(NamedTuple):
@@ -83,11 +85,17 @@ class Scan(NamedTuple):
     parts: Sequence[str]
     most: int
     before: int = 2**53
+    closed_after: int | None = None
+    """With it, only the closed records are listed, from this place on in the order of closing.
+
+    Such a place is higher than any before it, whatever the clock does. It is also no lower than the
+    store's time in microseconds, so that it stays so in a store that has lost its last writes.
+    """
 
 
 class Listed(NamedTuple):
     place: int
-    """A record that was made later has a higher one."""
+    """A record that was made, or closed, later has a higher one."""
     owner: str
     record: Record | None
     """None if it has expired."""
@@ -114,7 +122,7 @@ class Records(ABC):
 
     @abstractmethod
     async def scan(self, collection: Collection, scan: Scan) -> list[Listed]:
-        """The last ones made come first."""
+        """The last ones made come first, or else the first ones closed."""
 
     @abstractmethod
     async def owners(self, collection: Collection, name: str) -> list[str]:

@@ -107,6 +107,9 @@ class Holders:
         """Whether a key that is served now does."""
         return any(self._by_id[id].first_digest == digest for id in self._served)
 
+    def knows(self, id: str) -> bool:
+        return id in self._by_id
+
     def label(self, id: str) -> str:
         """The name, with its number if another key has that name now."""
         holder = self._by_id.get(id)

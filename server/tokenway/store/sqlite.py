@@ -45,6 +45,11 @@ _NEXT_TO_GO = """
         AND (owner != :owner OR size > :own_spare) ORDER BY size DESC LIMIT 1
     ) ORDER BY used LIMIT 1
 """
+_CLOSE = """
+    INSERT OR IGNORE INTO closings VALUES (
+        max(?, 1 + coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'closings'), 0)), ?, ?, ?
+    )
+"""
 _MICROSECOND = 1e-6
 
 
@@ -210,6 +215,8 @@ def _amend(
     displaced = _displace(database, collection, owner, own or 0, size * is_spare)
     for part in record.parts.items():
         run("REPLACE INTO record_parts VALUES (?, ?, ?)", (own, *part))
+    if amendment.closes:
+        run(_CLOSE, (int(now / _MICROSECOND), own, collection.name, owner))
     return Written("done", displaced)
 
 
@@ -240,13 +247,19 @@ def _delete(database: sqlite3.Connection, collection: Collection, owner: str, na
 
 
 def _scan(database: sqlite3.Connection, collection: Collection, scan: Scan) -> list[Listed]:
-    owned = "" if scan.owner is None else "AND owner = :owner"
-    query = f"""SELECT id, owner, name, end FROM records WHERE collection = :name {owned}
-        AND id < :before ORDER BY id DESC LIMIT :most"""
+    owned = "" if scan.owner is None else "AND listed.owner = :owner"
+    if scan.closed_after is None:
+        query = f"""SELECT id, id, owner, name, end FROM records AS listed
+            WHERE collection = :name {owned} AND id < :before ORDER BY id DESC LIMIT :most"""
+    else:
+        query = f"""SELECT place, id, listed.owner, name, end
+            FROM closings AS listed CROSS JOIN records ON id = record
+            WHERE listed.collection = :name {owned} AND place > :closed_after
+            ORDER BY place LIMIT :most"""
     rows, now = database.execute(query, {"name": collection.name, **scan._asdict()}), time.time()
     return [
-        Listed(id, owner, Record(name, _parts(database, id, scan.parts)) if end > now else None)
-        for id, owner, name, end in rows.fetchall()
+        Listed(place, owner, Record(name, _parts(database, id, scan.parts)) if end > now else None)
+        for place, id, owner, name, end in rows.fetchall()
     ]
 
 

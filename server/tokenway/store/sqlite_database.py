@@ -59,6 +59,14 @@ _SCHEMA = {
     "TRIGGER record_removed": f"""AFTER DELETE ON records BEGIN
         DELETE FROM record_parts WHERE record = old.id; {_TAKE_SIZE}
     END""",
+    # AUTOINCREMENT keeps the highest place in sqlite_sequence, also once its row is gone.
+    "TABLE closings": """(place INTEGER PRIMARY KEY AUTOINCREMENT, record INTEGER UNIQUE,
+        collection, owner)""",
+    "INDEX closings_in_order": "ON closings (collection, place)",
+    "INDEX closings_of_owner_in_order": "ON closings (collection, owner, place)",
+    "TRIGGER closed_record_removed": """AFTER DELETE ON records BEGIN
+        DELETE FROM closings WHERE record = old.id;
+    END""",
 }
 _FROM_FORMAT_1 = (
     *(f"DROP TRIGGER record_{event}" for event in ("added", "resized", "removed")),
@@ -86,15 +94,16 @@ def _bring_up_to_date(database: sqlite3.Connection, where: str) -> None:
     if tables and run("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise SetupError(f"{where} is another program's database.")
     (version,) = run("PRAGMA user_version").fetchone()
-    if tables and version != 1:
+    if tables and version not in (1, 2):
         check_version(version, where)
         return
-    for statement in _FROM_FORMAT_1 if "records" in tables else ():
+    from_format_1 = version == 1 and "records" in tables
+    for statement in _FROM_FORMAT_1 if from_format_1 else ():
         run(statement)
     for subject, definition in _SCHEMA.items():
         kind, _, name = subject.rpartition(" ")
         run(f"CREATE {kind} IF NOT EXISTS {name} {definition}")
-    for statement in _SUM_SIZES:
+    for statement in _SUM_SIZES if from_format_1 else ():
         run(statement)
     run(f"PRAGMA application_id = {_APPLICATION_ID}")
     run(f"PRAGMA user_version = {VERSION}")

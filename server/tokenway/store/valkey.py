@@ -172,6 +172,7 @@ class _ValkeyRecords(Records):
             expected=list(expected),
             max_bytes=amendment.max_bytes,
             is_spare=amendment.is_spare,
+            closes=amendment.closes,
         )
         return Written(outcome.decode(), displaced)
 

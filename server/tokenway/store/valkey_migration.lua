@@ -1,4 +1,4 @@
--- Opens the store, and brings format 1 to format 2. It runs after valkey_records.lua, whose
+-- Opens the store, and brings an earlier format up to date. It runs after valkey_records.lua, whose
 -- functions it uses. Each call does a part, so any process can go on where another was killed.
 
 local CURSOR = 'tokenway:migration'
@@ -53,6 +53,8 @@ function operations.open()
   local version = redis.call('GET', 'tokenway:version')
   if version == '1' then
     redis.call('MSET', 'tokenway:version', ARGV[1], CURSOR, 0)
+  elseif version == '2' then -- It only lacks closed records.
+    redis.call('SET', 'tokenway:version', ARGV[1])
   elseif version ~= ARGV[1] then
     return {version, 0, ''}
   end

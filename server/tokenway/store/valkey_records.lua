@@ -3,13 +3,14 @@
 -- A record is a hash. Its id is its owner, a space and its name.
 local COLLECTIONS = 'tokenway:collections'
 local collection, max_bytes, seconds, share
-local prefix, SIZES, ENDS, ORDER
+local prefix, SIZES, ENDS, ORDER, CLOSED
 
 local function use_collection(name)
   collection, prefix = name, 'tokenway:records:' .. name .. ':'
   SIZES = prefix .. 'sizes' -- A hash, by id.
   ENDS = prefix .. 'ends' -- Ids by their ends in microseconds.
   ORDER = prefix .. 'order' -- Ids by their places. Each owner has such a set too.
+  CLOSED = prefix .. 'closed' -- The same, by their places in the order of closing.
 end
 
 if call.collection then
@@ -67,7 +68,8 @@ local function remove(id)
     count(id, -size)
     redis.call('HDEL', SIZES, id)
   end
-  for _, index in ipairs({ENDS, ORDER, ORDER .. ':' .. owner, spares_of(owner)}) do
+  local own = ':' .. owner
+  for _, index in ipairs({ENDS, ORDER, ORDER .. own, CLOSED, CLOSED .. own, spares_of(owner)}) do
     redis.call('ZREM', index, id)
   end
   redis.call('UNLINK', key_of(id))
@@ -149,6 +151,13 @@ local function read_parts(id, parts)
   return found, size, parent
 end
 
+local function close(id)
+  local place = digits(math.max(now, 1 + (redis.call('GET', prefix .. 'last-closed') or 0)))
+  redis.call('SET', prefix .. 'last-closed', place)
+  redis.call('ZADD', CLOSED, 'NX', place, id)
+  redis.call('ZADD', CLOSED .. ':' .. call.owner, 'NX', place, id)
+end
+
 function operations.amend()
   local id = id_of(call.name)
   local is_new = not is_live(id)
@@ -192,6 +201,9 @@ function operations.amend()
   for i, part in ipairs(call.parts) do
     redis.call('HSET', key_of(id), 'part:' .. part, ARGV[3 + i])
   end
+  if call.closes then
+    close(id)
+  end
   return {'done', displace(id)}
 end
 
@@ -222,10 +234,16 @@ function operations.read()
 end
 
 function operations.scan()
-  local owner, parts, most, before = unpack(call.scan)
-  local order = owner == cjson.null and ORDER or ORDER .. ':' .. owner
-  local from, found = '(' .. digits(before), {}
-  for _, id in ipairs(redis.call('ZRANGE', order, from, 0, 'BYSCORE', 'REV', 'LIMIT', 0, most)) do
+  local owner, parts, most, before, closed_after = unpack(call.scan)
+  local order, range = ORDER, {'(' .. digits(before), 0, 'BYSCORE', 'REV', 'LIMIT', 0, most}
+  if closed_after ~= cjson.null then
+    order, range = CLOSED, {'(' .. digits(closed_after), '+inf', 'BYSCORE', 'LIMIT', 0, most}
+  end
+  if owner ~= cjson.null then
+    order = order .. ':' .. owner
+  end
+  local found = {}
+  for _, id in ipairs(redis.call('ZRANGE', order, unpack(range))) do
     local place = tonumber(redis.call('ZSCORE', order, id))
     table.insert(found, {place, id, (read_parts(id, parts))})
   end

@@ -1,18 +1,19 @@
 """The routes that read, annotate and delete recorded sessions."""
 
-from typing import TypeVar
+from typing import Any, TypeVar, get_origin
 
 from fastapi import FastAPI, Request, Response
 
 from tokenway.config.server_settings import ServerSettings
+from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.threads import compute
 from tokenway.gateway.gateway import Gateway
 from tokenway.http.openapi import takes, takes_query
 from tokenway.http.request import STATE, receive
 from tokenway.protocols.decoding import validate
-from tokenway.sessions.notes import SessionNotes
-from tokenway.sessions.visible import OfKey, Paging, Search, VisibleSessions
+from tokenway.sessions.notes import Rewards, SessionNotes
+from tokenway.sessions.visible import OfKey, SessionQuery, TrajectoryQuery, VisibleSessions
 
 Q = TypeVar("Q", bound=OfKey)
 
@@ -21,13 +22,29 @@ def _reply(json: bytes) -> Response:
     return Response(json, media_type="application/json")
 
 
+def _takes_change(schema: type[Rewards]) -> dict[str, Any]:
+    described = takes(schema)
+    described["openapi_extra"] |= takes_query(OfKey)["openapi_extra"]
+    return described
+
+
 def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
     def query_of(request: Request, schema: type[Q]) -> Q:
         given = request.query_params
-        for name in schema.model_fields:
-            if len(given.getlist(name)) > 1:
+        query: Json = {name: value for name, value in given.items() if value}
+        for name, field in schema.model_fields.items():
+            if get_origin(field.annotation) is list:
+                query[name] = list(filter(None, given.getlist(name)))
+            elif len(given.getlist(name)) > 1:
                 raise InvalidRequest(f"`{name}` is given twice.", name)
-        return validate(schema, {name: value for name, value in given.items() if value}, settings)
+        return validate(schema, query, settings)
+
+    async def change_of(request: Request, schema: type[Rewards]) -> Json:
+        """As it was sent, since a null removes something."""
+        body = await receive(request, settings)
+        change: Json = await compute(body.read)
+        await compute(lambda: validate(schema, change, settings))
+        return change
 
     def sessions_of(request: Request) -> VisibleSessions:
         gateway.sessions.check_is_on()
@@ -36,11 +53,11 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
         vocabularies = {model.name: model.pipeline.model_format.vocabulary for model in models}
         return VisibleSessions(gateway.sessions, state.caller.key, settings, vocabularies)
 
-    @app.get("/sessions", **takes_query(Search))
+    @app.get("/sessions", **takes_query(SessionQuery))
     async def list_sessions(request: Request) -> Response:
         """The newest first. A client whose base URL is `/sessions/{id}/v1` is recorded in one."""
         sessions = sessions_of(request)
-        return _reply(await sessions.page(query_of(request, Search)))
+        return _reply(await sessions.page(query_of(request, SessionQuery)))
 
     @app.get("/sessions/{id}", **takes_query(OfKey))
     async def get_session(request: Request, id: str) -> Response:
@@ -54,23 +71,23 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
         sessions = sessions_of(request)
         return _reply(await sessions.call(id, index, query_of(request, OfKey)))
 
-    @app.get("/sessions/{id}/trajectories", **takes_query(Paging))
+    @app.get("/sessions/{id}/trajectories", **takes_query(TrajectoryQuery))
     async def list_trajectories(request: Request, id: str) -> Response:
         """One for each chain of calls that extend one another."""
         sessions = sessions_of(request)
-        return _reply(await sessions.trajectories(id, query_of(request, Paging)))
+        return _reply(await sessions.trajectories(id, query_of(request, TrajectoryQuery)))
 
-    described = takes(SessionNotes)
-    described["openapi_extra"] |= takes_query(OfKey)["openapi_extra"]
-
-    @app.patch("/sessions/{id}", **described)
+    @app.patch("/sessions/{id}", **_takes_change(SessionNotes))
     async def annotate_session(request: Request, id: str) -> Response:
-        """Sets its rewards, its group or its metadata."""
-        sessions = sessions_of(request)
-        body = await receive(request, settings)
-        change = await compute(body.read)
-        await compute(lambda: validate(SessionNotes, change, settings))
+        """Sets its rewards, its group or its metadata, or closes it. It is created if need be."""
+        sessions, change = sessions_of(request), await change_of(request, SessionNotes)
         return _reply(await sessions.annotate(id, query_of(request, OfKey), change))
+
+    @app.patch("/sessions/{id}/calls/{index}", **_takes_change(Rewards))
+    async def reward_call(request: Request, id: str, index: str) -> Response:
+        """Sets the rewards of one call. A trajectory has those of its last call."""
+        sessions, change = sessions_of(request), await change_of(request, Rewards)
+        return _reply(await sessions.reward_call(id, index, query_of(request, OfKey), change))
 
     @app.delete("/sessions/{id}", **takes_query(OfKey))
     async def delete_session(request: Request, id: str) -> Response:

@@ -85,6 +85,7 @@ export function sessionPage(name) {
   let links, selection;
 
   function showSelection() {
+    if (!calls.length) return; // It was annotated before its first call.
     const kind = selection.has("trajectory") ? "trajectory" : "call";
     const index = Number(selection.get(kind) ?? calls.at(-1).index);
     for (const link of links.querySelectorAll("a")) {
