@@ -154,6 +154,7 @@ def in_thread(family, config=None, **options):
     model = models.model(family, **{name: options[name] for name in formats if name in options})
     is_real = settings.upstream or settings.engine == "transformers"
     engine = (create_engine if is_real else ScriptedEngine)(settings, model)
+    engine.is_controlled = config.server.engine_control
     gateway = gateway_around(engine, config)
     server, listener = Server(config.server, gateway), bind(config.server)
     client = Client(listener.getsockname()[1], *options.get("api_key", ())[:1])

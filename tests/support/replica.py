@@ -1,9 +1,12 @@
 """A stand-in for a vLLM server that can be made to fail in particular ways."""
 
 import asyncio
+import base64
+import io
 import json
 import threading
 
+import numpy as np
 from aiohttp import web
 
 from tests.support import models
@@ -18,6 +21,20 @@ TOP_TWO = {
     "processed_logprobs": (0.0, -9999.0),
     "processed_logits": (17.5, -9999.0),
 }
+
+
+def experts_for(ids):
+    """As the scripted vLLM has them. The last token has no row."""
+    return np.array([[(place % 256, id % 256)] for place, id in enumerate(ids[:-1])], np.uint8)
+
+
+def packed(rows):
+    np.save(file := io.BytesIO(), rows)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def unpacked(text):
+    return np.load(io.BytesIO(base64.b64decode(text)))
 
 
 class FakeReplica:
@@ -44,6 +61,10 @@ class FakeReplica:
         """How many data-parallel ranks it has, and which each of `requests` asked for."""
         self.has_stuck_rank = False
         self.weight_version = None
+        self.commands, self.failing_routes, self.unreadable = [], set(), set()
+        """With a `weight_version`, it has the routes for training. It cannot read those paths."""
+        self.workers, self.weights_path = 1, None
+        self.tells_experts = False
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self.port = self._run(self._start(host, port))
@@ -84,6 +105,7 @@ class FakeReplica:
         app.router.add_post("/v1/embeddings", self._embed)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/inference/v1/generate", self._generate)
+        app.router.add_route("*", "/{route:.*}", self._command)
         self._runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
         await self._runner.setup()
         await web.TCPSite(self._runner, host, port).start()
@@ -109,6 +131,34 @@ class FakeReplica:
         self.requests += [inputs] * (len(inputs) > 1)
         items = [{"index": i, "embedding": [len(ids), 1][:size]} for i, ids in enumerate(inputs)]
         return web.json_response({"data": items[::-1]})
+
+    async def _command(self, request):
+        if self.weight_version is None:
+            raise web.HTTPNotFound
+        route, body = request.path, await request.json() if request.method == "POST" else None
+        if request.method == "POST":
+            self.commands.append((request.path_qs, body))
+        path = body["kwargs"]["weights_path"] if route == "/collective_rpc" else None
+        if route in self.failing_routes or path in self.unreadable:
+            return web.json_response({"error": {"message": "No luck"}}, status=500)
+        match route:
+            case "/pause" | "/resume":
+                self.pause = request.query.get("mode", "abort") if route == "/pause" else None
+            case "/collective_rpc":
+                self.weights_path = path
+            case "/update_weight_version" | "/finish_weight_update":
+                self.weight_version = body.get("new_version") or body["weight_version"]
+            case "/v1/load_lora_adapter":
+                self.adapters.append(body["lora_name"])
+                return web.Response(text="Success")
+            case "/abort_requests":
+                raise web.HTTPNotFound
+        replies = {
+            "/is_paused": {"is_paused": bool(self.pause)},
+            "/weight_info": {"weight_version": self.weight_version},
+            "/get_world_size": {"world_size": self.workers},
+        }
+        return web.json_response(replies.get(route, {"success": True}))
 
     async def _health(self, request):
         if self.has_stuck_rank:
@@ -188,6 +238,9 @@ class FakeReplica:
             if body["sampling_params"].get("logprobs") is not None:
                 entry = {"token_id": id, "logprob": -id / 1000, "top_logprobs": []}
                 choice["logprobs"] = {"content": [entry]}
+            if finish and self.tells_experts:
+                start = params.get("routed_experts_prompt_start", 0)
+                choice["routed_experts"] = packed(experts_for(prompt + ids)[start:])
             await send({"choices": [choice | versions(len(ids) if finish else 0)]})
         await send(
             {
@@ -206,6 +259,7 @@ class FakeReplica:
         choice = {"token_ids": [0], "finish_reason": "length"}
         choice["logprobs"] = {"content": [top[0] | {"top_logprobs": top}]}
         choice["sampling_mask"] = [[0]] if self.returns_masks else None
+        choice["routed_experts"] = packed(experts_for([1, 2])) if self.tells_experts else None
         return web.json_response({"choices": [choice]})
 
     def stop(self):

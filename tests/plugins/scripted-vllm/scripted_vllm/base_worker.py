@@ -1,8 +1,11 @@
 """What both workers tell vLLM of a device that is not there."""
 
+from pathlib import Path
+from typing import Any
 from unittest.mock import MagicMock
 
 import torch
+from safetensors.torch import load_file
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
@@ -27,6 +30,7 @@ def check_as_the_gpu_sampler_does(params: SamplingParams) -> None:
 
 class BaseWorker(WorkerBase):
     def init_device(self) -> None:
+        self._received: dict[str, float] = {}
         self._spec = AttentionSpec(
             block_size=self.cache_config.block_size, num_kv_heads=1, head_size=1, dtype=torch.half
         )
@@ -61,3 +65,37 @@ class BaseWorker(WorkerBase):
 
     def probe_forward(self) -> str | None:
         return None
+
+    def reload_weights(self, weights_path: str) -> None:
+        """There are no weights to replace, but the files are read."""
+        if not (files := sorted(Path(weights_path).glob("*.safetensors"))):
+            raise RuntimeError(f"Cannot find any model weights with `{weights_path}`")
+        for file in files:
+            self._replace_weights(load_file(file))
+
+    def _replace_weights(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._received |= {name: tensor.sum().item() for name, tensor in tensors.items()}
+
+    def set_kv_cache_reclaimable(self, reclaimable: bool) -> None:
+        """There is no cache to lend."""
+
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        """Joins the trainer with the rank that the NCCL engine would take, but over TCP."""
+        from vllm.distributed.weight_transfer import nccl_common
+
+        setup = nccl_common.NCCLWeightTransferInitInfo(**init_info)
+        self._trainer = nccl_common.worker_init_metadata_group(setup, self.parallel_config)
+
+    def start_weight_update(self) -> None:
+        """There is nothing to prepare."""
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        names = update_info["names"]
+        self._replace_weights({name: self._trainer.broadcast_obj(None, src=0) for name in names})
+
+    def finish_weight_update(self) -> None:
+        """There is nothing to process."""
+
+    def report_transfer(self) -> dict[str, Any]:
+        """For tests, through `collective_rpc`."""
+        return {"rank": self._trainer.rank, "sums": self._received}

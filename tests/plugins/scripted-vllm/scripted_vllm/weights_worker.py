@@ -50,6 +50,13 @@ class WeightsWorker(BaseWorker):
             self._logits[req_id] = None if request.prefill_left > 0 else self._forward(request)
         return None if self._logits else ModelRunnerOutput([], [], None, {})
 
+    @torch.no_grad()
+    def _replace_weights(self, tensors: dict[str, torch.Tensor]) -> None:
+        """In place and one by one, as vLLM does. Only a preempted request loses its cache."""
+        own = self._network.state_dict()
+        for name, tensor in tensors.items():
+            own[name].copy_(tensor)
+
     def _admit(self, new: NewRequestData) -> None:
         if new.req_id not in self._requests:  # A preempted request is admitted again.
             params, generator = new.sampling_params, torch.Generator()
@@ -58,10 +65,10 @@ class WeightsWorker(BaseWorker):
             prompt = [int(id) for id in new.prefill_token_ids]
             self._requests[new.req_id] = _Request(params, prompt, generator)
         left = len(new.prefill_token_ids) - new.num_computed_tokens
-        self._requests[new.req_id].prefill_left = left
+        self._requests[new.req_id].prefill_left, self._requests[new.req_id].cache = left, None
 
     def _forward(self, request: _Request) -> torch.Tensor:
-        ids = request.output[-1:] or request.prompt
+        ids = request.prompt + request.output if request.cache is None else request.output[-1:]
         rows = 1 if request.params.prompt_logprobs is None else len(ids)
         result = self._network(
             torch.tensor([ids]), cache=request.cache, use_cache=True, logits_to_keep=rows

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput, SamplingMaskLists
 
 from scripted_vllm import SCRIPT_ENV
 from scripted_vllm.base_worker import BaseWorker, check_as_the_gpu_sampler_does
@@ -23,6 +24,8 @@ from scripted_vllm.script import CRASH, ScriptFile
 class _Request:
     tokens: Iterator[int]
     logprobs: int | None
+    ids: list[int]
+    """Its prompt, and its output so far."""
     prefill_left: int = 0
     prompt_logprobs: LogprobsTensors | None = None
 
@@ -59,6 +62,7 @@ class ScriptedWorker(BaseWorker):
             if CRASH in tokens:
                 raise RuntimeError("scripted crash")
             sampled.append(tokens)
+            request.ids += tokens
             if tokens and request.prompt_logprobs:
                 scored_prompts[req_id], request.prompt_logprobs = request.prompt_logprobs, None
             if request.logprobs is not None:
@@ -66,7 +70,15 @@ class ScriptedWorker(BaseWorker):
         if scheduled:
             self._pace()
         logprobs = _logprobs(sampled, max(widths), self.vocab_size) if widths else None
-        return ModelRunnerOutput(list(scheduled), sampled, logprobs, scored_prompts)
+        output = ModelRunnerOutput(list(scheduled), sampled, logprobs, scored_prompts)
+        if self.model_config.return_sampling_mask:
+            output.sampling_masks = _masks(sampled)
+        if wanted := getattr(scheduler_output, "aux_output_connector_metadata", None):
+            output.aux_output_connector_output = {
+                req_id: _experts(self._requests[req_id].ids, start)
+                for req_id, start in wanted.requests.items()
+            }
+        return output
 
     def _admit(self, new: NewRequestData) -> None:
         if new.req_id not in self._requests:  # A preempted request keeps its place in the script.
@@ -77,7 +89,7 @@ class ScriptedWorker(BaseWorker):
             eos = self._fallback_eos if params.eos_token_id is None else params.eos_token_id
             prompt = list(new.prefill_token_ids)
             tokens = self._script.tokens(params.seed, eos, prompt)
-            request = self._requests[new.req_id] = _Request(tokens, params.logprobs)
+            request = self._requests[new.req_id] = _Request(tokens, params.logprobs, prompt)
             if params.prompt_logprobs is not None:
                 scores = _logprobs([prompt[1:]], params.prompt_logprobs, self.vocab_size)
                 request.prompt_logprobs = LogprobsTensors(*map(torch.from_numpy, scores[:3]))
@@ -100,3 +112,18 @@ def _logprobs(sampled: list[list[int]], top: int, vocab_size: int) -> LogprobsLi
         np.ones(len(emitted), dtype=np.int32),
         list(accumulate(map(len, sampled), initial=0)),
     )
+
+
+def _masks(sampled: list[list[int]]) -> SamplingMaskLists:
+    """Each is the emitted token and the id 0."""
+    ids = np.array([(token, 0) for tokens in sampled for token in tokens], dtype=np.int32)
+    counts = list(accumulate(map(len, sampled), initial=0))
+    return SamplingMaskLists(ids.ravel(), np.arange(0, ids.size + 1, 2), counts)
+
+
+def _experts(ids: list[int], start: int) -> Any:
+    """One layer, whose two experts are the last bytes of the position and of its token."""
+    from vllm.distributed.aux_output_connector.connector import AuxRequestOutput
+
+    rows = [[(place % 256, ids[place] % 256)] for place in range(start, len(ids))]
+    return AuxRequestOutput(start, np.array(rows, np.uint8).reshape(-1, 1, 2))
