@@ -13,7 +13,7 @@ from tests.support.gateway import NAME, wait_for
 from tests.support.requests import user
 from tokenway.config.keys import Quota
 from tokenway.gateway import quotas
-from tokenway.http.rate_limits import rate_limit_headers
+from tokenway.http.json_response import rate_limit_headers
 from tokenway.store.base import Reading
 from tokenway.store.choose import create_store
 from tokenway.store.ledger import Ledger

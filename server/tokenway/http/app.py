@@ -14,7 +14,8 @@ from starlette.types import ASGIApp
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import MethodNotAllowed, NotFound
 from tokenway.gateway.gateway import Gateway
-from tokenway.http.middleware import NO_SUCH_ROUTE, RequestMiddleware, error_response
+from tokenway.http.json_response import error_response
+from tokenway.http.middleware import NO_SUCH_ROUTE, RequestMiddleware
 from tokenway.http.openapi import describe
 from tokenway.http.request import ActiveRequests
 from tokenway.http.routes import (

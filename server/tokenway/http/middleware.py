@@ -1,14 +1,16 @@
 """What happens to every request, on any route: its id, its key, its slot, its errors, its log."""
 
 import logging
+import re
 import time
 from base64 import b64decode
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
+from urllib.parse import unquote
 
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response
 from starlette.routing import Match
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -17,14 +19,10 @@ from tokenway.core import logs, metrics
 from tokenway.core.errors import NotFound, Overloaded, TokenwayError, Unavailable
 from tokenway.core.threads import workload
 from tokenway.gateway.gateway import Gateway
-from tokenway.gateway.quotas import OverQuota
-from tokenway.http.base_url import address_of
-from tokenway.http.rate_limits import rate_limit_headers
+from tokenway.http.json_response import error_response
 from tokenway.http.request import STATE, ActiveRequests, PendingBodies, RequestState
 from tokenway.http.routes import control, page
 from tokenway.http.tracing import Tracing
-from tokenway.protocols.endpoints import error_body
-from tokenway.protocols.long_json import dumps
 from tokenway.sessions.session import check_id
 
 logger = logging.getLogger("tokenway.access")
@@ -159,12 +157,43 @@ def _route_of(scope: Scope) -> str:
     return getattr(next(routes, None), "path", "other")
 
 
-def error_response(path: str, error: TokenwayError) -> Response:
-    headers = {"retry-after": "1"} if error.status in (429, 503) else {}
-    if isinstance(error, OverQuota):
-        headers = {"retry-after": str(error.retry_after), **rate_limit_headers(error.refused)}
-    if not error.should_retry:  # OpenAI's and Anthropic's SDKs obey this header.
-        headers = {"x-should-retry": "false"}
-    if error.status == 401:
-        headers["www-authenticate"] = "Bearer"
-    return Response(dumps(error_body(path, error)), error.status, headers, "application/json")
+_MOST_SLASHES = 32
+"""In a model's name, unless they are written as %2F."""
+_IN_SESSION = re.compile(r"/sessions/(?P<id>.*?)(?P<route>/v1/.*)", re.DOTALL)
+_SESSION = re.compile(r"/sessions/(?P<id>[^/]*)(?P<rest>/.*)", re.DOTALL)
+_MODELS = "/models/"
+
+
+class Address(NamedTuple):
+    route: str
+    model: str | None = None
+    session: str | None = None
+
+
+def address_of(scope: Scope) -> Address:
+    """Under a base URL, a slash at the end is dropped: the router would redirect out of it."""
+    path: str = scope["path"]
+    if _MODELS in path:
+        routes = [route for route in scope["app"].routes if not page.has_path(route.path)]
+        for address in _readings(scope["raw_path"].decode("latin-1").rstrip("/")):
+            if any(route.path_regex.match(address.route) for route in routes):
+                return address
+    if found := _IN_SESSION.fullmatch(path):
+        return Address(found["route"].rstrip("/"), session=found["id"])
+    return Address(path)
+
+
+def _readings(raw_path: str) -> Iterator[Address]:
+    """A name may hold slashes, so it may end at any of them. The shortest name comes first."""
+    session = None
+    if found := _SESSION.fullmatch(raw_path):
+        session, raw_path = unquote(found["id"]), found["rest"]
+    if not raw_path.startswith(_MODELS):
+        return
+    parts = raw_path.removeprefix(_MODELS).split("/", _MOST_SLASHES + 1)
+    for end in range(1, len(parts)):
+        name, rest = unquote("/".join(parts[:end])), "/".join(["", *parts[end:]])
+        if name:
+            yield Address(unquote(rest), name, session)
+            if session is None and (found := _SESSION.fullmatch(rest)):
+                yield Address(unquote(found["rest"]), name, unquote(found["id"]))

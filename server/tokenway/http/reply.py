@@ -15,7 +15,7 @@ from tokenway.formats.reader import PlainTokens
 from tokenway.gateway.answer import ReplyChannel
 from tokenway.gateway.quotas import Admission
 from tokenway.http.connection import LimitedConnection, Outbox
-from tokenway.http.rate_limits import rate_limit_headers
+from tokenway.http.json_response import rate_limit_headers
 from tokenway.http.request import HttpChannel, RequestState
 from tokenway.pipeline.choice import Delta, Outlet, Pace
 from tokenway.pipeline.transcript import Recorder

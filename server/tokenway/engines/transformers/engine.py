@@ -1,12 +1,19 @@
 """Runs a model with transformers, for machines without vLLM or a GPU."""
 
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast, get_args
+from urllib.parse import parse_qsl
 
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest, SetupError
 from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, Step, Vector
-from tokenway.engines.control import FIRST_VERSION
+from tokenway.engines.control import (
+    FIRST_VERSION,
+    LOAD_ADAPTER,
+    UNLOAD_ADAPTER,
+    Command,
+    change_adapters,
+)
 from tokenway.engines.transformers.generator import GenerationJob, Generator
 from tokenway.engines.transformers.options import read_options
 from tokenway.engines.transformers.worker import PauseMode, Runner, Worker
@@ -55,6 +62,46 @@ class TransformersEngine(Engine):
 
         results: list[list[Vector]] = [v async for v in self._worker.run(PoolingJob(request))]
         return results[0]
+
+    async def control(self, command: Command) -> Any:
+        query = dict(parse_qsl(command.query))
+        match command.route:
+            case "/pause":
+                if (mode := query.get("mode", "abort")) not in get_args(PauseMode):
+                    raise InvalidRequest("`mode` is abort, wait or keep.", "mode")
+                keeps_cache = query.get("clear_cache", "").lower() in ("false", "0")
+                await self.pause(cast(PauseMode, mode), clear_cache=not keeps_cache)
+                return {"status": "paused"}
+            case "/resume":
+                await self.resume()
+                return {"status": "resumed"}
+            case "/is_paused":
+                return {"is_paused": self.is_paused}
+            case "/is_sleeping":
+                return {"is_sleeping": False}
+            case "/reset_prefix_cache":
+                await self.reset_prefix_cache()
+                return {"success": True}
+            case "/reset_mm_cache" | "/reset_encoder_cache":  # It keeps nothing of images.
+                return None
+            case "/weight_info":
+                return {"weight_version": self.weight_version}
+            case "/update_weight_version":
+                self.weight_version = (command.body or {})["new_version"]
+                return {"success": True, "new_version": self.weight_version}
+            case "/get_world_size":
+                return {"world_size": 1}
+            case route if route in (LOAD_ADAPTER, UNLOAD_ADAPTER):
+                return await change_adapters(
+                    command,
+                    self.adapters,
+                    lambda adapter: self.load_adapter(adapter.name, adapter.path),
+                    self.unload_adapter,
+                )
+        raise InvalidRequest(
+            f"The transformers engine has nothing like vLLM's {command.route}. It takes new "
+            "weights at /v1/models/{name}/weights."
+        )
 
     @property
     def is_paused(self) -> bool:

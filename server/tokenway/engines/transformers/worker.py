@@ -12,7 +12,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
-from tokenway.core.errors import Aborted, GenerationFailed, TokenwayError, Unavailable
+from tokenway.core.errors import Aborted, GenerationFailed, Paused, TokenwayError, Unavailable
 from tokenway.engines.transformers.adapters import Adapters
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class Worker(Generic[J]):
 
     async def run(self, job: J) -> AsyncGenerator[Any, None]:
         if self.pause_mode in ("abort", "wait"):
-            raise Unavailable("The engine is paused. Try again when it has been resumed.")
+            raise Paused("The engine is paused. Try again when it has been resumed.")
         self._submit(lambda: self._accept(job))
         try:
             async for result in job.results():
