@@ -13,8 +13,7 @@ from tests.support.requests import assistant, call, result, user
 from tokenway.core.adjustments import Adjustments
 from tokenway.offline import ChatFormat
 from tokenway.pipeline.replay import Replay
-from tokenway.protocols.chat.convert import to_task
-from tokenway.protocols.chat.request import ChatBody
+from tokenway.protocols.chat.request import ChatBody, to_task
 from tokenway.tokens.encoder import to_ids
 
 pytestmark = pytest.mark.golden

@@ -14,8 +14,7 @@ from tests.golden.cases import (
 from tests.support import models
 from tokenway.core.adjustments import Adjustments
 from tokenway.formats.detect import choose_template
-from tokenway.protocols.chat.convert import to_task
-from tokenway.protocols.chat.request import ChatBody
+from tokenway.protocols.chat.request import ChatBody, to_task
 from tokenway.tokens.encoder import Encoder
 from tokenway.tokens.marks import unguard
 

@@ -27,8 +27,7 @@ from tokenway.parsers.declared_calls import call_formats
 from tokenway.parsers.declared_reasoning import reasoning_format
 from tokenway.pipeline.choice import Delta
 from tokenway.pipeline.value_checks import CheckedOutlet, Demands
-from tokenway.protocols.chat.convert import to_task
-from tokenway.protocols.chat.request import ChatBody
+from tokenway.protocols.chat.request import ChatBody, to_task
 
 LONGEST_WALK = 3000
 FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])

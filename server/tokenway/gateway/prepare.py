@@ -29,11 +29,16 @@ from tokenway.pipeline.task import PoolingTask, Scope, Task
 from tokenway.pipeline.transcript import Recorder
 from tokenway.protocols.decoding import note_mended, validate
 from tokenway.protocols.endpoints import AnyWriter, Protocol
-from tokenway.protocols.fields import Body, GenerationBody
+from tokenway.protocols.field_groups import TranslatedBody
+from tokenway.protocols.fields import (
+    Body,
+    GenerationBody,
+    as_sent,
+    with_common_names,
+    without_wrapper,
+)
 from tokenway.protocols.responses.request import ResponsesBody
-from tokenway.protocols.spellings import as_sent, with_common_names, without_wrapper
 from tokenway.protocols.thinking import with_defaults, with_known_effort
-from tokenway.protocols.translated import TranslatedBody
 
 if typing.TYPE_CHECKING:
     from tokenway.pipeline.image_checks import Fetch

@@ -16,9 +16,16 @@ from tokenway.gateway.prepare import Prepared
 from tokenway.protocols.long_json import dumps
 from tokenway.protocols.responses import stored
 from tokenway.protocols.responses.ids import place_of, token_of
-from tokenway.protocols.responses.listing import Page, page_of
 from tokenway.protocols.responses.request import Recalled, ResponsesBody
-from tokenway.protocols.responses.stored import FIELDS, INPUT, OUTPUT, ItemReader, Placed
+from tokenway.protocols.responses.stored import (
+    FIELDS,
+    INPUT,
+    OUTPUT,
+    ItemReader,
+    Page,
+    Placed,
+    page_of,
+)
 from tokenway.protocols.responses.writer import ResponsesWriter
 from tokenway.store.access import StoreAccess, count_refusal, share_is_full
 from tokenway.store.base import Amendment, Collection, Query, Record

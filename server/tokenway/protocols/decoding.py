@@ -14,7 +14,6 @@ from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.pipeline.checks import check_limit
-from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.fields import Body
 from tokenway.protocols.seen_items import SeenItems
 
@@ -184,26 +183,20 @@ def validate(schema: type[B], raw: Any, limits: Limits, seen: SeenItems | None =
                     )
                 check_limit(fields, limits, "max_json_fields", field)
     # Clients send null for "not set".
-    given = {key: value for key, value in raw.items() if value is not None}
-    if not (seen and schema is ChatBody):
-        return _validated(schema, given)
-    unseen = seen.replace(given)
-    body = _validated(schema, given)
-    seen.remember(unseen, body)
-    return body
+    return _validated(schema, {k: value for k, value in raw.items() if value is not None}, seen)
 
 
-def _validated(schema: type[B], fields: Json) -> B:
+def _validated(schema: type[B], fields: Json, seen: SeenItems | None) -> B:
     given = dict(fields)  # A protocol renames the others' fields in place.
     try:
-        return schema.model_validate(given)
+        return schema.model_validate(given, context=seen)
     except ValidationError as error:
         refusal = _explain(error, given)
     # Lua and PHP have one value for an empty object and an empty list.
     name = refusal.param or ""
     field = schema.model_fields.get(name) if issubclass(schema, Body) else None
     if field and not field.is_required() and fields.get(name) in ([], {}):
-        return _validated(schema, {key: value for key, value in fields.items() if key != name})
+        return _validated(schema, {k: value for k, value in fields.items() if k != name}, seen)
     raise refusal
 
 

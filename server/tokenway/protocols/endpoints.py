@@ -8,24 +8,25 @@ from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
 from tokenway.formats.model_format import PURPOSES, ModelFormat, Purpose
 from tokenway.pipeline.task import PoolingTask, Task
-from tokenway.protocols import tokenizer
-from tokenway.protocols.chat import convert as chat
+from tokenway.protocols import completions, tokenizer
+from tokenway.protocols.chat import request as chat
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.chat.writer import ChatWriter
-from tokenway.protocols.completions import request as completions
-from tokenway.protocols.completions.writer import CompletionWriter
-from tokenway.protocols.embeddings.request import (
+from tokenway.protocols.completions import CompletionWriter
+from tokenway.protocols.embeddings import (
     EmbeddingBody,
+    EmbeddingWriter,
+    PoolingWriter,
     RerankBody,
+    RerankWriter,
     to_embedding_task,
     to_rerank_task,
 )
-from tokenway.protocols.embeddings.writer import EmbeddingWriter, PoolingWriter, RerankWriter
 from tokenway.protocols.fields import Body
-from tokenway.protocols.messages import convert as messages
+from tokenway.protocols.messages import request as messages
 from tokenway.protocols.messages.request import MessagesBody
 from tokenway.protocols.messages.writer import MessagesWriter, anthropic_error
-from tokenway.protocols.responses import convert as responses
+from tokenway.protocols.responses import request as responses
 from tokenway.protocols.responses.request import ResponsesBody
 from tokenway.protocols.responses.writer import ResponsesWriter
 from tokenway.protocols.writer import ReplyContext, Writer, openai_error

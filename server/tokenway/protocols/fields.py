@@ -1,4 +1,4 @@
-"""Request fields that several protocols share."""
+"""The request fields that every protocol has, and their names among protocols and servers."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
@@ -7,8 +7,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from tokenway.config.settings import Truncation
 from tokenway.core.adjustments import Adjustments
+from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest, UnsupportedParameter
-from tokenway.protocols.spellings import SPELLINGS, Spellings
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -19,7 +19,7 @@ TokenId = Annotated[int, Field(ge=0, strict=True)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 PositiveCount = Annotated[int, Field(ge=1, lt=2**31)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Texts = Annotated[
     str | Items[TokenId] | Items[str] | Items[Items[TokenId]], Field(union_mode="left_to_right")
@@ -28,7 +28,7 @@ Texts = Annotated[
 
 _WIDEST_SEED = 9223372036854776000
 """OpenAI's specification has the bounds of 64 bits as JavaScript rounds them."""
-Seed = Annotated[
+_Seed = Annotated[
     int,
     Field(ge=-_WIDEST_SEED, le=_WIDEST_SEED),
     AfterValidator(lambda seed: (seed + 2**63) % 2**64 - 2**63),
@@ -39,6 +39,43 @@ Budget = Annotated[ReplyLimit | None, AfterValidator(lambda count: None if count
 
 Alternatives = Annotated[int, Field(ge=-1, lt=2**31)]
 """How many logprobs a token has beside its own, up to --max-logprobs. -1 is every token's."""
+
+Spellings = Mapping[str, Sequence[str]]
+"""By the pipeline's name for a field, the request's names for it. The first that is set counts."""
+
+OTHER_LIMITS = ("max_new_tokens", "n_predict")
+"""The reply limit's names in TGI and llama.cpp."""
+_TAKEN_AS = {
+    **dict.fromkeys(OTHER_LIMITS, ("max_tokens", "max_completion_tokens", "max_output_tokens")),
+    "repeat_penalty": ("repetition_penalty",),
+}
+_SPELLINGS: Spellings = {
+    "max_tokens": ("max_completion_tokens", "max_tokens", "max_output_tokens", *OTHER_LIMITS),
+    "stop": ("stop", "stop_sequences"),
+    "tools": ("tools", "functions"),
+    "tool_choice": ("tool_choice", "function_call"),
+    "thinking_token_budget": (
+        "thinking_token_budget",
+        "thinking.budget_tokens",
+        "reasoning.max_tokens",
+        "thinking_budget",
+    ),
+    "reasoning.effort": ("reasoning.effort", "reasoning", "input", "messages"),
+    "reasoning.enabled": ("reasoning.enabled", "reasoning"),
+    "reasoning.summary": ("reasoning.summary", "reasoning.generate_summary"),
+    "reasoning_effort": (
+        "reasoning_effort",
+        "reasoning.effort",
+        "output_config.effort",
+        "think",
+        "reasoning",
+        "chat_template_kwargs",
+        "input",
+        "messages",
+    ),
+}
+_WITH_OPTIONS = {"thinking", "reasoning", "output_config", "text"}
+"""The objects whose members have a dotted name among the spellings."""
 
 _UNSET: tuple[Any, ...] = (False, "", [], {})
 # Parameters of OpenAI, vLLM and others that would change a result, with the values that would not.
@@ -79,6 +116,12 @@ _OVERRULED: dict[str, tuple[Any, ...]] = {
     "repeat_penalty": (1,),
 }
 """These are translated, so one is still there only if another field has a different value."""
+
+
+_SAMPLING = """
+temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty
+logit_bias seed min_tokens stop_token_ids ignore_eos
+""".split()
 
 
 def as_list(texts: Texts, field: str) -> Sequence[str | Sequence[int]]:
@@ -136,7 +179,7 @@ class Body(BaseModel):
 class GenerationBody(Body):
     unsupported = {**Body.unsupported, **_NOT_GENERATED}
     left_out = _LEFT_OUT
-    spellings = SPELLINGS
+    spellings = _SPELLINGS
     advice = {
         **Body.advice,
         "suffix": "On /v1/completions, write the model's own fill-in-the-middle tokens, with the "
@@ -153,11 +196,11 @@ class GenerationBody(Body):
     top_p: float | None = Field(default=None, ge=0, le=1)
     top_k: int | None = Field(default=None, ge=-1, lt=2**31)
     min_p: float | None = Field(default=None, ge=0, le=1)
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     logit_bias: Entries[Count, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    seed: Seed | None = None
+    seed: _Seed | None = None
     min_tokens: Count | None = None
     stop_token_ids: Items[TokenId] | None = None
     ignore_eos: bool | None = None
@@ -219,12 +262,6 @@ class GenerationBody(Body):
         }
 
 
-_SAMPLING = """
-temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty
-logit_bias seed min_tokens stop_token_ids ignore_eos
-""".split()
-
-
 class ConversationBody(GenerationBody):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     thinking_token_budget: Budget = None
@@ -238,3 +275,47 @@ class ConversationBody(GenerationBody):
             "include_reasoning": self.include_reasoning,
             "append_only": self.replay == "append_only",
         }
+
+
+def as_sent(spellings: Spellings, raw: Json) -> dict[str, str]:
+    """The request's name for each field that it has under another than the pipeline's."""
+    values = dict(raw)
+    for outer in _WITH_OPTIONS & raw.keys():
+        if isinstance(options := raw[outer], dict):
+            values |= {f"{outer}.{name}": value for name, value in options.items()}
+    found = {}
+    for name, others in spellings.items():
+        if given := [other for other in others if values.get(other) is not None]:
+            # Some clients write 0 or an empty list for a field that they do not use.
+            used = [other for other in given if values[other] or values[other] is False]
+            if (own := (used or given)[0]) != name:
+                found[name] = own
+    return found
+
+
+def without_wrapper(raw: Json) -> Json:
+    """An SDK adds the fields of `extra_body` to the body. Other clients send it as it is."""
+    if not isinstance(extra := raw.get("extra_body"), dict):
+        return raw
+    fields = {name: value for name, value in raw.items() if value is not None}
+    overruled = {name: value for name, value in extra.items() if fields.get(name, value) != value}
+    return extra | fields | {"extra_body": overruled}
+
+
+def with_common_names(raw: Json) -> Json:
+    """Renames what every protocol takes. A field that loses to another value keeps its name."""
+    fields = dict(raw)
+    if fields.get("n_predict") == -2:  # The rest of the context.
+        fields["n_predict"] = -1
+    for other, names in _TAKEN_AS.items():
+        if (value := fields.get(other)) is not None:
+            given = [fields[name] for name in names if fields.get(name) is not None]
+            if not given:
+                fields[names[0]] = value
+            if not given or value in given:
+                del fields[other]
+    first, second = (fields.get(name) for name in _SPELLINGS["stop"])
+    first, second = ([each] if isinstance(each, str) else each for each in (first, second))
+    if isinstance(first, list) and isinstance(second, list):
+        fields["stop"] = fields["stop_sequences"] = first if first == second else first + second
+    return fields

@@ -1,13 +1,19 @@
-"""Values in the shapes that clients give them, where a protocol's own shape is narrower."""
+"""Values in the shapes that clients give them, and unions that take types which are new to us."""
 
-import json
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, Union, get_args
 
-from pydantic import BaseModel, BeforeValidator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    GetPydanticSchema,
+    Tag,
+    model_validator,
+)
 
+from tokenway.core.conversation import Json
 from tokenway.protocols.long_json import dumps
-
-_ATTACHED = {"image_url", "input_audio", "audio_url", "video_url", "inline_data", "inlineData"}
 
 
 def as_text(value: Any) -> str:
@@ -25,48 +31,6 @@ def as_schema(value: Any) -> Any:
 
 Schema = Annotated[dict[str, Any] | None, BeforeValidator(as_schema)]
 """None is unset, and `{}` allows any value."""
-
-
-def as_parts(content: Any) -> Any:
-    """A message's content as a text or as typed parts."""
-    return _as_parts(with_typed_attachments(content))
-
-
-def with_typed_attachments(content: Any) -> Any:
-    """Not for a tool's result, where such an object is data."""
-    return [_with_type(item, _ATTACHED) for item in content] if type(content) is list else content
-
-
-def _as_parts(content: Any) -> Any:
-    """Clients also send one bare part, strings in a list, and a tool's result as plain JSON."""
-    if content is None or isinstance(content, str):
-        return content
-    items = [_with_type(i, {"text"}) for i in content] if isinstance(content, list) else [content]
-    if items and not any(isinstance(item, str) or _is_typed(item) for item in items):
-        return _json(content)
-    return [item if _is_typed(item) else {"type": "text", "text": _json(item)} for item in items]
-
-
-def as_output(content: Any) -> Any:
-    """The same for a tool's result. JavaScript leaves out the text of one that is undefined."""
-    parts = _as_parts(content)
-    if not isinstance(parts, list):
-        return parts
-    return [part | {"text": ""} if part == {"type": "text"} else part for part in parts]
-
-
-def _with_type(item: Any, types: set[str]) -> Any:
-    """In Bedrock's, Gemini's and vLLM's parts, the one key may stand for the `type`."""
-    is_untyped = isinstance(item, dict) and len(item) == 1 and item.keys() <= types
-    return {"type": next(iter(item))} | item if is_untyped else item
-
-
-def _is_typed(item: Any) -> bool:
-    return isinstance(item, dict) and isinstance(item.get("type"), str)
-
-
-def _json(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def unnested(raw: Any) -> Any:
@@ -92,3 +56,53 @@ class Flat(BaseModel):
 
 class Nested(BaseModel):
     _nest = model_validator(mode="before")(staticmethod(nested))
+
+
+_OTHER = "of another type"
+
+
+class Foreign(BaseModel, extra="allow"):
+    """A block of any other type. Clients gain new types faster than a server does."""
+
+    type: str = ""
+
+    @property
+    def fields(self) -> Json:
+        return {"type": self.type, **(self.model_extra or {})}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict) and None in value.values():
+        return {name: inner for name, inner in value.items() if inner is not None}
+    return value
+
+
+NULL_IS_UNSET = BeforeValidator(_without_nulls)
+
+
+def by_type(untyped: str | Callable[[Json], str] = "") -> GetPydanticSchema:
+    """For `Annotated[A | B | Foreign, by_type()]`. A fault in a known type is an error.
+
+    `untyped` is, or gives, the type of a block that names none.
+    """
+
+    def schema(union: Any, schema_of: Any) -> Any:
+        *known, foreign = get_args(union)
+        tags = {
+            name: f"of type {member.__name__}"
+            for member in known
+            for name in get_args(member.model_fields["type"].annotation)
+        }
+
+        def tag_of(block: Any) -> str:
+            if isinstance(block, dict):
+                name = block.get("type") or (untyped(block) if callable(untyped) else untyped)
+            else:
+                name = getattr(block, "type", None)
+            return tags.get(str(name), _OTHER)
+
+        members = [Annotated[member, Tag(f"of type {member.__name__}")] for member in known]
+        tagged = Union[(*members, Annotated[foreign, Tag(_OTHER)])]  # type: ignore[valid-type]
+        return schema_of.generate_schema(Annotated[tagged, Discriminator(tag_of)])
+
+    return GetPydanticSchema(schema)

@@ -1,6 +1,9 @@
 """Replies that need no engine: rendered prompts and the tokenizer, in vLLM's shapes."""
 
-from collections.abc import Sequence
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 
 from tokenway.config.limits import Limits
 from tokenway.core.adjustments import Adjustments
@@ -13,8 +16,10 @@ from tokenway.pipeline.task import RawPrompts, Task
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.fields import Body, Items, TokenId
 from tokenway.protocols.long_json import LargeItems, as_array
-from tokenway.protocols.pieces import described
 from tokenway.tokens.encoder import Ids
+from tokenway.tokens.vocabulary import Vocabulary
+
+_NOT_TEXT = b"\xff"
 
 
 class TokenizeBody(Body):
@@ -107,7 +112,7 @@ def detokenized(model_format: ModelFormat, body: DetokenizeBody, limits: Limits)
         model_format.vocabulary.decoded_size(body.tokens), limits, "max_body_bytes", "tokens"
     )
     reply: Json = {"prompt": model_format.vocabulary.decode_text(body.tokens)}
-    return reply | described(model_format.vocabulary, body.tokens) if body.return_pieces else reply
+    return reply | _described(model_format.vocabulary, body.tokens) if body.return_pieces else reply
 
 
 def tokenizer_info(model_format: ModelFormat, context_length: int | None) -> Json:
@@ -122,3 +127,36 @@ def tokenizer_info(model_format: ModelFormat, context_length: int | None) -> Jso
         if model_format.template.name.startswith("jinja")
         else files.templates.get("default"),
     }
+
+
+def _described(vocabulary: Vocabulary, ids: Sequence[int]) -> Json:
+    """What the ids stand for, for a client that shows them one by one."""
+    data = {id: vocabulary.bytes_of(id) for id in sorted({*ids})}
+
+    def piece(id: int) -> Json:
+        fields: Json = {"id": id, "control": id in vocabulary.control_ids}
+        try:
+            return fields | {"text": data[id].decode()}
+        except UnicodeDecodeError:
+            return fields | {"bytes": list(data[id])}
+
+    return {
+        "pieces": as_array(list(data), piece),
+        "typed_markers": _typed_markers(vocabulary, ids, data),
+    }
+
+
+def _typed_markers(
+    vocabulary: Vocabulary, ids: Sequence[int], data: Mapping[int, bytes]
+) -> Iterator[tuple[int, int]]:
+    """Each run of ordinary tokens that spells a control token, as a start and an end."""
+    plain = {id: _NOT_TEXT if id in vocabulary.control_ids else own for id, own in data.items()}
+    joined = bytearray()
+    for id in ids:
+        joined += plain[id]
+    ends = array("Q", accumulate(len(plain[id]) for id in ids))
+    text, characters, offset = joined.decode(errors="surrogateescape"), 0, 0
+    for found in vocabulary.control_pattern.finditer(text) if vocabulary.controls else ():
+        start = offset + len(text[characters : found.start()].encode(errors="surrogateescape"))
+        characters, offset = found.end(), start + len(found[0].encode())
+        yield bisect_right(ends, start), bisect_left(ends, offset) + 1

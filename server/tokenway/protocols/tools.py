@@ -1,12 +1,11 @@
 """Tool definitions, the same whichever protocol spelled them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from pydantic_core import from_json
 
 from tokenway.core.adjustments import Adjustments
-from tokenway.core.conversation import Json, Message, Tool
+from tokenway.core.conversation import Json, Tool
 from tokenway.core.errors import InvalidRequest
 
 INPUT = "input"
@@ -39,13 +38,6 @@ def custom_input(arguments: str) -> str:
         return arguments
     is_text = isinstance(values, dict) and len(values) == 1
     return text if is_text and isinstance(text := next(iter(values.values())), str) else arguments
-
-
-def as_failure(result: Message) -> Message:
-    """No template has a place for an error flag, so the text has to say it."""
-    if "error" in result.text()[:20].lower():
-        return result
-    return replace(result, parts=("Error: ",)).with_more(result.parts)
 
 
 def with_additions(tools: Iterable[Tool], additions: Iterable[Tool]) -> tuple[Tool, ...]:

@@ -88,7 +88,8 @@ class Writer(ABC, Generic[B]):
     def failure(self, error: TokenwayError) -> bytes: ...
 
     @abstractmethod
-    def reply(self, choices: list[Delta]) -> Json: ...
+    def reply(self, deltas: list[Delta]) -> Json:
+        """Each delta holds all of one choice."""
 
     def size_of(self, delta: Delta) -> int:
         """About the bytes that writing it makes."""

@@ -11,7 +11,7 @@ from tokenway.http.json_response import json_response
 from tokenway.http.openapi import takes_query
 from tokenway.http.request import STATE
 from tokenway.protocols.decoding import validate
-from tokenway.protocols.responses.listing import Page, Retrieval
+from tokenway.protocols.responses.stored import Page, Retrieval
 
 Q = TypeVar("Q", bound=Retrieval)
 

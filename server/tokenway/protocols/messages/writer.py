@@ -7,7 +7,7 @@ from tokenway.core.conversation import Json
 from tokenway.core.errors import ContextOverflow, TokenwayError
 from tokenway.core.events import CallStart, Content, Reasoning
 from tokenway.pipeline.job import Job
-from tokenway.protocols.blocks import Block, BlockWriter
+from tokenway.protocols.blocks_writer import Block, BlockWriter
 from tokenway.protocols.long_json import dumps
 from tokenway.protocols.messages.request import MessagesBody
 from tokenway.protocols.writer import ReplyContext, event_frame

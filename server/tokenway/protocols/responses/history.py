@@ -1,151 +1,155 @@
-"""Items to messages. An assistant's reasoning, text and calls are separate items, but one turn."""
+"""Items to messages and tools. An assistant's reasoning, text and calls are items of one turn."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import get_args
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import count, pairwise
+from typing import Annotated, Any
+
+from pydantic import GetPydanticSchema
 
 from tokenway.core.adjustments import Adjustments, left_out_note
-from tokenway.core.conversation import Gap, Message, Part, Role, ToolCall
-from tokenway.protocols.attachments import (
-    file_part,
-    foreign_item,
-    foreign_part,
-    image_part,
-    no_content,
-    only_named,
-)
+from tokenway.core.conversation import Gap, Message, ToolCall
+from tokenway.protocols.content import foreign_item, parts_of
+from tokenway.protocols.fields import Items
+from tokenway.protocols.loose import Foreign
 from tokenway.protocols.responses import items
 from tokenway.protocols.responses.ids import place_of
-from tokenway.protocols.responses.items import Item
-from tokenway.protocols.responses.request import ResponsesBody
-from tokenway.protocols.responses.thoughts import unpack
-from tokenway.protocols.responses.tools import TOOL_SEARCH, declared_by, flat_name
-from tokenway.protocols.tools import INPUT, as_failure
-from tokenway.protocols.unions import Foreign
+from tokenway.protocols.responses.items import Item, ToolsItem, ToolsUpdate, UpdateItem
+from tokenway.protocols.responses.tools import (
+    TOOL_SEARCH,
+    AnyTool,
+    Declared,
+    ToolName,
+    check_repeated_descriptions,
+    declared_by,
+)
+from tokenway.protocols.seen_items import Reused, Validate, if_unadjusted
+from tokenway.protocols.turns import AssistantsTurn
 
-_PREVIOUS = "previous_response_id"
+PREVIOUS = "previous_response_id"
 _GONE = "It is not stored here."
-_ROLES: dict[str, Role] = {**{role: role for role in get_args(Role)}, "function": "tool"}
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+_ALL = ("all", "")
 
 
-def placed_items(body: ResponsesBody) -> Iterator[tuple[str, Item]]:
-    """The whole history, each item with the field that brought it."""
-    earlier, _, referenced = body.recalled
-    own = [items.MessageItem(content=body.input)] if isinstance(body.input, str) else body.input
-    for index, item in enumerate((*earlier, *own), -len(earlier)):
-        found = referenced.get(item.id, item) if isinstance(item, items.Reference) else item
-        yield _PREVIOUS if index < 0 else f"input[{index}]", found
+class Exchange:
+    """A user's message or a tool's result, with the items up to the next. No turn spans two."""
+
+    def __init__(self, members: list[Item]) -> None:
+        self.items = members
+        self.has_references = items.Reference in map(type, members)
+
+    @cached_property
+    def unadjusted(self) -> tuple[Message, ...] | None:
+        """Also None if it needs the store, or changes the request's tools or options."""
+
+        def convert(adjustments: Adjustments) -> list[Message]:
+            history = History(adjustments)
+            for item in self.items:
+                history.add(item, "")
+            return history.messages()
+
+        has_changes = any(isinstance(item, ToolsItem | UpdateItem) for item in self.items)
+        return None if has_changes or self.has_references else if_unadjusted(convert)
 
 
-@dataclass(slots=True)
-class _Turn:
-    """Lists, so that a turn of many items is not copied for each."""
+def opens_exchange(sent: Any) -> bool:
+    if not isinstance(sent, dict):
+        return False
+    kind = sent.get("type")
+    return kind in _RESULTS or (kind in (None, "message") and sent.get("role") == "user")
 
-    thoughts: list[str] = field(default_factory=list)
-    calls: list[ToolCall] = field(default_factory=list)
-    parts: list[Part] = field(default_factory=list)
-    text: list[str] = field(default_factory=list)
-    """The pieces of its last part. The model wrote them as one text, around its calls."""
-    ends_in_message: bool = False
 
-    def add(self, parts: Sequence[Part]) -> None:
-        for index, part in enumerate(parts):
-            if index or not isinstance(part, str):
-                self._close_text()
-            if isinstance(part, str):
-                self.text.append(part)
-            else:
-                self.parts.append(part)
+class _ByExchange(Reused):
+    def units(self, sent: list[Any]) -> Iterable[Any]:
+        return [sent[start:end] for start, end in self._spans(sent)]
 
-    def add_note(self, note: str) -> None:
-        self._close_text()
-        self.parts.append(note)
+    def one(self, unit: Any, validate: Validate) -> Exchange:
+        return Exchange(validate(unit))
 
-    def message(self) -> Message:
-        self._close_text()
-        thought = "".join(self.thoughts) or None
-        return Message("assistant", tuple(self.parts), thought, tuple(self.calls))
+    def all(self, sent: Any, validate: Validate) -> list[Exchange]:
+        members = validate(sent)
+        return [Exchange(members[start:end]) for start, end in self._spans(sent)]
 
-    def _close_text(self) -> None:
-        if self.text:
-            self.parts.append("".join(self.text))
-            self.text = []
+    @staticmethod
+    def _spans(sent: list[Any]) -> Iterable[tuple[int, int]]:
+        starts = [index for index, item in enumerate(sent) if not index or opens_exchange(item)]
+        return pairwise([*starts, len(sent)])
+
+
+Exchanges = Annotated[
+    list[Exchange],
+    GetPydanticSchema(lambda _, schema_of: schema_of.generate_schema(Items[Item])),
+    _ByExchange(8),
+]
+"""It is sent as a flat list of items."""
 
 
 class History:
     def __init__(self, adjustments: Adjustments) -> None:
         self._adjustments = adjustments
         self._messages: list[Message] = []
-        self._open: _Turn | None = None
+        self._open: AssistantsTurn | None = None
+        self._ends_in_message = False
 
     def messages(self) -> list[Message]:
-        self._close_turn()
+        self.extend(())
         return self._messages
 
+    def extend(self, messages: Iterable[Message]) -> None:
+        """They end the assistant's turn, if one is open."""
+        if self._open:
+            self._messages.append(self._open.message())
+            self._open = None
+        self._messages += messages
+
     def note_lost_start(self) -> None:
-        self._adjustments.add(_PREVIOUS, "An earlier response of this chain is no longer stored.")
-        self._append(Message("user", (left_out_note("the start of this dialogue", None, _GONE),)))
+        self._adjustments.add(PREVIOUS, "An earlier response of this chain is no longer stored.")
+        self.extend([Message("user", (left_out_note("the start of this dialogue", None, _GONE),))])
 
     def add(self, item: Item, place: str) -> None:
         match item:
+            case items.MessageItem(role="assistant"):
+                self._add_answer(*item.messages(place, self._adjustments))
             case items.MessageItem():
-                self._add_message(item, place)
+                self.extend(item.messages(place, self._adjustments))
             case items.ReasoningItem():
-                if thought := self._thought(item, place):
+                if thought := item.thought(place, self._adjustments):
                     self._turn().thoughts.append(thought)
             case items.CallItem():
-                self._turn().calls.append(_call(item))
+                self._turn().calls.append(item.call())
             case items.ResultItem():
-                parts = self._parts(item.output, place)
-                self._append(Message("tool", parts, call_id=item.call_id, name=item.name or None))
-            case items.SearchCallItem() if _is_the_clients(item):
+                parts = parts_of(item.output, place, self._adjustments)
+                self.extend([Message("tool", parts, call_id=item.call_id, name=item.name or None)])
+            case items.SearchCallItem(is_the_clients=True):
                 self._turn().calls.append(ToolCall.parse(item.call_id, TOOL_SEARCH, item.arguments))
             case items.SearchCallItem():
                 self._add_foreign(item.model_dump(include={"type", "arguments"}), place)
-            case items.ToolsItem(type="tool_search_output") if _is_the_clients(item):
-                self._append(Message("tool", (_found_tools(item),), call_id=item.call_id))
+            case ToolsItem(type="tool_search_output", is_the_clients=True):
+                self.extend([Message("tool", (_found_tools(item),), call_id=item.call_id)])
             case items.Reference():
                 self._add_lost(item.id, place)
             case Foreign():
                 self._add_foreign(item.fields, place)
 
-    def _turn(self) -> _Turn:
-        turn = self._open = self._open or _Turn()
-        turn.ends_in_message = False
+    def _turn(self) -> AssistantsTurn:
+        turn = self._open = self._open or AssistantsTurn()
+        self._ends_in_message = False
         return turn
 
-    def _close_turn(self) -> None:
-        if self._open:
-            self._messages.append(self._open.message())
-        self._open = None
-
-    def _append(self, message: Message) -> None:
-        self._close_turn()
-        self._messages.append(message)
-
-    def _add_message(self, item: items.MessageItem, place: str) -> None:
-        for block in item.tool_results or ():
-            result = Message("tool", self._parts(block.content, place), call_id=block.tool_use_id)
-            self._append(as_failure(result) if block.is_error else result)
-        parts = self._parts(item.content, place)
-        if item.tool_results and not parts:
-            return
-        if item.role != "assistant":
-            if item.role not in _ROLES:
-                self._adjustments.add(place, f"`{place}` has a role that no model knows.")
-            role = _ROLES.get(item.role, "user")
-            if role != "tool" and "content" not in item.model_fields_set:
-                parts = (no_content(place, ""),)
-            self._append(Message(role, parts, call_id=item.tool_call_id or None))
-            return
-        if self._open and self._open.ends_in_message:
-            self._close_turn()
+    def _add_answer(self, answer: Message) -> None:
+        if self._ends_in_message:
+            self.extend(())
         turn = self._turn()
-        turn.thoughts.append(item.reasoning_content)
-        turn.calls += [ToolCall.parse(c.id, c.name, c.arguments) for c in item.tool_calls or ()]
-        if "content" in item.model_fields_set:  # Templates tell null from an empty text.
-            turn.add(parts)
-        turn.ends_in_message = True
+        turn.thoughts.append(answer.reasoning or "")
+        turn.calls += answer.calls
+        turn.add(answer.parts, goes_on=True)
+        self._ends_in_message = True
+
+    def _add_note(self, note: str) -> None:
+        turn = self._turn()
+        turn.add([note])
+        turn.close_text()
 
     def _add_lost(self, id: str, place: str) -> None:
         cause = f"`{place}` refers to an item that is not stored."
@@ -154,62 +158,90 @@ class History:
             self._adjustments.add(place, cause)
         elif (stored and stored.is_input) or not (self._messages or self._open):
             gap = Gap(place, "message", cause, "Send the item itself.", note)
-            self._append(Message("user", (gap,)))
+            self.extend([Message("user", (gap,))])
         else:
             self._adjustments.add(place, cause)
-            self._turn().add_note(note)
+            self._add_note(note)
 
     def _add_foreign(self, item: dict[str, object], place: str) -> None:
         note = foreign_item(item, place, self._adjustments)
         if str(item["type"]).endswith(("_call", "_request", "_tools")):
-            self._turn().add_note(note)
+            self._add_note(note)
         else:
-            self._append(Message("user", (note,)))
-
-    def _thought(self, item: items.ReasoningItem, place: str) -> str:
-        def text_of(content: items.Content) -> str:
-            parts = self._parts(content, place)
-            if not all(isinstance(part, str) for part in parts):
-                self._adjustments.add(place, f"`{place}` has a thought that is not all text.")
-            return Message("assistant", parts).text("")
-
-        if text := text_of(item.content) or unpack(item.encrypted_content):
-            return text
-        if item.encrypted_content and text is None:
-            self._adjustments.add(place, f"`{place}` has `encrypted_content` that cannot be read.")
-        return text_of(item.summary)
-
-    def _parts(self, content: items.Content, place: str) -> tuple[Part, ...]:
-        if isinstance(content, str):
-            return (content,)
-        return tuple(self._part(part, place) for part in content)
-
-    def _part(self, part: items.Part, place: str) -> Part:
-        match part:
-            case items.TextPart():
-                return part.text
-            case items.ImagePart() if part.image_url:
-                return image_part(part.image_url, place)
-            case items.ImagePart():
-                return only_named("an image", part.file_id, place)
-            case items.FilePart():
-                source, name = part.file_data or part.file_url, part.filename or part.file_id
-                return file_part(source, name or None, place)
-        return foreign_part(part.fields, place, self._adjustments)
+            self.extend([Message("user", (note,))])
 
 
-def _call(item: items.CallItem) -> ToolCall:
-    id, name = item.call_id or item.id, item.name and flat_name(item.name, item.namespace)
-    if item.type == "custom_tool_call":
-        return ToolCall.of(id, name, {INPUT: item.input})
-    return ToolCall.parse(id, name, item.arguments)
-
-
-def _is_the_clients(search: items.SearchCallItem | items.ToolsItem) -> bool:
-    return search.execution == "client" or (bool(search.call_id) and not search.execution)
-
-
-def _found_tools(item: items.ToolsItem) -> str:
+def _found_tools(item: ToolsItem) -> str:
     """Their definitions join the request's tools."""
     names = [each.flat_name for tool in item.tools or () for each in declared_by(tool) if each]
     return f"These tools can now be called: {', '.join(names)}." if names else "No tool was found."
+
+
+class ActiveTools:
+    """A tool replaces any earlier one of its name."""
+
+    def __init__(self, tools: Sequence[AnyTool], adjustments: Adjustments) -> None:
+        self._adjustments = adjustments
+        self._defined: dict[str, Declared] = {}
+        self._switches: dict[tuple[str, str], tuple[int, bool]] = {_ALL: (0, False)}
+        """When a tool, a namespace or all were last switched, and whether on. The latest holds."""
+        self._clock = count(1)
+        self.has_hosted = False
+        functions = sum(self._define(tool, f"tools[{index}]") for index, tool in enumerate(tools))
+        if functions > len(self._defined):
+            adjustments.add("tools", "Two tools have the same name.")
+
+    def add(self, item: Item, place: str) -> None:
+        if isinstance(item, ToolsItem):
+            for tool in item.tools or ():
+                self._define(tool, place)
+        elif isinstance(item, UpdateItem) and item.tools:
+            self._update(item.tools, place)
+
+    def tools(self) -> dict[str, Declared]:
+        tools = {name: tool for name, tool in self._defined.items() if self._is_on(tool)}
+        check_repeated_descriptions(tools.values())
+        return tools
+
+    def _is_on(self, tool: Declared) -> bool:
+        return max(self._switches[key] for key in (_ALL, *_keys_of(tool)))[1]
+
+    def _switch(self, key: tuple[str, str], *, is_on: bool) -> None:
+        self._switches[key] = (next(self._clock), is_on)
+
+    def _define(self, tool: AnyTool, place: str) -> int:
+        """Returns how many functions the model sees for it."""
+        members = declared_by(tool)
+        if None in members:
+            self.has_hosted = True
+            self._adjustments.add(place, f"`{place}` has a tool that the server would have to run.")
+        functions = list(filter(None, members))
+        for declared in functions:
+            self._defined[declared.flat_name] = declared
+            own, *namespace = _keys_of(declared)
+            self._switch(own, is_on=True)
+            for key in namespace:
+                self._switches.setdefault(key, (0, False))
+        return len(functions)
+
+    def _update(self, update: ToolsUpdate, place: str) -> None:
+        if update.replace is not None:
+            self._switch(_ALL, is_on=False)
+        for reference in update.remove or ():
+            self._switch(_key_of(reference), is_on=False)
+        for entry in (*(update.replace or ()), *(update.add or ())):
+            if entry.definition:
+                self._define(entry.definition, place)
+            elif entry.reference and _key_of(entry.reference) in self._switches:
+                self._switch(_key_of(entry.reference), is_on=True)
+            else:
+                self._adjustments.add(place, f"`{place}` names a tool that has no definition.")
+
+
+def _keys_of(tool: Declared) -> list[tuple[str, str]]:
+    namespace = [("namespace", tool.namespace.name)] if tool.namespace else []
+    return [("tool", tool.flat_name), *namespace]
+
+
+def _key_of(reference: ToolName) -> tuple[str, str]:
+    return "namespace" if reference.type == "namespace" else "tool", reference.flat_name

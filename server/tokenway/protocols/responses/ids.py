@@ -1,15 +1,19 @@
-"""An item's id says where in which response it is, so finding it takes no index."""
+"""What a client sends back unread: ids, and a thought's `encrypted_content`."""
 
 import re
 import secrets
+from base64 import b64decode, b64encode
 from typing import NamedTuple
 
 _TOKEN = "[0-9a-f]{24}"
 _RESPONSE = re.compile(f"resp_({_TOKEN})")
 _ITEM = re.compile(f"[a-z]+_({_TOKEN})(i?)([0-9]{{1,9}})")
+_PREFIX = "tokenway:"
 
 
 class Place(NamedTuple):
+    """An item's id says where in which response it is, so finding it takes no index."""
+
     token: str
     position: int
     is_input: bool = False
@@ -34,3 +38,18 @@ def token_of(id: str) -> str | None:
 def place_of(id: str) -> Place | None:
     found = _ITEM.fullmatch(id)
     return Place(found[1], int(found[3]), bool(found[2])) if found else None
+
+
+def pack(text: str) -> str:
+    """It is merely encoded: the same reply shows the text. Some clients send back only this."""
+    return _PREFIX + b64encode(text.encode()).decode()
+
+
+def unpack(packed: str) -> str | None:
+    """None for one that is damaged, or another server's."""
+    if not packed.startswith(_PREFIX):
+        return None
+    try:
+        return b64decode(packed.removeprefix(_PREFIX), validate=True).decode()
+    except ValueError:
+        return None

@@ -1,78 +1,46 @@
 """The items of a history. A client cannot mend its history, so next to no field is required."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
-    AliasChoices,
-    AliasPath,
     BaseModel,
     BeforeValidator,
     Field,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
 )
 
-from tokenway.core.conversation import Json
+from tokenway.core.adjustments import Adjustments
+from tokenway.core.conversation import Json, Message, Role, ToolCall
+from tokenway.protocols.content import (
+    InnerContent,
+    or_foreign,
+    parts_of,
+)
+from tokenway.protocols.field_groups import NamedSchema, PlainFormat
 from tokenway.protocols.fields import Items
-from tokenway.protocols.loose import Flat, Text, as_text
-from tokenway.protocols.openai_fields import NamedSchema, PlainFormat
-from tokenway.protocols.responses.ids import place_of
-from tokenway.protocols.responses.spellings import with_turn_fields
-from tokenway.protocols.responses.tools import AnyTool, ToolName
-from tokenway.protocols.thinking import AnyEffort
-from tokenway.protocols.turns import as_role
-from tokenway.protocols.unions import NULL_IS_UNSET, Foreign, by_type
-
-
-class TextPart(BaseModel):
-    type: Literal[
-        "input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"
-    ] = "input_text"
-    text: Text = Field(default="", validation_alias=AliasChoices("text", "refusal"))
-
-
-class ImagePart(BaseModel):
-    type: Literal["input_image", "image_url"]
-    image_url: Text = Field(
-        default="", validation_alias=AliasChoices(AliasPath("image_url", "url"), "image_url")
-    )
-    file_id: Text = ""
-
-
-class FilePart(Flat):
-    type: Literal["input_file", "file"]
-    file_data: Text = ""
-    file_url: Text = ""
-    file_id: Text = ""
-    filename: Text = ""
-
-
-def _or_foreign(raw: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """A tool's data may have the `type` of a part, and keep what it holds in other fields."""
-    part = validate(raw)
-    if isinstance(part, Foreign) or part.model_fields_set - {"type", "filename"}:
-        return part
-    has_more = any(value for name, value in raw.items() if name != "type")
-    return Foreign.model_validate(raw) if has_more and _is_part(raw) else part
-
-
-Part = Annotated[
-    TextPart | ImagePart | FilePart | Foreign,
-    by_type(lambda part: "text" if "text" in part else ""),
+from tokenway.protocols.loose import (
     NULL_IS_UNSET,
-    WrapValidator(_or_foreign),
-]
+    Flat,
+    Foreign,
+    Text,
+    as_text,
+    by_type,
+)
+from tokenway.protocols.responses.ids import place_of, unpack
+from tokenway.protocols.responses.tools import AnyTool, ToolName, flat_name
+from tokenway.protocols.thinking import AnyEffort
+from tokenway.protocols.tools import INPUT
+from tokenway.protocols.turns import Turn, TurnPart
+
+_ROLES = get_args(Role)
 
 
 def _as_content(value: Any) -> Any:
     """A tool's output is often data, which a client has not made a string of."""
     parts = [value] if isinstance(value, dict) else value
-    if isinstance(parts, list) and all(map(_is_part, parts)):
-        return parts
-    if isinstance(parts, list) and any(map(_is_part, parts)):
-        return [part if _is_part(part) else {"text": part} for part in parts]
-    return as_text(value)
+    if not isinstance(parts, list) or (parts and not any(map(_is_part, parts))):
+        return as_text(value)
+    return [{"type": "text"} | (part if _is_part(part) else {"text": part}) for part in parts]
 
 
 def _is_part(value: Any) -> bool:
@@ -81,7 +49,21 @@ def _is_part(value: Any) -> bool:
     return isinstance(value.get("type"), str) or value.keys() == {"text"}
 
 
-Content = Annotated[str | Items[Part], BeforeValidator(_as_content)]
+_Content = Annotated[InnerContent, BeforeValidator(_as_content)]
+
+
+class MessageItem(Turn):
+    names_its_fields = False
+
+    type: Literal["message"] = "message"
+    role: Text = "user"  # type: ignore[assignment]
+    content: str | Items[Annotated[TurnPart | Foreign, by_type(), or_foreign()]] | None = None
+
+    def messages(self, at: str, adjustments: Adjustments) -> Iterator[Message]:
+        if self.role in _ROLES:
+            return super().messages(at, adjustments)
+        adjustments.add(at, f"`{at}` has a role that no model knows.")
+        return self.model_copy(update={"role": "user"}).messages(at, adjustments)
 
 
 class CallItem(BaseModel):
@@ -93,58 +75,56 @@ class CallItem(BaseModel):
     arguments: Text = ""
     input: Text = ""
 
-
-class PastResult(BaseModel):
-    tool_use_id: Text = ""
-    content: Content = ""
-    is_error: bool | None = None
-
-
-class PastCall(BaseModel):
-    id: Text = ""
-    name: Text = ""
-    arguments: Text = Field(default="", validation_alias=AliasChoices("arguments", "input"))
-
-
-class MessageItem(BaseModel):
-    """The fields after `content` hold what proxies leave in from the other protocols' turns."""
-
-    type: Literal["message"] = "message"
-    role: Annotated[Text, BeforeValidator(as_role)] = "user"
-    content: Content = ""
-    reasoning_content: str = ""
-    tool_calls: Items[PastCall] | None = None
-    tool_call_id: Text = ""
-    tool_results: Items[PastResult] | None = None
-
-    _gather = model_validator(mode="before")(staticmethod(with_turn_fields))
+    def call(self) -> ToolCall:
+        id, name = self.call_id or self.id, self.name and flat_name(self.name, self.namespace)
+        if self.type == "custom_tool_call":
+            return ToolCall.of(id, name, {INPUT: self.input})
+        return ToolCall.parse(id, name, self.arguments)
 
 
 class ReasoningItem(BaseModel):
     type: Literal["reasoning"]
-    content: Content = ""
-    summary: Content = ""
+    content: _Content = ""
+    summary: _Content = ""
     encrypted_content: Text = ""
+
+    def thought(self, place: str, adjustments: Adjustments) -> str:
+        def text_of(content: InnerContent) -> str:
+            parts = parts_of(content, place, adjustments)
+            if not all(isinstance(part, str) for part in parts):
+                adjustments.add(place, f"`{place}` has a thought that is not all text.")
+            return Message("assistant", parts).text("")
+
+        if text := text_of(self.content) or unpack(self.encrypted_content):
+            return text
+        if self.encrypted_content and text is None:
+            adjustments.add(place, f"`{place}` has `encrypted_content` that cannot be read.")
+        return text_of(self.summary)
 
 
 class ResultItem(BaseModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: Text = ""
     name: Text = ""
-    output: Content = ""
+    output: _Content = ""
 
 
-class SearchCallItem(BaseModel):
-    type: Literal["tool_search_call"]
+class _SearchItem(BaseModel):
     call_id: Text = ""
     execution: Text = ""
+
+    @property
+    def is_the_clients(self) -> bool:
+        return self.execution == "client" or (bool(self.call_id) and not self.execution)
+
+
+class SearchCallItem(_SearchItem):
+    type: Literal["tool_search_call"]
     arguments: Text = ""
 
 
-class ToolsItem(BaseModel):
+class ToolsItem(_SearchItem):
     type: Literal["additional_tools", "tool_search_output"]
-    call_id: Text = ""
-    execution: Text = ""
     tools: Items[AnyTool] | None = None
 
 

@@ -1,6 +1,7 @@
 """Tools as a request declares them, and as the plain functions that models know."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, Field
@@ -8,9 +9,8 @@ from pydantic import AliasChoices, BaseModel, Field
 from tokenway.core.conversation import Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.protocols.fields import Items, Name
-from tokenway.protocols.loose import Flat, Schema
+from tokenway.protocols.loose import NULL_IS_UNSET, Flat, Foreign, Schema, by_type
 from tokenway.protocols.tools import custom_tool, function_tool
-from tokenway.protocols.unions import NULL_IS_UNSET, Foreign, by_type
 
 TOOL_SEARCH = "tool_search"
 """The function that a model calls for a search that the client runs."""
@@ -26,6 +26,10 @@ class FunctionTool(Flat):
         default=None, validation_alias=AliasChoices("parameters", "input_schema")
     )
     strict: bool | None = None
+
+    @cached_property
+    def function(self) -> Tool:
+        return function_tool(self.name, self.description, self.parameters, self.strict)
 
 
 class CustomFormat(Flat):
@@ -88,6 +92,8 @@ class Declared(NamedTuple):
         notes = [self.namespace.description if self.namespace else None, tool.description]
         description = "\n\n".join(filter(None, notes)) or tool.description
         match tool:
+            case FunctionTool() if not self.namespace:
+                return tool.function
             case FunctionTool():
                 return function_tool(name, description, tool.parameters, tool.strict)
             case SearchTool():

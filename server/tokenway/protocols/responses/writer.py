@@ -1,25 +1,39 @@
 """Events to the Responses event sequence, or to one response."""
 
 import time
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from tokenway.core.conversation import Json, parse_arguments
 from tokenway.core.errors import TokenwayError
 from tokenway.core.events import CallStart, Content, Reasoning
+from tokenway.core.sampling import Sampling
+from tokenway.formats.content_tokens import ContentTokens
+from tokenway.pipeline.choice import Choice
 from tokenway.pipeline.job import Job
-from tokenway.protocols.blocks import Block, BlockWriter
-from tokenway.protocols.responses.echo import echo
-from tokenway.protocols.responses.ids import Place, new_token, response_id
-from tokenway.protocols.responses.logprobs import TextLogprobs
+from tokenway.protocols.blocks_writer import Block, BlockWriter, ReplyTokens
+from tokenway.protocols.responses.ids import Place, new_token, pack, response_id
+from tokenway.protocols.responses.items import SchemaFormat
 from tokenway.protocols.responses.request import ResponsesBody
-from tokenway.protocols.responses.thoughts import pack
-from tokenway.protocols.responses.tools import CustomTool, SearchTool
+from tokenway.protocols.responses.tools import (
+    AnyTool,
+    CustomTool,
+    FunctionTool,
+    Namespace,
+    SearchTool,
+    declared_by,
+)
 from tokenway.protocols.tools import INPUT
 from tokenway.protocols.writer import ReplyContext, openai_error
 
 _FAILURE_CODES = ("context_length_exceeded", "rate_limit_exceeded")
 """Codex acts on these. It retries after any other."""
+_AS_SENT = """
+instructions max_output_tokens max_tool_calls metadata parallel_tool_calls previous_response_id
+prompt_cache_key safety_identifier
+""".split()
+_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 
 class ResponsesWriter(BlockWriter[ResponsesBody]):
@@ -27,15 +41,15 @@ class ResponsesWriter(BlockWriter[ResponsesBody]):
         super().__init__(body, job, context)
         self.token = new_token()
         self.is_stored = False
+        """Whether the response says that it is, or will be."""
         self.store_error: Json | None = None
         """Why a response that was to be stored is not."""
-        """Whether the response says that it is, or will be."""
         self._tools = body.declared
         self._has_summary = body.summary is not None
         # The one event name in which OpenAI and Open Responses differ.
         self._thought_event = "reasoning" if context.is_open_responses else "reasoning_text"
-        self._echo = echo(body, job.choices[0].sampling, context)
-        self._logprobs = TextLogprobs(self.tokens, job.choices[0])
+        self._echo = _echo(body, job.choices[0].sampling, context)
+        self._logprobs = _TextLogprobs(self.tokens, job.choices[0])
         self._sequence = 0
         self._item: Json = {}
         self._completed_at: int | None = None
@@ -223,3 +237,95 @@ def _part(block: Block) -> Json:
     if isinstance(block.start, Reasoning):
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+
+
+class _TextLogprobs:
+    """The `logprobs` of an `output_text`, which are those of the tokens that spell it.
+
+    They are kept apart from the items, which are stored and repeated in heartbeats.
+    """
+
+    def __init__(self, tokens: ReplyTokens, choice: Choice) -> None:
+        self._tokens = tokens
+        self._choice = choice
+        if tokens.wants_logprobs:
+            choice.reader.follow_content()
+        self._spans: dict[int, tuple[int, int]] = {}
+        """For each message, by its place in the output, its characters among all the content."""
+        self._length = 0
+
+    @property
+    def _content(self) -> ContentTokens | None:
+        """A choice that is sampled again gets a new reader."""
+        return self._choice.reader.content_tokens
+
+    def extend(self, index: int, text: str) -> Iterable[Json]:
+        """Returns those of the new text."""
+        if self._content is None:
+            return []
+        start, self._length = self._length, self._length + len(text)
+        self._spans[index] = (self._spans.get(index, (start,))[0], self._length)
+        return self._tokens.logprobs_at(self._content.between(start, self._length))
+
+    def of_item(self, index: int) -> Iterable[Json]:
+        if self._content is None:
+            return []
+        return self._tokens.logprobs_at(self._content.between(*self._spans[index]))
+
+    def in_item(self, index: int, item: Json) -> Json:
+        if index not in self._spans:
+            return item
+        return item | {"content": [item["content"][0] | {"logprobs": self.of_item(index)}]}
+
+
+def _echo(body: ResponsesBody, sampling: Sampling, context: ReplyContext) -> Json:
+    """How it was asked for, with the values that were used. Open Responses requires all fields."""
+    reasoning = body.reasoning_options
+    return {
+        **{name: getattr(body, name) for name in _AS_SENT},
+        **{
+            name: getattr(sampling if getattr(body, name) is None else body, name)
+            for name in _SAMPLING
+        },
+        "background": False,
+        "service_tier": "default",
+        "top_logprobs": body.top_logprobs if body.wants_logprobs else 0,
+        "truncation": "disabled"
+        if (body.truncation or context.truncation) == "disabled"
+        else "auto",
+        "reasoning": {
+            "effort": reasoning.effort or body.reasoning_effort,
+            "summary": body.summary,
+            "mode": reasoning.mode and "standard",
+            "context": reasoning.context and "auto",
+        },
+        "text": {"format": _format(body, context), "verbosity": "medium"},
+        "tools": [_tool(tool) for tool in body.tools if any(declared_by(tool))],
+        "tool_choice": _tool_choice(body),
+    }
+
+
+def _format(body: ResponsesBody, context: ReplyContext) -> Json:
+    wanted = body.text.format
+    if not isinstance(wanted, SchemaFormat):
+        return {"type": wanted.type if wanted else "text"}
+    fields = wanted.model_dump(by_alias=True) | {"strict": bool(wanted.strict)}
+    # OpenAI's types require the schema here, and those of Open Responses allow only null.
+    return fields | {"schema": None} if context.is_open_responses else fields
+
+
+def _tool(tool: AnyTool) -> Json:
+    if isinstance(tool, Namespace):
+        members = [_tool(each.tool) for each in declared_by(tool) if each]
+        return tool.model_dump(exclude_unset=True, exclude={"tools"}) | {"tools": members}
+    return tool.model_dump(exclude_unset=not isinstance(tool, FunctionTool))
+
+
+def _tool_choice(body: ResponsesBody) -> str | Json:
+    if isinstance(asked := body.tool_choice, str):
+        return asked
+    if asked.type == "allowed_tools":
+        tools = [tool.model_dump(exclude_none=True) for tool in asked.tools if tool.flat_name]
+        return {"type": asked.type, "mode": asked.mode, "tools": tools}
+    kind = "function" if asked.type == "tool" else asked.type
+    return {"type": kind, "name": asked.name, "namespace": asked.namespace}

@@ -1,17 +1,23 @@
-"""vLLM's own request fields."""
+"""Groups of request fields that some protocols share: vLLM's, OpenAI's, and those for tokens."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PrivateAttr
 from pydantic_core import from_json
 
 from tokenway.core.adjustments import Adjustments
+from tokenway.core.conversation import ResponseFormat
 from tokenway.core.errors import InvalidRequest, UnsupportedParameter
+from tokenway.formats.reader import TextRules
+from tokenway.grammars.reading import KEYWORDS
 from tokenway.parsers.constraint import AnswerFormat
-from tokenway.protocols.fields import Alternatives, Items, TokenId
-from tokenway.protocols.loose import Schema
+from tokenway.protocols.fields import Alternatives, GenerationBody, Items, PositiveCount, TokenId
+from tokenway.protocols.loose import Nested, Schema
+from tokenway.protocols.thinking import ThinkingBody
 
 _LONGEST_SCHEMA_TEXT = 1 << 20
+_DEFAULT_NAME = "response"
 
 
 def _from_text(schema: Any) -> Any:
@@ -23,11 +29,11 @@ def _from_text(schema: Any) -> Any:
     return from_json(schema, allow_inf_nan=False) if schema else None
 
 
-SchemaOrText = Annotated[Schema, BeforeValidator(_from_text)]
+_SchemaOrText = Annotated[Schema, BeforeValidator(_from_text)]
 
 
 class StructuredOutputs(BaseModel):
-    json_: SchemaOrText = Field(default=None, alias="json")
+    json_: _SchemaOrText = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
     choice: Items[str] | None = None
@@ -75,11 +81,11 @@ class VllmFields(BaseModel):
     """Those that change no field of the reply, and so fit any protocol."""
 
     structured_outputs: StructuredOutputs | None = None
-    guided_json: SchemaOrText = None
+    guided_json: _SchemaOrText = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
-    json_schema: SchemaOrText = None
+    json_schema: _SchemaOrText = None
     regex: str | None = None
     grammar: str | None = None
     ebnf: str | None = None
@@ -132,9 +138,40 @@ class VllmFields(BaseModel):
         return given[0] if given else None
 
 
-class ScoringFields(VllmFields):
-    """With those for which only chat and text completions have a place in the reply."""
+class TokenFields(BaseModel):
+    """As chat completions has them."""
 
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    @property
+    def wants_logprobs(self) -> bool:
+        """`top_logprobs` alone asks for them too."""
+        return self.logprobs if "logprobs" in self.model_fields_set else self.top_logprobs > 0
+
+    def logprob_sampling(self, adjustments: Adjustments) -> dict[str, Any]:
+        if self.top_logprobs and not self.wants_logprobs:
+            adjustments.add("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
+        return {"logprobs": self.top_logprobs} if self.wants_logprobs else {}
+
+
+class StreamOptions(BaseModel, frozen=True):  # pydantic copies a default that is not frozen.
+    include_usage: bool | None = None
+
+
+class ChoicesBody(VllmFields, GenerationBody):
+    """What chat and text completions share."""
+
+    n: PositiveCount = 1
+    stop: str | Items[str] = Field(
+        default_factory=list, validation_alias=AliasChoices("stop", "stop_sequences")
+    )
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
     prompt_logprobs: Alternatives | None = None
     echo: bool = False
     return_tokens_as_token_ids: bool = False
@@ -147,3 +184,71 @@ class ScoringFields(VllmFields):
             # A scorer slices by position: unasked truncation would corrupt it silently.
             fields["truncation"] = fields["truncation"] or "disabled"
         return super().with_vllm_fields(fields, adjustments) | {"echo": self.echo}
+
+    def text_rules(self) -> TextRules:
+        # Harnesses pad their stop lists with empty strings, which can match nothing.
+        stops = filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)
+        return TextRules(
+            tuple(stops), self.include_stop_str_in_output, not self.skip_special_tokens
+        )
+
+
+def _or_default_name(name: Any) -> Any:
+    return _DEFAULT_NAME if name is None else name
+
+
+class NamedSchema(BaseModel):
+    name: Annotated[str, BeforeValidator(_or_default_name)] = _DEFAULT_NAME
+    description: str | None = None
+    schema_: Schema = Field(default=None, alias="schema")
+
+    def response_format(self) -> ResponseFormat:
+        return ResponseFormat(self.schema_, self.name, self.description)
+
+
+def _as_named(raw: Any) -> Any:
+    """The schema itself often stands where it belongs one level down, beside a name."""
+    is_bare = isinstance(raw, dict) and "schema" not in raw and not KEYWORDS.isdisjoint(raw)
+    return {"schema": raw} if is_bare or isinstance(raw, bool) else raw
+
+
+class SchemaFormat(Nested):
+    type: Literal["json_schema"]
+    json_schema: Annotated[NamedSchema, BeforeValidator(_as_named)]
+
+    def response_format(self) -> ResponseFormat:
+        return self.json_schema.response_format()
+
+
+class PlainFormat(BaseModel):
+    type: Literal["text", "json_object"]
+    schema_: Schema = Field(default=None, alias="schema")
+    """llama.cpp takes a schema here."""
+
+    def response_format(self) -> ResponseFormat | None:
+        return ResponseFormat(self.schema_) if self.type == "json_object" else None
+
+
+class TranslatedBody(TokenFields, VllmFields, ThinkingBody):
+    """What Messages and Responses share: they also take the fields of chat completions."""
+
+    unsupported = {**ThinkingBody.unsupported, "n": (0, 1), "prompt_logprobs": (), "echo": (False,)}
+    advice = {
+        **ThinkingBody.advice,
+        "n": "A reply here has one choice. Repeat the request, or use /v1/chat/completions.",
+        "prompt_logprobs": "A reply here has no place for them. Use /v1/chat/completions.",
+        "echo": "A reply here has only the new text. Use /v1/chat/completions.",
+    }
+
+    _overruled: list[str] = PrivateAttr()
+    """Other protocols' fields that differ from this one's own."""
+
+    def note_left_out(self, raw: Mapping[str, Any], adjustments: Adjustments) -> None:
+        super().note_left_out(raw, adjustments)
+        for field in self._overruled:
+            adjustments.add(field, f"`{field}` differs from this protocol's own field for it.")
+
+    def generation_fields(self, max_tokens: int | None, adjustments: Adjustments) -> dict[str, Any]:
+        """The arguments for `Task` that say how to sample."""
+        fields = self.task_fields(max_tokens=max_tokens, **self.logprob_sampling(adjustments))
+        return self.with_vllm_fields(fields, adjustments)

@@ -1,21 +1,26 @@
 """For protocols whose reply is a list of blocks, each opened, extended and closed."""
 
 from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic_core import from_json
 
+from tokenway.config.limits import Limits
 from tokenway.core.conversation import Json
 from tokenway.core.events import CallArguments, CallStart, Content, Finish, Reasoning
-from tokenway.pipeline.choice import Delta
-from tokenway.pipeline.job import Job
-from tokenway.protocols.messages.request import MessagesBody
-from tokenway.protocols.responses.request import ResponsesBody
-from tokenway.protocols.token_fields import ReplyTokens
+from tokenway.core.sampling import PackedLogprobs
+from tokenway.pipeline.checks import check_limit
+from tokenway.pipeline.choice import Choice, Delta
+from tokenway.pipeline.job import Job, reply_bytes
+from tokenway.protocols.choices_writer import id_label, logprob_entries
+from tokenway.protocols.field_groups import TokenFields, TranslatedBody
+from tokenway.protocols.long_json import as_array
 from tokenway.protocols.writer import ReplyContext, Writer, event_frame
+from tokenway.tokens.vocabulary import Vocabulary
 
-B = TypeVar("B", bound=MessagesBody | ResponsesBody)
+B = TypeVar("B", bound=TranslatedBody)
 
 
 @dataclass(slots=True)
@@ -106,6 +111,50 @@ class BlockWriter(Writer[B]):
                 self.closed_blocks.append(self.close(block))
         return self.take_frames()
 
-    def reply(self, choices: list[Delta]) -> Json:
-        self.write(choices[0])
+    def reply(self, deltas: list[Delta]) -> Json:
+        self.write(deltas[0])
         return self.whole_with_tokens()
+
+
+class ReplyTokens:
+    """Keeps ids and logprobs until the reply's end, which has them in the shapes of chat's."""
+
+    def __init__(
+        self, asked: TokenFields, choice: Choice, vocabulary: Vocabulary, limits: Limits
+    ) -> None:
+        self._wants_ids, self.wants_logprobs = asked.return_token_ids, asked.wants_logprobs
+        self.is_wanted = self._wants_ids or self.wants_logprobs
+        self._label = id_label if asked.return_tokens_as_token_ids else None
+        self._choice = choice
+        self._vocabulary = vocabulary
+        self._limits = limits
+        self._logprobs = PackedLogprobs()
+        self.size = 7 * len(choice.prompt_ids) * self._wants_ids
+        """About the bytes that it takes as JSON."""
+
+    def add(self, delta: Delta) -> None:
+        if self.wants_logprobs:
+            self.size += reply_bytes(delta)
+            check_limit(self.size, self._limits, "max_reply_bytes", "top_logprobs")
+            self._logprobs.extend(delta.logprobs)
+
+    def logprobs_at(self, positions: Sequence[int]) -> Iterable[Json]:
+        """A long array can be written only once."""
+        entries = PackedLogprobs(map(self._logprobs.__getitem__, positions))
+        return logprob_entries(self._vocabulary, entries, self._label)
+
+    def of_prompt(self) -> Json:
+        ids = self._choice.prompt_ids
+        return {"prompt_token_ids": as_array(ids)} if self._wants_ids else {}
+
+    def of_output(self) -> Json:
+        choice, fields = self._choice, dict[str, Any]()
+        if self._wants_ids:
+            fields["token_ids"] = as_array(choice.reader.token_ids)
+            fields["weight_versions"] = choice.weight_versions
+        if self.wants_logprobs:
+            entries = logprob_entries(self._vocabulary, self._logprobs, self._label)
+            fields["logprobs"] = {"content": entries}
+        if self.is_wanted and choice.finish and choice.finish.forced:
+            fields["forced_token_indices"] = choice.finish.forced
+        return fields

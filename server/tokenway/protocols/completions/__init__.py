@@ -1,1 +1,0 @@
-"""OpenAI text completions."""

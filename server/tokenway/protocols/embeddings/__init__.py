@@ -1,1 +1,0 @@
-"""Embeddings in OpenAI's shape, and reranking in the one that vLLM serves."""
