@@ -60,9 +60,9 @@ class Inbox:
     async def __anext__(self) -> Step:
         if self._has_ended:
             raise StopAsyncIteration
-        if self._steps:
+        if self._steps and self._has_begun:
             await asyncio.sleep(0)  # Other requests get their turns between two steps.
-        elif not self._error:
+        elif not (self._steps or self._error):
             if self.on_backlog:
                 self.on_backlog(False)
             self._shortcut = self._find_shortcut() if self._is_watched else None

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from tokenway.config.settings import PipelineSettings, RequestSettings, SamplingDefaults
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Json
-from tokenway.core.errors import SetupError, Unavailable
+from tokenway.core.errors import InvalidRequest, SetupError, Unavailable
 from tokenway.core.sampling import Sampling
 from tokenway.core.text_files import read_text
 from tokenway.engines.base import Engine, EngineRequest, RequestGroup
@@ -121,6 +121,7 @@ class Pipeline:
             sampling, images = self._within_context(shared, prompt, adjustments), prompt.images
             if "max_tokens" in task.sampling and sampling.max_tokens != shared.max_tokens:
                 adjustments.add("max_tokens", "The context has no room for `max_tokens`.")
+            _check_experts_start(sampling, prompt)
             if scope.is_recorded:
                 sampling = _with_new_experts(sampling, prompt, task)
             affinity = task.cache_key.encode() if task.cache_key else prompt.affinity()
@@ -221,6 +222,15 @@ class Pipeline:
             adjustments.add("min_tokens", f"`min_tokens` is more than the {most} tokens allowed.")
             sampling = replace(sampling, min_tokens=most)
         return sampling if most == sampling.max_tokens else replace(sampling, max_tokens=most)
+
+
+def _check_experts_start(sampling: Sampling, prompt: Prompt) -> None:
+    """Only the engine knows how long a prompt with images is."""
+    if not prompt.images and (sampling.routed_experts_prompt_start or 0) > len(prompt.ids):
+        raise InvalidRequest(
+            f"`routed_experts_prompt_start` is beyond the prompt's {len(prompt.ids)} tokens.",
+            "routed_experts_prompt_start",
+        )
 
 
 def _with_new_experts(sampling: Sampling, prompt: Prompt, task: Task) -> Sampling:

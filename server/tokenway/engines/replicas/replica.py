@@ -61,6 +61,8 @@ class Replica:
     ) -> None:
         self._is_controlled = is_controlled
         self._commands = 0
+        """How many it is running."""
+        self._version_asked = 0.0
         self._settings = settings
         self._model_format = model_format
         self._heard = False
@@ -154,12 +156,15 @@ class Replica:
                 self.is_paused = (await self.dialect.send(Command("/is_paused")))["is_paused"]
 
     async def _read_version(self) -> None:
-        if self._is_controlled:
-            try:
-                reply = await self.dialect.send(Command("/weight_info"))
-                self.weight_version = str(reply["weight_version"])
-            except CommandFailed:  # It has no such route, and so the weights of its start.
-                self.weight_version = FIRST_VERSION
+        if not self._is_controlled:
+            return
+        asked = time.monotonic()
+        try:
+            version = str((await self.dialect.send(Command("/weight_info")))["weight_version"])
+        except CommandFailed:  # It has no such route, and so the weights of its start.
+            version = FIRST_VERSION
+        if asked >= self._version_asked:  # An answer that was overtaken would look like an update.
+            self.weight_version, self._version_asked = version, asked
 
     def close(self) -> None:
         self._http.close()

@@ -75,12 +75,11 @@ class DirectClient(PublicClient):
         return tokens_input([int(np.asarray(request.prompt).max())], cache_salt=request.cache_salt)
 
     async def _core_request(self, request: EngineRequest, prompt: Any, rank: int | None) -> Any:
+        values = {"max_tokens": None, **sampling_params(request.sampling)}
+        # vLLM would compare it with the length of a prompt that it has not been shown.
+        experts_start = None if request.images else values.pop("routed_experts_prompt_start", None)
         params = SamplingParams(
-            **{"max_tokens": None, **sampling_params(request.sampling)}
-            | {"routed_experts_prompt_start": 0},
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-            skip_clone=True,
+            **values, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, skip_clone=True
         )
         processor = self.llm.input_processor
         core_request = processor.process_inputs(
@@ -94,9 +93,8 @@ class DirectClient(PublicClient):
         )
         processor.assign_request_id(core_request)
         core_request.reasoning_ended = True
-        # vLLM would have compared it with the length of the prompt that it was shown.
-        start = request.sampling.routed_experts_prompt_start
-        core_request.sampling_params.routed_experts_prompt_start = start or 0
+        if experts_start:
+            core_request.sampling_params.routed_experts_prompt_start = experts_start
         if request.grammar is not None:
             core_request.sampling_params.structured_outputs = await self.grammars.get(
                 request.grammar
