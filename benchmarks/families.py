@@ -19,7 +19,7 @@ from tokenway.formats.model_format import ModelFormat
 from tokenway.offline import ChatFormat
 from tokenway.tokens.encoder import Encoder
 from tokenway.tokens.files import read_model_files
-from tokenway.tokens.sharing import shared
+from tokenway.tokens.vocabulary import shared
 
 MOST_SECONDS, MOST_GROWTH = 1, 2
 CODE = "if (a[0] < b) { run(x, y); } else stop"

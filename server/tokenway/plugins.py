@@ -18,7 +18,7 @@ from tokenway.parsers.declarations import CallFormat, ReasoningFormat
 from tokenway.parsers.declared_calls import call_parser
 from tokenway.parsers.declared_reasoning import reasoning_parser
 from tokenway.parsers.json_calls import JsonToolParser
-from tokenway.parsers.think import ThinkParser
+from tokenway.parsers.reasoning import ThinkParser
 from tokenway.parsers.tools import ToolParser
 from tokenway.templates.base import Template
 

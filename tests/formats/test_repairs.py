@@ -21,9 +21,9 @@ from tests.support.requests import (
 )
 from tokenway.core.conversation import Conversation, Image, Message, Tool, ToolCall
 from tokenway.core.events import fold
-from tokenway.formats import registries
-from tokenway.formats.repairs import results
-from tokenway.formats.repairs.tools import CallWriter
+from tokenway.families import registries
+from tokenway.formats import repairs
+from tokenway.formats.repairs import CallWriter
 from tokenway.offline import ChatFormat
 from tokenway.parsers.declared_calls import call_formats, call_parser
 from tokenway.parsers.output import Output
@@ -210,7 +210,7 @@ def test_a_call_that_is_written_in_a_format_is_read_back_by_it(name):
         assert [json.loads(made.arguments) for made in fold(out.take()).tool_calls] == [values]
 
 
-@pytest.mark.parametrize("repair", [results.stray_results_as_user, results.add_missing_results])
+@pytest.mark.parametrize("repair", [repairs.stray_results_as_user, repairs.add_missing_results])
 def test_a_history_that_passes_for_well_paired_needs_no_repair(repair, monkeypatch):
     a, b = (ToolCall.of(id, "f", {}) for id in "ab")
     kinds = [
@@ -220,5 +220,5 @@ def test_a_history_that_passes_for_well_paired_needs_no_repair(repair, monkeypat
     ]
     histories = [Conversation(each) for n in range(1, 5) for each in product(kinds, repeat=n)]
     quick = list(map(repair, histories))
-    monkeypatch.setattr(results, "_is_well_paired", lambda messages: False)
+    monkeypatch.setattr(repairs, "_is_well_paired", lambda messages: False)
     assert quick == list(map(repair, histories))

@@ -9,11 +9,12 @@ from tests.golden.cases import assert_is_the_makers_unless_it_loses_input
 from tests.support import families, models
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.registry import Registry
-from tokenway.formats import model_format, registries, report
+from tokenway.families import registries
+from tokenway.formats import model_format, report
 from tokenway.offline import ChatFormat
 from tokenway.tokens import export
 from tokenway.tokens.files import ModelFiles
-from tokenway.tokens.sharing import vocabulary_of
+from tokenway.tokens.vocabulary import vocabulary_of
 
 pytestmark = pytest.mark.golden
 NEED_A_DECLARATION = {

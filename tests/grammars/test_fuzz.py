@@ -20,8 +20,9 @@ from tests.support.walks import (
     takes,
     walk,
 )
-from tokenway.grammars import numbers, regex, regex_syntax
-from tokenway.grammars.formats import FORMATS
+from tokenway.engines import xgrammar
+from tokenway.grammars import regex
+from tokenway.grammars.schema import FORMATS
 
 NAMES = ["a", "b", "ab", "é", "x y"]
 VALUES = [None, True, 0, 1, 2.5, -7, "", "a", 'q"\\', "long text", [], [1], {"a": 1}]
@@ -235,7 +236,7 @@ def test_a_range_of_integers_matches_exactly_those_within_it():
     for _ in range(400):
         lowest, highest = bounds = sorted([number(), number()])
         lowest, highest = rng.choice([(lowest, highest), (None, highest), (lowest, None)])
-        pattern = re.compile(numbers.between(lowest, highest))
+        pattern = re.compile(xgrammar.integers_between(lowest, highest))
         near = [bound + change for bound in bounds for change in (-1, 0, 1)]
         for value in [*near, *(number() for _ in range(30))]:
             is_within = (lowest is None or lowest <= value) and (
@@ -246,7 +247,7 @@ def test_a_range_of_integers_matches_exactly_those_within_it():
 
 @pytest.mark.parametrize("pattern", [text for text in PATTERNS if "<year>" not in text])
 def test_a_rewritten_pattern_matches_what_the_original_does(pattern):
-    rng, rewritten = random.Random(2), re.compile(regex.source(regex_syntax.parse(pattern)))
+    rng, rewritten = random.Random(2), re.compile(regex.source(regex.parse(pattern)))
     original = re.compile(pattern.replace("$", r"\Z"), re.ASCII)
     samples = ["", "abc", "123-4", "abcab", '"\\', "<a>", "a.b", "éé\n"]
     samples += ["".join(rng.choices('abcx1-.,é"<> ', k=rng.randint(1, 5))) for _ in range(500)]

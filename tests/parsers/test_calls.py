@@ -6,7 +6,7 @@ from tests.support import models
 from tests.support.formats import SAMPLES
 from tests.support.parsing import calls, parse
 from tests.support.requests import WEATHER, WHOLE_CALLS, dsml, hermes, tool, xml
-from tokenway.formats.registries import REASONING_PARSERS, TOOL_PARSERS
+from tokenway.families.registries import REASONING_PARSERS, TOOL_PARSERS
 
 TOOLS = {"tools": [WEATHER, tool("ls")]}
 PARIS = ("get_weather", '{"city": "Paris"}')

@@ -14,7 +14,7 @@ from tests.support.requests import THINK, WEATHER, WHOLE_CALLS, assistant, syste
 from tests.support.sessions import CALL, Episode, sunset, trained
 from tokenway.core.errors import GenerationFailed, Overloaded
 from tokenway.gateway import recording
-from tokenway.templates import dates
+from tokenway.templates import base
 
 THOUGHTS = {
     "qwen": "<think>\nWhy\n</think>\n\n",
@@ -121,7 +121,7 @@ def test_the_date_is_pinned_for_each_session(gateway, monkeypatch):
 
     client, answer = gateway("harmony", record="sessions"), "<|channel|>final<|message|>Six"
     episode = Episode(client).ask(answer)
-    for module in (dates, recording):
+    for module in (base, recording):
         monkeypatch.setattr(module, "datetime", Tomorrow)
     episode.ask(answer, replay="template")
     decode = models.files("harmony").vocabulary.decode

@@ -6,7 +6,7 @@ import tokenway
 from tests.support import models
 from tests.support.requests import assistant, call, result, tool, user
 from tokenway.core.conversation import Tool
-from tokenway.families.harmony.tools import namespace
+from tokenway.families.harmony import namespace
 
 
 def prompt(*messages, strict=False, **fields):

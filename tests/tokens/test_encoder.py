@@ -10,12 +10,11 @@ from tokenizers.models import BPE, Unigram
 
 from tests.support import models
 from tests.support.strategies import texts
-from tokenway.tokens.decoder import Decoder
 from tokenway.tokens.encoder import Encoder
 from tokenway.tokens.guard import Guard
 from tokenway.tokens.marks import GUARD
 from tokenway.tokens.patterns import Splitter
-from tokenway.tokens.vocabulary import Vocabulary
+from tokenway.tokens.vocabulary import Decoder, Vocabulary
 
 MAKERS = ["qwen3", "deepseek-v3.2", "gpt-oss", "llama-3.1", "mistral-7b-instruct-v0.3"]
 TOKENIZERS = [

@@ -11,7 +11,7 @@ from tests.support import models
 from tests.support.markers import PLACES, assert_stays_text
 from tests.support.requests import WEATHER, assistant, call, result, tool, user
 from tests.support.strategies import texts
-from tokenway.formats.registries import TEMPLATES
+from tokenway.families.registries import TEMPLATES
 from tokenway.plugins import Conversation, Message, Template
 from tokenway.templates.jinja import JinjaTemplate
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import models
 from tests.support.strategies import AWKWARD, WORDS
-from tokenway.tokens import guard, marks, patterns, plain, windows
+from tokenway.tokens import guard, marks, patterns, plain
 from tokenway.tokens.encoder import Encoder
 from tokenway.tokens.marks import GUARD
 
@@ -37,8 +37,7 @@ def mixture(pieces, count):
     ids=["mixed", "digits", "one word", "spaces", "bytes"],
 )
 def test_windows_give_the_ids_of_the_whole(monkeypatch, family, text):
-    for module in (plain, windows):
-        monkeypatch.setattr(module, "WINDOW", 9001)
+    monkeypatch.setattr(plain, "WINDOW", 9001)
     encoder = Encoder(models.files(family).vocabulary, 1, allow_fastokens=False)
     assert encoder.encode(text).tolist() == models.encode(family, text)
 
@@ -58,8 +57,7 @@ def test_slices_find_every_control_string_once(monkeypatch, size):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tokens_are_located_alike_with_either_library(monkeypatch, family):
-    for module in (plain, windows):
-        monkeypatch.setattr(module, "WINDOW", 9001)
+    monkeypatch.setattr(plain, "WINDOW", 9001)
     text = mixture([piece for piece in AWKWARD + WORDS if piece != "e\u0301"], 25_000) + "e\u0301"
     vocabulary = models.files(family).vocabulary
     expected = vocabulary.tokenizer.encode(text, add_special_tokens=False)

@@ -20,7 +20,7 @@ from tokenway.protocols.decoding import decode_json
 from tokenway.protocols.endpoints import CHAT
 from tokenway.protocols.long_json import dumps
 from tokenway.protocols.tokenizer import rendered
-from tokenway.tokens.decoder import Decoder
+from tokenway.tokens.vocabulary import Decoder
 
 _TERMINAL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -10,9 +10,9 @@ from typing import Annotated, NamedTuple, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from tokenway.config.server_settings import AccessSettings
+from tokenway.config.text_files import read_text
 from tokenway.config.values import Count, Listed, Name, Options, Secret
 from tokenway.core.errors import SetupError
-from tokenway.core.text_files import read_text
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _SOURCES = ("key", "key_env", "key_file", "key_sha256")

@@ -17,10 +17,10 @@ from pydantic import (
 )
 
 from tokenway.config.limits import Limits
+from tokenway.config.text_files import read_text
 from tokenway.config.values import MIB, Count, FromJson, Listed, Name, Options, Secret, Words
 from tokenway.core.conversation import ToolStrictLevel
 from tokenway.core.location import Location
-from tokenway.core.text_files import read_text
 
 Truncation = Literal["disabled", "auto", "middle"]
 

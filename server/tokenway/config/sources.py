@@ -24,6 +24,7 @@ from tokenway.config.server_settings import ServerSettings
 from tokenway.config.settings import (
     PipelineSettings,
 )
+from tokenway.config.text_files import read_yaml, typed
 from tokenway.config.vllm_flags import (
     FIT_TO_MEMORY,
     REPLACED,
@@ -33,7 +34,6 @@ from tokenway.config.vllm_flags import (
     find_flag,
     is_slip,
 )
-from tokenway.config.yaml_file import read_yaml, typed
 from tokenway.core.errors import SetupError
 
 _QUOTAS = ("requests_per_minute", "tokens_per_minute", "tokens_per_day")

@@ -30,11 +30,20 @@ from tokenway.core.grammar import (
     series,
 )
 from tokenway.engines.markers import stand_ins
-from tokenway.grammars import numbers, patterns, regex, regex_syntax
+from tokenway.grammars import patterns, regex
 from tokenway.grammars.plain import each_subschema
 from tokenway.tokens.vocabulary import Vocabulary
 
 T = TypeVar("T")
+
+
+_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:[.][0-9]+)?(?:[eE][+-]?[0-9]+)?"
+_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
+
+
+_ESCAPED = '"\\' + "".join(map(chr, range(32)))
+_LARGEST_STEP, _WIDEST_RANGE = 1024, 10_000
+"""Of the multiples that xgrammar can hold to."""
 
 
 def structural_tag(grammar: Grammar, vocabulary: Vocabulary) -> str:
@@ -87,7 +96,7 @@ def _can_pass_for_markup(grammar: Grammar, vocabulary: Vocabulary) -> bool:
         elif isinstance(node, str | Until | Thought):
             markup.add(node if isinstance(node, str) else node.marker)
     controls = {found for text in markup for found in vocabulary.control_pattern.findall(text)}
-    trees = (regex_syntax.parse(source, anchored=True) for source in sources)
+    trees = (regex.parse(source, anchored=True) for source in sources)
     sets = {each for tree in trees for each in regex.sets_in(tree)}
     return any(all(c in each for c in control) for each in sets for control in controls)
 
@@ -111,7 +120,7 @@ class _Writer:
     def format(self, node: Grammar) -> Json:
         match node if self._has_json(node) else None:
             case JsonValue(schema):
-                return {"type": "json_schema", "json_schema": each_subschema(schema, for_xgrammar)}
+                return {"type": "json_schema", "json_schema": each_subschema(schema, _for_xgrammar)}
             case Series() as whole:
                 runs = [(apart, [*run]) for apart, run in groupby(_flat(whole), self._has_json)]
                 parts = [part for apart, run in runs for part in (run if apart else [series(*run)])]
@@ -125,7 +134,7 @@ class _Writer:
             case Many(item, fewest, most):
                 counts = {"min": fewest, "max": -1 if most is None else most}
                 return {"type": "repeat", **counts, "content": self.format(item)}
-        source = Rules(self._vocabulary, by_id=self._by_id).source(node)
+        source = _Rules(self._vocabulary, by_id=self._by_id).source(node)
         return {"type": "grammar", "grammar": source}
 
 
@@ -137,10 +146,6 @@ def _flat(whole: Series | OneOf) -> Iterator[Grammar]:
             yield item
 
 
-_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:[.][0-9]+)?(?:[eE][+-]?[0-9]+)?"
-_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
-
-
 def _quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
@@ -149,7 +154,7 @@ def _either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-class Rules:
+class _Rules:
     """Without `by_id`, a control token is matched by its spelling, as any other token is."""
 
     def __init__(self, vocabulary: Vocabulary, *, by_id: bool) -> None:
@@ -184,7 +189,7 @@ class Rules:
             case Pattern(source):
                 return self._regex(source)
             case JsonValue(schema):
-                return self._scalar(for_xgrammar(dict(schema)))
+                return self._scalar(_for_xgrammar(dict(schema)))
             case Thought(marker, without) if marker in self._ids:
                 ids = sorted({self._ids[each] for each in (marker, *without) if each in self._ids})
                 tokens = self._define(f"ExcludeToken({', '.join(map(str, ids))})")
@@ -222,7 +227,7 @@ class Rules:
 
     def _regex(self, written: str) -> str:
         """By way of a tree, which writes `{0,1}`: in xgrammar 0.2.9, `0(ab+)?` matches `0b`."""
-        source = regex.source(regex_syntax.parse(written, anchored=True))
+        source = regex.source(regex.parse(written, anchored=True))
         return self._define(f"Regex({_quote(source)})") if source else '""'
 
     def _scalar(self, schema: Json) -> str:
@@ -230,18 +235,13 @@ class Rules:
         if "enum" in schema:
             return _either(_quote(json.dumps(each, ensure_ascii=False)) for each in schema["enum"])
         if schema["type"] == "integer":
-            return self._regex(numbers.between(schema.get("minimum"), schema.get("maximum")))
+            return self._regex(integers_between(schema.get("minimum"), schema.get("maximum")))
         if "pattern" in schema:
             return self._regex(f'"{schema["pattern"][1:-1]}"')
         return self._regex(_STRING if schema["type"] == "string" else _NUMBER)
 
 
-_ESCAPED = '"\\' + "".join(map(chr, range(32)))
-_LARGEST_STEP, _WIDEST_RANGE = 1024, 10_000
-"""Of the multiples that xgrammar can hold to."""
-
-
-def for_xgrammar(node: Json) -> Json:
+def _for_xgrammar(node: Json) -> Json:
     """For one node. Under a length limit or a pattern, xgrammar allows no escape in a string."""
     if node.get("type") == "string":
         return _string(node)
@@ -270,3 +270,46 @@ def _holds_multiples(node: Json) -> bool:
     bounds = [node[name] for name in ("minimum", "maximum") if name in node]
     is_listed = len(bounds) == 2 and bounds[1] - bounds[0] < _WIDEST_RANGE
     return node["multipleOf"] <= _LARGEST_STEP and (is_listed or not bounds)
+
+
+def integers_between(lowest: int | None, highest: int | None) -> str:
+    """A pattern for the integers within the bounds, which are included."""
+    options = []
+    if lowest is None or lowest < 0:
+        nearest = 1 if highest is None else max(1, -highest)
+        options.append("-" + _magnitudes(nearest, lowest and -lowest))
+    if highest is None or highest >= 0:
+        options.append(_magnitudes(max(lowest or 0, 0), highest))
+    return _any_pattern(options)
+
+
+def _any_pattern(options: list[str]) -> str:
+    return f"(?:{'|'.join(options)})"
+
+
+def _magnitudes(first: int, last: int | None) -> str:
+    low, high = str(first), str(last)
+    options = [_digits(low, "9" * len(low))]
+    if last is None:
+        return _any_pattern([*options, f"[1-9][0-9]{{{len(low)},}}"])
+    if len(low) == len(high):
+        return _digits(low, high)
+    options.append(_digits("1".ljust(len(high), "0"), high))
+    if len(high) - len(low) > 1:
+        options.append(f"[1-9][0-9]{{{len(low)},{len(high) - 2}}}")
+    return _any_pattern(options)
+
+
+def _digits(low: str, high: str) -> str:
+    """The strings from `low` to `high`, which are equally long."""
+    if low == high:
+        return low
+    rest = len(low) - 1
+    if not low[1:].strip("0") and not high[1:].strip("9"):
+        return f"[{low[0]}-{high[0]}]" + (f"[0-9]{{{rest}}}" if rest else "")
+    if low[0] == high[0]:
+        return low[0] + _digits(low[1:], high[1:])
+    options = [low[0] + _digits(low[1:], "9" * rest), high[0] + _digits("0" * rest, high[1:])]
+    if int(high[0]) - int(low[0]) > 1:
+        options.append(f"[{int(low[0]) + 1}-{int(high[0]) - 1}][0-9]{{{rest}}}")
+    return _any_pattern(options)

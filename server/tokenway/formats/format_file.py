@@ -8,9 +8,9 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from tokenway.config.yaml_file import read_yaml
+from tokenway.config.text_files import read_yaml
 from tokenway.core.errors import SetupError
-from tokenway.formats.read_back import Calls, Reasoning
+from tokenway.formats.turns import Calls, Reasoning
 from tokenway.parsers.declarations import CallFormat, ReasoningFormat
 from tokenway.parsers.declared_calls import call_formats, call_parser
 from tokenway.parsers.declared_reasoning import reasoning_format, reasoning_parser

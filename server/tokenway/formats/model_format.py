@@ -10,17 +10,16 @@ from tokenway.config.settings import EngineSettings, FormatSettings
 from tokenway.core.conversation import Conversation
 from tokenway.core.errors import InvalidRequest, SetupError
 from tokenway.formats import detect
-from tokenway.formats.parsers import Parsers
-from tokenway.formats.probes import Probes
-from tokenway.formats.repairs.plan import Repairs
+from tokenway.formats.detect import Probes
+from tokenway.formats.parser_choice import Parsers
+from tokenway.formats.repair_plan import Repairs
 from tokenway.parsers.declared_calls import call_formats
-from tokenway.templates.missing import MissingTemplate
+from tokenway.templates.base import MissingTemplate
 from tokenway.tokens.encoder import Encoder, Ids, to_ids
 from tokenway.tokens.files import ModelFiles, read_model_files
-from tokenway.tokens.guard import inline_thought
+from tokenway.tokens.guard import Defuser, inline_thought, keep_as_text
 from tokenway.tokens.marks import CUT, OWN, unguard, without
-from tokenway.tokens.provenance import Defuser, keep_as_text
-from tokenway.tokens.sharing import shared
+from tokenway.tokens.vocabulary import shared
 
 Purpose = Literal["generate", "embed", "rank"]
 PURPOSES: tuple[Purpose, ...] = get_args(Purpose)

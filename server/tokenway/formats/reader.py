@@ -1,22 +1,26 @@
 """Reads one generation, token by token, so that no chunking can change the result."""
 
+from array import array
+from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
 
 from tokenway.core.conversation import Conversation
-from tokenway.core.events import Finish, TextKind
-from tokenway.formats.content_tokens import ContentTokens
+from tokenway.core.events import Content, Event, Finish, TextKind
 from tokenway.formats.model_format import ModelFormat, prefill_of
 from tokenway.parsers.constraint import AnswerFormat
-from tokenway.parsers.output import Bound, Output, Sink
+from tokenway.parsers.output import Bound, Output, Sink, StopStrings
 from tokenway.parsers.reasoning import NoReasoning, ReasoningParser, Start
-from tokenway.parsers.stops import StopStrings
-from tokenway.tokens.decoder import Decoder
 from tokenway.tokens.encoder import Ids, to_ids
+from tokenway.tokens.vocabulary import Decoder
 
 _TAIL_TOKENS = 16
+
+
+_MOST_HELD_BYTES = 256
+"""Of markup that a parser may have read past the text which it releases."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,20 +56,6 @@ class PlainTokens:
         if self.note:
             self.note(text)
         return text
-
-
-def half_written_answer(conversation: Conversation) -> str:
-    """The start of the content, where the request has written one."""
-    return conversation.messages[-1].text() if prefill_of(conversation) == "content" else ""
-
-
-def _bound(conversation: Conversation | None, wanted: AnswerFormat | None) -> Bound:
-    if wanted:
-        return "json" if wanted.kind == "json" else "text"
-    if conversation is None or not conversation.response_format:
-        return None
-    # Nothing tells whether a half-written answer ends inside a string.
-    return "text" if half_written_answer(conversation) else "json"
 
 
 class Reader:
@@ -196,3 +186,73 @@ class Reader:
         if cut_off and not out.closed:
             return Finish("length", None, out.malformed, forced)
         return Finish("tool_calls" if out.calls else "stop", matched, out.malformed, forced)
+
+
+class ContentTokens:
+    """Which tokens spell a reply's content, apart from its reasoning, calls and markup.
+
+    Parsers hold text back, so each piece of content is looked for in the latest tokens.
+    """
+
+    def __init__(self, out: Output, token_ids: Sequence[int]) -> None:
+        self._out = out
+        self._token_ids = token_ids
+        self._bytes = bytearray()
+        self._ends = array("Q")
+        """Where each token ends in those bytes."""
+        self._cursor = 0
+        """Where the latest piece of content ends in them."""
+        self._events: list[Event] = []
+        self._next_event = self._seen_of_event = 0
+        self._content_length = 0
+        self._positions, self._offsets = array("I"), array("Q")
+
+    def update(self) -> None:
+        """Call it after each token, and after the finish."""
+        for id in self._token_ids[len(self._ends) :]:
+            self._bytes += self._out.vocabulary.bytes_of(id)
+            self._ends.append(len(self._bytes))
+        if self._events is not self._out.events:
+            self._events, self._next_event, self._seen_of_event = self._out.events, 0, 0
+        for place in range(self._next_event, len(self._events)):
+            if place > self._next_event:
+                self._next_event, self._seen_of_event = place, 0
+            event = self._events[place]
+            if isinstance(event, Content) and len(event.text) > self._seen_of_event:
+                self._locate(event.text[self._seen_of_event :])
+                self._seen_of_event = len(event.text)
+
+    def _locate(self, piece: str) -> None:
+        data, start = piece.encode(), self._cursor
+        if not (self._content_length and self._bytes.startswith(data, start)):
+            earliest = max(start, len(self._bytes) - len(data) - _MOST_HELD_BYTES)
+            start = self._bytes.rfind(data, earliest)
+        if start < 0:  # It lacks a special token, or has U+FFFD for broken bytes.
+            start = self._cursor if self._content_length else max(0, len(self._bytes) - 1)
+            self._cursor = len(self._bytes)
+        else:
+            self._cursor = start + len(data)
+        unassigned = self._positions[-1] + 1 if self._positions else 0
+        first = max(unassigned, bisect_left(self._ends, start + 1))
+        for position in range(first, bisect_left(self._ends, self._cursor) + 1):
+            self._positions.append(position)
+            self._offsets.append(self._content_length)
+        self._content_length += len(piece)
+
+    def between(self, start: int, end: int) -> Sequence[int]:
+        """The positions in the output of the tokens for these characters of all the content."""
+        return self._positions[bisect_left(self._offsets, start) : bisect_left(self._offsets, end)]
+
+
+def half_written_answer(conversation: Conversation) -> str:
+    """The start of the content, where the request has written one."""
+    return conversation.messages[-1].text() if prefill_of(conversation) == "content" else ""
+
+
+def _bound(conversation: Conversation | None, wanted: AnswerFormat | None) -> Bound:
+    if wanted:
+        return "json" if wanted.kind == "json" else "text"
+    if conversation is None or not conversation.response_format:
+        return None
+    # Nothing tells whether a half-written answer ends inside a string.
+    return "text" if half_written_answer(conversation) else "json"

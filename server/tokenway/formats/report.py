@@ -1,8 +1,7 @@
 """What was detected about a model, and what looks wrong: for `tokenway check` and the log."""
 
-from tokenway.formats.detect import template_writes_bos, tokenizer_adds_bos
+from tokenway.formats.detect import Probes, template_writes_bos, tokenizer_adds_bos
 from tokenway.formats.model_format import ModelFormat
-from tokenway.formats.probes import Probes
 
 
 def findings(model_format: ModelFormat) -> dict[str, str]:

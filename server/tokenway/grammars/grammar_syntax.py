@@ -6,7 +6,7 @@ start: "SELECT " NAME (", " NAME)*                Lark
 
 import re
 
-from tokenway.grammars import regex, regex_syntax
+from tokenway.grammars import regex
 from tokenway.grammars.budget import Budget
 from tokenway.grammars.regex import Characters, Choice, Reference, Regex, Repeat, UnsupportedPattern
 
@@ -136,9 +136,7 @@ class _Reader:
         if names[:1] != ["common"] or not _COMMON.keys() >= {*names[1:]}:
             self._place -= 1
             raise self._fault(f"imports something other than {', '.join(_COMMON)} from `common`")
-        return {
-            alias.strip() or n: regex_syntax.parse(_COMMON[n], anchored=True) for n in names[1:]
-        }
+        return {alias.strip() or n: regex.parse(_COMMON[n], anchored=True) for n in names[1:]}
 
     def _choice(self, depth: int) -> Regex:
         if depth > regex.DEEPEST_NESTING:
@@ -189,9 +187,7 @@ class _Reader:
         if token[0] in "[/":
             pattern, _, flags = token[1:].rpartition("/") if token[0] == "/" else (token, "", "")
             self._budget.check_pattern(pattern)
-            if not flags and not regex.looks_ahead(
-                tree := regex_syntax.parse(pattern, anchored=True)
-            ):
+            if not flags and not regex.looks_ahead(tree := regex.parse(pattern, anchored=True)):
                 return tree
         self._place -= 1
         raise self._fault("has a flag, a lookahead, or a sign that cannot stand there")

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import inf
 from typing import NamedTuple
 
-from tokenway.grammars import checker, regex, regex_syntax
+from tokenway.grammars import checker, regex
 from tokenway.grammars.budget import Budget
 from tokenway.grammars.regex import Regex, UnsupportedPattern
 
@@ -34,7 +34,7 @@ def read(written: str, budget: Budget) -> Pattern:
     if checker.reads(source, backtracking=True):
         return Pattern(source, inf)
     # Python's own spellings, such as `\Z`, come from pydantic.
-    whole = regex_syntax.parse(source)
+    whole = regex.parse(source)
     if not regex.looks_ahead(whole) and checker.reads(own := anchored(whole), backtracking=False):
         return Pattern(own, cost)
     raise UnsupportedPattern("it is too large to check, or not in JavaScript's syntax")
@@ -44,7 +44,7 @@ def read(written: str, budget: Budget) -> Pattern:
 def tree_of(source: str) -> Regex | None:
     """It matches at least what the pattern does. None if no grammar can use the pattern."""
     with suppress(UnsupportedPattern):
-        return regex.without_lookaheads(regex_syntax.parse(source))
+        return regex.without_lookaheads(regex.parse(source))
     return None
 
 

@@ -6,20 +6,28 @@ an object with `properties` takes no others unless the original mentions them. I
 which is why a finished value is checked against the original.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice, permutations
 from typing import Any
 
 from tokenway.core.conversation import Json
-from tokenway.grammars import references, scalars
 from tokenway.grammars.budget import Budget, OverLimit
-from tokenway.grammars.faults import Fault, Impossible
-from tokenway.grammars.keys import CONDITIONS, Keys
 from tokenway.grammars.lookup import TYPE_NAMES
-from tokenway.grammars.parts import Part, Parts
+from tokenway.grammars.parts import (
+    CONDITIONS,
+    LARGEST_EXACT,
+    Keys,
+    Part,
+    Parts,
+    allowed_values,
+    plain_integer,
+    plain_number,
+    plain_string,
+    schema_of,
+)
 from tokenway.grammars.regex import LONGEST_UNROLLED
-from tokenway.grammars.schema import Schema
+from tokenway.grammars.schema import Fault, Impossible, Schema
 
 _BY_TYPE = {
     "object": (
@@ -64,6 +72,33 @@ def each_subschema(node: Json, change: Callable[[Json], Json]) -> Json:
     return change(found)
 
 
+def options(node: Json, definitions: Json) -> list[Json]:
+    """The nodes behind references and unions."""
+    found, seen, pending = [], set(), [node]
+    while pending:
+        current = pending.pop()
+        if "anyOf" in current:
+            pending += reversed(current["anyOf"])
+        elif "$ref" not in current:
+            found.append(current)
+        elif current["$ref"] not in seen:
+            seen.add(current["$ref"])
+            pending.append(definitions[_name_of(current)])
+    return found
+
+
+def with_definitions(node: Json, definitions: Json) -> Json:
+    """The node as a schema of its own."""
+    needed: Json = {}
+    pending = [node]
+    while pending:
+        for name in _references(pending.pop()):
+            if name not in needed:
+                needed[name] = definitions[name]
+                pending.append(needed[name])
+    return {**node, "$defs": needed} if needed else node
+
+
 class _Simplifier:
     def __init__(self, schema: Schema, budget: Budget) -> None:
         self._targets = list(map(Part, schema.definitions, schema.paths))
@@ -83,7 +118,7 @@ class _Simplifier:
             node = self._all(self._targets[:1], 0)
         except OverLimit as error:
             raise Fault(*self._place, str(error)) from None
-        if (name := references.endless(self._definitions, self._impossible)) is not None:
+        if (name := _endless(self._definitions, self._impossible)) is not None:
             raise Fault("$ref", self._paths[name], "it leads back to itself without an end")
         return {**node, "$defs": self._definitions} if self._definitions else node
 
@@ -126,7 +161,7 @@ class _Simplifier:
             found[id(part.schema)] = part
             if "$ref" in part.schema and "$ref" not in part.chosen:
                 self._place = ("$ref", part.path)
-                pending.append((self._targets[int(references.name_of(part.schema))], hops + 1))
+                pending.append((self._targets[int(_name_of(part.schema))], hops + 1))
                 steps = max(steps, hops + 1)
             if "allOf" in part.schema and "allOf" not in part.chosen:
                 self._budget.spend(count := len(part.schema["allOf"]))
@@ -144,7 +179,7 @@ class _Simplifier:
                 return self._union(parts, part, keyword, depth)
         types = _types(parts)
         self._place = ("enum", parts.path) if parts.mention(("enum",)) else self._place
-        if values := scalars.choices(parts, types, self._budget):
+        if values := allowed_values(parts, types, self._budget):
             return self._listed(values, parts.path, depth)
         if types is None:  # A keyword of one type says nothing against the others.
             if not any(map(parts.mention, _BY_TYPE.values())):
@@ -174,8 +209,8 @@ class _Simplifier:
         exact, nodes = [], []
         for value in values:
             if isinstance(value, list | dict):
-                nodes.append(self._all([Part(scalars.schema_of(value), path)], depth))
-            elif type(value) is int and abs(value) > scalars.LARGEST_EXACT:
+                nodes.append(self._all([Part(schema_of(value), path)], depth))
+            elif type(value) is int and abs(value) > LARGEST_EXACT:
                 nodes += [{"type": "integer"}] * ({"type": "integer"} not in nodes)
             else:
                 exact.append(value)
@@ -188,11 +223,11 @@ class _Simplifier:
             case "array":
                 return self._unique(self._array(parts, depth), parts, depth)
             case "string":
-                return scalars.string(parts, self._budget)
+                return plain_string(parts, self._budget)
             case "integer":
-                return scalars.integer(parts, self._budget)
+                return plain_integer(parts, self._budget)
             case "number":
-                return scalars.number(parts)
+                return plain_number(parts)
         return {"type": kind}
 
     def _inline(self, given: list[Part], depth: int) -> Json:
@@ -279,7 +314,7 @@ class _Simplifier:
     def _unique(self, array: Json, parts: Parts, depth: int) -> Json:
         item = {} if "prefixItems" in array else array["items"] or {}
         if "$ref" in item:
-            item = self._definitions.get(references.name_of(item), {})
+            item = self._definitions.get(_name_of(item), {})
         if not (any(parts.values("uniqueItems")) and (values := item.get("enum"))):
             return array
         most = min(array.get("maxItems", len(values)), len(values))
@@ -317,3 +352,60 @@ def _any_of(branches: Sequence[Callable[[], Json]]) -> Json:
     if not nodes:
         raise faults[0]
     return _union_of(nodes)
+
+
+def _name_of(reference: Json) -> str:
+    return str(reference["$ref"]).rpartition("/")[2]
+
+
+def _endless(definitions: Json, impossible: Collection[str]) -> str | None:
+    """A definition under which a model could get stuck, if there is one."""
+    for holds in (_can_start, _can_end):
+        proven: set[str] = set()
+        while len(proven) < len(definitions):
+            before = len(proven)
+            for name, node in definitions.items():
+                if name not in proven and holds(node, proven):
+                    proven.add(name)
+            if len(proven) == before:
+                return next(name for name in definitions if name not in proven)
+    # One that proved impossible can have been referred to while it was still being read.
+    used = (name for node in definitions.values() for name in _references(node))
+    return next((name for name in used if name in impossible), None)
+
+
+def _references(node: Json) -> Iterator[str]:
+    if "$ref" in node:
+        yield _name_of(node)
+    inner = [
+        *node.get("anyOf", ()),
+        *node.get("prefixItems", ()),
+        *node.get("properties", {}).values(),
+    ]
+    for each in filter(None, (*inner, node.get("items"), node.get("additionalProperties"))):
+        yield from _references(each)
+
+
+def _can_start(node: Json, proven: set[str]) -> bool:
+    """Whether no branch leads back to the node before a character has been written."""
+    if "$ref" in node:
+        return _name_of(node) in proven
+    return all(_can_start(branch, proven) for branch in node.get("anyOf", ()))
+
+
+def _can_end(node: Json, proven: set[str]) -> bool:
+    def can_end(child: Json | bool) -> bool:
+        return isinstance(child, dict) and _can_end(child, proven)
+
+    if "$ref" in node:
+        return _name_of(node) in proven
+    if "anyOf" in node:
+        return any(map(can_end, node["anyOf"]))
+    if node.get("type") == "object":
+        ending = {name for name, value in node["properties"].items() if can_end(value)}
+        enough = len(ending) + can_end(node["additionalProperties"]) >= node.get("minProperties", 0)
+        return enough and ending.issuperset(node["required"])
+    if node.get("type") == "array":
+        items = [*node.get("prefixItems", ()), node["items"]]
+        return all(map(can_end, items[: node.get("minItems", 0)]))
+    return True

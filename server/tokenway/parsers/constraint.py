@@ -8,13 +8,11 @@ from tokenway.config.limits import Limits
 from tokenway.core.conversation import Conversation, Json, ResponseFormat, Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import Grammar, JsonValue, Pattern, series
-from tokenway.grammars import grammars, regex, regex_syntax
+from tokenway.grammars import client_grammars, regex
 from tokenway.grammars.budget import Budget, OverLimit
-from tokenway.grammars.faults import Fault
 from tokenway.grammars.plain import each_subschema, simplify
-from tokenway.grammars.reading import KEYWORDS, read
 from tokenway.grammars.regex import UnsupportedPattern
-from tokenway.grammars.schema import Schema
+from tokenway.grammars.schema import KEYWORDS, Fault, Schema, read
 from tokenway.tokens.vocabulary import Vocabulary
 
 ANY_OBJECT: Json = {"type": "object"}
@@ -167,10 +165,10 @@ def _bound(
                 schema = read(wanted.value, budget, _refuse)
                 return JsonValue(simplify(schema, budget)), AnswerCheck(wanted.field, schema)
             case "regex":
-                return grammars.from_regex(wanted.value, budget), _lookaheads(wanted, budget)
+                return client_grammars.from_regex(wanted.value, budget), _lookaheads(wanted, budget)
             case "grammar":
-                return grammars.from_grammar(wanted.value, budget), None
-        grammar = grammars.from_choices(wanted.value, budget)
+                return client_grammars.from_grammar(wanted.value, budget), None
+        grammar = client_grammars.from_choices(wanted.value, budget)
         if found := next(filter(None, map(vocabulary.control_pattern.search, wanted.value)), None):
             raise UnsupportedPattern(f"a choice holds {found[0]!r}, a control token of this model")
         return grammar, None
@@ -181,7 +179,7 @@ def _bound(
 
 def _lookaheads(wanted: AnswerFormat, budget: Budget) -> AnswerCheck | None:
     """They are all that the grammar of a regex leaves out."""
-    if not regex.looks_ahead(regex_syntax.parse(wanted.value, anchored=True)):
+    if not regex.looks_ahead(regex.parse(wanted.value, anchored=True)):
         return None
     schema = read({"pattern": f"^(?:{wanted.value})$"}, budget, _refuse)
     return AnswerCheck(wanted.field, schema, is_json=False)

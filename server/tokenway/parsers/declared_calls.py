@@ -1,19 +1,34 @@
-"""The call parser that declarations drive."""
+"""The call parser that declarations drive. It tells calls from text that only looks alike.
+
+A call in the model's own format, outside a sentence or a code block, streams as it comes. Anything
+else that may be a call is held back and read on trial. It counts only if that finds no fault, and
+if no text follows it, or if the model's own opener stands before it.
+"""
 
 import re
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import ClassVar, Self
 
+from tokenway.core.conversation import Tool
 from tokenway.core.grammar import Grammar, Pattern, Until, Without, one_of, series
 from tokenway.parsers.constraint import Constraint
-from tokenway.parsers.declarations import CallFormat
-from tokenway.parsers.drift.search import CallSearch
-from tokenway.parsers.scanner import Ended, Malformed, Reading
-from tokenway.parsers.shapes.base import Shape
-from tokenway.parsers.shapes.json_arguments import JsonObject, NameThenJson
-from tokenway.parsers.shapes.literal import LiteralCalls
-from tokenway.parsers.shapes.nested import NestedTags
-from tokenway.parsers.shapes.tagged import Tagged
+from tokenway.parsers.declarations import CallFormat, leading_space
+from tokenway.parsers.drifted_calls import read_drifted, read_tool_name
+from tokenway.parsers.drifted_tags import is_of_calls
+from tokenway.parsers.json_calls import JsonToolParser
+from tokenway.parsers.output import Output, Passage
+from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
+from tokenway.parsers.shapes import JsonObject, LiteralCalls, NameThenJson, Shape
+from tokenway.parsers.tagged_shapes import NestedTags, Tagged
 from tokenway.parsers.tools import ToolParser
+from tokenway.tokens.vocabulary import Vocabulary
+
+_LONG = 1024
+_MOST_LONG_FAILURES = 4
+"""What a failed trial has read is read again, so text is held to few long ones."""
+
 
 _SHAPES: dict[str, Callable[[CallFormat], Shape]] = {
     "json-object": JsonObject,
@@ -25,6 +40,144 @@ _SHAPES: dict[str, Callable[[CallFormat], Shape]] = {
 }
 _GAP = Pattern(r"[ \n]{0,4}")
 """Room for what ends a thought and what leads to calls."""
+
+
+_FENCE = re.compile(r"`{3,}|~{3,}")
+_BETWEEN_SENTENCES = re.compile(r"^ {0,3}$|(?<!\.\w)[.!?。！？]\s*$|[:：]$")
+_LONGEST_LINE = 200
+"""Only the end of a longer one is looked at."""
+
+
+@lru_cache(maxsize=64)
+def _hints(vocabulary: Vocabulary, starts: tuple[str, ...]) -> tuple[str, ...]:
+    """How a call in any shape may start."""
+    own = (vocabulary.from_symbols(vocabulary.to_symbols(tag)[0]) for tag in starts)
+    tokens = (token for token in vocabulary.controls if "call" in token.lower())
+    return ("<", "[", "{", *own, *(token for token in tokens if is_of_calls(token, vocabulary)))
+
+
+class CallSearch(JsonToolParser):
+    shapes: ClassVar[tuple[Shape, ...]]
+    all_starts: ClassVar[tuple[str, ...]]
+    all_closers: ClassVar[tuple[str, ...]]
+
+    def __init__(self, out: Output, tools: Sequence[Tool]) -> None:
+        super().__init__(out, tools)
+        self.by_opener: dict[str, list[Shape]] = {}
+        for shape in self.shapes:
+            for opener in [shape.opener] if shape.opener else shape.named_openers(self.tools):
+                self.by_opener.setdefault(opener, []).append(shape)
+        self._prose = _Prose()
+        self._is_quoted = False
+        """Whether what is being read stands in a sentence or a code block."""
+        self._long_failures = 0
+        self._whole_to = 0
+        """The position after the last block of calls that was read to its end."""
+
+    @abstractmethod
+    def own_block(self, opener: str) -> Reading[None]:
+        """Reads what follows an opener in the model's own formats."""
+
+    def content(self, text: str) -> None:
+        self._prose.add(text)
+        self.out.content(text)
+
+    def _passage_to(self, sink: Sink, watched: frozenset[str]) -> Passage | None:
+        passage = self.out.passage(self.out.content, watched) if sink == self.content else None
+        return passage and Passage(passage.kind, passage.watched, self._prose.add)
+
+    def end_call(self) -> None:
+        super().end_call()
+        self._prose = _Prose()
+
+    def search(self) -> Reading[None]:
+        hints = _hints(self.out.vocabulary, self.all_starts) if self.out.mends else ()
+        markers = [lead + tag for tag in (*self.by_opener, *hints) for lead in ("", *self.lead_ins)]
+        self.unclaimed.clear()
+        if hints and (yield from self.ahead(read_tool_name(self))):
+            yield from self._last_calls_or_examples()
+        while True:
+            self.unclaimed.clear()
+            marker = yield from self.until(*markers, into=self.content, consume=False)
+            is_own = marker.lstrip() in self.by_opener
+            is_quoted = self.out.may_drift and self._prose.is_quoting(leading_space(marker))
+            self._is_quoted = is_quoted
+            if is_own and not is_quoted:
+                yield from self.accept(marker)
+                yield from self.attempt(self.block(marker.lstrip()))
+            elif (is_quoted and not is_own) or not (yield from self._last_calls_or_examples()):
+                yield from self.accept(marker)
+                self.content(self.give_back())
+
+    def block(self, opener: str) -> Reading[None]:
+        try:
+            yield from self.own_block(opener)
+        except (Malformed, Ended):
+            if self.in_call or self.cut_off or not self.out.mends:
+                raise
+            failed_at = self.position
+            self.rewind()
+            if not (yield from self._passes(lambda trial: trial._drifted(is_opened=True))):
+                self.consume(failed_at - self.position)
+                raise
+            yield from self._drifted(is_opened=True)
+
+    def _drifted(self, *, is_opened: bool) -> Reading[None]:
+        self.starts, self.closers = self.all_starts, self.all_closers
+        return read_drifted(
+            self,
+            self.shapes[0],
+            is_opened=is_opened,
+            is_alone=self._prose.is_blank,
+            is_quoted=self._is_quoted,
+        )
+
+    def _last_calls(self) -> Reading[None]:
+        """Reads calls up to the end of the output."""
+        while True:
+            self.unclaimed.clear()
+            if opener := (yield from self.skip(*self.by_opener)):
+                yield from self.block(opener)
+            elif self.out.mends:
+                yield from self._drifted(is_opened=False)
+            else:
+                raise Malformed
+            self._whole_to = self.position
+            if (yield from self.is_at_end()):
+                if self.cut_off:
+                    raise Ended
+                return
+
+    def _last_calls_or_examples(self) -> Reading[bool]:
+        """Returns whether anything was consumed."""
+        trial = self._new_trial()
+        if (yield from self._passes(CallSearch._last_calls, trial)):
+            yield from self.attempt(self._last_calls())
+            return True
+        # All of an example is text, since some of its inner tags could start a call.
+        self.content(self.consume(trial._whole_to))
+        return trial._whole_to > 0
+
+    def _new_trial(self) -> Self:
+        trial = type(self)(self.out.blank(), list(self.tools.values()))
+        trial.is_trial, trial.recipient = True, self.recipient
+        trial._prose, trial._is_quoted = _Prose(is_blank=self._prose.is_blank), self._is_quoted
+        return trial
+
+    def _passes(
+        self, read: Callable[["CallSearch"], Reading[None]], trial: Self | None = None
+    ) -> Reading[bool]:
+        """Whether a reading would find nothing but whole calls. Nothing is consumed."""
+        if self._long_failures == _MOST_LONG_FAILURES:
+            return False
+        trial, start = trial or self._new_trial(), len(self.unclaimed)
+        try:
+            yield from self.lend(trial, read(trial))
+        except (Malformed, Ended):
+            trial.broken_calls += 1
+        self.rewind(start)
+        self._long_failures += trial.broken_calls > 0 and trial.position > _LONG
+        return not trial.broken_calls
 
 
 class DeclaredCalls(CallSearch):
@@ -110,3 +263,46 @@ def call_formats(parser: type[ToolParser] | None) -> tuple[CallFormat, ...]:
     """Empty for a parser that is written as code."""
     is_declared = parser is not None and issubclass(parser, DeclaredCalls)
     return tuple(shape.form for shape in getattr(parser, "shapes", ()) if is_declared)
+
+
+class _Prose:
+    """Follows an answer closely enough to know whether a call at its end could be an example."""
+
+    def __init__(self, *, is_blank: bool = True) -> None:
+        self._unread: list[str] = []
+        self.add = self._unread.append
+        """Most answers never come near a call, so their text is read only when that is asked."""
+        self._is_blank = is_blank
+        self._line = ""
+        self._fence = ""
+        """That of the code block which is open at the start of the line."""
+
+    def _read(self) -> None:
+        text = "".join(self._unread)
+        self._unread.clear()
+        self._is_blank = self._is_blank and not text.strip()
+        for at, line in enumerate(text.split("\n")):
+            if at:
+                self._fence, self._line = self._fence_after_line(), ""
+            self._line = (self._line + line)[-_LONGEST_LINE:]
+
+    @property
+    def is_blank(self) -> bool:
+        self._read()
+        return self._is_blank
+
+    def is_quoting(self, lead: str) -> bool:
+        """Whether what comes after this whitespace is inside a code block or a sentence."""
+        self._read()
+        if self._fence_after_line():
+            return True
+        return not (self._fence or "\n" in lead or _BETWEEN_SENTENCES.search(self._line))
+
+    def _fence_after_line(self) -> str:
+        if self._fence:
+            line = self._line.strip()
+            return (
+                "" if line.endswith(self._fence) and len(_FENCE.findall(line)) == 1 else self._fence
+            )
+        fences = _FENCE.findall(self._line)
+        return fences[-1] if len(fences) % 2 else ""

@@ -2,18 +2,60 @@
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, TextKind
-from tokenway.parsers.stops import StopStrings
 from tokenway.tokens.vocabulary import Vocabulary
 
 Sink = Callable[[str], None]
 Bound = Literal["json", "text"] | None
 """What a grammar holds the content to."""
 _QUOTING = re.compile(r'\\.?|"', re.DOTALL)
+
+
+_union = lru_cache(256)(frozenset[str].union)
+"""Streams then share a set, which stays in the processor's cache."""
+
+
+class StopStrings:
+    """Finds stop strings in text that arrives in pieces."""
+
+    def __init__(self, stops: Sequence[str], *, include: bool = False) -> None:
+        self._stops = stops
+        self._include = include
+        self.firsts = frozenset(stop[0] for stop in stops)
+        self._held = ""
+        self.armed = True
+        """False until `min_tokens` have been generated."""
+        self.matched: str | None = None
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def feed(self, text: str) -> str:
+        """The text that is now known to come before any stop."""
+        text, self._held = self._held + text, ""
+        if self.firsts.isdisjoint(text):
+            return text
+        hits = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if hits and self.armed:
+            end, start, self.matched = min(hits)
+            return text[: end if self._include else start]
+        for start, character in enumerate(text):
+            if character in self.firsts and self._could_begin_stop(text[start:]):
+                self._held = text[start:]
+                return text[:start]
+        return text
+
+    def _could_begin_stop(self, tail: str) -> bool:
+        return any(stop.startswith(tail) and stop != tail for stop in self._stops)
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
 
 
 class Passage(NamedTuple):
@@ -29,36 +71,6 @@ class Passage(NamedTuple):
 
     def also_watching(self, characters: frozenset[str]) -> "Passage":
         return Passage(self.kind, _union(self.watched, characters), self.note)
-
-
-_union = lru_cache(256)(frozenset[str].union)
-"""Streams then share a set, which stays in the processor's cache."""
-
-
-class _Edges:
-    """Removes newlines from both ends of a text that arrives in pieces."""
-
-    def __init__(self, *, at_start: bool) -> None:
-        self._at_start = at_start
-        self._held = 0
-
-    @property
-    def is_inside(self) -> bool:
-        return not (self._at_start or self._held)
-
-    def lead(self, text: str) -> str:
-        if self._at_start:
-            text = text.lstrip("\n")
-            self._at_start = not text
-        return text
-
-    def trail(self, text: str) -> str:
-        body = text.rstrip("\n")
-        if not body:
-            self._held += len(text)
-            return ""
-        held, self._held = self._held, len(text) - len(body)
-        return "\n" * held + body if held else body
 
 
 class Output:
@@ -239,3 +251,29 @@ class Output:
             last.text += text
         else:
             events.append(kind(text))
+
+
+class _Edges:
+    """Removes newlines from both ends of a text that arrives in pieces."""
+
+    def __init__(self, *, at_start: bool) -> None:
+        self._at_start = at_start
+        self._held = 0
+
+    @property
+    def is_inside(self) -> bool:
+        return not (self._at_start or self._held)
+
+    def lead(self, text: str) -> str:
+        if self._at_start:
+            text = text.lstrip("\n")
+            self._at_start = not text
+        return text
+
+    def trail(self, text: str) -> str:
+        body = text.rstrip("\n")
+        if not body:
+            self._held += len(text)
+            return ""
+        held, self._held = self._held, len(text) - len(body)
+        return "\n" * held + body if held else body

@@ -10,7 +10,7 @@ from collections.abc import Generator
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
-from tokenway.parsers.drift.doubts import Doubt
+from tokenway.parsers.arguments import Doubt
 from tokenway.parsers.output import Output, Passage
 from tokenway.parsers.output import Sink as Sink
 from tokenway.tokens.patterns import any_of, prefixes

@@ -8,11 +8,9 @@ from typing import ClassVar
 from tokenway.core.conversation import Tool
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import Grammar, Until, Without, one_of, series
-from tokenway.parsers.arguments import Arguments
+from tokenway.parsers.arguments import Arguments, Doubt, Place
 from tokenway.parsers.constraint import GAP, Constraint
-from tokenway.parsers.drift.doubts import Doubt
 from tokenway.parsers.output import Output
-from tokenway.parsers.places import Place
 from tokenway.parsers.scanner import LONGEST_NAME, Ended, Malformed, Reading, Scanner
 from tokenway.tokens.vocabulary import Vocabulary
 

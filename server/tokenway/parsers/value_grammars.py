@@ -23,12 +23,12 @@ from tokenway.core.grammar import (
     series,
 )
 from tokenway.grammars import patterns, regex
-from tokenway.grammars.faults import Fault
 from tokenway.grammars.lookup import TYPE_NAMES
-from tokenway.grammars.references import options
+from tokenway.grammars.plain import options
+from tokenway.grammars.schema import Fault
 from tokenway.parsers.constraint import Signature
-from tokenway.parsers.literals import PYTHON_WORDS
 from tokenway.parsers.scanner import LONGEST_NAME
+from tokenway.parsers.values import PYTHON_WORDS
 
 Member = Callable[[str | None, Json, str], Grammar]
 """From a key (None for any), its schema and its path."""

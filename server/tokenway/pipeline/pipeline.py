@@ -13,11 +13,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenway.config.settings import PipelineSettings, RequestSettings, SamplingDefaults
+from tokenway.config.text_files import read_text
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Conversation, Json
 from tokenway.core.errors import InvalidRequest, SetupError, Unavailable
 from tokenway.core.sampling import Sampling
-from tokenway.core.text_files import read_text
 from tokenway.engines.base import Engine, EngineRequest, RequestGroup
 from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.reader import Reader, half_written_answer

@@ -28,8 +28,7 @@ from tokenway.protocols.fields import (
 )
 from tokenway.protocols.long_json import LargeItems, as_array
 from tokenway.protocols.writer import FEW_ALTERNATIVES, ReplyContext, TextWriter
-from tokenway.tokens.decoder import Decoder
-from tokenway.tokens.vocabulary import Vocabulary
+from tokenway.tokens.vocabulary import Decoder, Vocabulary
 
 _OF_CHAT = ("tools", "system", "instructions")
 

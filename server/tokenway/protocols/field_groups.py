@@ -10,7 +10,7 @@ from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import ResponseFormat
 from tokenway.core.errors import InvalidRequest, UnsupportedParameter
 from tokenway.formats.reader import TextRules
-from tokenway.grammars.reading import KEYWORDS
+from tokenway.grammars.schema import KEYWORDS
 from tokenway.parsers.constraint import AnswerFormat
 from tokenway.protocols.fields import Alternatives, GenerationBody, Items, PositiveCount, TokenId
 from tokenway.protocols.loose import Nested, Schema

@@ -3,8 +3,10 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from datetime import datetime
 
 from tokenway.core.conversation import Conversation
+from tokenway.core.errors import InvalidRequest
 from tokenway.templates.thinking import ThinkingControls
 from tokenway.tokens.files import ModelFiles
 
@@ -58,3 +60,31 @@ class Template(ABC):
     @abstractmethod
     def render(self, conversation: Conversation) -> str:
         """Raises `InvalidRequest` for a conversation that the format cannot express."""
+
+
+class MissingTemplate(Template):
+    """What a base model, an embedder or a reranker has in place of a chat template."""
+
+    keeps_text = True
+    reasoning_parser = "none"
+    tool_call_parser = "none"
+
+    def render(self, conversation: Conversation) -> str:
+        raise InvalidRequest(
+            "This model has no chat template, so it cannot take messages. Use /v1/completions, "
+            "or give it a template with --chat-template (`chat_template` in the config file).",
+            "model",
+        )
+
+
+def prompt_date(conversation: Conversation) -> datetime:
+    """Now, unless the request or its session pins it so that its prefix survives midnight."""
+    pinned = conversation.options.get("current_date")
+    if pinned is None:
+        return conversation.date or datetime.now()
+    try:
+        return datetime.fromisoformat(pinned)
+    except (TypeError, ValueError):
+        raise InvalidRequest(
+            "current_date must be a date such as 2025-06-28.", "chat_template_kwargs.current_date"
+        ) from None

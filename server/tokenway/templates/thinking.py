@@ -8,8 +8,9 @@ import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
-from tokenway.core.conversation import Json
+from tokenway.core.conversation import Conversation, Json, Message
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -22,8 +23,12 @@ _ON_WORDS = ("enabled", "enable", "on", "think", "thinking", "/think")
 _OFF_WORDS = ("disabled", "disable", "off", "none", "no_think", "nothink", "/no_think", "chat")
 _NONSENSE = "zqzq"
 
-Render = Callable[[Json], str]
+_Render = Callable[[Json], str]
 """The prompt for one question under these variables; empty if the template refuses them."""
+
+
+_ON_IN_TEXT, _OFF_IN_TEXT = "/think", ("/no_think", "/nothink")
+_QUESTION = (Message("user", ("a",)),)
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ def _sets(variables: Json, name: str, value: object) -> bool:
 
 
 def find_controls(
-    names: Collection[str], words: Collection[str], render: Render
+    names: Collection[str], words: Collection[str], render: _Render
 ) -> ThinkingControls:
     """`names` are the variables that the template reads, and `words` its string constants."""
     budgets = sorted(name for name in names if _ABOUT_THINKING.search(name) and "budget" in name)
@@ -112,7 +117,7 @@ def find_controls(
 
 
 def _switch_values(
-    name: str, words: Collection[str], render: Render
+    name: str, words: Collection[str], render: _Render
 ) -> tuple[bool, bool] | tuple[str, str] | None:
     def switches(on: bool | str, off: bool | str) -> bool:
         prompts = render({name: on}), render({name: off})
@@ -137,7 +142,7 @@ def _switch_values(
     return None
 
 
-def _flagged_levels(names: Collection[str], render: Render) -> dict[str, Json]:
+def _flagged_levels(names: Collection[str], render: _Render) -> dict[str, Json]:
     """Levels that each have a flag, as `low_effort`. With no flag set, the effort is high."""
     flags = {level: f"{level}_effort" for level in EFFORTS if f"{level}_effort" in names}
     found = {
@@ -146,7 +151,7 @@ def _flagged_levels(names: Collection[str], render: Render) -> dict[str, Json]:
     return found and {level: found.get(level, {}) for level in EFFORTS if level in (*found, "high")}
 
 
-def _named_levels(name: str, words: Collection[str], render: Render) -> dict[str, Json]:
+def _named_levels(name: str, words: Collection[str], render: _Render) -> dict[str, Json]:
     """A template refuses a level that it lacks, or prints any, or falls back on its default."""
     fallback = render({name: _NONSENSE})
     prompts = {level: prompt for level in EFFORTS if (prompt := render({name: level}))}
@@ -163,7 +168,7 @@ def _named_levels(name: str, words: Collection[str], render: Render) -> dict[str
 
 
 def _effort_as_switch(
-    names: Collection[str], efforts: Mapping[str, Json], words: Collection[str], render: Render
+    names: Collection[str], efforts: Mapping[str, Json], words: Collection[str], render: _Render
 ) -> tuple[Json, Json]:
     """On and off, for a template in which not thinking is one of the levels."""
     for name in names:
@@ -174,10 +179,57 @@ def _effort_as_switch(
     return {}, {}
 
 
-def _budget_as_switch(names: Collection[str], render: Render) -> Json:
+def _budget_as_switch(names: Collection[str], render: _Render) -> Json:
     """Off, for a template that has a prompt of its own for a budget of 0."""
     for name in names:
         none, some = (render({name: budget}) for budget in (0, 512))
         if none and some and none not in (render({}), some.replace("512", "0")):
             return {name: 0}
     return {}
+
+
+@dataclass(frozen=True)
+class TextSwitch:
+    """A thinking switch that a template reads from the text of a message, as `/no_think`."""
+
+    on: str
+    """Empty if the template has no word for it."""
+    off: str
+    role: Literal["user", "system"]
+
+    def written_into(self, messages: tuple[Message, ...], *, thinking: bool) -> tuple[Message, ...]:
+        """The latest word counts, so it goes into the last message that can have it."""
+        if not (word := self.on if thinking else self.off):
+            return messages
+        users = (at for at in reversed(range(len(messages))) if messages[at].role == "user")
+        at = next(users, None) if self.role == "user" else None
+        if at is None and not messages[0].is_instruction:
+            return (Message("system", (word,)), *messages)
+        at = at or 0
+        return (*messages[:at], messages[at].with_more((word,), " "), *messages[at + 1 :])
+
+    def findings(self) -> dict[str, str]:
+        place = "in the last user message" if self.role == "user" else "in the system text"
+        on = f"{self.on} {place}" if self.on else "the default"
+        return {"thinking on": on, "thinking off": f"{self.off} {place}"}
+
+
+def find_text_switch(
+    words: Collection[str], render: Callable[[Conversation], str]
+) -> TextSwitch | None:
+    """`words` are the template's string constants. `render` gives no text if it refuses."""
+    if not (off := next((word for word in _OFF_IN_TEXT if word in words), None)):
+        return None
+
+    def prompt(switch: TextSwitch, *, thinking: bool) -> str:
+        return render(Conversation(switch.written_into(_QUESTION, thinking=thinking)))
+
+    on = _ON_IN_TEXT if _ON_IN_TEXT in words else ""
+    for switch in (TextSwitch(on, off, "user"), TextSwitch(on, off, "system")):
+        switched_on, switched_off = (prompt(switch, thinking=mode) for mode in (True, False))
+        # A word that stayed in a user's message would be gone from it in the next turn's prompt.
+        if not (switched_on and switched_off) or (switch.role == "user" and off in switched_off):
+            continue
+        if switched_on.replace(on, "").split() != switched_off.replace(off, "").split():
+            return switch
+    return None

@@ -11,10 +11,8 @@ import numpy as np
 from tokenway.core.recent import Recent
 from tokenway.tokens.marks import GUARD, unguard
 from tokenway.tokens.patterns import SLICE, Splitter
-from tokenway.tokens.plain import PlainEncoder
-from tokenway.tokens.sharing import shared
-from tokenway.tokens.vocabulary import Vocabulary
-from tokenway.tokens.windows import WINDOW, Located, joined, windows
+from tokenway.tokens.plain import WINDOW, Located, PlainEncoder, joined, windows
+from tokenway.tokens.vocabulary import Vocabulary, shared
 
 if TYPE_CHECKING:
     Ids = array[int]

@@ -13,8 +13,7 @@ from tokenway.core.errors import SetupError
 from tokenway.core.location import Location, beside_gguf, is_in_bucket
 from tokenway.tokens.export_process import run_export
 from tokenway.tokens.guard import Guard
-from tokenway.tokens.sharing import shared, vocabulary_of
-from tokenway.tokens.vocabulary import Vocabulary
+from tokenway.tokens.vocabulary import Vocabulary, shared, vocabulary_of
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

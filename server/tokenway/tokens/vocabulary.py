@@ -1,9 +1,15 @@
-"""Which tokens mark structure, and which bytes each token stands for."""
+"""A tokenizer's tokens: which mark structure, which bytes each stands for, and ids as text."""
 
+import codecs
+import hashlib
 import re
+import threading
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar, cast
+from weakref import WeakValueDictionary
+
+from tokenizers import Tokenizer
 
 from tokenway.tokens.patterns import any_of
 
@@ -18,6 +24,14 @@ _BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 _SYMBOLS = [chr(code) for code in range(0xD800, 0xE000)]
+
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+T = TypeVar("T")
+# Building takes several times the memory of the result, so one thing is built at a time.
+_lock = threading.RLock()
 
 
 class Vocabulary:
@@ -55,7 +69,7 @@ class Vocabulary:
         self.whole_texts: dict[int, str] = {}
         """The symbol or text of each token seen so far that is whole UTF-8 by itself."""
         self.derived: dict[object, object] = {}
-        """What `sharing.shared` has built from it."""
+        """What `shared` has built from it."""
 
     def __contains__(self, control: str) -> bool:
         return control in self.controls
@@ -108,3 +122,68 @@ class Vocabulary:
         if text.isascii():
             return text
         return text.translate(self._spellings if keep_special else self._without_specials)
+
+
+def vocabulary_of(source: bytes) -> Vocabulary:
+    """Of a tokenizer.json. Models that have the same one share it, which can save 200 MB."""
+    digest = hashlib.sha256(source).digest()
+    with _lock:
+        if (vocabulary := _vocabularies.get(digest)) is None:
+            vocabulary = _vocabularies[digest] = Vocabulary(Tokenizer.from_buffer(source), source)
+        return vocabulary
+
+
+def shared(build: Callable[..., T], vocabulary: Vocabulary, *arguments: Hashable) -> T:
+    """`build(vocabulary, *arguments)`, made once for as long as the vocabulary is in use."""
+    key: Any = (build, *arguments)
+    if key not in vocabulary.derived:
+        with _lock:
+            if key not in vocabulary.derived:
+                vocabulary.derived[key] = build(vocabulary, *arguments)
+    return cast(T, vocabulary.derived[key])
+
+
+class Decoder:
+    """Ids to text, one at a time and in constant time. Control tokens come out as symbols."""
+
+    def __init__(self, vocabulary: Vocabulary, *, at_start: bool = False) -> None:
+        self._vocabulary = vocabulary
+        self._whole_texts = vocabulary.whole_texts
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._drop_space = at_start and vocabulary.hides_first_space
+        self.mid_character = False
+
+    @property
+    def gives_whole_texts(self) -> bool:
+        """Whether a token that is in the vocabulary's `whole_texts` would come out as that."""
+        return not (self.mid_character or self._drop_space)
+
+    def step(self, token_id: int) -> str:
+        text = self._whole_texts.get(token_id)
+        if text is None or self.mid_character:
+            text = self._step_bytes(token_id)
+        if self._drop_space and text:
+            self._drop_space = False
+            return text.removeprefix(" ")
+        return text
+
+    def _step_bytes(self, token_id: int) -> str:
+        vocabulary = self._vocabulary
+        data = vocabulary.bytes_of(token_id)
+        if token_id in vocabulary.control_ids:
+            symbol = self._whole_texts[token_id] = vocabulary.to_symbols(data.decode())
+            return self.flush() + symbol
+        was_mid_character = self.mid_character
+        text = self._utf8.decode(data)
+        self.mid_character = bool(self._utf8.getstate()[0])
+        if data and not was_mid_character and not self.mid_character:
+            self._whole_texts[token_id] = text
+        return text
+
+    def flush(self) -> str:
+        """U+FFFD for an unfinished character, else nothing."""
+        self.mid_character = False
+        return self._utf8.decode(b"", final=True)
+
+
+_vocabularies: WeakValueDictionary[bytes, Vocabulary] = WeakValueDictionary()

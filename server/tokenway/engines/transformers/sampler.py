@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from tokenway.core.errors import GenerationFailed
 from tokenway.core.sampling import LOWEST_LOGPROB, Logprob, Sampling
-from tokenway.engines.transformers.escapes import Matcher
+from tokenway.engines.transformers.lark import Matcher
 
 _ROW = 256
 

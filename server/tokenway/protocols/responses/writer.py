@@ -9,7 +9,7 @@ from tokenway.core.conversation import Json, parse_arguments
 from tokenway.core.errors import TokenwayError
 from tokenway.core.events import CallStart, Content, Reasoning
 from tokenway.core.sampling import Sampling
-from tokenway.formats.content_tokens import ContentTokens
+from tokenway.formats.reader import ContentTokens
 from tokenway.pipeline.choice import Choice
 from tokenway.pipeline.job import Job
 from tokenway.protocols.blocks_writer import Block, BlockWriter, ReplyTokens

@@ -1,1 +1,0 @@
-"""DeepSeek's prompts and calls."""

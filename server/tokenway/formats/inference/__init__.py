@@ -1,1 +1,0 @@
-"""Derives declarations for a model that no built-in one fits. Its caller tests each of them."""

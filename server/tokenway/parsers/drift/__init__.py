@@ -1,1 +1,0 @@
-"""Reads calls that stray from their format, and tells calls from examples."""

@@ -1,1 +1,0 @@
-"""One reader and one grammar for each shape that calls can have."""
