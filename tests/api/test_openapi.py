@@ -20,10 +20,11 @@ POSTS = [
     "/v1/messages",
     "/v1/messages/render",
     "/v1/messages/count_tokens",
+    "/inference/v1/generate",
     "/tokenize",
     "/detokenize",
 ]
-NEEDED = {"messages", "input", "prompt", "tokens", "max_tokens", "query", "documents"}
+NEEDED = {"messages", "input", "prompt", "tokens", "token_ids", "max_tokens", "query", "documents"}
 
 
 @pytest.fixture
@@ -74,7 +75,9 @@ def test_the_routes_that_generate_are_described_under_a_session_too(gateway):
     client = gateway("qwen", record="sessions")
     paths = client.http.get("/openapi.json").json()["paths"]
     servers = {path: each.get("post", {}).get("servers") for path, each in paths.items()}
-    recorded = {path: each[1]["url"] for path, each in servers.items() if each}
+    recorded = {
+        path: each[1]["url"] for path, each in servers.items() if each and path[:4] == "/v1/"
+    }
     assert len(recorded) == 4
     for path, url in recorded.items():
         said = {"/v1/completions": {"prompt": "Hi"}}.get(path, {"messages": [user("Hi")]})

@@ -18,6 +18,7 @@ from tokenway.protocols.choices_writer import id_label, logprob_entries
 from tokenway.protocols.field_groups import TokenFields, TranslatedBody
 from tokenway.protocols.long_json import as_array
 from tokenway.protocols.writer import ReplyContext, Writer, event_frame
+from tokenway.tokens.encoder import to_ids
 from tokenway.tokens.vocabulary import Vocabulary
 
 B = TypeVar("B", bound=TranslatedBody)
@@ -50,7 +51,7 @@ class BlockWriter(Writer[B]):
         self.finish: Finish | None = None
         self.closed_blocks: list[Json] = []
         self.tokens = ReplyTokens(body, job.choices[0], self.vocabulary, context.limits)
-        self.has_large_deltas = self.tokens.is_wanted
+        self.may_write_much = self.tokens.is_wanted
         self._block: Block | None = None
         self._frames: list[bytes] = []
 
@@ -66,10 +67,13 @@ class BlockWriter(Writer[B]):
 
     @abstractmethod
     def whole(self) -> Json:
-        """The reply without ids and logprobs."""
+        """The reply without ids, logprobs, masks and experts, as it may be stored."""
 
     def whole_with_tokens(self) -> Json:
-        return self.whole() | self.tokens.of_prompt() | self.tokens.of_output()
+        return self.whole() | self.tokens.of_prompt() | self.output_tokens()
+
+    def output_tokens(self) -> Json:
+        return self.tokens.of_output() | self.policy_fields(self.tokens.gathered)
 
     def size_of(self, delta: Delta) -> int:
         """The events that end a text repeat its logprobs."""
@@ -128,19 +132,31 @@ class ReplyTokens:
         self._choice = choice
         self._vocabulary = vocabulary
         self._limits = limits
-        self._logprobs = PackedLogprobs()
+        self.gathered = Delta(choice.index, [], [], PackedLogprobs())
+        """All the deltas so far as one, without their events and ids."""
         self.size = 7 * len(choice.prompt_ids) * self._wants_ids
         """About the bytes that it takes as JSON."""
 
     def add(self, delta: Delta) -> None:
-        if self.wants_logprobs:
+        gathered, masks = self.gathered, delta.sampling_masks
+        if self.wants_logprobs or masks or delta.routed_experts is not None:
             self.size += reply_bytes(delta)
-            check_limit(self.size, self._limits, "max_reply_bytes", "top_logprobs")
-            self._logprobs.extend(delta.logprobs)
+            field = "top_logprobs" if self.wants_logprobs else "max_tokens"
+            check_limit(self.size, self._limits, "max_reply_bytes", field)
+            gathered.logprobs.extend(delta.logprobs)
+            gathered.routed_experts, gathered.experts_start = (
+                delta.routed_experts,
+                delta.experts_start,
+            )
+        if masks:
+            if gathered.sampling_masks is None:  # A replica that tells none may have begun.
+                earlier = len(self._choice.reader.token_ids) - len(masks)
+                gathered.sampling_masks = [()] * earlier
+            gathered.sampling_masks += map(to_ids, masks)
 
     def logprobs_at(self, positions: Sequence[int]) -> Iterable[Json]:
         """A long array can be written only once."""
-        entries = PackedLogprobs(map(self._logprobs.__getitem__, positions))
+        entries = PackedLogprobs(map(self.gathered.logprobs.__getitem__, positions))
         return logprob_entries(self._vocabulary, entries, self._label)
 
     def of_prompt(self) -> Json:
@@ -153,7 +169,7 @@ class ReplyTokens:
             fields["token_ids"] = as_array(choice.reader.token_ids)
             fields["weight_versions"] = choice.weight_versions
         if self.wants_logprobs:
-            entries = logprob_entries(self._vocabulary, self._logprobs, self._label)
+            entries = logprob_entries(self._vocabulary, self.gathered.logprobs, self._label)
             fields["logprobs"] = {"content": entries}
         if self.is_wanted and choice.finish and choice.finish.forced:
             fields["forced_token_indices"] = choice.finish.forced

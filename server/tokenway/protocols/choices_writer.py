@@ -6,19 +6,18 @@ A `Choice` is the pipeline's. What stands for one in a reply's `choices` is an e
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import orjson
 
 from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
-from tokenway.core.events import Finish
+from tokenway.core.events import Content, Finish
 from tokenway.core.sampling import Logprob
 from tokenway.pipeline.choice import Delta
-from tokenway.pipeline.job import Job
 from tokenway.protocols.field_groups import ChoicesBody
 from tokenway.protocols.long_json import LargeItems, as_array, dumps_long
-from tokenway.protocols.writer import ReplyContext, TextWriter, Writer, data_frame, openai_error
+from tokenway.protocols.writer import TextWriter, Writer, data_frame, openai_error
 from tokenway.tokens.vocabulary import Vocabulary
 
 B = TypeVar("B", bound=ChoicesBody)
@@ -28,14 +27,13 @@ SLOT = "\0"
 
 
 class ChoicesWriter(Writer[B]):
-    id_prefix: ClassVar[str]
-    chunk_object: ClassVar[str]
+    head: Json
+    """The fields with which each chunk begins."""
 
-    def __init__(self, body: B, job: Job, context: ReplyContext) -> None:
-        super().__init__(body, job, context)
-        self.head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
-            "object": self.chunk_object,
+    def openai_head(self, id_prefix: str, chunk_object: str) -> Json:
+        return {
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": chunk_object,
             "created": self.created,
             "model": self.model_name,
         }
@@ -114,6 +112,10 @@ def logprob_entries(
         logprobs,
         lambda own: {**entry(*own[:2]), "top_logprobs": [entry(*other) for other in own.top]},
     )
+
+
+def content_of(delta: Delta) -> str:
+    return "".join([event.text for event in delta.events if isinstance(event, Content)])
 
 
 def finish_fields(finish: Finish | None) -> Json:

@@ -8,7 +8,6 @@ from pydantic import AliasChoices, Field
 from tokenway.config.limits import Limits
 from tokenway.core.adjustments import Adjustments
 from tokenway.core.conversation import Json
-from tokenway.core.events import Content
 from tokenway.core.sampling import Logprob
 from tokenway.formats.model_format import ModelFormat
 from tokenway.parsers.constraint import AnswerFormat
@@ -17,7 +16,7 @@ from tokenway.pipeline.choice import Delta
 from tokenway.pipeline.job import TOKEN_BYTES, Job
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.task import RawPrompts, Task
-from tokenway.protocols.choices_writer import SLOT, ChoicesWriter, finish_fields
+from tokenway.protocols.choices_writer import SLOT, ChoicesWriter, content_of, finish_fields
 from tokenway.protocols.field_groups import ChoicesBody, PlainFormat, SchemaFormat
 from tokenway.protocols.fields import (
     Alternatives,
@@ -73,20 +72,17 @@ def to_task(body: CompletionBody, model_format: ModelFormat, adjustments: Adjust
 
 
 class CompletionWriter(ChoicesWriter[CompletionBody]):
-    id_prefix, chunk_object = "cmpl", "text_completion"
-
     def __init__(self, body: CompletionBody, job: Job, context: ReplyContext) -> None:
         super().__init__(body, job, context)
+        self.head = self.openai_head("cmpl", "text_completion")
         self._is_plain = body.logprobs is None and not (body.echo or body.return_token_ids)
         self._started: dict[int, _Logprobs] = {}
         self._fillers: dict[int, TextWriter] = {}
         self._echoed: tuple[Prompt, str, list[int]] | None = None
-        self.has_large_deltas = (
-            body.echo or body.return_token_ids or body.prompt_logprobs is not None
-        )
-        if self.has_large_deltas:
+        self.may_write_much = body.echo or body.return_token_ids or body.prompt_logprobs is not None
+        if self.may_write_much:
             self._check_size(context.limits)
-        self.has_large_deltas |= (body.logprobs or 0) > FEW_ALTERNATIVES
+        self.may_write_much |= (body.logprobs or 0) > FEW_ALTERNATIVES
 
     def _check_size(self, limits: Limits) -> None:
         """Every choice repeats its prompt."""
@@ -100,7 +96,7 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
             check_limit(size * self.job.n, limits, "max_reply_bytes", "n")
 
     def size_of(self, delta: Delta) -> int:
-        repeats_prompt = self.has_large_deltas and delta.index not in self._started
+        repeats_prompt = self.may_write_much and delta.index not in self._started
         ids = self.job.prompts[delta.index // self.job.n].ids if repeats_prompt else ()
         return super().size_of(delta) + TOKEN_BYTES * len(ids)
 
@@ -111,13 +107,13 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
         is_first = delta.index not in self._started
         if delta.prompt_logprobs or (self.body.prompt_logprobs is not None and is_first):
             return self.long_chunk(self._entry(delta))
-        if not self._is_plain or delta.finish:
+        if not self._is_plain or delta.finish or delta.sampling_masks:
             return self.chunk(self._entry(delta))
         if not delta.events:
             return b""
         if (fill := self._fillers.get(delta.index)) is None:
             fill = self._fillers[delta.index] = self.slot_filler(_bare(delta.index, SLOT))
-        return fill(_text(delta))
+        return fill(content_of(delta))
 
     def heartbeat(self) -> bytes:
         return self.chunk(_bare(0, ""))
@@ -128,8 +124,8 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
 
     def _entry(self, delta: Delta) -> Json:
         body, prompt = self.body, self.job.prompts[delta.index // self.job.n]
-        entry = _bare(delta.index, _text(delta)) | finish_fields(delta.finish)
-        entry |= self.weight_versions(delta)
+        entry = _bare(delta.index, content_of(delta)) | finish_fields(delta.finish)
+        entry |= self.weight_versions(delta) | self.policy_fields(delta)
         is_first = delta.index not in self._started
         echo, offsets = self._echo(prompt) if is_first and body.echo else ("", [])
         if is_first:
@@ -153,10 +149,6 @@ class CompletionWriter(ChoicesWriter[CompletionBody]):
             offsets = _prompt_offsets(self.vocabulary, prompt.ids, text) if is_scored else []
             self._echoed = (prompt, text, offsets)
         return self._echoed[1:]
-
-
-def _text(delta: Delta) -> str:
-    return "".join([event.text for event in delta.events if isinstance(event, Content)])
 
 
 def _bare(index: int, text: str) -> Json:

@@ -178,10 +178,17 @@ def validate(schema: type[B], raw: Any, limits: Limits, seen: SeenItems | None =
                 if fields + sum(map(len, arguments)) > limits.max_json_fields:
                     fields += sum(
                         sum(map(text.count, (b",", b"{", b"[")))
-                        for inner in arguments
-                        for text in _outside_strings(inner.encode())
+                        for each in arguments
+                        for text in _outside_strings(each.encode())
                     )
                 check_limit(fields, limits, "max_json_fields", field)
+    if (
+        "sampling_params" in schema.model_fields
+        and type(inner := raw.get("sampling_params")) is dict
+    ):
+        for field in _LIST_LIMITS.keys() & inner.keys():
+            if isinstance(value := inner[field], _CONTAINERS):
+                check_limit(len(value), limits, _LIST_LIMITS[field], f"sampling_params.{field}")
     # Clients send null for "not set".
     return _validated(schema, {k: value for k, value in raw.items() if value is not None}, seen)
 

@@ -8,7 +8,7 @@ from tokenway.core.conversation import Json
 from tokenway.core.errors import TokenwayError
 from tokenway.formats.model_format import PURPOSES, ModelFormat, Purpose
 from tokenway.pipeline.task import PoolingTask, Task
-from tokenway.protocols import completions, tokenizer
+from tokenway.protocols import completions, generate, tokenizer
 from tokenway.protocols.chat import request as chat
 from tokenway.protocols.chat.request import ChatBody
 from tokenway.protocols.chat.writer import ChatWriter
@@ -23,6 +23,7 @@ from tokenway.protocols.embeddings import (
     to_rerank_task,
 )
 from tokenway.protocols.fields import Body
+from tokenway.protocols.generate import GenerateBody, GenerateWriter
 from tokenway.protocols.messages import request as messages
 from tokenway.protocols.messages.request import MessagesBody
 from tokenway.protocols.messages.writer import MessagesWriter, anthropic_error
@@ -51,6 +52,7 @@ MESSAGES = Protocol(MessagesBody, messages.to_task, MessagesWriter, "Create an A
 TOKENIZE = COMPLETIONS._replace(
     schema=tokenizer.TokenizeBody, to_task=tokenizer.to_task, purposes=PURPOSES
 )
+GENERATE = Protocol(GenerateBody, generate.to_task, GenerateWriter, "Generate ids from ids")
 _RERANK = Protocol(RerankBody, to_rerank_task, RerankWriter, "Rank documents", ("rank", "embed"))
 ENDPOINTS = {
     "/v1/chat/completions": CHAT,
@@ -59,6 +61,7 @@ ENDPOINTS = {
         ResponsesBody, responses.to_task, ResponsesWriter, "Create a response"
     ),
     "/v1/messages": MESSAGES,
+    "/inference/v1/generate": GENERATE,
     "/v1/embeddings": Protocol(
         EmbeddingBody, to_embedding_task, EmbeddingWriter, "Create embeddings", ("embed",)
     ),

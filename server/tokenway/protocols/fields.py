@@ -74,7 +74,7 @@ _SPELLINGS: Spellings = {
         "messages",
     ),
 }
-_WITH_OPTIONS = {"thinking", "reasoning", "output_config", "text"}
+_WITH_OPTIONS = {"thinking", "reasoning", "output_config", "text", "sampling_params"}
 """The objects whose members have a dotted name among the spellings."""
 
 _UNSET: tuple[Any, ...] = (False, "", [], {})
@@ -120,7 +120,7 @@ _OVERRULED: dict[str, tuple[Any, ...]] = {
 
 _SAMPLING = """
 temperature top_p top_k min_p presence_penalty frequency_penalty repetition_penalty
-logit_bias seed min_tokens stop_token_ids ignore_eos
+logit_bias seed min_tokens stop_token_ids ignore_eos routed_experts_prompt_start
 """.split()
 
 
@@ -172,7 +172,7 @@ class Body(BaseModel):
 
     def forget_input(self) -> None:
         """Once the prompt is ids, a request that runs for long need not hold its history."""
-        for name in self.model_fields_set & {"messages", "input", "prompt", "system"}:
+        for name in self.model_fields_set & {"messages", "input", "prompt", "system", "token_ids"}:
             setattr(self, name, [])
 
 
@@ -204,6 +204,8 @@ class GenerationBody(Body):
     min_tokens: Count | None = None
     stop_token_ids: Items[TokenId] | None = None
     ignore_eos: bool | None = None
+    routed_experts_prompt_start: Count | None = None
+    """The first position whose routed experts the reply has, if the engine tells them."""
     cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
     prompt_cache_key: str | None = None
     """Requests with the same key go to the same replica."""
@@ -233,17 +235,18 @@ class GenerationBody(Body):
         for name in sorted(self.model_fields_set & {"logprobs", "top_logprobs", "prompt_logprobs"}):
             if type(asked := getattr(self, name)) is not int:
                 continue
-            count = vocabulary_size if asked == -1 else asked
+            count, field = vocabulary_size if asked == -1 else asked, self.own_name(name)
             if count > most >= 0:
                 raise InvalidRequest(
-                    f"`{name}` asks for {count} alternatives, and this server's limit is {most}. "
+                    f"`{field}` asks for {count} alternatives, and this server's limit is {most}. "
                     "Ask for fewer, or raise --max-logprobs.",
-                    name,
+                    field,
                 )
             if count > vocabulary_size:
                 raise InvalidRequest(
-                    f"`{name}` is more than the model's {vocabulary_size} tokens. -1 asks for all.",
-                    name,
+                    f"`{field}` is more than the model's {vocabulary_size} tokens. "
+                    "-1 asks for all.",
+                    field,
                 )
             setattr(self, name, count)
 

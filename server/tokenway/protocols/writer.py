@@ -1,9 +1,13 @@
 """What every protocol's writer is, and the pieces that they share."""
 
+import io
 import time
 from abc import ABC, abstractmethod
+from base64 import b64encode
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from tokenway.config.limits import Limits
 from tokenway.config.settings import Truncation
@@ -13,7 +17,7 @@ from tokenway.core.events import TextKind
 from tokenway.pipeline.choice import Delta
 from tokenway.pipeline.job import Job, reply_bytes
 from tokenway.protocols.fields import GenerationBody
-from tokenway.protocols.long_json import dumps
+from tokenway.protocols.long_json import as_array, dumps
 from tokenway.tokens.vocabulary import Vocabulary
 
 B = TypeVar("B", bound=GenerationBody)
@@ -54,8 +58,8 @@ class ReplyContext(NamedTuple):
 class Writer(ABC, Generic[B]):
     """Turns a job's deltas into server-sent events, or its whole choices into one reply."""
 
-    has_large_deltas = False
-    """Whether a single event of a stream can be too large to write on the event loop."""
+    may_write_much = False
+    """Whether the request asks for what can make a single event of a stream large."""
     shows_tokens = False
     """Whether it needs each delta's ids, without having large deltas."""
 
@@ -66,6 +70,12 @@ class Writer(ABC, Generic[B]):
         self.model_name = context.model_name
         self.vocabulary = context.vocabulary
         self.created = int(time.time())
+
+    @property
+    def has_large_deltas(self) -> bool:
+        """Whether the next event of a stream can be too large to write on the event loop."""
+        choices = self.job.choices
+        return self.may_write_much or any(c.finish and c.policy.tells_experts for c in choices)
 
     @abstractmethod
     def opening(self) -> bytes: ...
@@ -98,6 +108,19 @@ class Writer(ABC, Generic[B]):
     def closing_size(self) -> int:
         """About the bytes of `closing`, where they can be many."""
         return 0
+
+    def policy_fields(self, delta: Delta) -> Json:
+        """How its tokens were sampled, in vLLM's fields, as far as the engine tells."""
+        fields: Json = {}
+        if delta.sampling_masks is not None:
+            self.may_write_much = True
+            fields["sampling_mask"] = as_array(delta.sampling_masks, list)
+        if delta.routed_experts is not None:
+            np.save(file := io.BytesIO(), delta.routed_experts, allow_pickle=False)
+            fields["routed_experts"] = b64encode(file.getbuffer()).decode()
+            if delta.experts_start != (self.body.routed_experts_prompt_start or 0):
+                fields["routed_experts_prompt_start"] = delta.experts_start
+        return fields
 
     def prompt_notes(self) -> dict[str, int]:
         """What the gateway did to the prompt, for the usage and for headers."""

@@ -22,7 +22,7 @@ from tokenway.http.request import STATE, HttpChannel, RequestState, receive
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols import tokenizer
 from tokenway.protocols.decoding import validate
-from tokenway.protocols.endpoints import CHAT, ENDPOINTS, MESSAGES, TOKENIZE, Protocol
+from tokenway.protocols.endpoints import CHAT, ENDPOINTS, GENERATE, MESSAGES, TOKENIZE, Protocol
 from tokenway.protocols.messages.request import CountBody
 
 _COUNT = MESSAGES._replace(schema=CountBody)
@@ -89,7 +89,7 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
             return await respond(channel, protocol, explained if explain == "true" else answer)
 
     for path, protocol in ENDPOINTS.items():
-        if "generate" in protocol.purposes:
+        if "generate" in protocol.purposes and protocol is not GENERATE:
             add_render_route(path, _COUNT if protocol is MESSAGES else protocol)
 
     @app.post("/v1/messages/count_tokens", **takes(CountBody))

@@ -24,12 +24,11 @@ from tokenway.protocols.writer import FEW_ALTERNATIVES, ReplyContext, TextWriter
 
 
 class ChatWriter(ChoicesWriter[ChatBody]):
-    id_prefix, chunk_object = "chatcmpl", "chat.completion.chunk"
-
     def __init__(self, body: ChatBody, job: Job, context: ReplyContext) -> None:
         super().__init__(body, job, context)
+        self.head = self.openai_head("chatcmpl", "chat.completion.chunk")
         self.shows_tokens = body.wants_logprobs or body.return_token_ids
-        self.has_large_deltas = (
+        self.may_write_much = (
             body.prompt_logprobs is not None or body.top_logprobs > FEW_ALTERNATIVES
         )
         check_limit(len(job.echo) * job.n, context.limits, "max_reply_bytes", "echo")
@@ -43,12 +42,13 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         return self.chunk(first, **self._prompt_ids()) + b"".join(map(self.chunk, others))
 
     def write(self, delta: Delta) -> bytes:
-        if self.shows_tokens or not self._calls.is_usual:
+        shows_tokens = self.shows_tokens or delta.sampling_masks or delta.routed_experts is not None
+        if shows_tokens or not self._calls.is_usual:
             changes = [c for event in delta.events for c in self._changes(delta.index, event)]
             if delta.finish:
                 changes += self._calls.release(delta.index)
             entries = [_entry(delta.index, change) for change in changes]
-            if self.shows_tokens:
+            if shows_tokens:
                 entries = entries or [_entry(delta.index, {})]
                 entries[-1] |= self._token_fields(delta)
             frames = b"".join(map(self.chunk, entries))
@@ -124,9 +124,9 @@ class ChatWriter(ChoicesWriter[ChatBody]):
         }
 
     def _token_fields(self, delta: Delta) -> Json:
-        fields: Json = (
-            {"token_ids": as_array(delta.token_ids)} if self.body.return_token_ids else {}
-        )
+        fields = self.policy_fields(delta)
+        if self.body.return_token_ids:
+            fields["token_ids"] = as_array(delta.token_ids)
         if self.body.wants_logprobs:
             entries = logprob_entries(self.vocabulary, delta.logprobs, self.label)
             fields["logprobs"] = {"content": entries}

@@ -94,7 +94,7 @@ class MessagesWriter(BlockWriter[MessagesBody]):
         return self.take_frames() + event_frame({"type": "ping"})
 
     def closing(self) -> bytes:
-        changes = self._ending() | self.tokens.of_output()
+        changes = self._ending() | self.output_tokens()
         self.emit({"type": "message_delta", "delta": changes, "usage": self._usage()})
         self.emit({"type": "message_stop"})
         return self.take_frames()
