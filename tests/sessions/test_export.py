@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.gateway import Client, free_port, in_thread
 from tests.support.requests import WEATHER
-from tests.support.sessions import CALL, Episode, tell_policy
+from tests.support.sessions import CALL, Episode, experts_of, rows_for, tell_experts, tell_policy
 from tokenway.cli.main import main
 from tokenway.sessions.training_files import JsonLines
 
@@ -18,8 +18,12 @@ def server(tmp_path_factory):
     """Its sessions differ in which fields are null, and in their metadata's names and types."""
     store = f"sqlite:///{tmp_path_factory.mktemp('export')}/store.db"
     with in_thread("qwen", record="sessions", store=store, api_key=["one", "two"]) as client:
+        with pytest.MonkeyPatch.context() as patch:
+            tell_experts(patch, client.engine)
+            loop = Episode(client, "loop", tools=[WEATHER]).ask(CALL).ask("Warm")
+        loop.patch("/calls/0", reward=0.5, rewards={"format": 1})
         episodes = [
-            Episode(client, "loop", tools=[WEATHER]).ask(CALL).ask("Warm"),
+            loop,
             Episode(client, "choices").ask("One", n=70),
             Episode(client, "bare").ask("One", logit_bias={"7": 2}, seed=-(2**62)),
         ]
@@ -69,6 +73,8 @@ def test_datasets_loads_the_keys_trajectories(server, export, load, tmp_path, ki
     assert export(tmp_path / name) == 0
     for row, expected in zip(load(kind, tmp_path / name), server.rows, strict=True):
         assert row == expected | {"logprobs": pytest.approx(expected["logprobs"], abs=1e-9)}
+    assert experts_of(row).tolist() == rows_for(row["token_ids"])[:-1].tolist()
+    assert list(map(bool, row["sampling_mask"])) == row["loss_mask"]
 
 
 def test_datasets_loads_a_long_file_whose_first_rows_have_nulls(server, load, tmp_path):

@@ -3,11 +3,15 @@
 import asyncio
 import json
 import subprocess
+from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from io import BytesIO
 from threading import Event
 from unittest.mock import patch
 from uuid import uuid4
+
+import numpy as np
 
 from tests.support import models
 from tests.support.gateway import NAME, TOKENWAY, events_of, wait_for
@@ -151,6 +155,43 @@ def run_across(episode, action, *arguments, **fields):
         finally:
             may_end.set()
         return running.result()
+
+
+def rows_for(ids):
+    """Made-up experts in two layers. Each row depends on its position and on all ids up to it."""
+    sums = np.cumsum(np.asarray(ids, np.int64) * np.arange(1, len(ids) + 1))
+    return np.stack([sums % modulus for modulus in (251, 241, 239, 233)], 1).reshape(-1, 2, 2)
+
+
+def mask_for(position, id):
+    return [id, position]
+
+
+def tell_experts(monkeypatch, engine, *, at_end=False, expand=list):
+    """Its steps get experts and masks, while `engine.tells` is true.
+
+    As from vLLM, the experts may come only `at_end`. `expand` gives the ids that its model sees.
+    """
+    generate = engine.generate
+    monkeypatch.setattr(engine, "tells", True, raising=False)
+
+    async def telling(request):
+        ids, told = expand(request.prompt), request.sampling.routed_experts_prompt_start or 0
+        prompt_tokens = len(ids)
+        async for step in generate(request):
+            masks = [mask_for(at, id) for at, id in enumerate(step.token_ids, len(ids))]
+            ids += step.token_ids
+            if engine.tells:
+                step.sampling_masks, step.routed_experts = masks, []
+                if step.finish or not at_end:
+                    step.routed_experts, told = [rows_for(ids)[told:-1]], len(ids) - 1
+            yield replace(step, prompt_tokens=prompt_tokens)
+
+    monkeypatch.setattr(engine, "generate", telling)
+
+
+def experts_of(view):
+    return np.load(BytesIO(b64decode(view["routed_experts"])))
 
 
 class Trainer:

@@ -27,8 +27,9 @@ from tokenway.pipeline.samples import answer_digest, fingerprint, message_digest
 from tokenway.pipeline.task import PoolingTask, Task
 from tokenway.pipeline.transcript import Recorder, Transcript
 from tokenway.protocols.endpoints import ENDPOINTS
-from tokenway.sessions.calls import Call, Growth, Head, Place
+from tokenway.sessions.calls import Call, Growth, Head, Place, pack_masks
 from tokenway.sessions.conversations import Traces
+from tokenway.sessions.experts import new_rows
 from tokenway.sessions.session import Name, Session, SessionClosed, Summary
 from tokenway.sessions.stored import Addition, StoredSessions
 from tokenway.store.access import count_refusal
@@ -252,6 +253,10 @@ class _SessionRecorder(Recorder):
             else:
                 model, tokenizer = self._facts["model"], self._facts["tokenizer"]
                 place = session.place(prompt.ids, model, tokenizer, self._images)
+            masks, positions, experts = output.sampling_masks or (), None, b""
+            if output.choice.policy.tells_experts:
+                earlier = [*session.calls, *calls]
+                positions, experts = new_rows(output, earlier, place, self._images[-1])
             head = Head(
                 id=secrets.token_hex(6) if is_aborted else self._call_id(output.index),
                 previous=calls[-1].head.id if calls else session.last_call,
@@ -266,9 +271,14 @@ class _SessionRecorder(Recorder):
                 forced=[span for span in output.choice.forced_spans if span[1] <= len(output.ids)],
                 request=nodes[:-1],
                 sampling=nodes[-1],
+                experts=positions,
+                masked_ids=sum(map(len, masks)),
             )
             ids = prompt.ids[place.shared :] + output.ids
-            calls.append(Call(head, ids, output.logprobs, bytes(output.alternatives), growth))
+            logprobs, alternatives = output.logprobs, bytes(output.alternatives)
+            calls.append(
+                Call(head, ids, logprobs, alternatives, growth, experts, pack_masks(masks))
+            )
             growth = Growth()
         data = [call.to_bytes() for call in calls]
         summary = session.summary
@@ -315,8 +325,9 @@ class _SessionRecorder(Recorder):
 
 
 def _work_bytes(output: Transcript) -> int:
-    """A prompt is mostly compared, which is far quicker than any other work on its bytes."""
-    return len(output.prompt.ids) // 8 + len(output.ids) + 256
+    """A prompt is mostly compared and arrays are copied, which is far quicker than other work."""
+    copied = output.choice.policy.expert_bytes + 4 * sum(map(len, output.sampling_masks or ()))
+    return (len(output.prompt.ids) + copied) // 8 + len(output.ids) + 256
 
 
 def _first_question(conversation: Conversation) -> str:

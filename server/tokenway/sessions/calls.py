@@ -5,11 +5,14 @@ tree, so a history that has grown adds only its new end, and a request names one
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from io import BytesIO
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from tokenway.core.conversation import Json
@@ -133,6 +136,10 @@ class Head:
     request: Sequence[int]
     """Nodes of the session's requests, as is the next."""
     sampling: int
+    experts: Span | None = None
+    """The positions, in prompt and output, whose routed experts it keeps."""
+    masked_ids: int = 0
+    """The number of ids in its sampling masks."""
 
 
 _INDEX = TypeAdapter(tuple[Head, list[_Node], list[int]])
@@ -148,14 +155,29 @@ class Call:
     alternatives: bytes
     growth: Growth
     """What it adds to the session's requests."""
+    experts: bytes = b""
+    masks: bytes = b""
+    """The length of each output token's sampling mask, and then their ids. Both are packed."""
 
     @property
     def length(self) -> int:
         return self.head.place.shared + len(self.ids)
 
+    @property
+    def expert_positions(self) -> range:
+        return range(*self.head.experts or (0, 0))
+
+    def sampling_masks(self) -> Iterator[list[int]]:
+        """One for each output token. An empty one is unknown."""
+        count = self.length - self.head.prompt_length
+        values = unpack(self.masks) if self.masks else np.zeros(count, np.uint8)
+        for start, end in pairwise(accumulate(values[:count].tolist(), initial=count)):
+            yield values[start:end].tolist()
+
     def to_bytes(self) -> bytes:
         pieces, nodes = self.growth
         sections = [self.ids.tobytes(), self.logprobs.tobytes(), self.alternatives, *pieces]
+        sections += filter(None, [self.experts, self.masks])
         index = _INDEX.dump_json((self.head, list(nodes), list(map(len, sections))))
         return b"".join([index, b"\n", *sections])
 
@@ -165,4 +187,26 @@ class Call:
         head, nodes, sizes = _INDEX.validate_json(data[:start])
         bounds = pairwise(accumulate(sizes, initial=start))
         ids, logprobs, alternatives, *pieces = (data[start:end] for start, end in bounds)
-        return cls(head, to_ids(ids), array("d", logprobs), alternatives, Growth(pieces, nodes))
+        masks = pieces.pop() if head.masked_ids else b""
+        experts = pieces.pop() if head.experts else b""
+        growth = Growth(pieces, nodes)
+        return cls(head, to_ids(ids), array("d", logprobs), alternatives, growth, experts, masks)
+
+
+def pack(values: NDArray[np.integer[Any]]) -> bytes:
+    """As a NumPy file, in the smallest type that holds them."""
+    smallest = np.result_type(*map(np.min_scalar_type, (values.min(), values.max())))
+    np.save(file := BytesIO(), values.astype(smallest, copy=False))
+    return file.getvalue()
+
+
+def unpack(data: bytes) -> NDArray[np.integer[Any]]:
+    values: NDArray[np.integer[Any]] = np.load(BytesIO(data))
+    return values
+
+
+def pack_masks(masks: Sequence[Ids]) -> bytes:
+    """Nothing, if all are unknown."""
+    if not any(masks):
+        return b""
+    return pack(np.frombuffer(b"".join([to_ids(map(len, masks)), *masks]), np.uint32))

@@ -11,8 +11,9 @@ from tokenway.core.errors import SetupError
 from tokenway.protocols.long_json import dumps
 
 _IN_ORDER_BYTES = 1 << 20
-_GROUP_TOKENS = 1 << 20
-_FIXED_COLUMNS = ("token_ids", "loss_mask", "logprobs")
+_GROUP_BYTES = 16 << 20
+_LONG_COLUMNS = ("token_ids", "loss_mask", "logprobs", "sampling_mask")
+"""Each is null, or has the same types in every row."""
 
 
 class TrainingFile(ABC):
@@ -44,7 +45,10 @@ class JsonLines(TrainingFile):
         self._size = 0
 
     def add(self, trajectory: Json) -> None:
-        types = {(n, _types_of(v)) for n, v in trajectory.items() if n not in _FIXED_COLUMNS}
+        types = {
+            (name, value is None if name in _LONG_COLUMNS else _types_of(value))
+            for name, value in trajectory.items()
+        }
         is_early = self._size < _IN_ORDER_BYTES or not types <= self._types
         self._types |= types
         self._size += (self._file if is_early else self._rest).write(dumps(trajectory) + b"\n")
@@ -68,7 +72,7 @@ class Parquet(TrainingFile):
         self._to_table = pyarrow.Table.from_pylist
         self._writer = pyarrow.parquet.ParquetWriter(file, self._schema, compression="zstd")
         self._rows: list[Json] = []
-        self._tokens = 0
+        self._size = 0
 
     def add(self, trajectory: Json) -> None:
         calls = [
@@ -76,8 +80,10 @@ class Parquet(TrainingFile):
             for call in trajectory["calls"]
         ]
         self._rows.append(_with_json(trajectory, "rewards", "metadata") | {"calls": calls})
-        self._tokens += len(trajectory["token_ids"])
-        if self._tokens >= _GROUP_TOKENS:
+        masked_ids = sum(map(len, trajectory["sampling_mask"] or ()))
+        self._size += 16 * (len(trajectory["token_ids"]) + masked_ids)
+        self._size += len(trajectory["routed_experts"] or "")
+        if self._size >= _GROUP_BYTES:
             self._write_group()
 
     def finish(self) -> None:
@@ -87,7 +93,7 @@ class Parquet(TrainingFile):
 
     def _write_group(self) -> None:
         self._writer.write_table(self._to_table(self._rows, self._as_text).cast(self._schema))
-        self._rows, self._tokens = [], 0
+        self._rows, self._size = [], 0
 
 
 def _with_json(row: Json, *names: str) -> Json:
@@ -132,6 +138,9 @@ def _schema(arrow: Any, json: Any) -> Any:
             "token_ids": arrow.list_(number),
             "loss_mask": arrow.list_(arrow.int8()),
             "logprobs": arrow.list_(arrow.float64()),
+            "sampling_mask": arrow.list_(arrow.list_(number)),
+            "routed_experts": text,
+            "routed_experts_spans": arrow.list_(arrow.list_(number)),
             "logprobs_mode": text,
             "weight_versions": arrow.list_(arrow.struct(span)),
             "calls": arrow.list_(arrow.struct(call)),

@@ -5,8 +5,9 @@ is in one chain, so each sampled token is trained on once.
 """
 
 from array import array
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from functools import cache, cached_property
+from itertools import repeat
 from typing import NamedTuple
 
 import orjson
@@ -17,6 +18,7 @@ from tokenway.pipeline.policy import Policy
 from tokenway.pipeline.samples import fingerprint
 from tokenway.protocols.long_json import LargeItems, as_array, dumps
 from tokenway.sessions.calls import Call
+from tokenway.sessions.experts import RoutedExperts
 from tokenway.sessions.notes import NO_REWARDS, is_rewarded, read_call_rewards, read_notes
 from tokenway.sessions.session import Session
 from tokenway.sessions.stored import CALL_REWARDS, NOTES, SUMMARY, read_summary
@@ -24,7 +26,7 @@ from tokenway.store.holders import Holders
 from tokenway.tokens.vocabulary import Vocabulary
 
 _CALL_BYTES = 1000
-_TOKEN_BYTES, _LOGPROB_BYTES = 13, 20
+_TOKEN_BYTES, _LOGPROB_BYTES, _ID_BYTES, _LIST_BYTES = 13, 20, 7, 3
 _HIDDEN = ("date", "last_call", "withdrawn")
 _NOT_IN_FORMAT_1 = {"invalid": None, "malformed": None, "logprobs_mode": None, "tokenizer": None}
 _OF_A_TRAJECTORYS_CALL = (
@@ -75,6 +77,15 @@ def _targets_of(calls: Sequence[Call], length: int) -> _Targets:
     return _Targets(mask, logprobs)
 
 
+def _masks_of(calls: Sequence[Call]) -> Iterator[Sequence[int]]:
+    """One for each token of the chain. It is empty where these calls did not sample."""
+    position = 0
+    for call in calls:
+        yield from repeat((), call.head.prompt_length - position)
+        yield from call.sampling_masks()
+        position = call.length
+
+
 def overview(parts: Mapping[str, bytes], holders: Holders) -> Json:
     summary = read_summary(parts[SUMMARY])
     shown = {name: value for name, value in summary._asdict().items() if name not in _HIDDEN}
@@ -112,6 +123,10 @@ class SessionView:
         return sum("tokenizer" not in c.head.facts for c in self.calls) if count is None else count
 
     @cached_property
+    def _has_experts(self) -> bool:
+        return any(call.experts for call in self.calls)
+
+    @cached_property
     def _aborted(self) -> set[int]:
         return {index for index, call in enumerate(self.calls) if self.summary.is_aborted(call)}
 
@@ -140,7 +155,21 @@ class SessionView:
         calls = LargeItems(map(self._call, range(len(self.calls))))
         return self._overview | {"trajectory_count": len(self.chains), "calls": calls}
 
-    def call_with_tokens(self, index: int) -> Json:
+    def experts_and_masks_size(self, chain: _Chain, experts_start: int = 0) -> int:
+        """About their bytes, in a view of the chain."""
+        size = (
+            RoutedExperts(self.calls, chain[-1], experts_start).size() if self._has_experts else 0
+        )
+        if masked_ids := sum(self.calls[index].head.masked_ids for index in chain):
+            size += _ID_BYTES * masked_ids + _LIST_BYTES * self.calls[chain[-1]].length
+        return size
+
+    def _experts(self, index: int, start: int = 0) -> Json:
+        if not self._has_experts:
+            return {"routed_experts": None, "routed_experts_spans": []}
+        return RoutedExperts(self.calls, index, start).json()
+
+    def call_with_tokens(self, index: int, experts_start: int) -> Json:
         session, call = self._session, self.calls[index]
         ids, length, facts = session.sequence(call), call.head.prompt_length, call.head.facts
         alternatives = call.alternatives.splitlines()
@@ -152,6 +181,8 @@ class SessionView:
             "token_ids": as_array(ids[length:]),
             "logprobs": as_array(call.logprobs),
             "top_logprobs": as_array(alternatives, orjson.loads) if alternatives else None,
+            "sampling_mask": call.sampling_masks() if call.masks else None,
+            **self._experts(index, experts_start),
             "spans": {
                 "replayed": session.replayed_spans(call),
                 "cached": [(0, cached)] if cached else [],
@@ -172,14 +203,15 @@ class SessionView:
     def trajectory_size(self, number: int) -> int:
         """About its bytes."""
         chain = self.chains[number]
-        size = _TOKEN_BYTES * self.calls[chain[-1]].length
+        size = _TOKEN_BYTES * self.calls[chain[-1]].length + self.experts_and_masks_size(chain)
         for index in chain:
             size += self._call_size(index) + _LOGPROB_BYTES * len(self.calls[index].logprobs)
         return size
 
     def trajectory(self, number: int) -> Json:
         chain = self.chains[number]
-        first, last = self.calls[chain[0]].head, self.calls[chain[-1]]
+        calls = [self.calls[index] for index in chain]
+        first, last = calls[0].head, calls[-1]
         seen = [self.calls[index] for index in chain if index not in self._unseen]
         targets = _targets_of(seen, last.length)
         facts = {index: self._facts(index) for index in chain}
@@ -194,6 +226,8 @@ class SessionView:
             "token_ids": as_array(self._session.sequence(last)),
             "loss_mask": as_array(targets.loss_mask),
             "logprobs": as_array(targets.logprobs),
+            "sampling_mask": _masks_of(calls) if any(call.masks for call in calls) else None,
+            **self._experts(chain[-1]),
             "logprobs_mode": modes.pop() if len(modes) == 1 else None,
             "weight_versions": [
                 span

@@ -34,6 +34,11 @@ class OfKey(BaseModel):
     """For an admin, the name of the key that holds the session."""
 
 
+class CallQuery(OfKey):
+    routed_experts_prompt_start: int = Field(default=0, ge=0, lt=2**31)
+    """The first position whose routed experts are wanted."""
+
+
 class Paging(OfKey):
     limit: int | None = Field(default=None, ge=1, le=1000)
     cursor: int | None = Field(default=None, ge=0, lt=2**53)
@@ -139,10 +144,14 @@ class VisibleSessions:
         check_limit(size, self._limits, "max_reply_bytes", "calls")
         return await compute(lambda: dumps_long(view.whole()), reads=size)
 
-    async def call(self, id: str, index: str, query: OfKey) -> bytes:
+    async def call(self, id: str, index: str, query: CallQuery) -> bytes:
         view, number = await self._view(id, query), _call_index(index)
         view.summary.check_has_call(number)
-        return await compute(lambda: dumps_long(view.call_with_tokens(number)), reads=view.size)
+        start = query.routed_experts_prompt_start
+        measure = partial(view.experts_and_masks_size, [number], start)
+        size = await compute(measure, reads=view.size)
+        check_limit(size, self._limits, "max_reply_bytes", "routed_experts_prompt_start")
+        return await compute(lambda: dumps_long(view.call_with_tokens(number, start)), reads=size)
 
     async def trajectories(self, id: str, query: TrajectoryQuery) -> bytes:
         view, versions = await self._view(id, query), set(query.weight_version)

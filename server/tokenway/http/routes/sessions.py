@@ -13,7 +13,13 @@ from tokenway.http.openapi import takes, takes_query
 from tokenway.http.request import STATE, receive
 from tokenway.protocols.decoding import validate
 from tokenway.sessions.notes import Rewards, SessionNotes
-from tokenway.sessions.visible import OfKey, SessionQuery, TrajectoryQuery, VisibleSessions
+from tokenway.sessions.visible import (
+    CallQuery,
+    OfKey,
+    SessionQuery,
+    TrajectoryQuery,
+    VisibleSessions,
+)
 
 Q = TypeVar("Q", bound=OfKey)
 
@@ -65,11 +71,11 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
         sessions = sessions_of(request)
         return _reply(await sessions.session(id, query_of(request, OfKey)))
 
-    @app.get("/sessions/{id}/calls/{index}", **takes_query(OfKey))
+    @app.get("/sessions/{id}/calls/{index}", **takes_query(CallQuery))
     async def get_call(request: Request, id: str, index: str) -> Response:
         """With its request, ids and logprobs."""
         sessions = sessions_of(request)
-        return _reply(await sessions.call(id, index, query_of(request, OfKey)))
+        return _reply(await sessions.call(id, index, query_of(request, CallQuery)))
 
     @app.get("/sessions/{id}/trajectories", **takes_query(TrajectoryQuery))
     async def list_trajectories(request: Request, id: str) -> Response:
