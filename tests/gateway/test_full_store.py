@@ -47,8 +47,11 @@ def test_a_full_share_refuses_a_new_session_and_loses_none(url):
         assert (refusal.json()["error"]["code"], client.engine.requests) == ("store_full", [])
         assert "--record-bytes" in refusal.text
         assert client.metric(series) == before + 2
+        assert client.http.patch("/sessions/new", json={"group": "g"}).status_code == 507
+        assert client.metric(series) == before + 3
         assert running.ask("Two").chains() == [[0, 1]]
         assert client.http.patch(running.prefix, json={"reward": 1}).status_code == 200
+        assert running.patch(closed=True)["closed"]
         assert rewarded(other)
         assert [episode.get()["reward"] for episode in episodes] == [1] * len(episodes)
         for episode in episodes[:5]:

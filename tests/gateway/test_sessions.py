@@ -156,6 +156,8 @@ def test_a_session_is_its_keys_and_an_admins(fleet):
     assert [session["key"] for session in newest] == [bob.name, ann.name]
     assert admin.http.delete(path, params={"key": bob.name}).json()["deleted"]
     assert (bob.status(path), ann.status(path)) == (404, 200)
+    assert admin.http.patch(path, params={"key": bob.name}, json={"closed": True}).is_success
+    assert [Trainer(each).fetch() for each in (ann, bob, admin)] == [[], [episode.id], [episode.id]]
     assert fleet[0].logged("request", session=episode.id, key=bob.name)
 
 
@@ -164,6 +166,11 @@ def test_a_reply_that_was_finished_survives_sigkill_and_a_new_secret(engine, url
     config = config_of(engine, url, workers=2)
     with Deployment(tmp_path / "first", config) as first:
         episode = Episode(first.wait().client(ANN)).ask().ask().ask()
+        trainer = Trainer(episode.client)
+        assert trainer.fetch() == []
+        closed = [Episode(first.client(ANN)).patch(closed=True)["id"] for _ in range(6)]
+        assert trainer.fetch() == closed
+        unseen = Episode(first.client(ANN)).patch(closed=True)["id"]
         body = {"model": NAME, "messages": episode.messages, "stream": True}
         family = first.process.family()
         path = f"{episode.prefix}/v1/chat/completions"
@@ -176,6 +183,9 @@ def test_a_reply_that_was_finished_survives_sigkill_and_a_new_secret(engine, url
         episode.messages += episode.messages[-2:]
         assert episode.post().status_code == 200
         assert episode.chains() == [[0, 1, 2, 3, 4]]
+        trainer.client = episode.client
+        episode.patch(closed=True)
+        assert trainer.fetch() == [unseen, episode.id]
 
 
 def test_calls_that_end_side_by_side_on_two_gateways_are_all_kept(pair):

@@ -59,7 +59,8 @@ def test_a_call_whose_write_only_seemed_to_fail_is_not_trained_on(client, monkey
     assert episode.get()["calls"][1]["finish_reason"] is None
 
 
-def test_a_client_that_leaves_while_its_call_is_written_has_not_got_it(client, monkeypatch):
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_client_that_leaves_while_its_call_is_written_has_not_got_it(client, monkeypatch, closes):
     episode, append = Episode(client), StoredSessions.append
 
     async def slow(*arguments, **options):
@@ -70,6 +71,8 @@ def test_a_client_that_leaves_while_its_call_is_written_has_not_got_it(client, m
     body = {"model": NAME, "messages": episode.messages}
     with pytest.raises(Exception, match="timed out"):
         client.http.post(f"{episode.prefix}/v1/chat/completions", json=body, timeout=0.2)
+    if closes:
+        assert episode.patch(reward=1, closed=True)["call_count"] == 1
     wait_for(lambda: client.status(episode.prefix) == 200 and learned(episode) == [("", None)])
 
 

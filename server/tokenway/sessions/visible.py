@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from tokenway.config.keys import Key
 from tokenway.config.limits import Limits
 from tokenway.core.conversation import Json
-from tokenway.core.errors import InvalidRequest, NotFound
+from tokenway.core.errors import InvalidRequest, NotFound, StoreFull
 from tokenway.core.threads import compute
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.long_json import LargeItems, dumps, dumps_long
@@ -17,6 +17,7 @@ from tokenway.sessions.notes import NO_REWARDS, read_call_rewards
 from tokenway.sessions.session import Name, check_id
 from tokenway.sessions.stored import CALL_REWARDS, NOTES, SUMMARY, StoredSessions
 from tokenway.sessions.views import SessionView, overview
+from tokenway.store.access import count_refusal
 from tokenway.store.base import Listed
 from tokenway.store.holders import Holders
 from tokenway.tokens.vocabulary import Vocabulary
@@ -180,7 +181,12 @@ class VisibleSessions:
         holders, name = self._stored.holders, await self._name(id, query)
         # A session under a name that no key has would fall to the next key of that name.
         has_holder = name.holder == holders.id_of(self._key) or holders.knows(name.holder)
-        parts = await self._stored.annotate(name, change, may_create=has_holder and bool(change))
+        may_create = has_holder and bool(change)
+        try:
+            parts = await self._stored.annotate(name, change, may_create=may_create)
+        except StoreFull as error:
+            count_refusal("session", self._key.name, error)
+            raise
         if not parts:
             raise _missing()
         return dumps(overview(parts, holders))
