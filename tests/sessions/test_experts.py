@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.gateway import in_thread
+from tests.support.gateway import NAME, in_thread
 from tests.support.requests import THINK, WEATHER, assistant, user
 from tests.support.sessions import (
     CALL,
@@ -55,6 +55,16 @@ def test_they_stay_aligned_across_turns_choices_failovers_and_branches(client, m
     episode.ask("Eleven")
     client.ok(f"{episode.prefix}/v1/completions", prompt=[*episode.prompts[0][:9], 5, 6])
     assert episode.get()["call_count"] == 11
+    assert_all_is_known(episode)
+
+
+def test_a_trainers_own_ids_form_a_trajectory_that_has_them(client, monkeypatch):
+    tell_experts(monkeypatch, client.engine)
+    episode, ids = Episode(client), [5, 6, 7]
+    for _ in range(3):
+        reply = client.ok(f"{episode.prefix}/models/{NAME}/inference/v1/generate", token_ids=ids)
+        ids = [*ids, *reply["choices"][0]["token_ids"], 8, 9]
+    assert episode.chains() == [[0, 1, 2]]
     assert_all_is_known(episode)
 
 
