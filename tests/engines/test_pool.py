@@ -10,7 +10,7 @@ from yarl import URL
 from tests.support import models
 from tests.support.gateway import events_of, free_port, in_thread, wait_for
 from tests.support.pauses import despite_a_pause
-from tests.support.replica import FakeReplica
+from tests.support.replica import FakeReplica, experts_for, unpacked
 from tests.support.replies import joined
 from tests.support.requests import THINK, assistant, schema_format, system, user
 from tokenway.config.settings import PipelineSettings
@@ -267,3 +267,24 @@ def test_an_overloaded_replica_is_passed_over():
     for _ in range(200):
         pick(group, b"one popular prefix").in_flight += 1
     assert 100 < max(replica.in_flight for replica in group) <= 126
+
+
+@pytest.mark.parametrize("end", [{}, {"stop": ["five"]}, {"thinking_token_budget": 3}], ids=repr)
+def test_routed_experts_stay_aligned_across_a_failover_and_an_early_end(end):
+    with FakeReplica("v32", SCRIPT) as one, FakeReplica("v32", SCRIPT) as two:
+        one.tells_experts = two.tells_experts = True
+        with in_thread("v32", upstream=[one.url, two.url], **QUICK) as client:
+            client.chat(**THINK)
+            first = one if one.requests else two
+            first.fault, first.fault_after = "reset", 2
+            reply = client.chat(
+                return_token_ids=True, routed_experts_prompt_start=2, **end, **THINK
+            )
+    (choice,) = reply["choices"]
+    expected = experts_for(reply["prompt_token_ids"] + choice["token_ids"])[2:]
+    assert unpacked(choice["routed_experts"]).tolist() == expected.tolist()
+
+
+def test_experts_cannot_start_beyond_the_prompt(gateway):
+    error = gateway("v32").try_chat(routed_experts_prompt_start=999).json()["error"]
+    assert (error["param"], error["code"]) == ("routed_experts_prompt_start", "invalid_request")

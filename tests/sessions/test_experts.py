@@ -1,9 +1,11 @@
 """Routed experts and sampling masks stand at their tokens, and are kept once."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from tests.support.gateway import NAME, in_thread
+from tests.support.gateway import in_thread
 from tests.support.requests import THINK, WEATHER, assistant, user
 from tests.support.sessions import (
     CALL,
@@ -62,7 +64,7 @@ def test_a_trainers_own_ids_form_a_trajectory_that_has_them(client, monkeypatch)
     tell_experts(monkeypatch, client.engine)
     episode, ids = Episode(client), [5, 6, 7]
     for _ in range(3):
-        reply = client.ok(f"{episode.prefix}/models/{NAME}/inference/v1/generate", token_ids=ids)
+        reply = client.ok(f"{episode.prefix}/inference/v1/generate", token_ids=ids)
         ids = [*ids, *reply["choices"][0]["token_ids"], 8, 9]
     assert episode.chains() == [[0, 1, 2]]
     assert_all_is_known(episode)
@@ -184,3 +186,15 @@ def test_they_count_against_the_limits(gateway, monkeypatch):
     start = len(episode.prompts[-1]) - 1
     call = episode.get("/calls/2", routed_experts_prompt_start=start)
     assert (call["routed_experts_spans"], len(experts_of(call))) == ([[start, start + 2]], 2)
+
+
+def test_masks_that_a_stream_keeps_for_its_session_are_bounded(gateway, monkeypatch):
+    client = gateway("qwen", "word " * 50, record="sessions", max_reply_bytes=200_000)
+    generate = client.engine.generate
+
+    async def with_wide_masks(request):
+        async for step in generate(request):
+            yield replace(step, sampling_masks=[range(5000)] * len(step.token_ids))
+
+    monkeypatch.setattr(client.engine, "generate", with_wide_masks)
+    assert "--max-reply-bytes" in Episode(client).post(stream=True).text

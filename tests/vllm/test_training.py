@@ -1,7 +1,9 @@
 """What a trainer needs of real vLLM: behind the gateway with either frontend, and in process."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -28,9 +30,14 @@ ASK = {"top_k": 20, "return_token_ids": True}
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     model = model_with_weights(FAMILY, tmp_path_factory.mktemp("training") / "model")
+    config = json.loads((file := Path(model, "config.json")).read_text())
+    del config["quantization_config"]  # TRL sends no weights to a quantised engine.
+    file.unlink()
+    file.write_text(json.dumps(config))
     script = Script()
     script.play({1: TEXT, 2: NUMBERS}, resume=True, steps_per_second=100)
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    variables["VLLM_RUNTIME_LORA_ALLOWED_PATH_PREFIXES"] = str(models.scratch())  # For Rust.
     with ExitStack() as stack:
         local = stack.enter_context(gateway_with_vllm(model, script, "--engine-control", *FLAGS))
         python, rust = (

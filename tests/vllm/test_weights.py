@@ -1,13 +1,15 @@
 """SmolLM2's real weights give one result in process, through a replica and on transformers."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import models
-from tests.support.gateway import serve
+from tests.support.gateway import NAME, serve
 from tests.support.replies import joined
 from tests.support.requests import schema_format, user
 from tests.support.sessions import check_recorded_logprobs
@@ -16,7 +18,7 @@ from tests.support.vllm import Weights, gateway_with_vllm, vllm_server
 pytestmark = [pytest.mark.vllm, pytest.mark.weights, pytest.mark.timeout(600)]
 
 GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 3, "return_token_ids": True}
-RECORD = ["--record", "sessions"]
+RECORD = ["--record", "sessions", "--engine-control"]
 CAPITAL = {"messages": [user("What is the capital of France?")], "max_tokens": 16}
 
 
@@ -27,12 +29,19 @@ def clients():
         in_process = running.enter_context(gateway_with_vllm(models.SMOL, weights, *RECORD))
         if weights.is_on_gpu:
             in_process.wait()
-        replica = running.enter_context(vllm_server(models.SMOL, Weights("float32"), rust=True))
+        replica = running.enter_context(
+            vllm_server(
+                models.SMOL,
+                Weights("float32"),
+                rust=True,
+                environment={"VLLM_SERVER_DEV_MODE": "1"},
+            )
+        )
         remote = running.enter_context(
             serve(models.SMOL, "--upstream", replica.client.url, *RECORD)
         )
         local = running.enter_context(
-            serve(models.SMOL, "--engine", "transformers", "--device", "cpu")
+            serve(models.SMOL, "--engine", "transformers", "--device", "cpu", "--engine-control")
         )
         replica.wait()
         yield [gateway.wait().client for gateway in (local, in_process, remote)]
@@ -137,3 +146,51 @@ def test_a_recorded_conversation_exports_the_logprobs_of_a_forward_pass(clients,
     network = AutoModelForCausalLM.from_pretrained(models.SMOL, dtype="float32")
     for client in clients[1:]:
         check_recorded_logprobs(client, network, tmp_path)
+
+
+def test_each_token_of_a_stream_has_the_logprob_of_the_weights_that_sampled_it(clients, tmp_path):
+    """It leaves other weights behind, so no comparison may follow it."""
+    networks = {
+        version: AutoModelForCausalLM.from_pretrained(models.SMOL, dtype="float32")
+        for version in ("default", "new")
+    }
+    with torch.no_grad():
+        networks["new"].model.layers[0].self_attn.k_proj.weight.mul_(0.5)
+    networks["new"].save_pretrained(tmp_path)
+    request = {"prompt": "The river", "max_tokens": 24, "min_tokens": 24, "logprobs": 0, "seed": 1}
+    request |= {"stream": True, "return_token_ids": True}
+    for client in clients:
+        with client.http.stream("POST", "/v1/completions", json=request) as response:
+            lines = (line for line in response.iter_lines() if line.startswith("data: {"))
+            first = next(lines)
+            client.ok("/pause?mode=keep&clear_cache=false")
+            client.ok(f"/v1/models/{NAME}/weights", path=str(tmp_path), version="new")
+            client.ok("/resume")
+            chunks = [json.loads(line[6:])["choices"][0] for line in (first, *lines)]
+        prompt, spans = chunks[0]["prompt_token_ids"], chunks[-1]["weight_versions"]
+        ids = torch.tensor(prompt + [id for chunk in chunks for id in chunk["token_ids"]])
+        found = [p for chunk in chunks for p in (chunk["logprobs"] or {}).get("token_logprobs", ())]
+        assert [span["version"] for span in spans] == ["default", "new"]
+        for span in spans:
+            with torch.no_grad():
+                scores = networks[span["version"]](ids[None]).logits[0, :-1].log_softmax(-1)
+            expected = scores.gather(1, ids[1:, None])[len(prompt) - 1 :, 0].tolist()
+            own = slice(span["start"], span["end"])
+            assert found[own] == pytest.approx(expected[own], abs=1e-3)
+
+
+def test_the_transformers_engine_takes_the_routes_that_it_has(clients):
+    client = clients[0]
+    assert client.http.get("/is_paused").json() == {"is_paused": False}
+    assert client.ok("/reset_prefix_cache") == {"success": True}
+    assert client.chat(**CAPITAL)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    client.ok("/update_weight_version", new_version="named")
+    assert client.http.get("/weight_info").json() == {"weight_version": "named"}
+    assert client.post("/pause?mode=never").json()["error"]["param"] == "mode"
+    assert "nothing like vLLM's /sleep" in client.post("/sleep").json()["error"]["message"]
+    with ThreadPoolExecutor() as threads:
+        client.ok("/pause")
+        reply = threads.submit(client.chat, **CAPITAL)
+        assert not wait([reply], timeout=0.5).done
+        client.ok("/resume")
+        assert reply.result()["choices"]

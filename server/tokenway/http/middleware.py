@@ -159,7 +159,7 @@ def _route_of(scope: Scope) -> str:
 
 _MOST_SLASHES = 32
 """In a model's name, unless they are written as %2F."""
-_IN_SESSION = re.compile(r"/sessions/(?P<id>.*?)(?P<route>/v1/.*)", re.DOTALL)
+_IN_SESSION = re.compile(r"/sessions/(?P<id>.*?)(?P<route>(/inference)?/v1/.*)", re.DOTALL)
 _SESSION = re.compile(r"/sessions/(?P<id>[^/]*)(?P<rest>/.*)", re.DOTALL)
 _MODELS = "/models/"
 

@@ -127,7 +127,9 @@ class Choice:
         """Of the output, when the running request was made."""
         self._is_first_try = True
         self.has_started = self._has_masks = False
-        self.most_expert_bytes = sys.maxsize
+        self.most_held_bytes = sys.maxsize
+        """Of experts and masks, which are held until the end."""
+        self._mask_bytes = 0
         self.prompt_ids = request.prompt
         self.prompt_tokens = len(request.prompt)
         self.cached_tokens = 0
@@ -300,11 +302,13 @@ class Choice:
 
     def _note_policy(self, step: Step) -> None:
         self.policy.note(step)
-        if self.policy.expert_bytes > self.most_expert_bytes:
+        if step.sampling_masks and self.on_delta:  # Otherwise they pass through.
+            self._mask_bytes += 4 * sum(map(len, step.sampling_masks))
+        if self.policy.expert_bytes + self._mask_bytes > self.most_held_bytes:
             raise InvalidRequest(
-                "The routed experts have grown past this server's limit (--max-reply-bytes). Ask "
-                "for fewer choices, or skip the prompt's with `routed_experts_prompt_start`.",
-                "routed_experts_prompt_start",
+                "The routed experts or the sampling masks have grown past this server's limit "
+                "(--max-reply-bytes). Ask for fewer choices or a smaller `top_k`, or skip the "
+                "prompt's experts with `routed_experts_prompt_start`."
             )
 
     def _note_prompt(self, step: Step) -> None:

@@ -142,7 +142,7 @@ class Pipeline:
                     adapter=scope.adapter,
                 )
                 choice = Choice(index, self.engine, request, task, reader, enforced)
-                choice.most_expert_bytes = self.settings.max_reply_bytes // (task.n * len(prompts))
+                choice.most_held_bytes = self.settings.max_reply_bytes // (task.n * len(prompts))
                 choices.append(choice)
         if enforced:  # Here, off the event loop, and before anything has been sent.
             choices[0].grammar(enforced)

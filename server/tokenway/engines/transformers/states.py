@@ -122,8 +122,8 @@ def _attend_in_batch(
     parts = (tensor.split_with_sizes(counts, 2) for tensor in (queries, keys, values))
     for state, query, new_keys, new_values in zip(states, *parts, strict=True):
         first = max(0, state.length + 1 - window) if window else 0
-        seen = state.extended(layer, new_keys, new_values, first)
-        results.append(_attend(query, *seen, window, scaling))
+        seen_keys, seen_values = state.extended(layer, new_keys, new_values, first)
+        results.append(_attend(query, seen_keys, seen_values, window, scaling))
     return torch.cat(results, 2).transpose(1, 2).contiguous(), None
 
 

@@ -63,6 +63,9 @@ class BaseWorker(WorkerBase):
         adapter.validate_legal(self.lora_config)
         return True
 
+    def remove_lora(self, lora_id: int) -> bool:
+        return True
+
     def probe_forward(self) -> str | None:
         return None
 
