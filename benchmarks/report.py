@@ -14,6 +14,8 @@ ROWS = {
     "per streamed token, 64 streams": ("streams", "cpu_us_per_token", "µs"),
     "per small request": ("small", "cpu_ms_per_request", "ms"),
     "new turn on a 100k-token history": ("conversation", "turn_cpu_ms", "ms"),
+    "new turn on Messages": ("messages", "turn_cpu_ms", "ms"),
+    "new turn on Responses": ("responses", "turn_cpu_ms", "ms"),
     "unseen 90k-token prompt": ("conversation", "cold_cpu_ms", "ms"),
 }
 
@@ -74,10 +76,10 @@ def growth_table(costs: dict) -> str:
 
 
 def draw(costs: dict, path: Path) -> None:
-    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    figure = Figure(figsize=(9, 6.3), layout="constrained")
     names = list(costs)[::-1]
     colours = ["#1f77b4" if name.startswith("tokenway") else "#999999" for name in names]
-    for axes, row in zip(figure.subplots(2, 2, sharey=True).flat, ROWS, strict=True):
+    for axes, row in zip(figure.subplots(3, 2, sharey=True).flat, ROWS, strict=True):
         bars = axes.barh(names, [ratio(costs, name, row) for name in names], color=colours)
         axes.bar_label(bars, fmt="%.2f", padding=3)
         axes.set(title=row, xticks=[])
