@@ -123,6 +123,7 @@ def test_a_stream_adds_up_to_the_buffered_reply(gateway, mode):
         ("sampling_params.stop_token_ids", {"stop_token_ids": [10**7]}, {}),
         ("sampling_params.bad_words", {"bad_words": ["a"] * 9999}, {}),
         ("sampling_params.routed_experts_prompt_start", {"routed_experts_prompt_start": -1}, {}),
+        ("sampling_params.routed_experts_prompt_start", {"routed_experts_prompt_start": 4}, {}),
         ("sampling_params.logprob_token_ids", {"logprob_token_ids": [5]}, {}),
         ("sampling_params.extra_args", {"extra_args": {"a": 1}}, {}),
         ("features", {}, {"features": {"mm_hashes": {"image": ["a"]}}}),

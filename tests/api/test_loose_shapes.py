@@ -392,6 +392,7 @@ SO, FOG = {"type": "text", "text": "So"}, result("Fog", "7")
         [assistant("So", CALL, reasoning="Hm."), FOG],
         [assistant("So", CALL, reasoning_details=[{"type": "reasoning.text", "text": "Hm."}]), FOG],
         [assistant([THOUGHT, SO], CALL), FOG],
+        [assistant([THOUGHT, SO], CALL | {"custom": []}), FOG],
         [assistant([THOUGHT, SO, USE]), user([tool_result("Fog")])],
         [assistant([{"text": "So"}], thinking="Hm.", tool_calls=CALL), FOG],
         [assistant("So", CALL, reasoning="Hm.", function_call={"name": "", "arguments": ""}), FOG],
@@ -400,7 +401,7 @@ SO, FOG = {"type": "text", "text": "So"}, result("Fog", "7")
             {"role": "function", "name": "get_weather", "content": "Fog"},
         ],
     ],
-    ids=["reasoning", "details", "part", "blocks", "bare", "blank-legacy", "legacy"],
+    ids=["reasoning", "details", "part", "empty-table", "blocks", "bare", "blank-legacy", "legacy"],
 )
 def test_a_step_gives_one_prompt_in_any_spelling(gateway, path, turns):
     client, plain = gateway("qwen"), [assistant("So", CALL, reasoning_content="Hm."), FOG]

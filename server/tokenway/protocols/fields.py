@@ -40,7 +40,7 @@ Budget = Annotated[ReplyLimit | None, AfterValidator(lambda count: None if count
 Alternatives = Annotated[int, Field(ge=-1, lt=2**31)]
 """How many logprobs a token has beside its own, up to --max-logprobs. -1 is every token's."""
 
-Spellings = Mapping[str, Sequence[str]]
+_Spellings = Mapping[str, Sequence[str]]
 """By the pipeline's name for a field, the request's names for it. The first that is set counts."""
 
 OTHER_LIMITS = ("max_new_tokens", "n_predict")
@@ -49,7 +49,7 @@ _TAKEN_AS = {
     **dict.fromkeys(OTHER_LIMITS, ("max_tokens", "max_completion_tokens", "max_output_tokens")),
     "repeat_penalty": ("repetition_penalty",),
 }
-_SPELLINGS: Spellings = {
+_SPELLINGS: _Spellings = {
     "max_tokens": ("max_completion_tokens", "max_tokens", "max_output_tokens", *OTHER_LIMITS),
     "stop": ("stop", "stop_sequences"),
     "tools": ("tools", "functions"),
@@ -138,7 +138,7 @@ class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = _UNSUPPORTED
     left_out: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    spellings: ClassVar[Spellings] = {}
+    spellings: ClassVar[_Spellings] = {}
     token_id_fields: ClassVar[Collection[str]] = ("prompt", "tokens")
     advice: ClassVar[Mapping[str, str]] = {
         "chat_template": "Only the operator chooses the template, with --chat-template.",
@@ -280,7 +280,7 @@ class ConversationBody(GenerationBody):
         }
 
 
-def as_sent(spellings: Spellings, raw: Json) -> dict[str, str]:
+def as_sent(spellings: _Spellings, raw: Json) -> dict[str, str]:
     """The request's name for each field that it has under another than the pipeline's."""
     values = dict(raw)
     for outer in _WITH_OPTIONS & raw.keys():

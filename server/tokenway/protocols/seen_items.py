@@ -45,7 +45,8 @@ class SeenItems:
                 known = validate(item)
                 # orjson leaves room behind its result, which a copy does not have.
                 key = (kind, bytes(memoryview(text)))
-                self._cache.put(key, known, _OBJECT_BYTES + _COPIES * len(text))
+                members = len(item) if isinstance(item, list) else 1
+                self._cache.put(key, known, _OBJECT_BYTES * members + _COPIES * len(text))
             items.append(known)
         return items
 

@@ -128,9 +128,10 @@ def _as_calls(calls: Any) -> list[Any]:
 def _as_call(call: Any) -> Any:
     if not isinstance(call, dict):
         return {"arguments": call}
-    if isinstance(function := call.get("function"), dict | None):
-        return call
-    return {"name": function or ""} | call | {"function": None}
+    for kind in ("function", "custom"):
+        if not isinstance(inner := call.get(kind), dict | None):  # At best, it is the name.
+            call = {"name": inner or ""} | call | {kind: None}
+    return call
 
 
 def _as_legacy_call(call: Any) -> Any:

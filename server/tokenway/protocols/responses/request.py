@@ -35,7 +35,7 @@ from tokenway.protocols.seen_items import Reused, SeenItems
 from tokenway.protocols.thinking import ReasoningOptions, as_reasoning
 from tokenway.protocols.tools import refuse_only_hosted
 
-Mode = Literal["none", "auto", "required"]
+_Mode = Literal["none", "auto", "required"]
 _OWN_NAMES = {
     "messages": "input",
     "system": "instructions",
@@ -52,7 +52,7 @@ _MODES = {"any": "required", "required": "required", "auto": "auto", "none": "no
 class ToolChoice(ToolName):
     """One tool, or with the type `allowed_tools` several."""
 
-    mode: Mode = "auto"
+    mode: _Mode = "auto"
     tools: Items[ToolName] = []
 
 
@@ -96,7 +96,7 @@ class ResponsesBody(TranslatedBody):
     max_output_tokens: ReplyLimit | None = None
     stop: str | Items[str] = []
     tools: Annotated[Items[AnyTool], Reused(1)] = []
-    tool_choice: Mode | ToolChoice = "auto"
+    tool_choice: _Mode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     max_tool_calls: PositiveCount | None = None
     """It counts the calls of hosted tools, and there never is one."""
