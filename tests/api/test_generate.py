@@ -147,6 +147,15 @@ def test_an_adjustment_has_the_parameters_own_name(gateway, params):
     assert response.headers[ADJUSTED] == f"sampling_params.{next(iter(params))}"
 
 
+def test_calls_that_extend_each_other_in_a_session_are_one_trajectory(gateway):
+    client, ids = gateway("qwen", TEXT, record="sessions"), IDS
+    for _ in range(2):
+        reply = client.ok(f"/sessions/own-ids{PATH}", token_ids=[*ids, 9])
+        ids = [*ids, 9, *reply["choices"][0]["token_ids"]]
+    (trajectory,) = client.http.get("/sessions/own-ids/trajectories").json()["data"]
+    assert trajectory["token_ids"] == ids
+
+
 def test_a_batch_file_may_hold_it(gateway, tmp_path):
     client, source, target = gateway("qwen", TEXT), tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text(json.dumps({"custom_id": "1", "url": PATH, "body": {"token_ids": IDS}}))

@@ -75,14 +75,13 @@ def test_the_routes_that_generate_are_described_under_a_session_too(gateway):
     client = gateway("qwen", record="sessions")
     paths = client.http.get("/openapi.json").json()["paths"]
     servers = {path: each.get("post", {}).get("servers") for path, each in paths.items()}
-    recorded = {
-        path: each[1]["url"] for path, each in servers.items() if each and path[:4] == "/v1/"
-    }
-    assert len(recorded) == 4
+    recorded = {path: each[1]["url"] for path, each in servers.items() if each}
+    assert len(recorded) == 5
     for path, url in recorded.items():
-        said = {"/v1/completions": {"prompt": "Hi"}}.get(path, {"messages": [user("Hi")]})
+        raw = {"/v1/completions": {"prompt": "Hi"}, "/inference/v1/generate": {"token_ids": [5]}}
+        said = raw.get(path, {"messages": [user("Hi")]})
         client.ok(url.format(id="described") + path, **said, max_tokens=5)
-    assert client.http.get("/sessions/described").json()["call_count"] == 4
+    assert client.http.get("/sessions/described").json()["call_count"] == 5
 
 
 @pytest.mark.parametrize("mode", GenerationMode)
