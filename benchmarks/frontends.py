@@ -17,7 +17,7 @@ from tests.support.vllm import START_METHOD, Script, gateway_with_vllm, vllm_ser
 FASTOKENS = "vLLM Python with fastokens"
 ENGINE = ["--max-num-seqs", "1024", "--max-model-len", "131072"]
 PARSERS = {"deepseek-v3.2": ("deepseek_v3", "deepseek_v32"), "qwen3": ("qwen3", "hermes")}
-WORKLOADS = ["streams", "small", "conversation"]
+WORKLOADS = ["streams", "small", "conversation", "messages", "responses"]
 LENGTHS = ["reasoning_1k", "reasoning_16k", "argument_1k", "argument_16k", "prompt_sizes"]
 
 

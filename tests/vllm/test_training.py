@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import models
 from tests.support.checkpoints import checkpoint, model_with_weights
-from tests.support.gateway import NAME, free_port, in_thread, wait_for
+from tests.support.gateway import NAME, events_of, free_port, in_thread, wait_for
 from tests.support.replica import experts_for, unpacked
 from tests.support.requests import schema_format
 from tests.support.vllm import Script, adapter_folder, gateway_with_vllm, vllm_server
@@ -55,7 +55,7 @@ def servers(tmp_path_factory):
             return client
 
         clients = {"Python": gateway(python), "Rust": gateway(rust), "both": gateway(python, rust)}
-        yield clients | {"in process": local.wait().client}, script
+        yield clients | {"in process": local.wait().client, "vLLM": python.client}, script
 
 
 @pytest.fixture(params=["in process", "Python", "Rust"])
@@ -114,6 +114,29 @@ def test_a_pause_that_aborts_cuts_no_reply_and_keeps_the_experts_aligned(client,
     assert choice["token_ids"] == models.encode(FAMILY, TEXT)[:90]
     expected = experts_for(reply["prompt_token_ids"] + choice["token_ids"])
     assert unpacked(choice["routed_experts"]).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("mode", ["tokens", "text"])
+@pytest.mark.parametrize("end", [{"stop": ["STOP"]}, {"max_tokens": 9}], ids=["stop", "length"])
+def test_the_token_route_answers_as_vllms_own_does(servers, mode, end):
+    params = {"seed": 1, "top_k": 20, "logprobs": 2, "routed_experts_prompt_start": 1, **end}
+    body = {"token_ids": [5, 6, 7], "sampling_params": params, "request_id": "a"}
+    body |= {"output_mode": mode, "return_token_ids": True}
+
+    def answers(client):
+        reply = client.ok("/inference/v1/generate", **body)
+        chunks = events_of(client.post("/inference/v1/generate", **body, stream=True))
+        (choice,), entries = reply["choices"], [chunk["choices"][0] for chunk in chunks]
+        for score in choice["logprobs"]["content"] if mode == "tokens" else ():
+            score.pop("token", None)
+        if "stop" in end:  # vLLM need not tell these of an output that its frontend ends.
+            del choice["routed_experts"], choice["weight_versions"]
+        usage = {name: n for name, n in reply["usage"].items() if name.endswith("_tokens")}
+        ids = [id for entry in entries for id in entry["token_ids"]]
+        shapes = [sorted(each) for each in (chunks[0], chunks[-1], entries[0], entries[-1])]
+        return reply | {"created": 0, "usage": usage}, ids, shapes
+
+    assert answers(servers[0]["Python"]) == answers(servers[0]["vLLM"])
 
 
 def test_an_adapter_can_be_loaded_and_unloaded(client, servers):
