@@ -4,6 +4,7 @@ Control strings inside a plain string or a marker stand for their tokens. Text f
 spell one too, with its token or without, except where a marker rules that out.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +24,7 @@ class Pattern:
 @dataclass(frozen=True, slots=True)
 class JsonValue:
     schema: dict[str, Any]
-    """In the plain form of `schemas.plain`."""
+    """In the plain form of `grammars/plain.py`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +118,21 @@ def keeping_out(grammar: Grammar, marker: str) -> Grammar:
     if isinstance(grammar, Series):
         return Series(tuple(map(of_text, grammar.items)))
     return of_text(grammar)
+
+
+def nodes_of(grammar: Grammar) -> Iterator[Grammar]:
+    """Each of them once, and without recursion, since rules can lead arbitrarily deep."""
+    seen, pending = set(), [grammar]
+    while pending:
+        if id(node := pending.pop()) not in seen:
+            seen.add(id(node))
+            pending += parts_of(node)
+            yield node
+
+
+def named_rules(grammar: Grammar) -> dict[Rule, str]:
+    rules = (node for node in nodes_of(grammar) if isinstance(node, Rule))
+    return {rule: f"rule{number}" for number, rule in enumerate(rules)}
 
 
 def parts_of(grammar: Grammar) -> tuple[Grammar, ...]:

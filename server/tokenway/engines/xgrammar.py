@@ -26,10 +26,11 @@ from tokenway.core.grammar import (
     Thought,
     Until,
     Without,
+    named_rules,
+    nodes_of,
     parts_of,
     series,
 )
-from tokenway.engines.markers import stand_ins
 from tokenway.grammars import patterns, regex
 from tokenway.grammars.plain import each_subschema
 from tokenway.tokens.vocabulary import Vocabulary
@@ -74,15 +75,6 @@ def shared_structural_tag(vocabulary: Vocabulary) -> SharedGrammars[str]:
     return cast(SharedGrammars[str], vocabulary.derived[SharedGrammars])
 
 
-def _nodes(grammar: Grammar) -> Iterator[Grammar]:
-    seen, pending = set(), [grammar]
-    while pending:
-        if id(node := pending.pop()) not in seen:
-            seen.add(id(node))
-            pending += parts_of(node)
-            yield node
-
-
 def _can_pass_for_markup(grammar: Grammar, vocabulary: Vocabulary) -> bool:
     """Whether a pattern, such as a client's `.*`, can spell one of the grammar's control strings.
 
@@ -90,7 +82,7 @@ def _can_pass_for_markup(grammar: Grammar, vocabulary: Vocabulary) -> bool:
     xgrammar loses track where one token matches both by its id and as text.
     """
     markup, sources = set(), set()
-    for node in _nodes(grammar):
+    for node in nodes_of(grammar):
         if isinstance(node, Pattern):
             sources.add(node.regex)
         elif isinstance(node, str | Until | Thought):
@@ -160,17 +152,15 @@ class _Rules:
     def __init__(self, vocabulary: Vocabulary, *, by_id: bool) -> None:
         self._vocabulary = vocabulary
         self._ids = vocabulary.controls if by_id else {}
-        self._names: dict[str | Rule, str] = {}
+        self._names: dict[str, str] = {}
         self._lines: list[str] = []
-        self._unwritten: list[Rule] = []
+        self._rules: dict[Rule, str] = {}
 
     def source(self, grammar: Grammar) -> str:
-        root = self._convert(grammar)
-        while self._unwritten:
-            rule = self._unwritten.pop()
-            body = self._convert(rule.body)
-            self._lines.append(f"{self._names[rule]} ::= {body}")
-        return "\n".join([f"root ::= {root}", *self._lines])
+        self._rules = named_rules(grammar)
+        bodies = {"root": grammar} | {name: rule.body for rule, name in self._rules.items()}
+        lines = [f"{name} ::= {self._convert(body)}" for name, body in bodies.items()]
+        return "\n".join(lines + self._lines)
 
     def _define(self, body: str) -> str:
         """Equal bodies share one rule, which is compiled once."""
@@ -213,16 +203,13 @@ class _Rules:
             case Many(item, fewest, most):
                 return f"({self._convert(item)}){{{fewest},{'' if most is None else most}}}"
             case Rule():
-                if node not in self._names:
-                    self._names[node] = f"r{len(self._names)}"
-                    self._unwritten.append(node)
-                return self._names[node]
+                return self._rules[node]
 
     def _token_or_text(self, piece: str) -> str:
         return self._define(f"Token({self._ids[piece]})") if piece in self._ids else _quote(piece)
 
     def _text(self, without: Iterable[str]) -> str:
-        excluded = ", ".join(map(_quote, stand_ins(without, self._vocabulary)))
+        excluded = ", ".join(map(_quote, self._vocabulary.stand_ins(without)))
         return self._define(f"TagDispatch(excludes=({excluded}))" if excluded else "[^\\u0000]*")
 
     def _regex(self, written: str) -> str:

@@ -29,9 +29,9 @@ from tokenway.core.grammar import (
 from tokenway.grammars.lookup import as_list, as_object
 from tokenway.parsers.constraint import Constraint
 from tokenway.parsers.json_calls import JsonToolParser
-from tokenway.parsers.output import Output
+from tokenway.parsers.output import Output, Write
 from tokenway.parsers.reasoning import MessageText, ReasoningParser, Start
-from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
+from tokenway.parsers.scanner import Ended, Malformed, Reading
 from tokenway.parsers.values import is_json
 from tokenway.templates.base import Template, prompt_date
 from tokenway.templates.history import in_call_order, result_runs
@@ -255,7 +255,7 @@ class HarmonyParser(ReasoningParser):
         super().__init__(out, start)
         self.thinking = start.prefill == "reasoning"
         self.answering = start.prefill == "content"
-        self._spoken: set[Sink] = set()
+        self._spoken: set[Write] = set()
         self._times_closed = 0
 
     @classmethod
@@ -277,11 +277,11 @@ class HarmonyParser(ReasoningParser):
             text, marker = self.give_back(), ""
         self.unclaimed.clear()
         header = _read_header(spell(text), repairs=out.repairs)
-        sink = out.reasoning if header.channel == "analysis" else out.content
+        into = out.reasoning if header.channel == "analysis" else out.content
         if marker != MESSAGE:
             if header.stray.strip():
                 out.flag("header")
-                yield from self._body(sink, header.stray, closed=bool(marker))
+                yield from self._body(into, header.stray, closed=bool(marker))
             elif self.ended and not marker:
                 raise Ended
             return
@@ -294,7 +294,7 @@ class HarmonyParser(ReasoningParser):
         if header.recipient and self.tool_parser:
             yield from self._call(header.recipient)
         else:
-            yield from self._body(sink)
+            yield from self._body(into)
 
     def _call(self, recipient: str) -> Reading[None]:
         calls = HarmonyCalls(self.out, self.start.tools)
@@ -307,12 +307,12 @@ class HarmonyParser(ReasoningParser):
             raise
         calls.finish(cut_off=False)
 
-    def _body(self, sink: Sink, text: str = "", *, closed: bool = False) -> Reading[None]:
-        out, write = self.out, MessageText(sink, self._spoken)
+    def _body(self, into: Write, text: str = "", *, closed: bool = False) -> Reading[None]:
+        out, write = self.out, MessageText(into, self._spoken)
         write(text)
         if closed:
             return
-        self.thinking = sink == out.reasoning
+        self.thinking = into == out.reasoning
         try:
             yield from self.until(*_BODY_ENDS, into=write, consume=False)
         except Ended:

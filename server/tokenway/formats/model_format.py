@@ -79,6 +79,9 @@ class ModelFormat:
         self.guard = files.guard
         self.template = template = detect.choose_template(files, settings.chat_template)
         self.bos = detect.choose_bos(files, template, is_own=settings.chat_template is None)
+        self._bos_id = files.special_id("bos_token")
+        """Whether or not prompts start with it."""
+        self.prefix_ids = template.value.prefix_ids
         self.encoder = shared(Encoder, vocabulary, settings.token_cache_bytes)
         self.vocabulary_size: int = max(vocabulary.size, files.setting("vocab_size") or 0)
         self.stop_sources = detect.choose_stop_ids(files, template.value)
@@ -174,10 +177,6 @@ class ModelFormat:
         ids = encoder.encode_turn(text, conversation) if conversation else encoder.encode(text)
         return self.with_one_bos(ids, self.prefix_ids)
 
-    @property
-    def prefix_ids(self) -> Sequence[int]:
-        return self.template.value.prefix_ids
-
     def trim_before_bos(self, text: str) -> str:
         """A stray blank line at the top of a template must not hide its BOS."""
         if text[:1].isspace() and self.bos.value is not None:
@@ -189,8 +188,9 @@ class ModelFormat:
         if prefix:
             is_written = tuple(ids[: len(prefix)]) == tuple(prefix)
             ids = ids if is_written else to_ids(prefix) + ids
-        bos = self.files.special_id("bos_token")
-        count = next((index for index, id in enumerate(ids) if id != bos), len(ids))
+        count = 0
+        while count < len(ids) and ids[count] == self._bos_id:
+            count += 1
         if count > 1:
             del ids[: count - 1]
         elif not count and self.bos.value is not None:

@@ -11,7 +11,7 @@ from tokenway.core.conversation import Conversation
 from tokenway.core.events import Content, Event, Finish, TextKind
 from tokenway.formats.model_format import ModelFormat, prefill_of
 from tokenway.parsers.constraint import AnswerFormat
-from tokenway.parsers.output import Bound, Output, Sink, StopStrings
+from tokenway.parsers.output import Bound, Output, StopStrings, Write
 from tokenway.parsers.reasoning import NoReasoning, ReasoningParser, Start
 from tokenway.tokens.encoder import Ids, to_ids
 from tokenway.tokens.vocabulary import Decoder
@@ -34,11 +34,11 @@ class TextRules:
 
 @dataclass(slots=True)
 class PlainTokens:
-    """Takes the tokens that would only add their text to a `Passage`. That text makes no event."""
+    """Takes the tokens whose text is `PlainText` for the parsers. That text makes no event."""
 
     kind: TextKind
     watched: frozenset[str]
-    note: Sink | None
+    note: Write | None
     texts: Mapping[int, str]
     stop_ids: Collection[int]
     token_ids: Ids
@@ -99,7 +99,8 @@ class Reader:
         self._at_start = conversation is not None and not conversation.continue_final_message
         drops_spaces = conversation is not None and model_format.spaces_after_controls
         self._before_space = vocabulary.control_ids if drops_spaces else frozenset()
-        self._model_format = model_format
+        self._vocabulary = vocabulary
+        self._model_stop_ids = model_format.stop_ids
         self._rules = rules
         self._stop_ids = stop_ids
         self._min_tokens = min_tokens
@@ -111,7 +112,7 @@ class Reader:
         self._stops = StopStrings(strings, include=include) if strings else None
         self.out = self._new_output(stops=self._stops)
         self.parser = self._parser_class(self.out, self._start)
-        self.decoder = Decoder(self._model_format.vocabulary, at_start=self._at_start)
+        self.decoder = Decoder(self._vocabulary, at_start=self._at_start)
         self.token_ids = to_ids()
         self.reasoning_tokens = 0
         """Those inside a thought, without its tags."""
@@ -136,7 +137,7 @@ class Reader:
     def included_stop(self) -> str:
         """The stop token's text, where the request has it added to the content."""
         is_included = self.stop_id is not None and self._rules.include_stop
-        return self._model_format.vocabulary.decode([self.token_ids[-1]]) if is_included else ""
+        return self._vocabulary.decode([self.token_ids[-1]]) if is_included else ""
 
     def feed(self, token_id: int) -> bool:
         """Returns whether the turn is over."""
@@ -157,7 +158,7 @@ class Reader:
             if self.content_tokens:
                 self.content_tokens.update()
         if token_id in self._before_space:
-            self.decoder = Decoder(self._model_format.vocabulary, at_start=True)
+            self.decoder = Decoder(self._vocabulary, at_start=True)
         if parser.thinking:
             self.has_thought = True
             self.reasoning_tokens += was_thinking
@@ -166,22 +167,23 @@ class Reader:
 
     def _plain_tokens(self) -> PlainTokens | None:
         may_pass = self.decoder.gives_whole_texts and not self.content_tokens
-        if not (may_pass and (passage := self.parser.passage())):
+        if not (may_pass and (plain := self.parser.plain_text())):
             return None
         thinker = self if self.parser.thinking else None
-        return PlainTokens(*passage, self._whole_texts, self._stop_ids, self.token_ids, thinker)
+        return PlainTokens(*plain, self._whole_texts, self._stop_ids, self.token_ids, thinker)
 
     def finish(self, *, cut_off: bool, forced: Sequence[int] = ()) -> Finish:
         out, stop_id = self.out, self.stop_id
-        spelled = "" if stop_id is None else self._model_format.vocabulary.decode([stop_id])
+        spelled = "" if stop_id is None else self._vocabulary.decode([stop_id])
         if stop_id is not None and (self._rules.include_stop or self.parser.closes_calls(spelled)):
             self.parser.feed(self.decoder.step(stop_id))
-        self.parser.feed(self.decoder.flush())
+        if broken := self.decoder.flush():
+            self.parser.feed(broken)
         self.parser.finish(cut_off=cut_off)
         if self.content_tokens:
             self.content_tokens.update()
         matched: str | int | None = self._stops.matched if self._stops else None
-        if matched is None and stop_id is not None and stop_id not in self._model_format.stop_ids:
+        if matched is None and stop_id is not None and stop_id not in self._model_stop_ids:
             matched = spelled if spelled in self._rules.stop else stop_id
         if cut_off and not out.closed:
             return Finish("length", None, out.malformed, forced)

@@ -1,45 +1,49 @@
 """What was detected about a model, and what looks wrong: for `tokenway check` and the log."""
 
-from tokenway.formats.detect import Probes, template_writes_bos, tokenizer_adds_bos
+from typing import Any
+
+from tokenway.formats.detect import Choice, Probes, template_writes_bos, tokenizer_adds_bos
 from tokenway.formats.model_format import ModelFormat
 
 
 def findings(model_format: ModelFormat) -> dict[str, str]:
+    template = model_format.template.value
     stops = [
         f"{id} {model_format.vocabulary.decode([id])} ({model_format.stop_sources[id]})"
         for id in sorted(model_format.stop_ids)
     ]
-    probes = Probes(model_format.template.value)
+    probes = Probes(template)
     if model_format.purpose != "generate":
         purpose, length = model_format.purpose, model_format.context_length
         return {"purpose": f"to {purpose} texts of up to {length} tokens"}
     return {
-        "template": f"{model_format.template.name}: {model_format.template.reason}",
-        "reasoning parser": f"{model_format.reasoning.name}: {model_format.reasoning.reason}",
-        "tool-call parser": f"{model_format.calls.name}: {model_format.calls.reason}",
+        "template": _explained(model_format.template),
+        "reasoning parser": _explained(model_format.reasoning),
+        "tool-call parser": _explained(model_format.calls),
         "stop ids": "; ".join(stops + [repr(text) for text in model_format.stop_strings]) or "none",
-        "BOS": f"{model_format.bos.name}: {model_format.bos.reason}",
+        "BOS": _explained(model_format.bos),
         "BOS written by": _bos_writer(model_format),
         "thinking switch": "yes" if model_format.switches_thinking else "no",
-        **model_format.template.value.findings(),
+        **template.findings(),
         "system text": "see below" if probes.system_problem() else "kept",
         "tools in the prompt": "yes" if probes.shows_tools() else "no",
-        "images": "yes" if model_format.template.value.takes_images else "no",
+        "images": "yes" if template.takes_images else "no",
         "tokenizer": model_format.files.tokenizer_origin or "as transformers loads it",
         "encoder": model_format.encoder.plain.library,
     }
 
 
+def _explained(choice: Choice[Any]) -> str:
+    return f"{choice.name}: {choice.reason}"
+
+
 def _bos_writer(model_format: ModelFormat) -> str:
     template, text = model_format.template.value, model_format.files.special_tokens.get("bos_token")
-    if model_format.bos.value is None and text and Probes(template).two_turns().count(text) > 1:
+    has_bos = model_format.bos.value is not None
+    if not has_bos and text and Probes(template).two_turns().count(text) > 1:
         return f"nobody: {text} opens every turn"
     if not template_writes_bos(template):
-        return (
-            "nobody"
-            if model_format.bos.value is None
-            else "tokenway, as the template leaves it out"
-        )
+        return "tokenway, as the template leaves it out" if has_bos else "nobody"
     if tokenizer_adds_bos(model_format.files):
         return "the template; a plain encode() would double it"
     if model_format.files.asks_for_bos:

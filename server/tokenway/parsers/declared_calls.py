@@ -6,7 +6,6 @@ if no text follows it, or if the model's own opener stands before it.
 """
 
 import re
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import ClassVar, Self
@@ -18,8 +17,8 @@ from tokenway.parsers.declarations import CallFormat, leading_space
 from tokenway.parsers.drifted_calls import read_drifted, read_tool_name
 from tokenway.parsers.drifted_tags import is_of_calls
 from tokenway.parsers.json_calls import JsonToolParser
-from tokenway.parsers.output import Output, Passage
-from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
+from tokenway.parsers.output import Output, PlainText, Write
+from tokenway.parsers.scanner import Ended, Malformed, Reading
 from tokenway.parsers.shapes import JsonObject, LiteralCalls, NameThenJson, Shape
 from tokenway.parsers.tagged_shapes import NestedTags, Tagged
 from tokenway.parsers.tools import ToolParser
@@ -48,25 +47,21 @@ _LONGEST_LINE = 200
 """Only the end of a longer one is looked at."""
 
 
-@lru_cache(maxsize=64)
-def _hints(vocabulary: Vocabulary, starts: tuple[str, ...]) -> tuple[str, ...]:
-    """How a call in any shape may start."""
-    own = (vocabulary.from_symbols(vocabulary.to_symbols(tag)[0]) for tag in starts)
-    tokens = (token for token in vocabulary.controls if "call" in token.lower())
-    return ("<", "[", "{", *own, *(token for token in tokens if is_of_calls(token, vocabulary)))
+class DeclaredCalls(JsonToolParser):
+    """Reads any of its formats. A grammar demands the first, or another with the same opener."""
 
-
-class CallSearch(JsonToolParser):
     shapes: ClassVar[tuple[Shape, ...]]
+    bare_shapes: ClassVar[list[Shape]]
+    """Those that have no opener."""
     all_starts: ClassVar[tuple[str, ...]]
     all_closers: ClassVar[tuple[str, ...]]
 
     def __init__(self, out: Output, tools: Sequence[Tool]) -> None:
         super().__init__(out, tools)
-        self.by_opener: dict[str, list[Shape]] = {}
+        self._by_opener: dict[str, list[Shape]] = {}
         for shape in self.shapes:
             for opener in [shape.opener] if shape.opener else shape.named_openers(self.tools):
-                self.by_opener.setdefault(opener, []).append(shape)
+                self._by_opener.setdefault(opener, []).append(shape)
         self._prose = _Prose()
         self._is_quoted = False
         """Whether what is being read stands in a sentence or a code block."""
@@ -74,32 +69,29 @@ class CallSearch(JsonToolParser):
         self._whole_to = 0
         """The position after the last block of calls that was read to its end."""
 
-    @abstractmethod
-    def own_block(self, opener: str) -> Reading[None]:
-        """Reads what follows an opener in the model's own formats."""
-
     def content(self, text: str) -> None:
         self._prose.add(text)
         self.out.content(text)
 
-    def _passage_to(self, sink: Sink, watched: frozenset[str]) -> Passage | None:
-        passage = self.out.passage(self.out.content, watched) if sink == self.content else None
-        return passage and Passage(passage.kind, passage.watched, self._prose.add)
+    def _plain_text_for(self, write: Write, watched: frozenset[str]) -> PlainText | None:
+        plain = self.out.plain_text(self.out.content, watched) if write == self.content else None
+        return plain and PlainText(plain.kind, plain.watched, self._prose.add)
 
     def end_call(self) -> None:
         super().end_call()
         self._prose = _Prose()
 
-    def search(self) -> Reading[None]:
-        hints = _hints(self.out.vocabulary, self.all_starts) if self.out.mends else ()
-        markers = [lead + tag for tag in (*self.by_opener, *hints) for lead in ("", *self.lead_ins)]
+    def parse(self) -> Reading[None]:
+        if self.bare_shapes:
+            yield from self.attempt(self._first_that_fits(self.bare_shapes, is_opened=False))
+        markers = _markers(type(self), tuple(self._by_opener), self.out.vocabulary, self.out.mends)
         self.unclaimed.clear()
-        if hints and (yield from self.ahead(read_tool_name(self))):
+        if self.out.mends and (yield from self.ahead(read_tool_name(self))):
             yield from self._last_calls_or_examples()
         while True:
             self.unclaimed.clear()
             marker = yield from self.until(*markers, into=self.content, consume=False)
-            is_own = marker.lstrip() in self.by_opener
+            is_own = marker.lstrip() in self._by_opener
             is_quoted = self.out.may_drift and self._prose.is_quoting(leading_space(marker))
             self._is_quoted = is_quoted
             if is_own and not is_quoted:
@@ -111,7 +103,7 @@ class CallSearch(JsonToolParser):
 
     def block(self, opener: str) -> Reading[None]:
         try:
-            yield from self.own_block(opener)
+            yield from self._first_that_fits(self._by_opener[opener], is_opened=True)
         except (Malformed, Ended):
             if self.in_call or self.cut_off or not self.out.mends:
                 raise
@@ -121,75 +113,6 @@ class CallSearch(JsonToolParser):
                 self.consume(failed_at - self.position)
                 raise
             yield from self._drifted(is_opened=True)
-
-    def _drifted(self, *, is_opened: bool) -> Reading[None]:
-        self.starts, self.closers = self.all_starts, self.all_closers
-        return read_drifted(
-            self,
-            self.shapes[0],
-            is_opened=is_opened,
-            is_alone=self._prose.is_blank,
-            is_quoted=self._is_quoted,
-        )
-
-    def _last_calls(self) -> Reading[None]:
-        """Reads calls up to the end of the output."""
-        while True:
-            self.unclaimed.clear()
-            if opener := (yield from self.skip(*self.by_opener)):
-                yield from self.block(opener)
-            elif self.out.mends:
-                yield from self._drifted(is_opened=False)
-            else:
-                raise Malformed
-            self._whole_to = self.position
-            if (yield from self.is_at_end()):
-                if self.cut_off:
-                    raise Ended
-                return
-
-    def _last_calls_or_examples(self) -> Reading[bool]:
-        """Returns whether anything was consumed."""
-        trial = self._new_trial()
-        if (yield from self._passes(CallSearch._last_calls, trial)):
-            yield from self.attempt(self._last_calls())
-            return True
-        # All of an example is text, since some of its inner tags could start a call.
-        self.content(self.consume(trial._whole_to))
-        return trial._whole_to > 0
-
-    def _new_trial(self) -> Self:
-        trial = type(self)(self.out.blank(), list(self.tools.values()))
-        trial.is_trial, trial.recipient = True, self.recipient
-        trial._prose, trial._is_quoted = _Prose(is_blank=self._prose.is_blank), self._is_quoted
-        return trial
-
-    def _passes(
-        self, read: Callable[["CallSearch"], Reading[None]], trial: Self | None = None
-    ) -> Reading[bool]:
-        """Whether a reading would find nothing but whole calls. Nothing is consumed."""
-        if self._long_failures == _MOST_LONG_FAILURES:
-            return False
-        trial, start = trial or self._new_trial(), len(self.unclaimed)
-        try:
-            yield from self.lend(trial, read(trial))
-        except (Malformed, Ended):
-            trial.broken_calls += 1
-        self.rewind(start)
-        self._long_failures += trial.broken_calls > 0 and trial.position > _LONG
-        return not trial.broken_calls
-
-
-class DeclaredCalls(CallSearch):
-    """Reads any of its formats. A grammar demands the first, or another with the same opener."""
-
-    def parse(self) -> Reading[None]:
-        if bare := [shape for shape in self.shapes if not shape.opener]:
-            yield from self.attempt(self._first_that_fits(bare, is_opened=False))
-        yield from self.search()
-
-    def own_block(self, opener: str) -> Reading[None]:
-        return self._first_that_fits(self.by_opener[opener], is_opened=True)
 
     def _first_that_fits(self, shapes: list[Shape], *, is_opened: bool) -> Reading[None]:
         """Until a call has started, nothing has been passed on, so another format can be tried."""
@@ -208,6 +131,63 @@ class DeclaredCalls(CallSearch):
                 if opener:
                     yield from self.accept(self.out.vocabulary.from_symbols(opener[0]))
         self.content(self.give_back())
+
+    def _drifted(self, *, is_opened: bool) -> Reading[None]:
+        self.starts, self.closers = self.all_starts, self.all_closers
+        return read_drifted(
+            self,
+            self.shapes[0],
+            is_opened=is_opened,
+            is_alone=self._prose.is_blank,
+            is_quoted=self._is_quoted,
+        )
+
+    def _last_calls(self) -> Reading[None]:
+        """Reads calls up to the end of the output."""
+        while True:
+            self.unclaimed.clear()
+            if opener := (yield from self.skip(*self._by_opener)):
+                yield from self.block(opener)
+            elif self.out.mends:
+                yield from self._drifted(is_opened=False)
+            else:
+                raise Malformed
+            self._whole_to = self.position
+            if (yield from self.is_at_end()):
+                if self.cut_off:
+                    raise Ended
+                return
+
+    def _last_calls_or_examples(self) -> Reading[bool]:
+        """Returns whether anything was consumed."""
+        trial = self._new_trial()
+        if (yield from self._passes(DeclaredCalls._last_calls, trial)):
+            yield from self.attempt(self._last_calls())
+            return True
+        # All of an example is text, since some of its inner tags could start a call.
+        self.content(self.consume(trial._whole_to))
+        return trial._whole_to > 0
+
+    def _new_trial(self) -> Self:
+        trial = type(self)(self.out.blank(), list(self.tools.values()))
+        trial.is_trial, trial.recipient = True, self.recipient
+        trial._prose, trial._is_quoted = _Prose(is_blank=self._prose.is_blank), self._is_quoted
+        return trial
+
+    def _passes(
+        self, read: Callable[["DeclaredCalls"], Reading[None]], trial: Self | None = None
+    ) -> Reading[bool]:
+        """Whether a reading would find nothing but whole calls. Nothing is consumed."""
+        if self._long_failures == _MOST_LONG_FAILURES:
+            return False
+        trial, start = trial or self._new_trial(), len(self.unclaimed)
+        try:
+            yield from self.lend(trial, read(trial))
+        except (Malformed, Ended):
+            trial.broken_calls += 1
+        self.rewind(start)
+        self._long_failures += trial.broken_calls > 0 and trial.position > _LONG
+        return not trial.broken_calls
 
     def finish(self, *, cut_off: bool) -> None:
         if self.in_call:
@@ -238,6 +218,21 @@ class DeclaredCalls(CallSearch):
         return one_of(series(first, Without(openers)), cls.calls_grammar(constraint))
 
 
+@lru_cache(maxsize=256)
+def _markers(
+    parser: type[DeclaredCalls], openers: tuple[str, ...], vocabulary: Vocabulary, mends: bool
+) -> tuple[str, ...]:
+    """How a call may start: with an opener, or where slips are mended, as one in any shape does."""
+    tags = list(openers)
+    if mends:
+        tags += ("<", "[", "{")
+        tags += (vocabulary.from_symbols(vocabulary.to_symbols(t)[0]) for t in parser.all_starts)
+        tags += (
+            c for c in vocabulary.controls if "call" in c.lower() and is_of_calls(c, vocabulary)
+        )
+    return tuple(lead + tag for tag in tags for lead in ("", *parser.lead_ins))
+
+
 def _value_markup(form: CallFormat) -> str:
     """A wrapper that is written at will is there so that a string can hold the other tags."""
     return form.string or form.argument
@@ -248,6 +243,7 @@ def call_parser(*forms: CallFormat) -> type[DeclaredCalls]:
 
     class Parser(DeclaredCalls):
         shapes = tuple(_SHAPES[form.shape](form) for form in forms)
+        bare_shapes = [shape for shape in shapes if not shape.opener]
         openers = tuple(dict.fromkeys(shape.opener for shape in shapes if shape.opener))
         all_starts = tuple(dict.fromkeys(tag for shape in shapes for tag in shape.starts))
         all_closers = tuple(dict.fromkeys(tag for shape in shapes for tag in shape.closers))

@@ -18,9 +18,9 @@ from tokenway.core.grammar import (
 from tokenway.core.grammar import Literal as Name
 from tokenway.parsers.constraint import GAP, Constraint
 from tokenway.parsers.declarations import PLACEHOLDER, ReasoningFormat, fill, tags
-from tokenway.parsers.output import Output
+from tokenway.parsers.output import Output, Write
 from tokenway.parsers.reasoning import MessageText, ReasoningParser, Start, ThinkParser
-from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
+from tokenway.parsers.scanner import Ended, Malformed, Reading
 from tokenway.tokens.vocabulary import Vocabulary
 
 _Kind = Literal["thought", "answer", "commentary", "call"]
@@ -177,7 +177,7 @@ class _DeclaredMessages(ReasoningParser):
                 thought_started=start.prefill == "reasoning",
                 answer_started=start.prefill == "content",
             )
-        self._spoken: set[Sink] = set()
+        self._spoken: set[Write] = set()
         self._times_closed = 0
 
     def parse(self) -> Reading[None]:
@@ -199,7 +199,7 @@ class _DeclaredMessages(ReasoningParser):
         elif text.strip() and not (self.cut_off and self._could_start_header(text)):
             self.out.flag("header")
             if marker:
-                self._sink("answer")(text)
+                self._writer("answer")(text)
             else:
                 yield from self._text("answer", text)
         elif self.ended and not marker:
@@ -219,7 +219,7 @@ class _DeclaredMessages(ReasoningParser):
                 return kind, found[1] if found.groups() else ""
         if text.strip():
             self.out.flag("header")
-            self._sink("thought")(text.strip())
+            self._writer("thought")(text.strip())
         kinds = [kind for kind, end in self._header_ends.items() if end == marker]
         is_clear = len(kinds) == 1 and not (kinds == ["call"] and self.out.rejects)
         return kinds[0] if is_clear else "answer", ""
@@ -230,12 +230,12 @@ class _DeclaredMessages(ReasoningParser):
         headers = (h.replace("{name}", name) for h in self._headers.values() for name in names)
         return any(whole.strip().startswith(text) for whole in (*headers, *self._between))
 
-    def _sink(self, kind: _Kind) -> Sink:
+    def _writer(self, kind: _Kind) -> Write:
         answer = self.out.content if self.form.call else self.answer
         return MessageText(self.out.reasoning if kind == "thought" else answer, self._spoken)
 
     def _text(self, kind: _Kind, start: str = "") -> Reading[None]:
-        write = self._sink(kind)
+        write = self._writer(kind)
         write(start)
         self.thinking = kind == "thought"
         try:

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 from tokenway.parsers.arguments import WRAPPERS
 from tokenway.parsers.declarations import CallFormat, leading_space, tags
 from tokenway.parsers.json_calls import JsonToolParser
-from tokenway.parsers.scanner import Malformed, Reading, Sink
+from tokenway.parsers.output import Write
+from tokenway.parsers.scanner import Malformed, Reading
 from tokenway.tokens.vocabulary import Vocabulary
 
 _CALL_WORDS = ("toolcall", "function", "invoke")
@@ -194,7 +195,7 @@ class ValueText:
     A tag in a value is markup only if what follows it makes sense as markup too.
     """
 
-    def __init__(self, parser: JsonToolParser, markup: ValueMarkup, write: Sink) -> None:
+    def __init__(self, parser: JsonToolParser, markup: ValueMarkup, write: Write) -> None:
         self._parser, self._markup, self._write = parser, markup, write
         self._space, self._tag = leading_space(markup.end), markup.end.lstrip()
         self._last = self._last_visible = "\n"

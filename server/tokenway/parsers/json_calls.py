@@ -56,16 +56,11 @@ class JsonToolParser(ToolParser):
     def json(self) -> JsonReader:
         return JsonReader(self, closers=self.call_ends)
 
-    def call_object(self, *, unmarked: bool = False, keys: CallKeys = USUAL_KEYS) -> Reading[None]:
-        """Reads `{"name": ..., "arguments": ...}` after its opening brace.
+    def call_members(self, *, unmarked: bool, keys: CallKeys) -> Reading[None]:
+        """Reads `{"name": ..., "arguments": ...}` after its first brace. The call stays open.
 
         An unmarked object might be a JSON answer, so it is a call only if it names a known tool.
         """
-        yield from self.call_members(unmarked=unmarked, keys=keys)
-        self.end_call()
-
-    def call_members(self, *, unmarked: bool, keys: CallKeys) -> Reading[None]:
-        """As `call_object`, but the call is left open."""
         start = len(self.unclaimed)
         layout = yield from survey(self, self.json, keys, unmarked=unmarked)
         # Starting the call claims all that was read, so its members are put back first.

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 from tokenway.core.events import CallArguments, CallStart, Content, Event, Reasoning, TextKind
 from tokenway.tokens.vocabulary import Vocabulary
 
-Sink = Callable[[str], None]
+Write = Callable[[str], None]
+"""Takes the next piece of a text."""
 Bound = Literal["json", "text"] | None
 """What a grammar holds the content to."""
 _QUOTING = re.compile(r'\\.?|"', re.DOTALL)
@@ -58,19 +59,19 @@ class StopStrings:
         return held
 
 
-class Passage(NamedTuple):
-    """A state in which printable text that has none of the `watched` characters is just passed on.
+class PlainText(NamedTuple):
+    """Text that the parsers would now only pass on, and so need not see.
 
-    Such text changes nothing in the parsers, so they need not see it.
+    It is any printable text that has none of the `watched` characters.
     """
 
     kind: TextKind
     watched: frozenset[str]
-    note: Sink | None = None
-    """It does need to see that text."""
+    note: Write | None = None
+    """Is given that text all the same."""
 
-    def also_watching(self, characters: frozenset[str]) -> "Passage":
-        return Passage(self.kind, _union(self.watched, characters), self.note)
+    def also_watching(self, characters: frozenset[str]) -> "PlainText":
+        return PlainText(self.kind, _union(self.watched, characters), self.note)
 
 
 class Output:
@@ -148,21 +149,21 @@ class Output:
         events, self.events = self.events, []
         return events
 
-    def passage(self, sink: Sink, watched: frozenset[str]) -> Passage | None:
-        """For text that would go to `sink`."""
-        if sink == self.reasoning:
-            edges, passage = self._thought_edges, Passage(Reasoning, watched)
+    def plain_text(self, write: Write, watched: frozenset[str]) -> PlainText | None:
+        """For text that would go to `write`."""
+        if write == self.reasoning:
+            edges, plain = self._thought_edges, PlainText(Reasoning, watched)
         elif (
-            sink != self.content
+            write != self.content
             or self._bound
             or self._gap is not None
             or (self.stops and self.stops.is_holding)
         ):
             return None
         else:
-            edges, passage = self._answer_edges, Passage(Content, watched)
-            passage = passage.also_watching(self.stops.firsts) if self.stops else passage
-        return None if self.closed or (edges and not edges.is_inside) else passage
+            edges, plain = self._answer_edges, PlainText(Content, watched)
+            plain = plain.also_watching(self.stops.firsts) if self.stops else plain
+        return None if self.closed or (edges and not edges.is_inside) else plain
 
     def reasoning(self, text: str) -> None:
         text = self.vocabulary.from_symbols(text, keep_special=self._keep_special)

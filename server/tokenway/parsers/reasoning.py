@@ -8,8 +8,8 @@ from tokenway.core.conversation import Tool
 from tokenway.core.events import Content
 from tokenway.core.grammar import Grammar, Thought, keeping_out, maybe, one_of, series
 from tokenway.parsers.constraint import Constraint
-from tokenway.parsers.output import Output, Passage
-from tokenway.parsers.scanner import Ended, Malformed, Reading, Scanner, Sink
+from tokenway.parsers.output import Output, PlainText, Write
+from tokenway.parsers.scanner import Ended, Malformed, Reading, Scanner
 from tokenway.parsers.tools import ToolParser
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -26,21 +26,21 @@ class Start:
 
 
 class MessageText:
-    """A sink for one of a turn's messages. A line break joins it to an earlier one of its kind."""
+    """Writes one of a turn's messages. A line break joins it to an earlier one of its kind."""
 
-    def __init__(self, sink: Sink, spoken: set[Sink]) -> None:
-        """`spoken` has the sinks that earlier messages wrote to."""
-        self.sink = sink
+    def __init__(self, write: Write, spoken: set[Write]) -> None:
+        """`spoken` has the `write` of each earlier message."""
+        self.write = write
         self.has_begun = False
         self._spoken = spoken
 
     def __call__(self, text: str) -> None:
         if text and not self.has_begun:
-            text = "\n" * (self.sink in self._spoken) + text
+            text = "\n" * (self.write in self._spoken) + text
             self.has_begun = True
-            self._spoken.add(self.sink)
+            self._spoken.add(self.write)
         if text:
-            self.sink(text)
+            self.write(text)
 
 
 class ReasoningParser(Scanner):
@@ -59,19 +59,19 @@ class ReasoningParser(Scanner):
         """True once no thought can follow."""
         self.tool_parser = start.tool_parser if start.tools else None
         self._calls = self.tool_parser(out, start.tools) if self.tool_parser else None
-        self.answer: Sink = self._calls.feed if self._calls else out.content
+        self.answer: Write = self._calls.feed if self._calls else out.content
 
     @classmethod
     def recognise(cls, template: str, vocabulary: Vocabulary) -> str | None:
         """Why a model with this template source and vocabulary reasons in this format, if so."""
         return None
 
-    def _passage_to(self, sink: Sink, watched: frozenset[str]) -> Passage | None:
-        if isinstance(sink, MessageText) and sink.has_begun:
-            sink = sink.sink
-        if not (self._calls and sink == self._calls.feed):
-            return super()._passage_to(sink, watched)
-        inner = self._calls.passage()
+    def _plain_text_for(self, write: Write, watched: frozenset[str]) -> PlainText | None:
+        if isinstance(write, MessageText) and write.has_begun:
+            write = write.write
+        if not (self._calls and write == self._calls.feed):
+            return super()._plain_text_for(write, watched)
+        inner = self._calls.plain_text()
         return inner and inner.also_watching(watched)
 
     def closes_calls(self, marker: str) -> bool:
@@ -185,7 +185,7 @@ class ThinkParser(ReasoningParser):
 
     def _thought(self) -> Reading[None]:
         calls = self.tool_parser if self.out.repairs else None
-        markers = calls.opening_markers() if calls else []
+        markers = calls.opening_markers() if calls else ()
         while True:
             marker = yield from self.until(self.end, *markers, into=self.out.reasoning)
             if marker == self.end or not calls or (yield from self._call_or_musing(calls, marker)):

@@ -11,8 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from tokenway.parsers.arguments import Doubt
-from tokenway.parsers.output import Output, Passage
-from tokenway.parsers.output import Sink as Sink
+from tokenway.parsers.output import Output, PlainText, Write
 from tokenway.tokens.patterns import any_of, prefixes
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -53,11 +52,11 @@ class Scanner(ABC):
     def __init__(self, out: Output) -> None:
         self.out = out
         self.unclaimed: list[str] = []
-        """What was consumed since text last went to a sink, should it need to be given back."""
+        """What was consumed since text was last passed on, should it need to be given back."""
         self.ended = False
         self.cut_off = False
         self._buffer, self._at, self._fed = "", 0, 0
-        self._passing_on: tuple[Sink, frozenset[str]] | None = None
+        self._passing_on: tuple[Write, frozenset[str]] | None = None
         """While `until` waits and holds nothing: where text goes, and how its markers start."""
         self._tape: list[str] | None = None
         self._steps = self._run()
@@ -77,7 +76,7 @@ class Scanner(ABC):
             self._tape.append(text)
 
     def start_tape(self) -> None:
-        """Keeps all text from the start of `unclaimed` on, whatever sinks it goes to."""
+        """Keeps all text from the start of `unclaimed` on, wherever it is passed on to."""
         self._tape = [*self.unclaimed, self._buffer[self._at :]]
 
     def stop_tape(self) -> str:
@@ -85,14 +84,14 @@ class Scanner(ABC):
         text, self._tape = "".join(self._tape or ()), None
         return text[: len(text) - len(self._buffer) + self._at]
 
-    def passage(self) -> Passage | None:
+    def plain_text(self) -> PlainText | None:
         sees_all = type(self).feed is not Scanner.feed or self._tape is not None
         if self._passing_on is None or self.unclaimed or sees_all:
             return None
-        return self._passage_to(*self._passing_on)
+        return self._plain_text_for(*self._passing_on)
 
-    def _passage_to(self, sink: Sink, watched: frozenset[str]) -> Passage | None:
-        return self.out.passage(sink, watched)
+    def _plain_text_for(self, write: Write, watched: frozenset[str]) -> PlainText | None:
+        return self.out.plain_text(write, watched)
 
     @property
     def position(self) -> int:
@@ -137,7 +136,7 @@ class Scanner(ABC):
         return self.out.vocabulary.from_symbols(text)
 
     def until(
-        self, *markers: str, into: Sink | None = None, consume: bool = True, claim: bool = True
+        self, *markers: str, into: Write | None = None, consume: bool = True, claim: bool = True
     ) -> Reading[str]:
         """Passes text to `into` as it arrives, and returns the marker that ends it.
 

@@ -32,7 +32,8 @@ from tokenway.parsers.drifted_tags import (
     read_tag,
 )
 from tokenway.parsers.json_calls import JsonToolParser
-from tokenway.parsers.scanner import Ended, Malformed, Reading, Sink
+from tokenway.parsers.output import Write
+from tokenway.parsers.scanner import Ended, Malformed, Reading
 from tokenway.parsers.shapes import Shape
 from tokenway.parsers.value_grammars import LiteralValues, Schemas, Values, any_key, scalar
 from tokenway.parsers.values import DEEPEST, LiteralReader, read_bare
@@ -276,7 +277,7 @@ class Tagged(Shape):
     def _read_until(
         self, parser: JsonToolParser, types: Collection[str], *ends: str
     ) -> Reading[str]:
-        def read(write: Sink) -> Reading[str]:
+        def read(write: Write) -> Reading[str]:
             # A list or an object may hold the closing tag in one of its strings.
             if types and "string" not in types and (yield from parser.look("[", "{")):
                 is_python = self.form.values == "python"

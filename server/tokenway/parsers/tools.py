@@ -68,8 +68,9 @@ class ToolParser(Scanner):
         return one_of(Without(cls.openers), calls)
 
     @classmethod
-    def opening_markers(cls) -> list[str]:
-        return [lead + opener for opener in cls.openers for lead in ("", *cls.lead_ins)]
+    @lru_cache(maxsize=128)
+    def opening_markers(cls) -> tuple[str, ...]:
+        return tuple(lead + opener for opener in cls.openers for lead in ("", *cls.lead_ins))
 
     def parse(self) -> Reading[None]:
         markers = self.opening_markers()

@@ -9,8 +9,8 @@ from string import hexdigits
 
 from pydantic_core import from_json
 
-from tokenway.parsers.output import Output
-from tokenway.parsers.scanner import Ended, Malformed, Reading, Scanner, Sink, T
+from tokenway.parsers.output import Output, Write
+from tokenway.parsers.scanner import Ended, Malformed, Reading, Scanner, T
 from tokenway.parsers.tools import ToolParser
 from tokenway.tokens.vocabulary import Vocabulary
 
@@ -64,7 +64,7 @@ class LiteralReader:
         quotes = _QUOTES + _LONG_QUOTES * scanner.out.may_drift  # No grammar has long ones.
         self.quotes = (*quotes, self._raw_opening) if string else quotes
 
-    def value(self, write: Sink, depth: int = 0) -> Reading[None]:
+    def value(self, write: Write, depth: int = 0) -> Reading[None]:
         opening = yield from self._scanner.skip(*self.quotes, *_BRACKETS)
         if opening is None:
             yield from self._word(write)
@@ -84,7 +84,7 @@ class LiteralReader:
         yield from self.value(pieces.append)
         return _unquoted("".join(pieces))
 
-    def _container(self, opening: str, write: Sink, depth: int) -> Reading[None]:
+    def _container(self, opening: str, write: Write, depth: int) -> Reading[None]:
         def read_item(lead: str) -> Reading[None]:
             write(lead)
             if opening == "{":
@@ -186,7 +186,7 @@ class LiteralReader:
             raise Malformed
         return word
 
-    def _word(self, write: Sink) -> Reading[None]:
+    def _word(self, write: Write) -> Reading[None]:
         """One that is no number, no constant and no piece of code arrives as a string."""
         text = yield from self._read_word()
         if (word := _word_as_json(text)) is None:
@@ -198,7 +198,7 @@ class LiteralReader:
     def _escaped(self, text: str) -> str:
         return encode_basestring(self._scanner.spell_value(text))[1:-1]
 
-    def string(self, quote: str, write: Sink, *ends: str) -> Reading[None]:
+    def string(self, quote: str, write: Write, *ends: str) -> Reading[None]:
         """What follows an opening quote. Besides what ends any value, `ends` may come next."""
         scanner, inner_quotes = self._scanner, 0
 
@@ -290,7 +290,7 @@ class JsonReader(LiteralReader):
         yield from self._scanner.expect(assignment)
         return f"{before}:{(yield from self._space())}"
 
-    def _word(self, write: Sink) -> Reading[None]:
+    def _word(self, write: Write) -> Reading[None]:
         text = yield from self._read_word(*_SPACES)
         if (word := _word_as_json(text)) is None:
             raise Malformed
@@ -337,7 +337,7 @@ class JsonReader(LiteralReader):
 
 def read_bare(
     parser: ToolParser,
-    read_text: Callable[[Sink], Reading[T]],
+    read_text: Callable[[Write], Reading[T]],
     types: Collection[str],
     *,
     is_python_usual: bool,

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class ModelFiles:
     verifier: str | None = None
     """Where the name is a speculator's: the model that it drafts for, whose files these are."""
 
-    @property
+    @cached_property
     def guard(self) -> Guard:
         return shared(Guard, self.vocabulary)
 

@@ -71,7 +71,8 @@ class PlainEncoder:
         self._first = self._later = _without_added_tokens(tokenizer)
         self._fast: Any = None
         self._loading: Thread | None = None
-        if "Metaspace" in repr(tokenizer.pre_tokenizer):
+        self.start_matters = "Metaspace" in repr(tokenizer.pre_tokenizer)
+        if self.start_matters:
             # This scheme puts a space before the start of a prompt, not before each piece of it.
             scheme = '"prepend_scheme":"%s"'
             later = self._first.to_str().replace(scheme % "first", scheme % "never")
@@ -92,10 +93,6 @@ class PlainEncoder:
         if self._loading and self._loading.is_alive():
             return "tokenizers, while fastokens loads"
         return "fastokens" if self._fast else "tokenizers"
-
-    @property
-    def start_matters(self) -> bool:
-        return self._first is not self._later
 
     def encode(self, texts: Sequence[str], *, at_start: bool = False) -> list["array[int]"]:
         """In batches, and a very long text in windows, so that the memory for it is bounded."""

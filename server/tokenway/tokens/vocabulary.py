@@ -26,9 +26,6 @@ _BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
 _SYMBOLS = [chr(code) for code in range(0xD800, 0xE000)]
 
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
-
 T = TypeVar("T")
 # Building takes several times the memory of the result, so one thing is built at a time.
 _lock = threading.RLock()
@@ -115,6 +112,15 @@ class Vocabulary:
         text = self.decode(token_ids)
         return text.removeprefix(" ") if self.hides_first_space else text
 
+    def stand_ins(self, markers: Iterable[str]) -> list[str]:
+        """What a grammar's text has to leave out, so that it cannot hold one of the markers.
+
+        For a marker with a control string, that is the first such string alone. Otherwise its token
+        could go on the text and begin the marker at once, and grammar libraries follow only one.
+        """
+        found = ((self.control_pattern.search(marker), marker) for marker in markers)
+        return sorted({control[0] if control else marker for control, marker in found})
+
     def to_symbols(self, text: str) -> str:
         return self.control_pattern.sub(lambda found: self._symbols.get(found[0], found[0]), text)
 
@@ -149,18 +155,22 @@ class Decoder:
     def __init__(self, vocabulary: Vocabulary, *, at_start: bool = False) -> None:
         self._vocabulary = vocabulary
         self._whole_texts = vocabulary.whole_texts
-        self._utf8 = _Utf8Decoder(errors="replace")
+        self._pending = b""
+        """The bytes of a character that is not yet whole."""
         self._drop_space = at_start and vocabulary.hides_first_space
-        self.mid_character = False
+
+    @property
+    def mid_character(self) -> bool:
+        return bool(self._pending)
 
     @property
     def gives_whole_texts(self) -> bool:
         """Whether a token that is in the vocabulary's `whole_texts` would come out as that."""
-        return not (self.mid_character or self._drop_space)
+        return not (self._pending or self._drop_space)
 
     def step(self, token_id: int) -> str:
         text = self._whole_texts.get(token_id)
-        if text is None or self.mid_character:
+        if text is None or self._pending:
             text = self._step_bytes(token_id)
         if self._drop_space and text:
             self._drop_space = False
@@ -173,17 +183,17 @@ class Decoder:
         if token_id in vocabulary.control_ids:
             symbol = self._whole_texts[token_id] = vocabulary.to_symbols(data.decode())
             return self.flush() + symbol
-        was_mid_character = self.mid_character
-        text = self._utf8.decode(data)
-        self.mid_character = bool(self._utf8.getstate()[0])
-        if data and not was_mid_character and not self.mid_character:
+        unread = self._pending + data
+        text, length = codecs.utf_8_decode(unread, "replace")
+        was_pending, self._pending = self._pending, unread[length:]
+        if data and not (was_pending or self._pending):
             self._whole_texts[token_id] = text
         return text
 
     def flush(self) -> str:
         """U+FFFD for an unfinished character, else nothing."""
-        self.mid_character = False
-        return self._utf8.decode(b"", final=True)
+        pending, self._pending = self._pending, b""
+        return pending.decode(errors="replace")
 
 
 _vocabularies: WeakValueDictionary[bytes, Vocabulary] = WeakValueDictionary()

@@ -22,8 +22,8 @@ from tokenway.core.grammar import (
     Thought,
     Until,
     Without,
+    named_rules,
 )
-from tokenway.engines.markers import stand_ins
 from tokenway.formats.model_format import ModelFormat
 from tokenway.grammars import regex
 from tokenway.grammars.plain import each_subschema
@@ -187,15 +187,12 @@ class _Writer:
         self._rules: list[str] = []
         self._defined: dict[str, str] = {}
         self._names: dict[Rule, str] = {}
-        self._unwritten: list[Rule] = []
 
     def write(self, grammar: Grammar) -> str:
-        start = self._convert(grammar)
-        while self._unwritten:
-            rule = self._unwritten.pop()
-            body = self._convert(rule.body)
-            self._rules.append(f"{self._names[rule]}: {body}")
-        return "\n".join([f"start: {start}", *self._rules])
+        self._names = named_rules(grammar)
+        bodies = {"start": grammar} | {name: rule.body for rule, name in self._names.items()}
+        lines = [f"{name}: {self._convert(body)}" for name, body in bodies.items()]
+        return "\n".join(lines + self._rules)
 
     def _define(self, prefix: str, body: str, attributes: str = "") -> str:
         if (name := self._defined.get(body)) is None:
@@ -235,14 +232,11 @@ class _Writer:
                 counts = f"{{{fewest},{'' if most is None else most}}}"
                 return '""' if most == 0 else f"({self._convert(item)}){counts}"
             case Rule():
-                if node not in self._names:
-                    self._names[node] = f"shared{len(self._names)}"
-                    self._unwritten.append(node)
                 return self._names[node]
 
     def _text(self, without: Iterable[str]) -> str:
         """Single characters go into a class, which compiles far faster than an exclusion."""
-        banned = stand_ins(without, self._vocabulary)
+        banned = self._vocabulary.stand_ins(without)
         allowed = regex.source(regex.ANY.without(text for text in banned if len(text) == 1))
         others = (json.dumps(text) for text in banned if len(text) > 1)
         return f"/{allowed}*/" + "".join(f" & ~({_ANY} {text} {_ANY})" for text in others)

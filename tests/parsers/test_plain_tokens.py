@@ -13,12 +13,12 @@ PLAIN = ["Two", " seats", " to", " Bern.", " größe", " ", "`", "```", ":", "bo
 OTHERS = ["\n", "\n\n", "\t", "<", "[", "{", "🦉", "(", "END"]
 
 
-def read(model, ids, fields, *, has_passage):
-    """What each token did, and how many of them came while there was a passage."""
+def read(model, ids, fields, *, may_skip):
+    """What each token did, and how many of them came while they could skip the parsers."""
     reader, _ = start(model, **fields)
     record, passed = [], 0
     for id in ids:
-        if not has_passage:
+        if not may_skip:
             reader.plain = None
         passed += reader.plain is not None
         is_over = reader.feed(id)
@@ -48,8 +48,8 @@ def test_each_token_makes_the_same_events_with_and_without_it(name):
             pieces[at:at] = random.choices(PLAIN * 3 + OTHERS, k=random.randrange(1, 6))
         ids = models.encode(model, "".join(pieces))
         fields = {"tools": random.choice([TOOLS, TOOLS, []]), "stop": random.choice([[], ["END"]])}
-        slow, _ = read(model, ids, fields, has_passage=False)
-        quick, count = read(model, ids, fields, has_passage=True)
+        slow, _ = read(model, ids, fields, may_skip=False)
+        quick, count = read(model, ids, fields, may_skip=True)
         assert quick == slow
         passed += count
     assert passed
