@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from threading import Event
 
@@ -14,12 +15,11 @@ import pytest
 from tests.support import families, models
 from tokenway.config.settings import FormatSettings
 from tokenway.core.errors import SetupError
-from tokenway.core.location import Location
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens import export
-from tokenway.tokens.export_process import run_export
 from tokenway.tokens.files import read_model_files
 from tokenway.tokens.plain import PROBE
+from tokenway.tokens.transformers_import import KNOWN_RELEASES
 from tokenway.tokens.vocabulary import Vocabulary
 
 IMITATED = [name for name in models.FAMILIES if name != "qwen"]
@@ -28,15 +28,11 @@ MAKERS = "deepseek-r1 deepseek-v3.2 deepseek-v4 gpt-oss llama-3.1 mistral-7b-ins
 
 
 def assert_is_as_plain(files):
-    facts, source = export.export(files.name, None, False, files.name, None, is_plain=True)
+    facts, source = export.export(files.name, None, False, files.name, None)
     assert {name: getattr(files, name) for name in facts} == json.loads(json.dumps(facts))
     unused = {"truncation": None, "padding": None}
     is_same = json.loads(files.vocabulary.tokenizer.to_str()) == json.loads(source) | unused
     assert is_same  # pytest would take minutes to show the difference.
-
-
-def takes_the_shortcut(name):
-    return '"merges":["' in export.export(name, None, False, name, None)[1]
 
 
 @pytest.mark.parametrize(
@@ -48,12 +44,7 @@ def takes_the_shortcut(name):
     ],
 )
 def test_a_model_is_read_as_transformers_reads_it(name):
-    assert_is_as_plain(files := models.files(name))
-    assert takes_the_shortcut(files.name) == (name not in (models.EMBEDDER, models.RANKER))
-
-
-def test_the_exporting_process_takes_the_shortcut_too():
-    assert b'"merges":["' in run_export(Location(models.folder("qwen"), None, False, None, None))
+    assert_is_as_plain(models.files(name))
 
 
 @pytest.mark.external
@@ -73,26 +64,6 @@ def edited(tmp_path, edit=lambda model: None, **config):
     return str(folder)
 
 
-def add_merge(left, right):
-    def edit(model):
-        for piece in (left, right, left + right):
-            model["vocab"].setdefault(piece, len(model["vocab"]))
-        model["merges"].append([left, right])
-
-    return edit
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "edit",
-    [add_merge("a b", "c"), add_merge("#version", "s"), add_merge("h", "e")],
-    ids=["a space", "like a header", "twice"],
-)
-def test_merges_that_one_string_cannot_hold_go_through_transformers(tmp_path, edit):
-    assert_is_as_plain(files := read_model_files(edited(tmp_path, edit)))
-    assert not takes_the_shortcut(files.name)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "LlamaTokenizerFast", "GemmaTokenizer", "New"])
 def test_what_a_tokenizer_class_changes_is_kept(tmp_path, kind):
@@ -105,6 +76,9 @@ def test_a_merge_that_the_vocabulary_lacks_stops_the_start(tmp_path):
         read_model_files(folder)
 
 
+@pytest.mark.skipif(
+    not version("transformers").startswith(KNOWN_RELEASES), reason="it is imported as usual"
+)
 def test_usual_tokenizer_classes_are_found_without_the_list_of_all_models():
     program = """
 import sys

@@ -1,6 +1,7 @@
 """Parses the command line and runs a command."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -72,8 +73,8 @@ def _serve(arguments: argparse.Namespace) -> Any:
     logs.configure(config.server.log_level, config.server.log_format)
     for note in config.notes:
         logger.info(note)
-    # Workers read the files themselves.
-    export_early(config.models[0].location if config.server.workers == 1 else None)
+    if config.server.workers == 1:  # Workers read the files themselves.
+        export_early(config.models[0].location)
     return serve(sources, config)
 
 
@@ -178,6 +179,7 @@ def parse_arguments(words: list[str]) -> argparse.Namespace:
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # What the imports allocate stays, so there is little to look for.
     try:
         arguments = parse_arguments(sys.argv[1:])
         sys.exit(arguments.run(arguments))

@@ -10,15 +10,12 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenway.tokens.merges import load_without_merges
 from tokenway.tokens.remote import has_cached_weights, is_refusal, verifier_of, within_reach
 from tokenway.tokens.transformers_import import defer_listing
 
-_PLAIN = "--plain"
 _ESSENTIAL = ("config.json", "generation_config.json")
 
 
@@ -29,13 +26,9 @@ def export(
     tokenizer_name: str,
     tokenizer_revision: str | None,
     *,
-    is_plain: bool = False,
     is_refused: bool = False,
 ) -> tuple[dict[str, Any], str]:
-    """With `is_plain` it takes no shortcut, and gives the same tokenizer.
-
-    With `is_refused`, the client is offline only because the hub has denied access.
-    """
+    """With `is_refused`, the client is offline only because the hub has denied access."""
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     def find(name: str, model: str, revision: str | None) -> Path | None:
@@ -80,21 +73,12 @@ def export(
     tokenizer_config = read("tokenizer_config.json", (tokenizer_name, tokenizer_revision))
     if converted := _convert(tokenizer_config, find_optional):
         tokenizer, origin = converted
-        source = tokenizer.backend_tokenizer.to_str()
         path = find("chat_template.jinja", tokenizer_name, tokenizer_revision)
         templates = path.read_text("utf-8") if path else tokenizer_config.get("chat_template")
         if isinstance(templates, list):
             templates = {entry["name"]: entry["template"] for entry in templates}
     else:
-        # With this key, transformers chooses among several files.
-        is_usual = not (is_plain or "fast_tokenizer_files" in tokenizer_config)
-        load = partial(_load, tokenizer_name, tokenizer_revision, trust_remote_code)
-        path = find_optional("tokenizer.json") if is_usual else None
-        if path and (loaded := load_without_merges(path, lambda file: load(tokenizer_file=file))):
-            tokenizer, source = loaded
-        else:
-            tokenizer = load()
-            source = tokenizer.backend_tokenizer.to_str()
+        tokenizer = _load(tokenizer_name, tokenizer_revision, trust_remote_code)
         templates, origin = tokenizer.chat_template, ""
     config = config or (read("params.json") if converted else {})
     if "vision_config" in config:
@@ -121,7 +105,7 @@ def export(
         "sentence_config": read("sentence_bert_config.json") if modules else {},
         "verifier": verifier,
     }
-    return facts, source
+    return facts, tokenizer.backend_tokenizer.to_str()
 
 
 def _convert(config: dict[str, Any], find: Callable[[str], Path | None]) -> tuple[Any, str] | None:
@@ -135,13 +119,13 @@ def _convert(config: dict[str, Any], find: Callable[[str], Path | None]) -> tupl
     return converters.from_tekken(path) if (path := find("tekken.json")) else None
 
 
-def _load(name: str, revision: str | None, trust_remote_code: bool, **files: str) -> Any:
+def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     # With mistral_common in sight, AutoTokenizer picks a class that has no Jinja template.
     sys.modules["mistral_common"] = None  # type: ignore[assignment]
     from transformers.models.auto.tokenization_auto import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(
-        name, revision=revision, trust_remote_code=trust_remote_code, **files
+        name, revision=revision, trust_remote_code=trust_remote_code
     )
     del sys.modules["mistral_common"]
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -149,17 +133,17 @@ def _load(name: str, revision: str | None, trust_remote_code: bool, **files: str
     return tokenizer
 
 
-def _export_or_go_by_cache(arguments: dict[str, Any], is_plain: bool) -> tuple[dict[str, Any], str]:
+def _export_or_go_by_cache(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
     from huggingface_hub import constants
 
     try:
-        return export(**arguments, is_plain=is_plain)
+        return export(**arguments)
     except OSError as error:
         if not is_refusal(error):
             raise
         constants.HF_HUB_OFFLINE = True
         try:
-            return export(**arguments, is_plain=is_plain, is_refused=True)
+            return export(**arguments, is_refused=True)
         except (OSError, ValueError):
             raise OSError(
                 f"the hub denies access, and not all of its files are in the cache. Set HF_TOKEN "
@@ -167,32 +151,26 @@ def _export_or_go_by_cache(arguments: dict[str, Any], is_plain: bool) -> tuple[d
             ) from None
 
 
-def _export_from_anywhere(arguments: dict[str, Any], is_plain: bool) -> tuple[dict[str, Any], str]:
+def _export_from_anywhere(arguments: dict[str, Any]) -> tuple[dict[str, Any], str]:
     with ExitStack() as stack:
         names = {arguments["model"], arguments["tokenizer_name"]}
         places = {name: stack.enter_context(within_reach(name)) for name in names}
         arguments = arguments | {key: places[arguments[key]] for key in ("model", "tokenizer_name")}
-        if not arguments["trust_remote_code"]:  # Unless object storage has needed it.
+        if not arguments["trust_remote_code"]:  # A repository's code may import anything.
+            # Object storage may have needed torch already.
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        if not is_plain:
             defer_listing()
-        return _export_or_go_by_cache(arguments, is_plain)
+        return _export_or_go_by_cache(arguments)
 
 
 def main() -> None:
     gc.disable()
     arguments = json.loads(sys.argv[1])
     result, sys.stdout = sys.stdout.buffer, sys.stderr
-    is_plain = arguments["trust_remote_code"] or _PLAIN in sys.argv[2:]
     try:
-        facts, tokenizer = _export_from_anywhere(arguments, is_plain)
+        facts, tokenizer = _export_from_anywhere(arguments)
     except (OSError, ValueError) as error:
         sys.exit(" ".join(str(error).split()))
-    except Exception:
-        if is_plain:
-            raise
-        # The shortcuts may not suit another release of transformers.
-        os.execv(sys.executable, [*sys.orig_argv, _PLAIN])
     result.write(f"{json.dumps(facts)}\n{tokenizer}".encode())
     result.flush()
     os._exit(0)  # Tearing down transformers takes a noticeable part of the start-up.

@@ -1,4 +1,4 @@
-"""Runs `export.py`. It imports little, so that a server can start that before anything else."""
+"""Runs `export.py`. It imports little, so that a server can start that before its own imports."""
 
 import atexit
 import json
@@ -13,16 +13,10 @@ from tokenway.core.location import Location, beside_gguf
 _started: dict[Location, subprocess.Popen[bytes]] = {}
 
 
-def export_early(location: Location | None) -> None:
-    """Starts the process for the next `run_export` of this location, and ends any for another."""
-    for other in _started.keys() - {location}:
-        with _started.pop(other) as process:
-            process.kill()
-    if location and location not in _started:
-        _started[location] = _start(location)
-
-
-atexit.register(export_early, None)
+def export_early(location: Location) -> None:
+    """Starts the process for the next `run_export` of this location."""
+    process = _started[location] = _start(location)
+    atexit.register(process.kill)  # The server may fail before it asks.
 
 
 def run_export(location: Location) -> bytes:

@@ -71,11 +71,7 @@ def read_model_files(
         _check_is_somewhere(name)
     location = Location(model, revision, trust_remote_code, tokenizer, tokenizer_revision)
     facts, _, source = run_export(location).partition(b"\n")
-    try:
-        vocabulary = vocabulary_of(source)
-    except ValueError as error:
-        raise SetupError(f"Cannot load the tokenizer of {tokenizer or model!r}: {error}") from None
-    return ModelFiles(model, vocabulary, **json.loads(facts))
+    return ModelFiles(model, vocabulary_of(source), **json.loads(facts))
 
 
 def _check_is_somewhere(name: str) -> None:

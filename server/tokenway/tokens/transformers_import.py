@@ -1,7 +1,7 @@
 """Imports transformers' tokenizers without running that package's `__init__.py`.
 
 It reads the source of every model to list their names, and so does that of `transformers.models`:
-a second in all. Here each runs only when a name is asked for that cannot be found without it.
+a fifth of a gateway's start. Here each runs only when a name cannot be found without it.
 """
 
 import sys
@@ -13,11 +13,15 @@ from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
 
+KNOWN_RELEASES = ("5.25.",)
+"""Add one when tests/tokens/test_export.py passes with it. Any other is imported as usual."""
+
 
 def defer_listing() -> None:
     """Call it before transformers is imported."""
-    vars(_deferred("transformers"))["__version__"] = version("transformers")
-    _deferred("transformers.models")
+    if (release := version("transformers")).startswith(KNOWN_RELEASES):
+        vars(_deferred("transformers"))["__version__"] = release
+        _deferred("transformers.models")
 
 
 def _deferred(name: str) -> ModuleType:
