@@ -9,6 +9,10 @@ import yaml
 from tokenway.config.values import MIB
 from tokenway.core.errors import SetupError
 
+_MOST_BYTES = 4 * MIB
+_FALSE_SPACE = re.compile(r"^ *\xa0|[:-]\xa0", re.MULTILINE)
+"""Text that is copied from a web page has them."""
+
 
 def read_text(path: Path) -> str:
     """Raises `OSError` too. UTF-16 without its mark decodes as UTF-8, but is full of NULs."""
@@ -20,9 +24,29 @@ def read_text(path: Path) -> str:
     raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
-_MOST_BYTES = 4 * MIB
-_FALSE_SPACE = re.compile(r"^ *\xa0|[:-]\xa0", re.MULTILINE)
-"""Text that is copied from a web page has them."""
+def read_yaml(path: Path) -> Any:
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise SetupError(f"{path} is over the limit of {_MOST_BYTES // MIB} MiB.")
+        text = read_text(path)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
+        raise SetupError(f"{path}, {_explain(error, text)}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = getattr(error, "reason", "a bad value")
+        raise SetupError(f"{path} is not valid YAML ({cause}).") from None
+
+
+def typed(value: Any) -> Any:
+    """With numbers and booleans as YAML reads them, for values whose type we do not know."""
+    if isinstance(value, dict):
+        return {str(key): typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(typed, value))
+    return value.value if isinstance(value, _Scalar) else value
 
 
 class _Scalar(str):
@@ -54,31 +78,6 @@ def _scalar(loader: yaml.SafeLoader, node: yaml.Node) -> _Scalar:
 
 for _kind in ("bool", "int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _scalar)
-
-
-def typed(value: Any) -> Any:
-    """With numbers and booleans as YAML reads them, for values whose type we do not know."""
-    if isinstance(value, dict):
-        return {str(key): typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(typed, value))
-    return value.value if isinstance(value, _Scalar) else value
-
-
-def read_yaml(path: Path) -> Any:
-    try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise SetupError(f"{path} is over the limit of {_MOST_BYTES // MIB} MiB.")
-        text = read_text(path)
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a key.
-        raise SetupError(f"{path}, {_explain(error, text)}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        cause = getattr(error, "reason", "a bad value")
-        raise SetupError(f"{path} is not valid YAML ({cause}).") from None
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:

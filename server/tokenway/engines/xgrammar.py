@@ -37,10 +37,8 @@ from tokenway.tokens.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
-
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:[.][0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
-
 
 _ESCAPED = '"\\' + "".join(map(chr, range(32)))
 _LARGEST_STEP, _WIDEST_RANGE = 1024, 10_000

@@ -63,7 +63,6 @@ V32_CALLS = _dsml("function_calls")
 V4_CALLS = _dsml("tool_calls")
 V41_CALLS = _dsml("calls", space=" ")
 
-
 _BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _USER, _ASSISTANT, _DSML = "<｜User｜>", "<｜Assistant｜>", "｜DSML｜"
 _RESPONSE_FORMAT = (

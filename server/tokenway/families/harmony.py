@@ -46,7 +46,6 @@ _IDENTITY = "You are ChatGPT, a large language model trained by OpenAI."
 _DEPARTURES = re.compile(r'<\|constrain\|>|(?<=<\|message\|>)"|("|\n\n)(?=<\|end\|>)')
 """OpenAI's template has no <|constrain|>, quotes results, and ends instructions in a blank line."""
 
-
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _ENDS = (END, "<|call|>", "<|return|>")
 _BODY_ENDS = (*_ENDS, START, CHANNEL)

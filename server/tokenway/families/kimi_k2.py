@@ -29,9 +29,7 @@ CALLS = call_parser(
     )
 )
 
-
 _ARGUMENTS = "<|tool_call_argument_begin|>"
-
 
 _STEP = "  "
 _LIMITS = {

@@ -40,7 +40,6 @@ CALLS = call_parser(
     )
 )
 
-
 _END = "<|end_of_msg|>"
 _MARKERS = ("<|open|>", "<|close|>", "<|sep|>", _END)
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n{}\n```"

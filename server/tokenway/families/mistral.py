@@ -1,4 +1,7 @@
-"""Mistral's thought and calls: a JSON list up to Nemo, and one marker for each call since."""
+"""Mistral's thought, calls and call ids.
+
+Calls are a JSON list up to Nemo, and have one marker each since.
+"""
 
 import hashlib
 import re
@@ -30,7 +33,6 @@ CALLS = call_parser(
     _LIST,
     _LIST.but(block="[TOOL_CALLS] [{calls}]"),
 )
-
 
 _SHORT_ID = re.compile("[a-zA-Z0-9]{9}")
 

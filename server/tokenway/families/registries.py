@@ -39,7 +39,6 @@ TEMPLATES: Registry[type[Template]] = Registry(
     ),
 )
 
-
 REASONING_PARSERS: Registry[type[ReasoningParser]] = Registry(
     "reasoning parser",
     "tokenway.reasoning_parsers",

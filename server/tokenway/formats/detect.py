@@ -20,7 +20,6 @@ from tokenway.tokens.files import ModelFiles
 
 T = TypeVar("T")
 
-
 _SYSTEM, _QUESTION = Message("system", ("probe instruction",)), Message("user", ("probe question",))
 _PLACE = {"place": {"type": "string", "description": "A town."}}
 _TOOL = Tool(
@@ -32,16 +31,15 @@ _TOOL = Tool(
 )
 _ANSWER = Message("assistant", ("probe answer",))
 _CALL = ToolCall.of("a1B2c3D4e", _TOOL.name, {"place": "Bern"})
-_LOOP = (
-    Message("assistant", reasoning="I must look.", calls=(_CALL,)),
-    Message("tool", ("Dry.",), call_id=_CALL.id, name=_TOOL.name),
-)
+_CALLING = Message("assistant", calls=(_CALL,))
+_RESULT = Message("tool", ("Dry.",), call_id=_CALL.id, name=_TOOL.name)
+_THINKING = replace(_CALLING, reasoning="I must look.")
 _COMPARED = {
     "a question": ((_QUESTION,), ()),
     "system text": ((_SYSTEM, _QUESTION), ()),
     "a past answer": ((_QUESTION, _ANSWER, _QUESTION), ()),
     "tools": ((_SYSTEM, _QUESTION), (_TOOL,)),
-    "a call and its result": ((_SYSTEM, _QUESTION, *_LOOP), (_TOOL,)),
+    "a call and its result": ((_SYSTEM, _QUESTION, _THINKING, _RESULT), (_TOOL,)),
 }
 _DATE = datetime(2025, 1, 1)
 
@@ -97,7 +95,7 @@ class Probes:
             return "The template refuses system messages."
         if _SYSTEM.text() not in text:
             return "The template drops system text."
-        after_result = self._render(_SYSTEM, _QUESTION, *_LOOP, tools=(_TOOL,))
+        after_result = self._render(_SYSTEM, _QUESTION, _CALLING, _RESULT, tools=(_TOOL,))
         if after_result and _SYSTEM.text() not in after_result:
             return "The template drops system text when the last message is not a user's."
         return None
@@ -136,10 +134,10 @@ def _from_file(files: ModelFiles, path: Path, reason: str) -> Choice[Template]:
 
 
 def _first_difference(encoder: Template) -> str | None:
-    """What the model's template writes otherwise. What one of the two refuses does not count.
+    """What the model's own Jinja template writes otherwise than a built-in encoder.
 
     A model can have a family's tokens and architecture, and yet another name, system text or
-    markup.
+    markup. What one of the two refuses does not count.
     """
     try:
         own = JinjaWithConventions(encoder.files)

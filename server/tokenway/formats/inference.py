@@ -36,10 +36,8 @@ _CLOSINGS = [
 """The ways in which a closing tag is made of an opening one."""
 _PLAIN = {"answer": "{content}", "ending": ""}
 
-
 _ALONE = r"(?<![\d.]){}(?!\d)"
 _MOST_GUESSES = 24
-
 
 _NUMBERS = re.compile(r"(.*?)first_key(.*?)7101(.*?)second_key\2(?:7202)(.*)", re.DOTALL)
 _QUOTES = ("'", '"')

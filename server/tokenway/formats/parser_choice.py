@@ -42,12 +42,10 @@ from tokenway.tokens.patterns import any_of
 _FROM_FILE = "--format-file declares it"
 _PLAIN_PARSER = call_parser(PLAIN_CALLS)
 
-
 T = TypeVar("T")
 INFERRED, RESPONSE_TEMPLATE = "inferred", "hf"
 """The second is vLLM's name for a parser that follows the `response_template`."""
 _FROM_CONFIG = "the tokenizer's config has a response_template"
-
 
 Form = TypeVar("Form", CallFormat, ReasoningFormat)
 _PATTERNS = {

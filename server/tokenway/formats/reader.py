@@ -18,7 +18,6 @@ from tokenway.tokens.vocabulary import Decoder
 
 _TAIL_TOKENS = 16
 
-
 _MOST_HELD_BYTES = 256
 """Of markup that a parser may have read past the text which it releases."""
 

@@ -7,12 +7,6 @@ from typing import NamedTuple, get_args
 
 from tokenway.core.conversation import Conversation, Image, Message, Part, Role, Tool, ToolCall
 from tokenway.formats import repairs
-from tokenway.formats.repairs import (
-    PLAIN_CALLS,
-    CallWriter,
-    complete_tools,
-    tools_as_text,
-)
 from tokenway.parsers.declarations import CallFormat
 from tokenway.templates.base import Template
 
@@ -35,7 +29,6 @@ _CALLED = Tool(
 )
 _OTHER = Tool({**_CALLED.definition, "name": "probetool"})
 _BARE = Tool({"name": "probebare"})
-
 
 _CALLS, _RESULTS, _IMAGES = "past calls", "tool results", "images that are not a user's"
 _TEXT_AND_CALLS, _TEXT_OR_CALLS = "text before calls", "text beside calls"
@@ -69,11 +62,13 @@ class Repairs:
     def __init__(self, template: Template, form: CallFormat | None) -> None:
         """`form` is that of the model's calls, if they can be read."""
         self._template = template
-        self._form = form or PLAIN_CALLS
-        self._writer = writer = CallWriter(self._form, template.files.guard)
+        self._form = form or repairs.PLAIN_CALLS
+        self._writer = writer = repairs.CallWriter(self._form, template.files.guard)
         self._all = (
-            Repair(complete_tools, "a tool without a description or parameters", "tools"),
-            Repair(partial(tools_as_text, writer=writer if form else None), _TOOLS, "tools"),
+            Repair(repairs.complete_tools, "a tool without a description or parameters", "tools"),
+            Repair(
+                partial(repairs.tools_as_text, writer=writer if form else None), _TOOLS, "tools"
+            ),
             Repair(repairs.join_parts, "a message of several parts"),
             Repair(repairs.fold_instructions, _LATE_SYSTEM),
             Repair(repairs.stray_results_as_user, "results without a call"),

@@ -22,9 +22,7 @@ _UNDERSTOOD = Message("assistant", ("Understood.",))
 _EMPTY = "[Empty]"
 _MOVED_IMAGE = "[The image follows.]"
 
-
 _NO_RESULT = "[No result was given.]"
-
 
 PLAIN_CALLS = CallFormat(
     shape="json-object",

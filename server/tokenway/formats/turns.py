@@ -35,11 +35,9 @@ TYPED: Json = {
     "text_key": "12",
 }
 
-
 THOUGHT_TAG = re.compile(r"[<\[◁][\w|｜/:▁-]{0,24}(?i:think|thought|reason)[\w|｜/:▁-]{0,24}[>\]▷]")
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|◁[^◁▷\s]+▷")
 _PIECE = re.compile(rf"{_TAG.pattern}|\{{\w+\}}|\w+|.", re.DOTALL)
-
 
 Reasoning = type[ReasoningParser]
 Calls = type[ToolParser]

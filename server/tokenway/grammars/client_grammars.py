@@ -25,7 +25,6 @@ from tokenway.grammars.regex import (
 _DEEPEST = 64
 _RULE_SIZE = 20
 
-
 _LENGTH = 40
 _CANDIDATES = 4
 _MOST_BEGINNINGS = 12

@@ -18,7 +18,6 @@ CONDITIONS = ("if", "dependentSchemas", "dependentRequired")
 """These can bring in keys that the rest of the schema does not declare."""
 _ANY_KEY = {"type": "string"}
 
-
 LARGEST_EXACT = 2**53
 """Grammar libraries read a schema's numbers as doubles."""
 _CHEAP = 1500

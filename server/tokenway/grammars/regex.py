@@ -116,7 +116,6 @@ def _complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 ANY = Characters(_complement(()))
 
-
 _ANYTHING = Repeat(ANY, 0, None)
 
 

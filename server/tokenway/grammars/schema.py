@@ -84,7 +84,6 @@ FORMATS = _CHECKED_FORMATS | {
     "email": r"[ -~]+@[a-zA-Z0-9.:\[\]-]+",
 }
 
-
 _QUICK = 5_000_000
 """A weight times the length of a text. Below it, a check takes some milliseconds at most."""
 _CPU_SECONDS, _WAIT_SECONDS = 2, 30

@@ -1,4 +1,4 @@
-"""One call's arguments on their way out, as the text of a JSON object."""
+"""One call's arguments on their way out, as the text of a JSON object that suits the schema."""
 
 import json
 import re
@@ -20,7 +20,6 @@ Doubt = Literal["value_markup", "call_markup", "inner_quote", "unknown_escape"]
 _KEY_IN_TEXT = re.compile(r"""(?<![\w.-])([\w.-]+)\\?["']?\s?[:=><]""")
 _ESCAPE = re.compile(r"\\(.)")
 _WINDOWS_PATH = re.compile(r'"(?:[A-Za-z]:|\.{1,2})\\')
-
 
 WRAPPERS = ("arguments", "parameters", "args", "params", "input", "kwargs", "tool_input")
 UNNAMED = ""

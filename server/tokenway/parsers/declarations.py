@@ -19,7 +19,6 @@ _TOUCHING = re.compile(r"(?:\{(?:name|id|index|key|type)\}){2}")
 Shape = Literal["json-object", "json-array", "name-then-json", "tagged", "literal", "nested-tags"]
 TypeName = Literal["string", "number", "boolean", "null", "array", "object", "other"]
 
-
 _BETWEEN_TAGS = re.compile(r"\s*\n\s*|(?<=[>})])\s*(?=<)|(?<=\])\s*(?=\[)")
 _NAME_PREFIX = re.compile(r"(?<=>)[\w.:]+(?=\{name\})")
 _NOT_IN_NAMES = ("{", "[", "(", "<", '"')

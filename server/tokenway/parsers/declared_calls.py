@@ -28,7 +28,6 @@ _LONG = 1024
 _MOST_LONG_FAILURES = 4
 """What a failed trial has read is read again, so text is held to few long ones."""
 
-
 _SHAPES: dict[str, Callable[[CallFormat], Shape]] = {
     "json-object": JsonObject,
     "json-array": JsonObject,
@@ -39,7 +38,6 @@ _SHAPES: dict[str, Callable[[CallFormat], Shape]] = {
 }
 _GAP = Pattern(r"[ \n]{0,4}")
 """Room for what ends a thought and what leads to calls."""
-
 
 _FENCE = re.compile(r"`{3,}|~{3,}")
 _BETWEEN_SENTENCES = re.compile(r"^ {0,3}$|(?<!\.\w)[.!?。！？]\s*$|[:：]$")

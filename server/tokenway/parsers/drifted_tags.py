@@ -24,11 +24,9 @@ _NAMED = re.compile(
 )
 _LIKENESS = 0.75
 
-
 _WORD = re.compile(r"\w+")
 _BETWEEN_WORDS = (*punctuation, " ")
 _MOST_MARKS = 3
-
 
 _BEFORE_A_MENTION = " \t`'\"("
 

@@ -15,7 +15,6 @@ Bound = Literal["json", "text"] | None
 """What a grammar holds the content to."""
 _QUOTING = re.compile(r'\\.?|"', re.DOTALL)
 
-
 _union = lru_cache(256)(frozenset[str].union)
 """Streams then share a set, which stays in the processor's cache."""
 

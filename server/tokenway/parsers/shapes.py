@@ -3,6 +3,7 @@
 name-then-json   [CALL]get_weather[ARGS]{"city": "Paris"}
 json-object      <call>{"name": "get_weather", "arguments": {"city": "Paris"}}</call>
 json-array       <calls>[{"get_weather": {"city": "Paris"}}]</calls>
+literal          [get_weather(city='Paris')]
 """
 
 import json
@@ -29,11 +30,9 @@ _PLAIN_ID = re.compile(r"[\w.:-]+")
 _SHORTEST_OPENER = 3
 _BRACKETS = (")", "]", "}")
 
-
 # As long as the placeholders, so that positions stay.
 _STAND_INS = {"{arguments}": "-1000000000", "{index}": "1000000"}
 _ARGUMENTS = int(_STAND_INS["{arguments}"])
-
 
 _BARE_KEY = re.compile(r"""[^\s,(){}\["'][^\n,(){}"']*""")
 

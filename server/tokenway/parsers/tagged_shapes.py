@@ -42,7 +42,6 @@ _NOT_TEXT = ("object",)
 """As the types of a value, these let it be any JSON."""
 _NULLS = ("null", "None")
 
-
 _EMPTY = {"array": "[]", "object": "{}", "null": "null"}
 
 

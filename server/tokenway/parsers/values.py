@@ -24,11 +24,9 @@ _EXPRESSION = re.compile(r"""[(\[{"]|^\w{1,2}'.*'$""")
 _ESCAPES = dict(zip("\\'\"/abfnrtv0", "\\'\"/\a\b\f\n\r\t\v\0", strict=True)) | {"\n": ""}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
-
 _BARE_KEY = re.compile(r"\s*[\w$.-]+\s*")
 _SPACES = " \t\r\n"
 _LETTERS = '"\\/bfnrt'
-
 
 _TYPES_BY_START = {
     "{": "object",

@@ -1,4 +1,4 @@
-"""What every template is."""
+"""What every template is, the stand-in for a missing one, and the date that they write."""
 
 import re
 from abc import ABC, abstractmethod

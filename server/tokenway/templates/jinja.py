@@ -31,7 +31,6 @@ _RESULT = Message("tool", ("1",), call_id="a1B2c3D4e", name="f")
 _THOUGHT = "probe-thought"
 _PRINTED_CHUNK = re.compile(r"""["']type["']: ?["']thinking""")
 
-
 _RESERVED = {"messages", "tools", "add_generation_prompt", "chat_template", "strftime_now"}
 
 

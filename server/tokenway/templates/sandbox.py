@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -80,6 +80,10 @@ class ChatEnvironment(ImmutableSandboxedEnvironment):
             if isinstance(constant.value, str):
                 constant.value = mark(constant.value)
         return self.from_string(tree)
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> dict[str, Any]:
+        # Each rendering copies them, which takes long with Jinja's chain of two mappings.
+        return {**self.globals, **(d or {})}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Jinja would first try `message.role` as an attribute, at the price of an exception.

@@ -26,7 +26,6 @@ _NONSENSE = "zqzq"
 _Render = Callable[[Json], str]
 """The prompt for one question under these variables; empty if the template refuses them."""
 
-
 _ON_IN_TEXT, _OFF_IN_TEXT = "/think", ("/no_think", "/nothink")
 _QUESTION = (Message("user", ("a",)),)
 

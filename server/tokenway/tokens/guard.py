@@ -20,7 +20,6 @@ _INLINE_THOUGHT = re.compile(r"(\s*<think>)(.*?)(?:(</think>)(?!\s*<think>)(.*))
 _BETWEEN_THOUGHTS = re.compile(r"</think>\s*<think>")
 """An agent's stored answer can start with the thought of each of its steps. They count as one."""
 
-
 _TOOL = Tool({"name": "f", "description": "x", "parameters": {"type": "object", "properties": {}}})
 
 

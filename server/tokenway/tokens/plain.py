@@ -1,4 +1,4 @@
-"""Encodes text in which nothing is a control token."""
+"""Encodes text in which nothing is a control token, with `fastokens` or `tokenizers`."""
 
 import logging
 import os
@@ -22,7 +22,6 @@ from tokenway.tokens.vocabulary import Vocabulary
 WINDOW = 1 << 17
 _MARGIN = 1 << 10
 
-
 _WORTH_THREADS = 2048
 """Characters; a batch goes to a thread pool, which costs more than a short text does."""
 _MOST_FOR_FASTOKENS = 4 << 20
@@ -34,7 +33,6 @@ PROBE = (
     "\n",
     "  ",
 )
-
 
 logger = logging.getLogger(__name__)
 
@@ -227,8 +225,9 @@ def joined(parts: Iterable[Located]) -> "array[int]":
 def _load_fastokens(
     source: bytes, probe: Mapping[str, "array[int]"], use: Callable[[Any], None]
 ) -> Thread:
-    """`use` gets the tokenizer, without its added tokens, if it gives the ids in `probe`.
+    """Loads on a thread, since it takes seconds, mostly without the GIL.
 
+    `use` gets the tokenizer, without its added tokens, if it gives the ids in `probe`.
     Returns when the part that holds the GIL has begun, so that it cannot stall a first request.
     """
     has_begun = Event()

@@ -25,7 +25,6 @@ _BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _SYMBOLS = [chr(code) for code in range(0xD800, 0xE000)]
 
-
 T = TypeVar("T")
 # Building takes several times the memory of the result, so one thing is built at a time.
 _lock = threading.RLock()

@@ -32,7 +32,6 @@ _DIGITS = 4
 _HEX = re.compile(rb"[0-9a-fA-F]{1,%d}" % _DIGITS)
 _BEGUN = re.compile(r"(.*\\u)([0-9a-fA-F]{1,3})", re.DOTALL)
 
-
 _ANY = "/(?s:.*)/"
 _JSON_PIECES = re.compile(r'("[^"]*"|[{\[]|[:,] ?)')
 # Free whitespace lets a small model write nothing else until max_tokens.
@@ -69,12 +68,11 @@ class _EscapeTokens:
 
 
 class Matcher:
-    r"""Stands before one of llguidance's, whose answers also show that an escape is open.
-
-    Lets a JSON string have the escapes that llguidance 1.7 lacks: `\/`, and `\u` beyond `\u001f`.
+    r"""Lets a JSON string have the escapes that llguidance 1.7 lacks: `\/`, and `\u` past `\u001f`.
 
     A model that has begun `\u00e9` would otherwise be forced into a control character. So it writes
-    its own escape, and llguidance is shown one that it knows.
+    its own escape, and llguidance is shown one that it knows. The answers of its matcher also show
+    that an escape is open.
     """
 
     def __init__(self, matcher: Any, tokens: _EscapeTokens) -> None:
