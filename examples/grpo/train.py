@@ -100,7 +100,7 @@ def read_options(words: list[str] | None = None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", default="ibm-granite/granite-4.0-350m", help="a hub name or a folder")
-    add("--out", type=Path, default=Path("grpo-run"), help="for the plot, logs and checkpoint")
+    add("--out", type=Path, default=Path(__file__).with_name("output"), help="for all results")
     add("--seed", type=int, default=0, help="of the training tasks and of sampling")
     add("--steps", type=int, default=16, help="gradient steps")
     add("--groups", type=int, default=8, help="tasks in each step")
