@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.tiny_networks import (
-    Reply,
     check,
     engine_for,
     expected_logprobs,
     folder,
+    held,
     in_loop,
     network,
     prompt,
@@ -21,28 +21,6 @@ from tests.support.tiny_networks import (
     together,
 )
 from tokenway.core.errors import Aborted, InvalidRequest, Unavailable, UnknownModel
-
-
-async def held(engine, request):
-    """Pauses the engine early in the request. Returns a task for its whole reply."""
-    steps = engine.generate(request)
-    counted = engine.network.forward
-
-    def pause_after_three(chunks, adapter):
-        if len(engine.passes) == 3:
-            engine._worker.pause_mode = "keep"
-        return counted(chunks, adapter)
-
-    engine.passes.clear()
-    engine.network.forward = pause_after_three
-    first = [await anext(steps) for _ in range(3)]
-    await engine.pause("keep", clear_cache=False)
-    engine.network.forward = counted
-
-    async def rest():
-        return Reply(list(request.prompt), [*first, *[step async for step in steps]])
-
-    return asyncio.create_task(rest())
 
 
 @pytest.mark.mostly_slow

@@ -10,7 +10,7 @@ from tests.support import models, vision
 from tests.support.gateway import NAME, serve
 from tests.support.models import SMOL_VLM
 from tests.support.requests import user
-from tests.support.tiny_networks import engine_for, in_loop, together
+from tests.support.tiny_networks import engine_for, held, in_loop, together
 from tests.support.vision import data_url, image, picture, text
 from tokenway.config.settings import PipelineSettings
 from tokenway.core.conversation import Conversation, Image, Message
@@ -146,6 +146,20 @@ async def test_sequences_that_take_turns_get_the_tokens_of_generate(tiny):
         inputs = processor_inputs(tiny, [user(content)])
         expected = network.generate(**inputs, do_sample=False, max_new_tokens=6)
         assert ids == expected[0, inputs["input_ids"].shape[1] :].tolist()
+
+
+@in_loop
+async def test_a_request_with_an_image_goes_on_after_a_checkpoint_is_loaded(tiny):
+    """The same weights again, so the state that is computed anew must give the same tokens."""
+    request = request_for(tiny, picture("red", (64, 64)), "What is it?", max_tokens=12)
+    async with engine_for(tiny, model=models.model(tiny)) as engine:
+        (expected,) = await together(engine, [request])
+        running = await held(engine, request)
+        await engine.load_weights(tiny, "again")
+        await engine.resume()
+        found = await running
+    assert found.ids == expected.ids
+    assert sum(bool(step.weight_versions) for step in found.steps) == 2
 
 
 @in_loop

@@ -141,6 +141,28 @@ async def together(engine, requests, **options):
     return await replies
 
 
+async def held(engine, request):
+    """Pauses the engine early in the request. Returns a task for its whole reply."""
+    steps = engine.generate(request)
+    counted = engine.network.forward
+
+    def pause_after_three(chunks, adapter):
+        if len(engine.passes) == 3:
+            engine._worker.pause_mode = "keep"
+        return counted(chunks, adapter)
+
+    engine.passes.clear()
+    engine.network.forward = pause_after_three
+    first = [await anext(steps) for _ in range(3)]
+    await engine.pause("keep", clear_cache=False)
+    engine.network.forward = counted
+
+    async def rest():
+        return Reply(list(request.prompt), [*first, *[step async for step in steps]])
+
+    return asyncio.create_task(rest())
+
+
 def plain_logprobs(network, ids):
     """Of each token but the first, from one forward pass."""
     import torch
