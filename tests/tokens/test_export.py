@@ -15,8 +15,10 @@ import pytest
 from tests.support import families, models
 from tokenway.config.settings import FormatSettings
 from tokenway.core.errors import SetupError
+from tokenway.core.location import Location
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens import export
+from tokenway.tokens.export_process import run_export
 from tokenway.tokens.files import read_model_files
 from tokenway.tokens.plain import PROBE
 from tokenway.tokens.transformers_import import KNOWN_RELEASES
@@ -47,6 +49,10 @@ def test_a_model_is_read_as_transformers_reads_it(name):
     assert_is_as_plain(models.files(name))
 
 
+def test_the_exporting_process_writes_each_merge_as_one_string():
+    assert b'"merges":["' in run_export(Location(models.folder("qwen"), None, False, None, None))
+
+
 @pytest.mark.external
 @pytest.mark.parametrize("name", families.NAMES)
 def test_a_reference_family_is_read_as_transformers_reads_it(name):
@@ -62,6 +68,25 @@ def edited(tmp_path, edit=lambda model: None, **config):
         change(content := json.loads((folder / name).read_bytes()))
         (folder / name).write_text(json.dumps(content))
     return str(folder)
+
+
+def add_merge(left, right):
+    def edit(model):
+        for piece in (left, right, left + right):
+            model["vocab"].setdefault(piece, len(model["vocab"]))
+        model["merges"].append([left, right])
+
+    return edit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "edit",
+    [add_merge("a b", "c"), add_merge("#version", "s")],
+    ids=["a space", "like a header"],
+)
+def test_merges_that_one_string_cannot_hold_stay_as_they_are(tmp_path, edit):
+    assert_is_as_plain(read_model_files(edited(tmp_path, edit)))
 
 
 @pytest.mark.slow

@@ -13,6 +13,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 from tokenway.tokens.remote import has_cached_weights, is_refusal, verifier_of, within_reach
 from tokenway.tokens.transformers_import import defer_listing
 
@@ -163,6 +165,16 @@ def _export_from_anywhere(arguments: dict[str, Any]) -> tuple[dict[str, Any], st
         return _export_or_go_by_cache(arguments)
 
 
+def _with_joined_merges(source: str) -> str:
+    """In a tokenizer.json, a merge may be one string. As pairs, they cost a gateway 20 MB more."""
+    content = orjson.loads(source)
+    merges = [" ".join(pair) for pair in content["model"].get("merges", ())]
+    if not merges or any(m.count(" ") > 1 or m.startswith("#version") for m in merges):
+        return source
+    content["model"]["merges"] = merges
+    return orjson.dumps(content).decode()
+
+
 def main() -> None:
     gc.disable()
     arguments = json.loads(sys.argv[1])
@@ -171,7 +183,7 @@ def main() -> None:
         facts, tokenizer = _export_from_anywhere(arguments)
     except (OSError, ValueError) as error:
         sys.exit(" ".join(str(error).split()))
-    result.write(f"{json.dumps(facts)}\n{tokenizer}".encode())
+    result.write(f"{json.dumps(facts)}\n{_with_joined_merges(tokenizer)}".encode())
     result.flush()
     os._exit(0)  # Tearing down transformers takes a noticeable part of the start-up.
 
