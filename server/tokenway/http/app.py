@@ -8,8 +8,6 @@ from importlib.metadata import version
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
-from starlette.middleware.errors import ServerErrorMiddleware
-from starlette.types import ASGIApp
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.errors import MethodNotAllowed, NotFound
@@ -40,13 +38,6 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return error_response(path, NotFound(NO_SUCH_ROUTE))
 
 
-class _App(FastAPI):
-    def build_middleware_stack(self) -> ASGIApp:
-        """Without the outermost layer, which every token would cross: our middleware is that."""
-        stack = super().build_middleware_stack()
-        return stack.app if isinstance(stack, ServerErrorMiddleware) else stack
-
-
 def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequests) -> FastAPI:
     tracing = Tracing(str(settings.otlp_endpoint)) if settings.otlp_endpoint else None
 
@@ -56,14 +47,14 @@ def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequest
         if tracing:
             tracing.close()
 
-    app = _App(
+    app = FastAPI(
         title="tokenway",
         version=version("tokenway"),
         redoc_url=None,
         lifespan=lifespan,
         openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
     )
-    bare_routes = engine.add_routes(app, gateway, settings)
+    engine.add_routes(app, gateway, settings)
     tokenizer.add_routes(app, gateway, settings)
     responses.add_routes(app, gateway, settings)
     sessions.add_routes(app, gateway, settings)
@@ -73,7 +64,7 @@ def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequest
     usage.add_routes(app, gateway)
     app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(RequestMiddleware, settings, gateway, active, tracing, bare_routes)
+    app.add_middleware(RequestMiddleware, settings, gateway, active, tracing)
     if settings.cors_origin:  # Outermost, since a preflight carries no key.
         app.add_middleware(
             CORSMiddleware,

@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from base64 import b64decode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -33,6 +33,11 @@ _POLLED = frozenset({"/metrics", "/status", page.FILE_ROUTE})
 """They are logged only when they fail."""
 NO_SUCH_ROUTE = "There is no such route. /docs lists them."
 _CLIENT_LEFT = 499
+_MOST_SLASHES = 32
+"""In a model's name, unless they are written as %2F."""
+_IN_SESSION = re.compile(r"/sessions/(?P<id>.*?)(?P<route>(/inference)?/v1/.*)", re.DOTALL)
+_SESSION = re.compile(r"/sessions/(?P<id>[^/]*)(?P<rest>/.*)", re.DOTALL)
+_MODELS = "/models/"
 
 
 class RequestMiddleware:
@@ -43,11 +48,8 @@ class RequestMiddleware:
         gateway: Gateway,
         active: ActiveRequests,
         tracing: Tracing | None,
-        bare_routes: Mapping[str, ASGIApp],
     ) -> None:
-        """A POST to one of the `bare_routes` goes straight there, and not through `app`."""
         self._app = app
-        self._bare_routes = bare_routes
         self._settings = settings
         self._gateway = gateway
         self._active = active
@@ -105,7 +107,7 @@ class RequestMiddleware:
             async with state.limit:
                 states.add(state)
                 metrics.IN_FLIGHT.inc()
-                await self._bare_routes.get(scope["path"], self._app)(scope, receive, state.send)
+                await self._app(scope, receive, state.send)
         except TimeoutError as error:
             raise state.cause or error from None
         finally:
@@ -157,14 +159,9 @@ def _route_of(scope: Scope) -> str:
     return getattr(next(routes, None), "path", "other")
 
 
-_MOST_SLASHES = 32
-"""In a model's name, unless they are written as %2F."""
-_IN_SESSION = re.compile(r"/sessions/(?P<id>.*?)(?P<route>(/inference)?/v1/.*)", re.DOTALL)
-_SESSION = re.compile(r"/sessions/(?P<id>[^/]*)(?P<rest>/.*)", re.DOTALL)
-_MODELS = "/models/"
-
-
 class Address(NamedTuple):
+    """A route, and what a client's base URL adds to it: `/models/NAME`, `/sessions/ID`, or both."""
+
     route: str
     model: str | None = None
     session: str | None = None

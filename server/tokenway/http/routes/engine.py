@@ -1,12 +1,10 @@
 """The routes that need an engine."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import closing
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 from fastapi import FastAPI, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.gateway.answer import answer
@@ -18,26 +16,26 @@ from tokenway.http.request import STATE, read_body
 from tokenway.protocols.endpoints import ENDPOINTS, Protocol
 
 
-def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> dict[str, ASGIApp]:
-    """Returns the routes by path. FastAPI only describes them, as they send their own replies."""
+@dataclass(frozen=True)
+class _Endpoint:
+    """A plain ASGI application, since it sends its own reply."""
 
-    def handler(protocol: Protocol) -> Callable[[Request], Awaitable[None]]:
-        async def generate(request: Request) -> None:
-            state, connection = request.scope[STATE], request.scope[CONNECTION]
-            reply = HttpReply(state, settings, await read_body(request, settings), connection)
-            with closing(reply):
-                await answer(gateway, protocol, reply)
+    gateway: Gateway
+    settings: ServerSettings
+    protocol: Protocol
 
-        return generate
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = await read_body(Request(scope, receive), self.settings)
+        with closing(HttpReply(scope[STATE], self.settings, body, scope[CONNECTION])) as reply:
+            del body  # The reply lets go of it once it is parsed.
+            await answer(self.gateway, self.protocol, reply)
 
-    bare: dict[str, ASGIApp] = {}
+
+def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None:
+    def generate() -> None:
+        pass  # FastAPI describes only routes of its own. The one before it takes every request.
+
     for path, protocol in ENDPOINTS.items():
+        app.add_route(path, _Endpoint(gateway, settings, protocol), ["POST"])  # type: ignore[arg-type]
         described = takes(protocol.schema, generates="generate" in protocol.purposes)
-        app.post(path, summary=protocol.summary, **described)(handler(protocol))
-        bare[path] = partial(_call, app.routes[-1])
-    return bare
-
-
-async def _call(route: Any, scope: Scope, receive: Receive, send: Send) -> None:
-    scope["route"] = route
-    await route.endpoint(Request(scope, receive))
+        app.post(path, summary=protocol.summary, **described)(generate)
