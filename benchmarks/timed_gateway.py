@@ -54,7 +54,7 @@ def main() -> None:
             owner_path, _, attribute = path.rpartition(".")
             owner = resolve_name(f"tokenway.{module}:{owner_path}")
             setattr(owner, attribute, timed(place, getattr(owner, attribute)))
-    resolve_name("tokenway.cli.entry:main")()
+    resolve_name("tokenway.cli.main:main")()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-from tokenway.cli.entry import main
+from tokenway.cli.main import main
 
 if __name__ == "__main__":
     main()

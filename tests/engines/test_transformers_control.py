@@ -117,7 +117,7 @@ async def test_an_abort_ends_running_and_waiting_requests():
         running = await held(engine, request(prompt(9)))
         waiting = asyncio.create_task(reply(engine, request(prompt(5))))
         await asyncio.sleep(0)
-        await engine.abort_requests()
+        await engine.pause("abort")
         errors = await asyncio.gather(running, waiting, return_exceptions=True)
         assert [type(error) for error in errors] == [Aborted, Aborted]
         await engine.resume()

@@ -193,7 +193,7 @@ def test_health_status_usage_and_metrics_are_that_models(ask, server):
     support.wait_for(lambda: {"coder", "short"} <= models_in(ask("/v1/usage")))
     assert models_in(ask("/models/short/v1/usage")) == {"short"}
     series = ask("/models/short/metrics").text
-    assert 'model="short",route="/v1/chat/completions"' in series and "coder" not in series
+    assert 'model="short",route="/v1/chat/completions"' in series and '"coder"' not in series
     with mock.patch.object(server.engines["short"], "failure", "It is down."):
         paths = ("/models/short/health", "/models/coder/health", "/health")
         assert [ask(path).status_code for path in paths] == [503, 200, 200]

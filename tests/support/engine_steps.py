@@ -22,9 +22,12 @@ HEALTH_TIMEOUT = 1
 class Steps(list):
     async def read(self, engine, request):
         request = replace(request, find_shortcut=lambda: self.take if self else None)
+        spans = ()
         async for step in engine.generate(request):
-            facts = {"mode": step.logprobs_mode, "versions": step.weight_versions}
-            self.append({"ids": list(step.token_ids), "finish": step.finish, **facts})
+            self.append({"ids": list(step.token_ids), "finish": step.finish})
+            spans, count = step.weight_versions or spans, sum(len(each["ids"]) for each in self)
+            so_far = [span._replace(end=min(span.end, count)) for span in spans]
+            self[-1] |= {"mode": step.logprobs_mode, "versions": so_far}
 
     def take(self, token_id):
         self.append({"ids": [token_id], "finish": None, "mode": None, "versions": None})

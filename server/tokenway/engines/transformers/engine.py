@@ -116,9 +116,6 @@ class TransformersEngine(Engine):
     async def resume(self) -> None:
         await self._worker.resume()
 
-    async def abort_requests(self) -> None:
-        await self._worker.abort()
-
     async def reset_prefix_cache(self) -> None:
         if isinstance(self._runner, Generator):
             await self._worker.between_passes(self._runner.reset_prefix_cache)

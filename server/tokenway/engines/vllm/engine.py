@@ -118,7 +118,7 @@ class VllmEngine(Engine):
         self._processes = Processes(link.processes)
         link.watch(self._llm)
         if release.is_tested():  # Elsewhere the gauges are as exact as `vllm serve` has them.
-            from tokenway.engines.vllm.shared_gauges import date_gauges_by_step
+            from tokenway.engines.vllm.statistics import date_gauges_by_step
 
             date_gauges_by_step(self._llm)
 

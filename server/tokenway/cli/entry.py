@@ -1,5 +1,0 @@
-"""The `tokenway` command."""
-
-from tokenway.cli.main import main
-
-__all__ = ["main"]
