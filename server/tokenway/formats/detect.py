@@ -44,7 +44,7 @@ _COMPARED = {
 _DATE = datetime(2025, 1, 1)
 
 
-class Choice(NamedTuple, Generic[T]):
+class Decision(NamedTuple, Generic[T]):
     value: T
     name: str
     reason: str
@@ -101,20 +101,22 @@ class Probes:
         return None
 
 
-def choose_template(files: ModelFiles, wanted: str | None) -> Choice[Template]:
+def choose_template(files: ModelFiles, wanted: str | None) -> Decision[Template]:
     ways = f"a .jinja file, an MLC-LLM .json file, or one of: {', '.join(TEMPLATES)}"
     if wanted is None:
-        return _own_template(files) or Choice(MissingTemplate(files), "none", "the model has none")
+        return _own_template(files) or Decision(
+            MissingTemplate(files), "none", "the model has none"
+        )
     if wanted in TEMPLATES:
-        return Choice(TEMPLATES[wanted](files), wanted, "--chat-template names it")
+        return Decision(TEMPLATES[wanted](files), wanted, "--chat-template names it")
     with suppress(OSError):
         return _from_file(files, Path(wanted), "--chat-template names it")
     if "{{" in wanted or "{%" in wanted:
-        return Choice(JinjaWithConventions(files, wanted), "jinja", "--chat-template holds it")
+        return Decision(JinjaWithConventions(files, wanted), "jinja", "--chat-template holds it")
     raise SetupError(f"Cannot read the template {wanted!r}. --chat-template takes {ways}.")
 
 
-def _own_template(files: ModelFiles) -> Choice[Template] | None:
+def _own_template(files: ModelFiles) -> Decision[Template] | None:
     if (path := Path(files.name) / CONFIG_NAME).is_file():
         return _from_file(files, path, "the model's folder holds it")
     passed_over = ""
@@ -122,15 +124,15 @@ def _own_template(files: ModelFiles) -> Choice[Template] | None:
         if reason := TEMPLATES[name].recognise(files):
             template = TEMPLATES[name](files)
             if not (template.yields_to_jinja and (subject := _first_difference(template))):
-                return Choice(template, name, reason + passed_over)
+                return Decision(template, name, reason + passed_over)
             passed_over = f", and the {name} encoder writes {subject} otherwise"
     return None
 
 
-def _from_file(files: ModelFiles, path: Path, reason: str) -> Choice[Template]:
+def _from_file(files: ModelFiles, path: Path, reason: str) -> Decision[Template]:
     if path.suffix.lower() == ".json":
-        return Choice(MlcTemplate.from_file(files, path), f"mlc ({path})", reason)
-    return Choice(JinjaWithConventions(files, read_text(path)), f"jinja ({path})", reason)
+        return Decision(MlcTemplate.from_file(files, path), f"mlc ({path})", reason)
+    return Decision(JinjaWithConventions(files, read_text(path)), f"jinja ({path})", reason)
 
 
 def _first_difference(encoder: Template) -> str | None:
@@ -159,21 +161,25 @@ def _essence(encoder: Template, prompt: str) -> str:
     return encoder.departures.sub("", prompt) if encoder.departures else prompt
 
 
-def choose_bos(files: ModelFiles, template: Choice[Template], is_own: bool) -> Choice[int | None]:
+def choose_bos(
+    files: ModelFiles, template: Decision[Template], is_own: bool
+) -> Decision[int | None]:
     """Defining a BOS token is no sign that prompts use it: gpt-oss's never do."""
     bos, text = files.special_id("bos_token"), files.special_tokens.get("bos_token")
     if bos is None or text is None:
-        return Choice(None, "none", "the tokenizer defines none")
+        return Decision(None, "none", "the tokenizer defines none")
     if tokenizer_adds_bos(files) or files.asks_for_bos:
-        return Choice(bos, text, "the tokenizer asks for it")
-    own: Choice[Template] | None = template if is_own else None
+        return Decision(bos, text, "the tokenizer asks for it")
+    own: Decision[Template] | None = template if is_own else None
     if not is_own:
         with suppress(SetupError):
             own = _own_template(files)
     # A token that opens every turn, as SmolLM2's does, is not the start of a text.
     if own and template_writes_bos(own.value) and Probes(own.value).two_turns().count(text) <= 1:
-        return Choice(bos, text, "the model's own template starts with it")
-    return Choice(None, "none", f"neither the tokenizer nor the model's template adds {text} once")
+        return Decision(bos, text, "the model's own template starts with it")
+    return Decision(
+        None, "none", f"neither the tokenizer nor the model's template adds {text} once"
+    )
 
 
 def tokenizer_adds_bos(files: ModelFiles) -> bool:

@@ -17,7 +17,7 @@ from tokenway.core.registry import Registry
 from tokenway.families import registries
 from tokenway.families.registries import REASONING_PARSERS
 from tokenway.formats import inference, response_template
-from tokenway.formats.detect import Choice, Probes
+from tokenway.formats.detect import Decision, Probes
 from tokenway.formats.format_file import Declared, read_format_file
 from tokenway.formats.repairs import PLAIN_CALLS
 from tokenway.formats.response_template import THOUGHT_FIELDS
@@ -104,16 +104,16 @@ class Parsers:
 
 def _choose(
     settings: FormatSettings, turns: Turns
-) -> tuple[Choice[Reasoning], Choice[Calls | None]]:
+) -> tuple[Decision[Reasoning], Decision[Calls | None]]:
     declared, file = _declared(settings), str(settings.format_file)
     reasoning = (
-        Choice(declared.reasoning, file, _FROM_FILE)
+        Decision(declared.reasoning, file, _FROM_FILE)
         if declared.reasoning
         else _ReasoningChooser(turns).choose(settings.reasoning_parser)
     )
     reasoning = reasoning._replace(value=_reasoning_up_to_stop(reasoning.value, turns.stops))
-    calls: Choice[Calls | None] = (
-        Choice(declared.calls, file, _FROM_FILE)
+    calls: Decision[Calls | None] = (
+        Decision(declared.calls, file, _FROM_FILE)
         if declared.calls
         else _CallChooser(turns, reasoning.value).choose(settings.tool_call_parser)
     )
@@ -145,37 +145,37 @@ class _ReasoningChooser:
         self._template = turns.template
         self._fits = partial(reads_reasoning, turns)
 
-    def choose(self, wanted: str | None) -> Choice[Reasoning]:
+    def choose(self, wanted: str | None) -> Decision[Reasoning]:
         if wanted == RESPONSE_TEMPLATE:
             return _demanded(self._from_config(), "--reasoning-parser", "reasoning")
         if name := wanted or self._template.reasoning_parser:
             parser = _named(registries.REASONING_PARSERS, name, "--reasoning-parser")
             reason = "--reasoning-parser names it" if wanted else "it belongs to the template"
-            return Choice(parser, name, reason)
+            return Decision(parser, name, reason)
         fitting = (choice for choice in self._candidates() if self._fits(choice.value))
-        none = Choice[Reasoning](NoReasoning, "none", "the template shows no reasoning")
+        none = Decision[Reasoning](NoReasoning, "none", "the template shows no reasoning")
         return next(fitting, None) or next(iter(self._recognised), none)
 
-    def _candidates(self) -> Iterator[Choice[Reasoning]]:
+    def _candidates(self) -> Iterator[Decision[Reasoning]]:
         if self._turns.thought:
             declared = {choice.value: choice.name for choice in self._recognised}
             for parser, name in (declared | _distinct(registries.REASONING_PARSERS)).items():
                 reason = "it reads back the thought that the template writes"
-                yield Choice(self._respaced(parser), name, reason)
+                yield Decision(self._respaced(parser), name, reason)
         # One that has only an answer must not hide the tags of a thought.
         yield from (choice for choice in self._from_config() if choice.value.reasons)
         yield from self._recognised
         yield from self._from_config()
         if self._inferred:
             reason = "it reads back the turns that the template writes"
-            yield Choice(self._inferred, INFERRED, reason)
+            yield Decision(self._inferred, INFERRED, reason)
 
     @cached_property
-    def _recognised(self) -> list[Choice[Reasoning]]:
+    def _recognised(self) -> list[Decision[Reasoning]]:
         # A model goes on reasoning under a template that is not its own.
         source = "\n".join((self._template.source, *self._template.files.templates.values()))
         return [
-            Choice(parser, name, evidence)
+            Decision(parser, name, evidence)
             for parser, name in _distinct(registries.REASONING_PARSERS).items()
             if (evidence := parser.recognise(source, self._turns.vocabulary))
         ]
@@ -185,11 +185,11 @@ class _ReasoningChooser:
         parsers = _built(inference.reasoning_guesses(self._turns), _reasoning_parser)
         return next(filter(self._fits, parsers), None)
 
-    def _from_config(self) -> Iterator[Choice[Reasoning]]:
+    def _from_config(self) -> Iterator[Decision[Reasoning]]:
         if spec := self._template.files.response_template:
             guesses = response_template.reasoning_guesses(spec, self._turns.stops)
             for parser in _built(guesses, _reasoning_parser):
-                yield Choice(self._respaced(parser), RESPONSE_TEMPLATE, _FROM_CONFIG)
+                yield Decision(self._respaced(parser), RESPONSE_TEMPLATE, _FROM_CONFIG)
 
     def _respaced(self, parser: Reasoning) -> Reasoning:
         if not (form := reasoning_format(parser)) or not self._inferred:
@@ -205,21 +205,23 @@ class _CallChooser:
         self._reasoning = reasoning
         self._fits = partial(reads_calls, turns, reasoning)
 
-    def choose(self, wanted: str | None) -> Choice[Calls | None]:
+    def choose(self, wanted: str | None) -> Decision[Calls | None]:
         if wanted == RESPONSE_TEMPLATE:
             return _demanded(self._from_config(), "--tool-call-parser", "calls")
         if name := wanted or self._template.tool_call_parser:
             reason = "--tool-call-parser names it" if wanted else "it belongs to the template"
             if name == "none":
-                return Choice(None, name, reason)
+                return Decision(None, name, reason)
             parser = _named(registries.TOOL_PARSERS, name, "--tool-call-parser")
-            return Choice(self._respaced(parser), name, reason)
-        none = Choice[Calls | None](None, "none", "the template writes no known call format")
+            return Decision(self._respaced(parser), name, reason)
+        none = Decision[Calls | None](None, "none", "the template writes no known call format")
         return next(self._choices(), none)
 
-    def _choices(self) -> Iterator[Choice[Calls | None]]:
+    def _choices(self) -> Iterator[Decision[Calls | None]]:
         if name := self._reasoning.tool_call_parser:
-            yield Choice(registries.TOOL_PARSERS[name], name, "it belongs to the reasoning parser")
+            yield Decision(
+                registries.TOOL_PARSERS[name], name, "it belongs to the reasoning parser"
+            )
         declared = {
             parser: name
             for parser, name in _distinct(registries.TOOL_PARSERS).items()
@@ -231,29 +233,29 @@ class _CallChooser:
         reason = "it reads back the calls that the template writes"
         for parser in close:
             if self._fits(fitted := self._respaced(parser)):
-                yield Choice(fitted, declared[parser], reason)
+                yield Decision(fitted, declared[parser], reason)
         for choice in self._from_config():
             if not self._turns.call or (choice.value and self._fits(choice.value)):
                 yield choice
         if self._inferred:
-            yield Choice(self._inferred, INFERRED, reason)
+            yield Decision(self._inferred, INFERRED, reason)
         for parser in close:
-            yield Choice(parser, declared[parser], "it finds a call that the template writes")
+            yield Decision(parser, declared[parser], "it finds a call that the template writes")
         prompt = Probes(self._template).with_tools()
         for parser, name in declared.items():
             if parser.hint and parser.hint in prompt:
-                yield Choice(parser, name, "the template asks for its format")
+                yield Decision(parser, name, "the template asks for its format")
 
     @cached_property
     def _inferred(self) -> Calls | None:
         parsers = _built(inference.call_guesses(self._turns, self._reasoning), _call_parser)
         return next(filter(self._fits, parsers), None)
 
-    def _from_config(self) -> Iterator[Choice[Calls | None]]:
+    def _from_config(self) -> Iterator[Decision[Calls | None]]:
         if spec := self._template.files.response_template:
             guesses = response_template.call_guesses(spec, self._turns.stops)
             for parser in _built(guesses, _call_parser):
-                yield Choice(self._respaced(parser), RESPONSE_TEMPLATE, _FROM_CONFIG)
+                yield Decision(self._respaced(parser), RESPONSE_TEMPLATE, _FROM_CONFIG)
 
     def _respaced(self, parser: Calls) -> Calls:
         if not (forms := call_formats(parser)):
@@ -299,7 +301,7 @@ def _call_parser(fields: Json) -> Calls:
     return call_parser(CallFormat(**fields))
 
 
-def _demanded(choices: Iterator[Choice[T]], flag: str, part: str) -> Choice[T]:
+def _demanded(choices: Iterator[Decision[T]], flag: str, part: str) -> Decision[T]:
     if choice := next(choices, None):
         return choice
     raise SetupError(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenway.formats.detect import Choice, Probes, template_writes_bos, tokenizer_adds_bos
+from tokenway.formats.detect import Decision, Probes, template_writes_bos, tokenizer_adds_bos
 from tokenway.formats.model_format import ModelFormat
 
 
@@ -33,8 +33,8 @@ def findings(model_format: ModelFormat) -> dict[str, str]:
     }
 
 
-def _explained(choice: Choice[Any]) -> str:
-    return f"{choice.name}: {choice.reason}"
+def _explained(decision: Decision[Any]) -> str:
+    return f"{decision.name}: {decision.reason}"
 
 
 def _bos_writer(model_format: ModelFormat) -> str:

@@ -14,7 +14,7 @@ from tokenway.engines.control import (
     Command,
     change_adapters,
 )
-from tokenway.engines.transformers.generator import GenerationJob, Generator
+from tokenway.engines.transformers.generator import GenerationTicket, Generator
 from tokenway.engines.transformers.options import read_options
 from tokenway.engines.transformers.worker import PauseMode, Runner, Worker
 
@@ -55,12 +55,12 @@ class TransformersEngine(Engine):
         return None if is_running else "The transformers engine has stopped."
 
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        return self._worker.run(GenerationJob(request))
+        return self._worker.run(GenerationTicket(request))
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
-        from tokenway.engines.transformers.pooler import PoolingJob
+        from tokenway.engines.transformers.pooler import PoolingTicket
 
-        results: list[list[Vector]] = [v async for v in self._worker.run(PoolingJob(request))]
+        results: list[list[Vector]] = [v async for v in self._worker.run(PoolingTicket(request))]
         return results[0]
 
     async def control(self, command: Command) -> Any:
@@ -126,7 +126,7 @@ class TransformersEngine(Engine):
             raise InvalidRequest("The transformers engine loads weights only to generate.")
 
         def load() -> None:
-            generator.load_weights(path, self._worker.jobs)
+            generator.load_weights(path, self._worker.tickets)
             self.weight_version = version
 
         await self._worker.between_passes(load)
@@ -148,6 +148,6 @@ class TransformersEngine(Engine):
             try:
                 change()
             finally:
-                self._runner.adapters.sweep({job.adapter_key for job in self._worker.jobs})
+                self._runner.adapters.sweep({ticket.adapter_key for ticket in self._worker.tickets})
 
         await self._worker.between_passes(change_and_sweep)

@@ -19,7 +19,7 @@ from tokenway.engines.transformers.prefix_cache import Owner, Prefix, PrefixCach
 from tokenway.engines.transformers.sampler import Sampler, score
 from tokenway.engines.transformers.states import BatchedState, State
 from tokenway.engines.transformers.vision import Processor
-from tokenway.engines.transformers.worker import Job, Runner
+from tokenway.engines.transformers.worker import Runner, Ticket
 from tokenway.engines.vllm_params import banned_sequences
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens.encoder import to_ids
@@ -34,7 +34,7 @@ _WORTH_WAITING = 16
 """A prompt waits for another one to compute what they share, from this many tokens on."""
 
 
-class GenerationJob(Job):
+class GenerationTicket(Ticket):
     """One sequence. Its state can be dropped at any time, and is then computed again."""
 
     sampler: Sampler
@@ -98,7 +98,7 @@ class GenerationJob(Job):
             self.end()
 
 
-class Generator(Runner[GenerationJob]):
+class Generator(Runner[GenerationTicket]):
     def __init__(
         self,
         settings: PipelineSettings,
@@ -130,137 +130,149 @@ class Generator(Runner[GenerationJob]):
     def _matchers(self) -> Matchers:
         return Matchers(self._model_format, self._network.size)
 
-    def advance(self, jobs: Sequence[GenerationJob]) -> None:
-        for job in jobs:
-            with job.failing_alone():
-                if not job.is_prepared:
-                    job.preparation = job.preparation or self._prepare(job)
-                    next(job.preparation, None)
-                if job.is_prepared and not job.state:
-                    self._start(job, jobs)
-        batches: dict[object, list[GenerationJob]] = defaultdict(list)
-        for job in jobs:
-            if job.state and not job.is_over:
-                batches[job.adapter_key if isinstance(job.state, BatchedState) else job].append(job)
+    def advance(self, tickets: Sequence[GenerationTicket]) -> None:
+        for ticket in tickets:
+            with ticket.failing_alone():
+                if not ticket.is_prepared:
+                    ticket.preparation = ticket.preparation or self._prepare(ticket)
+                    next(ticket.preparation, None)
+                if ticket.is_prepared and not ticket.state:
+                    self._start(ticket, tickets)
+        batches: dict[object, list[GenerationTicket]] = defaultdict(list)
+        for ticket in tickets:
+            if ticket.state and not ticket.is_over:
+                batches[
+                    ticket.adapter_key if isinstance(ticket.state, BatchedState) else ticket
+                ].append(ticket)
         for batch in batches.values():
             self._pass(batch)
-        self._keep_within_memory(jobs)
+        self._keep_within_memory(tickets)
 
-    def release(self, job: GenerationJob) -> None:
+    def release(self, ticket: GenerationTicket) -> None:
         self._is_full = False
-        if job.state and job.state.length and self._shares(job):
-            self._cache.add(Prefix(job.owner, job.ids, job.state))
-        job.state = job.preparation = None
+        if ticket.state and ticket.state.length and self._shares(ticket):
+            self._cache.add(Prefix(ticket.owner, ticket.ids, ticket.state))
+        ticket.state = ticket.preparation = None
 
     def reset_prefix_cache(self) -> None:
         self._cache.clear()
 
-    def load_weights(self, path: str, jobs: Sequence[GenerationJob]) -> None:
+    def load_weights(self, path: str, tickets: Sequence[GenerationTicket]) -> None:
         self._network.weights.load(path)
         self._cache.clear()
         self._is_full = False
-        for job in jobs:
-            job.state = None
+        for ticket in tickets:
+            ticket.state = None
 
-    def _prepare(self, job: GenerationJob) -> Iterator[None]:
+    def _prepare(self, ticket: GenerationTicket) -> Iterator[None]:
         """Yields between images."""
-        request, size = job.request, self._network.size
+        request, size = ticket.request, self._network.size
         sampling = request.sampling
         banned = banned_sequences(sampling.bad_words or (), self._model_format.encoder)
         listed = (sampling.stop_token_ids, sampling.logit_bias, sampling.allowed_token_ids, *banned)
-        if max(max(ids) for ids in (job.ids, *listed) if ids) >= size:
+        if max(max(ids) for ids in (ticket.ids, *listed) if ids) >= size:
             raise InvalidRequest(f"This model's token ids end at {size - 1}.", "prompt")
         matcher = None if request.grammar is None else self._matchers.create(request.grammar)
         if request.images and self._processor:
-            prompt, job.images = yield from self._processor.expand(request, self._context)
-            job.ids, job.prompt_length = to_ids(prompt), len(prompt)
-            job.step.prompt_tokens, job.step.prompt_ids = len(prompt), prompt
+            prompt, ticket.images = yield from self._processor.expand(request, self._context)
+            ticket.ids, ticket.prompt_length = to_ids(prompt), len(prompt)
+            ticket.step.prompt_tokens, ticket.step.prompt_ids = len(prompt), prompt
             if self._context:
                 room = self._context - len(prompt)
                 sampling = replace(sampling, max_tokens=min(sampling.max_tokens or room, room))
-        job.sampler = Sampler(sampling, job.ids, size, matcher, banned, self._options.logprobs_mode)
-        job.is_prepared = True
+        ticket.sampler = Sampler(
+            sampling, ticket.ids, size, matcher, banned, self._options.logprobs_mode
+        )
+        ticket.is_prepared = True
 
-    def _shares(self, job: GenerationJob) -> bool:
+    def _shares(self, ticket: GenerationTicket) -> bool:
         """Ids do not tell two images apart."""
-        return self._options.caches_prefixes and self._network.resumes and not job.images
+        return self._options.caches_prefixes and self._network.resumes and not ticket.images
 
-    def _start(self, job: GenerationJob, jobs: Sequence[GenerationJob]) -> None:
+    def _start(self, ticket: GenerationTicket, tickets: Sequence[GenerationTicket]) -> None:
         """Gives it the longest state that there is of it, unless it should wait."""
-        running = [other for other in jobs if other.state]
+        running = [other for other in tickets if other.state]
         if running and self._is_full:
             return
         length, source = 0, None
-        if self._shares(job) and not job.scores_prompt:
-            wanted = job.ids[:-1]  # The last token's pass gives the logits.
-            kin = [other for other in running if other.owner == job.owner and self._shares(other)]
-            prefixes = [Prefix(job.owner, other.ids, other.state) for other in kin if other.state]
-            length, source = self._cache.best_for(job.owner, wanted, prefixes)
+        if self._shares(ticket) and not ticket.scores_prompt:
+            wanted = ticket.ids[:-1]  # The last token's pass gives the logits.
+            kin = [
+                other for other in running if other.owner == ticket.owner and self._shares(other)
+            ]
+            prefixes = [
+                Prefix(ticket.owner, other.ids, other.state) for other in kin if other.state
+            ]
+            length, source = self._cache.best_for(ticket.owner, wanted, prefixes)
             enough = min(length + _WORTH_WAITING, len(wanted))
-            if length < enough and any(self._will_offer(other, job) >= enough for other in kin):
+            if length < enough and any(self._will_offer(other, ticket) >= enough for other in kin):
                 return
         needed = source.size * length // source.length if source else 0
         if running and _size_of(running) + needed > self._options.cache_bytes:
             return
-        job.state = source.fork(length) if source else self._network.new_state(bool(job.images))
-        if not job.generated:
-            job.step.cached_tokens, job.prompt_logprobs = length, []
+        ticket.state = (
+            source.fork(length) if source else self._network.new_state(bool(ticket.images))
+        )
+        if not ticket.generated:
+            ticket.step.cached_tokens, ticket.prompt_logprobs = length, []
 
-    def _will_offer(self, other: GenerationJob, job: GenerationJob) -> int:
-        """How many tokens `job` can take from `other`, if that is still on its way through them."""
-        shared = shared_length(other.ids, job.ids)
+    def _will_offer(self, other: GenerationTicket, ticket: GenerationTicket) -> int:
+        """How many tokens `ticket` can take from `other`, once that has been through them."""
+        shared = shared_length(other.ids, ticket.ids)
         if not self._network.rewinds:
             shared = other.prompt_length - 1 if shared >= other.prompt_length - 1 else 0
         return shared if other.state and other.state.length < shared else 0
 
-    def _pass(self, batch: Sequence[GenerationJob]) -> None:
-        prompts = sum(len(job.ids) > job.state.length + 1 for job in batch if job.state)
+    def _pass(self, batch: Sequence[GenerationTicket]) -> None:
+        prompts = sum(len(ticket.ids) > ticket.state.length + 1 for ticket in batch if ticket.state)
         most = max(_LEAST_CHUNK, _PREFILL_CHUNK // max(1, prompts))
-        chunks = [self._next_chunk(job, job.state, most) for job in batch if job.state]
+        chunks = [self._next_chunk(ticket, ticket.state, most) for ticket in batch if ticket.state]
         results = None
         if len(batch) > 1:
             try:
                 results = self._network.forward(chunks, batch[0].adapter_key)
             except Exception:
                 logger.warning("A batch failed, so its requests run singly", exc_info=True)
-        for place, (job, chunk) in enumerate(zip(batch, chunks, strict=True)):
-            with job.failing_alone():
-                job.state = None  # If the pass fails, nothing may go on from what it has left.
+        for place, (ticket, chunk) in enumerate(zip(batch, chunks, strict=True)):
+            with ticket.failing_alone():
+                ticket.state = None  # If the pass fails, nothing may go on from what it has left.
                 if results:
                     logits = results[place]
                 else:
-                    (logits,) = self._network.forward([chunk], job.adapter_key)
-                job.state = chunk.state
-                if self._saves_prompt(job) and chunk.state.length == job.prompt_length - 1:
+                    (logits,) = self._network.forward([chunk], ticket.adapter_key)
+                ticket.state = chunk.state
+                if self._saves_prompt(ticket) and chunk.state.length == ticket.prompt_length - 1:
                     saved = chunk.state.fork(chunk.state.length)
-                    self._cache.add(Prefix(job.owner, job.ids[: saved.length], saved))
-                job.take(chunk, logits, self._weight_version())
+                    self._cache.add(Prefix(ticket.owner, ticket.ids[: saved.length], saved))
+                ticket.take(chunk, logits, self._weight_version())
 
-    def _saves_prompt(self, job: GenerationJob) -> bool:
+    def _saves_prompt(self, ticket: GenerationTicket) -> bool:
         """A state that cannot be rewound is copied where other choices would go on from it."""
-        return self._shares(job) and not self._network.rewinds
+        return self._shares(ticket) and not self._network.rewinds
 
-    def _next_chunk(self, job: GenerationJob, state: State, most: int) -> Chunk:
-        start, end = state.length, min(state.length + most, len(job.ids))
-        images = None if start else job.images
+    def _next_chunk(self, ticket: GenerationTicket, state: State, most: int) -> Chunk:
+        start, end = state.length, min(state.length + most, len(ticket.ids))
+        images = None if start else ticket.images
         if images:  # A network takes all its images in one pass.
-            end = job.prompt_length
+            end = ticket.prompt_length
         elif not self._network.resumes:
-            end = len(job.ids)
-        elif self._saves_prompt(job) and start < job.prompt_length - 1:
-            end = min(end, job.prompt_length - 1)
-        return Chunk(state, job.ids[start:end], end - start if job.scores_prompt else 1, images)
+            end = len(ticket.ids)
+        elif self._saves_prompt(ticket) and start < ticket.prompt_length - 1:
+            end = min(end, ticket.prompt_length - 1)
+        return Chunk(
+            state, ticket.ids[start:end], end - start if ticket.scores_prompt else 1, images
+        )
 
-    def _keep_within_memory(self, jobs: Sequence[GenerationJob]) -> None:
+    def _keep_within_memory(self, tickets: Sequence[GenerationTicket]) -> None:
         """Cached prefixes go first, and then the latest sequences. One alone always runs."""
-        for job in jobs:
-            if job.is_over:
-                self.release(job)
-        running = [job for job in jobs if job.state]
+        for ticket in tickets:
+            if ticket.is_over:
+                self.release(ticket)
+        running = [ticket for ticket in tickets if ticket.state]
         while len(running) > 1 and _size_of(running) > self._options.cache_bytes:
             running.pop().state, self._is_full = None, True
         self._cache.shrink_to(self._options.cache_bytes - _size_of(running))
 
 
-def _size_of(jobs: Sequence[GenerationJob]) -> int:
-    return sum(job.state.size for job in jobs if job.state)
+def _size_of(tickets: Sequence[GenerationTicket]) -> int:
+    return sum(ticket.state.size for ticket in tickets if ticket.state)

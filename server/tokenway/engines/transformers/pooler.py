@@ -11,21 +11,21 @@ from tokenway.core.errors import InvalidRequest, SetupError
 from tokenway.engines.base import PoolingInput, PoolingRequest, Vector
 from tokenway.engines.transformers.adapters import Adapters
 from tokenway.engines.transformers.options import Options
-from tokenway.engines.transformers.worker import Job, Runner
+from tokenway.engines.transformers.worker import Runner, Ticket
 from tokenway.formats.model_format import ModelFormat
 
 _PASS_TOKENS = 2048
 """With padding. Between two passes others get their turn and a cancellation is noticed."""
 
 
-class PoolingJob(Job):
+class PoolingTicket(Ticket):
     def __init__(self, request: PoolingRequest) -> None:
         super().__init__(request.priority, request.adapter)
         self.inputs = request.inputs
         self.passes: Iterator[None] | None = None
 
 
-class Pooler(Runner[PoolingJob]):
+class Pooler(Runner[PoolingTicket]):
     def __init__(
         self, settings: PipelineSettings, model_format: ModelFormat, options: Options
     ) -> None:
@@ -44,14 +44,14 @@ class Pooler(Runner[PoolingJob]):
         self._padding: int = model_format.files.special_id("pad_token") or 0
         self.adapters = Adapters(inner, settings.lora_modules)
 
-    def advance(self, jobs: Sequence[PoolingJob]) -> None:
-        for job in jobs:
-            with job.failing_alone():
-                job.passes = job.passes or self._passes(job)
-                next(job.passes, None)
+    def advance(self, tickets: Sequence[PoolingTicket]) -> None:
+        for ticket in tickets:
+            with ticket.failing_alone():
+                ticket.passes = ticket.passes or self._passes(ticket)
+                next(ticket.passes, None)
 
-    def _passes(self, job: PoolingJob) -> Iterator[None]:
-        inputs = job.inputs
+    def _passes(self, ticket: PoolingTicket) -> Iterator[None]:
+        inputs = ticket.inputs
         if max(max(input.ids) for input in inputs) >= self._size:
             raise InvalidRequest(f"This model's token ids end at {self._size - 1}.", "input")
         # Inputs of like length go together, which saves padding.
@@ -60,11 +60,11 @@ class Pooler(Runner[PoolingJob]):
         while waiting:
             count = max(1, _PASS_TOKENS // len(inputs[waiting[0]].ids))
             places, waiting = waiting[:count], waiting[count:]
-            self.adapters.switch_to(job.adapter_key)
+            self.adapters.switch_to(ticket.adapter_key)
             found.update(zip(places, self._forward([inputs[p] for p in places]), strict=True))
             yield
-        job.deliver([found[place] for place in range(len(inputs))])
-        job.end()
+        ticket.deliver([found[place] for place in range(len(inputs))])
+        ticket.end()
 
     def _forward(self, inputs: Sequence[PoolingInput]) -> Any:
         """The first input is the longest."""

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 PauseMode = Literal["abort", "wait", "keep"]
 
 
-class Job:
+class Ticket:
     """A request, as it passes between the event loop and the thread."""
 
     def __init__(self, priority: int, adapter: str | None) -> None:
@@ -58,26 +58,26 @@ class Job:
             yield result
 
 
-J = TypeVar("J", bound=Job)
+T = TypeVar("T", bound=Ticket)
 
 
-class Runner(ABC, Generic[J]):
+class Runner(ABC, Generic[T]):
     adapters: Adapters
 
     @abstractmethod
-    def advance(self, jobs: Sequence[J]) -> None:
-        """Gives the jobs about one forward pass each. They come in the order of their start."""
+    def advance(self, tickets: Sequence[T]) -> None:
+        """Gives the tickets about one forward pass each. They come in the order of their start."""
 
-    def release(self, job: J) -> None:
+    def release(self, ticket: T) -> None:
         """It is over, for whatever reason."""
 
 
-class Worker(Generic[J]):
-    def __init__(self, runner: Runner[J], most_running: int) -> None:
+class Worker(Generic[T]):
+    def __init__(self, runner: Runner[T], most_running: int) -> None:
         self._runner = runner
         self._most_running = most_running
-        self._running: list[J] = []
-        self._waiting: list[J] = []
+        self._running: list[T] = []
+        self._waiting: list[T] = []
         self.pause_mode: PauseMode | None = None
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="transformers", daemon=True)
@@ -88,7 +88,7 @@ class Worker(Generic[J]):
         return self._thread.is_alive()
 
     @property
-    def jobs(self) -> list[J]:
+    def tickets(self) -> list[T]:
         """Only for the thread itself."""
         return [*self._running, *self._waiting]
 
@@ -96,15 +96,15 @@ class Worker(Generic[J]):
         self._calls.put(None)
         await asyncio.to_thread(self._thread.join)
 
-    async def run(self, job: J) -> AsyncGenerator[Any, None]:
+    async def run(self, ticket: T) -> AsyncGenerator[Any, None]:
         if self.pause_mode in ("abort", "wait"):
             raise Paused("The engine is paused. Try again when it has been resumed.")
-        self._submit(lambda: self._accept(job))
+        self._submit(lambda: self._accept(ticket))
         try:
-            async for result in job.results():
+            async for result in ticket.results():
                 yield result
         finally:
-            job.is_over = True
+            ticket.is_over = True
 
     async def between_passes(self, call: Callable[[], Any]) -> Any:
         """Runs it on the thread."""
@@ -118,9 +118,9 @@ class Worker(Generic[J]):
         self.pause_mode = mode
         if mode == "abort":
             await self.abort()
-        jobs = await self.between_passes(lambda: self.jobs)
-        if mode == "wait" and jobs:
-            await asyncio.wait([asyncio.wrap_future(job.released) for job in jobs])
+        tickets = await self.between_passes(lambda: self.tickets)
+        if mode == "wait" and tickets:
+            await asyncio.wait([asyncio.wrap_future(ticket.released) for ticket in tickets])
 
     async def resume(self) -> None:
         self.pause_mode = None
@@ -141,15 +141,15 @@ class Worker(Generic[J]):
         self._calls.put(settle)
         return future
 
-    def _accept(self, job: J) -> None:
-        self._waiting.append(job)
-        self._waiting.sort(key=lambda job: job.priority)
-        with job.failing_alone():
-            job.adapter_key = self._runner.adapters.key_of(job.adapter_name)
+    def _accept(self, ticket: T) -> None:
+        self._waiting.append(ticket)
+        self._waiting.sort(key=lambda ticket: ticket.priority)
+        with ticket.failing_alone():
+            ticket.adapter_key = self._runner.adapters.key_of(ticket.adapter_name)
 
     def _abort(self) -> None:
-        for job in self.jobs:
-            job.end(Aborted("The engine aborted the generation."))
+        for ticket in self.tickets:
+            ticket.end(Aborted("The engine aborted the generation."))
 
     def _work(self) -> None:
         try:
@@ -165,15 +165,15 @@ class Worker(Generic[J]):
         """Returns when there is a pass to make, or false to stop."""
         while True:
             self._release()
-            if self.jobs and self.pause_mode != "keep" and self._calls.empty():
+            if self.tickets and self.pause_mode != "keep" and self._calls.empty():
                 return True
             if (call := self._calls.get()) is None:
                 return False
             call()
 
     def _release(self) -> None:
-        for jobs in (self._running, self._waiting):
-            for job in [job for job in jobs if job.is_over]:
-                jobs.remove(job)
-                self._runner.release(job)
-                job.released.set_result(None)
+        for tickets in (self._running, self._waiting):
+            for ticket in [ticket for ticket in tickets if ticket.is_over]:
+                tickets.remove(ticket)
+                self._runner.release(ticket)
+                ticket.released.set_result(None)
