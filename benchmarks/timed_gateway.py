@@ -10,20 +10,20 @@ import numpy as np
 
 STAGES = {
     "reading HTTP": ["http.connection:LimitedConnection.data_received"],
-    "parsing JSON": ["http.body:decode_json"],
+    "parsing JSON": ["http.request:decode_json"],
     "limits and validation": ["gateway.prepare:validate"],
     "converting to a task": ["gateway.prepare:_convert"],
     "guarding typed text": ["tokens.guard:Guard.conversation"],
     "rendering": ["formats.model_format:ModelFormat.write_guarded"],
     "splitting and tokenising": ["formats.model_format:ModelFormat.encode"],
-    "checks, sampling and parsers' set-up": ["gateway.answer:Run.__init__"],
+    "checks, sampling and parsers' set-up": ["gateway.prepare:Prepared.writer"],
     "JSON to and from the replica": [
-        "engines.upstream.connection:request_body",
-        "engines.upstream.http_client:Socket.data_received",
+        "engines.replicas.vllm.dialect:request_body",
+        "engines.replicas.http:Socket.data_received",
     ],
-    "parsing the output": ["pipeline.generation:Generation.receive"],
+    "parsing the output": ["pipeline.choice:Choice._read"],
     "usage, metrics and the log": [
-        "gateway.answer:Run.count",
+        "gateway.meter:Meter.count",
         "http.middleware:RequestMiddleware._record",
     ],
 }

@@ -14,6 +14,7 @@ from tokenway.core.errors import SetupError
 _CHAT = {"messages": [user("Hi")], "max_tokens": 5}
 _RERANK = {"query": "Hi", "documents": ["Ho"]}
 POSTS = {
+    "/inference/v1/generate": ("private", {"token_ids": [5]}),
     "/v1/chat/completions": ("private", _CHAT),
     "/v1/chat/completions/render": ("private", _CHAT),
     "/v1/completions": ("private", {"prompt": "Hi"}),
