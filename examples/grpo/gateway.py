@@ -21,7 +21,7 @@ def serve(model: str, dtype: str, log: Path) -> Iterator[str]:
     command += ["--host", "127.0.0.1", "--port", str(port), "--store", "memory"]
     command += ["--record", "sessions", "--engine-control"]
     command += ["--engine", "transformers", "--dtype", dtype, "--max-num-seqs", "64"]
-    command += ["--kv-cache-memory-bytes", "1G"]
+    command += ["--kv-cache-memory-bytes", "512M"]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
         try:
             while not is_healthy(url):

@@ -90,6 +90,7 @@ class Trainer:
             exact.grad, weight.grad = weight.grad.float(), None
         torch.nn.utils.clip_grad_norm_(self._exact, 1.0)
         self._optimizer.step()
+        self._optimizer.zero_grad()
         for exact, weight in zip(self._exact, self._trained, strict=True):
             weight.detach().copy_(exact)
 
