@@ -1,5 +1,7 @@
 """The transformers engine's batches and prefix cache. A plain forward pass is the reference."""
 
+import math
+
 import pytest
 
 from tests.support.tiny_networks import (
@@ -106,6 +108,15 @@ async def test_a_seed_gives_the_same_tokens_alone_and_in_a_batch():
         requests = [request(prompt(9, seed), seed=seed, max_tokens=20) for seed in range(4)]
         batched = await together(engine, requests)
         assert [one.ids for one in batched] == [(await reply(engine, r)).ids for r in requests]
+
+
+@in_loop
+async def test_processed_logprobs_are_those_after_the_cut_off():
+    async with engine_for(folder("llama"), "--logprobs-mode", "processed_logprobs") as engine:
+        found = await reply(engine, request(prompt(9), top_k=2, logprobs=2, temperature=2))
+        for step in found.steps:
+            assert step.logprobs_mode == "processed_logprobs"
+            assert sum(math.exp(value) for _, value in step.logprobs[0].top) == pytest.approx(1)
 
 
 @in_loop

@@ -15,7 +15,7 @@ def value_counts(switches: str = "", with_one: str = "", with_many: str = "") ->
 
 FOR_TRANSFORMERS = value_counts(
     switches="enable-prefix-caching",
-    with_one="device dtype kv-cache-memory-bytes max-num-seqs mm-processor-kwargs",
+    with_one="device dtype kv-cache-memory-bytes logprobs-mode max-num-seqs mm-processor-kwargs",
 )
 TUNING = value_counts(
     switches="""async-scheduling disable-custom-all-reduce disable-log-stats enable-chunked-prefill
@@ -32,7 +32,7 @@ TUNING = value_counts(
 """They decide how fast vLLM is, or where it runs, so another engine can pass over them."""
 CHANGE_RESULTS = value_counts(
     switches="disable-sliding-window",
-    with_one="hf-overrides logprobs-mode pooler-config quantization",
+    with_one="hf-overrides pooler-config quantization",
 )
 """Without an engine there are no results, so `--engine none` passes over these too."""
 ENGINE_FLAGS = FOR_TRANSFORMERS | TUNING | CHANGE_RESULTS

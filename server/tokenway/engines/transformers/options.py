@@ -67,6 +67,9 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--dtype", choices=["auto", "float32", "float16", "bfloat16", *_DTYPES])
     parser.add_argument("--max-num-seqs", type=int, default=16)
     parser.add_argument("--mm-processor-kwargs", default="{}")
+    parser.add_argument(
+        "--logprobs-mode", choices=["raw_logprobs", "processed_logprobs"], default="raw_logprobs"
+    )
     parser.add_argument("--kv-cache-memory-bytes", type=_byte_count, default="4G")
     parser.add_argument(
         "--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True
@@ -80,7 +83,7 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 def read_generation_options(words: Sequence[str]) -> GenerationOptions:
     given, _ = _parse(words)
     return GenerationOptions(
-        given.kv_cache_memory_bytes, given.enable_prefix_caching, "raw_logprobs"
+        given.kv_cache_memory_bytes, given.enable_prefix_caching, given.logprobs_mode
     )
 
 
