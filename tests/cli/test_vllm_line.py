@@ -303,7 +303,7 @@ def test_transformers_takes_what_it_has_and_logs_what_tunes_vllm(caplog):
         ("-q fp8", "cannot honour -q"),
         ("--hf-overrides.rope_theta 5", "cannot honour --hf-overrides"),
         ("--masked-token-ids 1 2", "does not take --masked-token-ids"),
-        ("--logprobs-mode processed_logprobs", "cannot honour --logprobs-mode"),
+        ("--logprobs-mode raw_logits", "invalid choice: 'raw_logits'"),
         ("--template t", r"does not take --template\. Did you mean --chat-template\?"),
         ("--dtype fp4", "invalid choice: 'fp4'"),
         ("-- --frobnicate", "does not take --frobnicate"),

@@ -2,7 +2,6 @@
 
 import math
 import os
-from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import chain
@@ -122,35 +121,6 @@ def start_key_series(key: str) -> None:
 def series(metric: M, *labels: object) -> M:
     """As `labels`, which takes several times as long. It is for series that are never removed."""
     return metric.labels(*labels)
-
-
-def observe_all(histogram: Histogram, values: Iterable[float]) -> None:
-    """As `observe` for each, which searches the buckets and takes two locks every time."""
-    ordered, counted = sorted(values), 0
-    histogram._sum.inc(sum(ordered))
-    for bound, bucket in zip(histogram._upper_bounds, histogram._buckets, strict=True):
-        if (below := bisect_right(ordered, bound)) > counted:
-            bucket.inc(below - counted)
-            counted = below
-
-
-class Tally:
-    """Stands in for a counter or a histogram, which gets the values at `flush`."""
-
-    def __init__(self, series: Counter | Histogram) -> None:
-        self._series = series
-        self._values: list[float] = []
-        self.observe = self._values.append
-
-    def inc(self, amount: float = 1) -> None:
-        self._values.append(amount)
-
-    def flush(self) -> None:
-        if self._values and isinstance(self._series, Histogram):
-            observe_all(self._series, self._values)
-        elif self._values and isinstance(self._series, Counter):
-            self._series.inc(sum(self._values))
-        self._values.clear()
 
 
 def forget(gauge: Gauge, *labels: str) -> None:

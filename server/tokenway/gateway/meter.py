@@ -93,7 +93,9 @@ class _Timings:
         metrics.series(metrics.FIRST_TOKEN, self._model).observe(at - self._arrival)
 
     def between_tokens(self, gaps: Sequence[float]) -> None:
-        metrics.observe_all(metrics.series(metrics.INTER_TOKEN, self._model), gaps)
+        histogram = metrics.series(metrics.INTER_TOKEN, self._model)
+        for gap in gaps:
+            histogram.observe(gap)
 
 
 def note_adjustments(request: Prepared) -> None:

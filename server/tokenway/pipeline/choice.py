@@ -36,7 +36,7 @@ from tokenway.tokens.encoder import Ids
 
 _WIND_UP_SECONDS = 5
 _GAPS_PER_RECORD = 64
-"""Recording many in one go is several times cheaper than one with each token."""
+"""Recording them together keeps the histogram out of each token's way."""
 _LONGEST_CHARACTER = 4
 
 

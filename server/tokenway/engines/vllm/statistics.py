@@ -3,10 +3,7 @@
 import asyncio
 from typing import Any
 
-from prometheus_client import Counter, Histogram
 from vllm.v1.metrics.loggers import PrometheusStatLogger
-
-from tokenway.core.metrics import Tally
 
 _SECONDS = 0.2
 
@@ -17,20 +14,6 @@ class Statistics:
     def __init__(self, llm: Any) -> None:
         self._llm = llm
         self._steps: list[tuple[Any, Any, int]] = []
-        self._tallies: list[Tally] = []
-        for logger in llm.logger_manager.stat_loggers:
-            if type(logger) is PrometheusStatLogger:
-                for name, by_engine in vars(logger).items():
-                    if name.startswith(("histogram_", "counter_")):
-                        self._put_tallies_in(by_engine)
-
-    def _put_tallies_in(self, table: Any) -> None:
-        for key, series in table.items() if isinstance(table, dict) else ():
-            if isinstance(series, Counter | Histogram):
-                table[key] = tally = Tally(series)
-                self._tallies.append(tally)
-            else:
-                self._put_tallies_in(series)
 
     def add(self, scheduler_stats: Any, iteration_stats: Any, engine: int) -> None:
         if not self._steps:
@@ -48,8 +31,6 @@ class Statistics:
                 scheduler_stats = None
             self._llm.logger_manager.record(scheduler_stats, stats, image_cache, engine)
             image_cache = None
-        for tally in self._tallies:
-            tally.flush()
 
 
 def _only_sets_gauges(stats: Any) -> bool:
