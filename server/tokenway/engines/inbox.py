@@ -15,6 +15,7 @@ class Inbox:
     """While its reader is behind, steps wait here, merged into few."""
 
     def __init__(self, request: EngineRequest) -> None:
+        self._loop = asyncio.get_running_loop()
         self._find_shortcut = request.find_shortcut
         self._shortcut: Shortcut | None = None
         """Only while the reader waits, and no step does."""
@@ -66,7 +67,7 @@ class Inbox:
             if self.on_backlog:
                 self.on_backlog(False)
             self._shortcut = self._find_shortcut() if self._is_watched else None
-            self._waiter = asyncio.get_running_loop().create_future()
+            self._waiter = self._loop.create_future()
             try:
                 await self._waiter
             finally:

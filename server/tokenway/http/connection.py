@@ -19,10 +19,26 @@ _LINGER_SECONDS = 1
 """Closing while the client still sends would reset the connection before it reads the error."""
 
 
-def write_chunk(transport: asyncio.Transport, data: bytes) -> None:
-    """More of a response that has no length. Unlike ASGI's `send`, it needs no task."""
-    if data and not transport.is_closing():
-        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+class Outbox:
+    """Writes the streams' chunks together, once the event loop has read what has arrived.
+
+    A system call between any two tokens would push the interpreter out of the CPU's cache.
+    """
+
+    def __init__(self) -> None:
+        self._chunks: list[tuple[asyncio.Transport, bytes]] = []
+
+    def add(self, transport: asyncio.Transport, data: bytes) -> None:
+        """More of a response that has started without a length. `flush` before any other write."""
+        if not self._chunks:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._chunks.append((transport, data))
+
+    def flush(self) -> None:
+        chunks, self._chunks = self._chunks, []
+        for transport, data in chunks:
+            if data and not transport.is_closing():
+                transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
 
 class SlowReaders:
@@ -47,8 +63,11 @@ class SlowReaders:
 
 
 class LimitedConnection(HttpToolsProtocol):
-    def __init__(self, settings: ServerSettings, slow_readers: SlowReaders, **uvicorn: Any) -> None:
+    def __init__(
+        self, settings: ServerSettings, slow_readers: SlowReaders, outbox: Outbox, **uvicorn: Any
+    ) -> None:
         super().__init__(**uvicorn)
+        self.outbox = outbox
         self.on_pause: Callable[[], None] | None = None
         """Learns when the client has fallen behind."""
         self._settings = settings

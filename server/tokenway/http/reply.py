@@ -14,7 +14,7 @@ from tokenway.engines.base import Shortcut
 from tokenway.formats.reader import PlainTokens
 from tokenway.gateway.answer import ReplyChannel
 from tokenway.gateway.quotas import Admission
-from tokenway.http.connection import LimitedConnection, write_chunk
+from tokenway.http.connection import LimitedConnection, Outbox
 from tokenway.http.json_response import rate_limit_headers
 from tokenway.http.request import HttpChannel, RequestState
 from tokenway.pipeline.choice import Delta, Outlet, Pace
@@ -111,6 +111,7 @@ class _Shortcut:
     plain: PlainTokens
     pace: Pace
     frame: TextWriter
+    outbox: Outbox
     transport: asyncio.Transport
     is_open: bool = True
 
@@ -118,7 +119,7 @@ class _Shortcut:
         if not (self.is_open and (text := self.plain.take(token_id))):
             return False
         self.pace.note()
-        write_chunk(self.transport, self.frame(text))
+        self.outbox.add(self.transport, self.frame(text))
         return True
 
 
@@ -156,6 +157,7 @@ class EventStream(Outlet):
             await writer.job.run(self)
         finally:
             connection.on_pause = None
+            connection.outbox.flush()
             self._timer.cancel()
             if self._beat:
                 self._beat.cancel()
@@ -180,7 +182,9 @@ class EventStream(Outlet):
         known = self._shortcuts.get(index)
         is_alike = known and known.plain.kind is plain.kind
         frame = known.frame if known and is_alike else writer.text_writer(index, plain.kind)
-        self._shortcuts[index] = _Shortcut(plain, pace, frame, connection.transport)
+        self._shortcuts[index] = _Shortcut(
+            plain, pace, frame, connection.outbox, connection.transport
+        )
         return self._shortcuts[index].take
 
     def _close_shortcuts(self) -> None:
@@ -190,7 +194,7 @@ class EventStream(Outlet):
     def _write(self, frames: bytes) -> None:
         if frames:
             self._quiet_ticks = 0
-            write_chunk(self._connection.transport, frames)
+            self._connection.outbox.add(self._connection.transport, frames)
 
     async def _write_in_turn(self, delta: Delta | None) -> None:
         """None stands for a heartbeat."""
@@ -211,6 +215,7 @@ class EventStream(Outlet):
             else:
                 frames += writer.heartbeat()
             self._write(frames)
+            self._connection.outbox.flush()  # So that the next `drain` knows of these bytes.
             if not self._connection.transport.is_closing():
                 self._recorder.note_delivered(finished)
             self._is_direct = not writer.has_large_deltas

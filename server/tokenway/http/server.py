@@ -22,7 +22,7 @@ from tokenway.core.errors import SetupError, Unavailable
 from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.gateway import Gateway, open_gateway, watch_models
 from tokenway.http.app import create_app
-from tokenway.http.connection import LimitedConnection, SlowReaders
+from tokenway.http.connection import LimitedConnection, Outbox, SlowReaders
 from tokenway.http.reloading import Reloader
 from tokenway.http.request import ActiveRequests
 
@@ -59,7 +59,7 @@ class Server(uvicorn.Server):
         slow_readers = SlowReaders(settings.max_unread_bytes)
         config = uvicorn.Config(
             create_app(settings, gateway, self.active),
-            http=partial(LimitedConnection, settings, slow_readers),  # type: ignore[arg-type]
+            http=partial(LimitedConnection, settings, slow_readers, Outbox()),  # type: ignore[arg-type]
             ws="none",
             log_config=None,
             access_log=False,

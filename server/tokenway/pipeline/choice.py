@@ -292,18 +292,25 @@ class Choice:
     def _note(self, step: Step) -> None:
         if step.prompt_tokens or step.cached_tokens or step.prompt_logprobs is not None:
             self._note_prompt(step)
-        self._note_policy(step)
+        if step.logprobs or step.weight_versions or step.routed_experts is not None:
+            self._note_policy(step)
         self.pace.note(len(step.token_ids) or 1)
-        self.has_started = True
-        if step.token_ids:
-            self.retries.note_tokens()
+        if len(self.reader.token_ids) == self._length_before:
+            self.has_started = True
+            if step.token_ids:
+                self.retries.note_tokens()
         if step.sampling_masks is not None:
             self._has_masks = self._needs_deltas = True
+            if self.on_delta:  # Otherwise they pass through.
+                self._mask_bytes += 4 * sum(map(len, step.sampling_masks))
+                self._check_held_bytes()
 
     def _note_policy(self, step: Step) -> None:
         self.policy.note(step)
-        if step.sampling_masks and self.on_delta:  # Otherwise they pass through.
-            self._mask_bytes += 4 * sum(map(len, step.sampling_masks))
+        if step.routed_experts:
+            self._check_held_bytes()
+
+    def _check_held_bytes(self) -> None:
         if self.policy.expert_bytes + self._mask_bytes > self.most_held_bytes:
             raise InvalidRequest(
                 "The routed experts or the sampling masks have grown past this server's limit "

@@ -73,17 +73,19 @@ class Job:
 
     async def run(self, outlet: Outlet) -> None:
         """The choices deliver side by side. Cancelling it aborts those still running."""
-        await self._run_each(partial(self._sample, outlet))
+        # Even one has its own task, so that a token does not wake every frame of the request.
+        await self._in_tasks(partial(self._sample, outlet))
 
     async def collect(self, limits: Limits) -> list[Delta]:
         """Runs to the end, and returns each choice as a single delta."""
         collector = _Collector(len(self.choices), limits.max_reply_bytes)
-        await self._run_each(partial(self._sample_buffered, collector))
+        if len(self.choices) == 1:
+            await self._sample_buffered(collector, self.choices[0])
+        else:
+            await self._in_tasks(partial(self._sample_buffered, collector))
         return collector.wholes
 
-    async def _run_each(self, run: Callable[[Choice], Coroutine[Any, Any, None]]) -> None:
-        if len(self.choices) == 1:
-            return await run(self.choices[0])
+    async def _in_tasks(self, run: Callable[[Choice], Coroutine[Any, Any, None]]) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 for choice in self.choices:
