@@ -24,6 +24,7 @@ FLAGS = [
     *("--enable-return-routed-experts", "--enable-lora", "--max-model-len", 4096),
     *("--weight-transfer-config", '{"backend": "nccl"}'),
 ]
+QUICK_CHECKS = ["--health-interval", 0.3, "--health-timeout", 3]
 ASK = {"top_k": 20, "return_token_ids": True}
 
 
@@ -39,7 +40,9 @@ def servers(tmp_path_factory):
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     variables["VLLM_RUNTIME_LORA_ALLOWED_PATH_PREFIXES"] = str(models.scratch())  # For Rust.
     with ExitStack() as stack:
-        local = stack.enter_context(gateway_with_vllm(model, script, "--engine-control", *FLAGS))
+        local = stack.enter_context(
+            gateway_with_vllm(model, script, "--engine-control", *QUICK_CHECKS, *FLAGS)
+        )
         python, rust = (
             stack.enter_context(
                 vllm_server(model, script, *FLAGS, rust=rust, environment=variables)
@@ -150,6 +153,12 @@ def test_an_adapter_can_be_loaded_and_unloaded(client, servers):
     assert change("unload").status_code == 200
     assert client.try_chat(model="policy-1").status_code == 404
     assert change("unload").status_code == 404
+
+
+def test_a_command_that_outlasts_the_health_timeout_is_no_hang(servers):
+    client = servers[0]["in process"]
+    client.ok("/collective_rpc", method="wait", kwargs={"seconds": 5})
+    assert client.status("/live") == 200
 
 
 def test_a_bad_command_is_an_error_in_our_shape(client):

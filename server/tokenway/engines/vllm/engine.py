@@ -203,12 +203,20 @@ class VllmEngine(Engine):
 
     async def control(self, command: Command) -> Any:
         if command.route not in (LOAD_ADAPTER, UNLOAD_ADAPTER):
-            return await self._routes.send(command)
+            return await self._send(command)
         if self._link:
             raise InvalidRequest("With --workers, adapters are loaded only at the start.")
         if self._llm.vllm_config.lora_config is None:
             raise InvalidRequest("vLLM takes adapters only if it is started with --enable-lora.")
         return await change_adapters(command, self.adapters, self._load_adapter, self._unload)
+
+    async def _send(self, command: Command) -> Any:
+        """The engine may wait meanwhile, for a disk or a trainer, without having hung."""
+        self._prefills.begin(id(command))
+        try:
+            return await self._routes.send(command)
+        finally:
+            self._prefills.end(id(command))
 
     async def _load_adapter(self, adapter: Adapter) -> None:
         """Here and now, since one that first fails in a request kills the engine."""
@@ -225,7 +233,7 @@ class VllmEngine(Engine):
         del self._client.adapters[name]
 
     async def load_weights(self, path: str, version: str) -> Json:
-        checkpoints, send = self._checkpoints, self._routes.send
+        checkpoints, send = self._checkpoints, self._send
         async with self._loading:
             checkpoint = await asyncio.to_thread(checkpoints.check, path, version)
             old = (await send(Command("/weight_info")))["weight_version"]

@@ -1,5 +1,6 @@
 """What both workers tell vLLM of a device that is not there."""
 
+import time
 from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
@@ -98,6 +99,10 @@ class BaseWorker(WorkerBase):
 
     def finish_weight_update(self) -> None:
         """There is nothing to process."""
+
+    def wait(self, seconds: float) -> None:
+        """For tests, through `collective_rpc`: as if for a slow disk."""
+        time.sleep(seconds)
 
     def report_transfer(self) -> dict[str, Any]:
         """For tests, through `collective_rpc`."""
