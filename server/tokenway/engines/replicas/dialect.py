@@ -63,6 +63,11 @@ class Dialect(ABC):
         self.model_format = model_format
         self.on_token = on_token
 
+    @property
+    def ranks(self) -> Sequence[int]:
+        """The data-parallel ranks, each with its own cache. Empty if the server is to choose."""
+        return ()
+
     @abstractmethod
     async def describe(self, cards: Sequence[Json]) -> Description:
         """`cards` are those of its /v1/models."""
@@ -76,8 +81,10 @@ class Dialect(ABC):
         """Asked when a probe gets no token. It is "silent" if the engine takes longer."""
 
     @abstractmethod
-    def stream(self, request: EngineRequest) -> AbstractAsyncContextManager[Inbox]:
-        """Leaving it aborts the generation."""
+    def stream(
+        self, request: EngineRequest, rank: int | None = None
+    ) -> AbstractAsyncContextManager[Inbox]:
+        """Leaving it aborts the generation. Without a `rank`, the server chooses one."""
 
     async def wind_up(self, request: EngineRequest) -> bool:
         """As `Engine.wind_up`."""

@@ -88,9 +88,10 @@ class Pool(Engine):
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         replica, had_tokens = await self._choose(request), False
+        replica.ranks.set(replica.dialect.ranks)
         try:
-            with self._running_on(replica, request):
-                async with replica.dialect.stream(request) as steps:
+            with self._running_on(replica, request), replica.ranks.place(request.affinity) as rank:
+                async with replica.dialect.stream(request, rank) as steps:
                     async for step in steps:
                         had_tokens = True
                         yield step

@@ -27,6 +27,7 @@ from tokenway.engines.control import FIRST_VERSION, Command
 from tokenway.engines.replicas.dialect import BAD_KEY, BROKEN, Description, Dialect
 from tokenway.engines.replicas.http import HttpClient
 from tokenway.engines.replicas.identity import Served
+from tokenway.engines.replicas.routing import Ranks
 from tokenway.engines.replicas.vllm.dialect import VllmDialect
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens.plain import PROBE
@@ -90,6 +91,7 @@ class Replica:
         self.context_length: int | None = None
         self.adapters: dict[str, str] = {}
         self.in_flight = 0
+        self.ranks = Ranks()
         self.well_since = 0.0
         """When it last recovered, or first passed a check, in Unix seconds."""
         self.checked_at = 0.0

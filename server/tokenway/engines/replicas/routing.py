@@ -43,8 +43,6 @@ class Ranks:
 
     def __init__(self) -> None:
         self._ranks: list[_Rank] = []
-        self.has_stuck_one = False
-        """vLLM's own choice avoids it, as its queue grows."""
 
     def __len__(self) -> int:
         return len(self._ranks)
@@ -56,7 +54,7 @@ class Ranks:
     @contextmanager
     def place(self, affinity: bytes) -> Iterator[int | None]:
         """None leaves the choice to vLLM."""
-        if len(self) < 2 or self.has_stuck_one or not affinity:
+        if len(self) < 2 or not affinity:
             yield None
             return
         rank = pick(self._ranks, affinity)

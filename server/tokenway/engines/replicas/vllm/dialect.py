@@ -29,7 +29,6 @@ from tokenway.engines.replicas.dialect import (
 )
 from tokenway.engines.replicas.http import Body, HttpClient, Reply
 from tokenway.engines.replicas.identity import Served
-from tokenway.engines.replicas.routing import Ranks
 from tokenway.engines.replicas.vllm.wire import (
     TOKEN_ROUTE,
     Frontend,
@@ -64,6 +63,10 @@ class VllmDialect(Dialect):
         self._frontend = Frontend()
         self._context_length: int | None = None
         self._traits = Traits(model_format, http)
+
+    @property
+    def ranks(self) -> Sequence[int]:
+        return () if self._traits.has_stuck_rank else self._traits.ranks
 
     async def describe(self, cards: Sequence[Json]) -> Description:
         card, *others = cards
@@ -115,11 +118,10 @@ class VllmDialect(Dialect):
         return False
 
     async def learn(self, seconds: float) -> None:
-        ranks = self._traits.ranks
-        if len(ranks) > 1:  # The tokens of one rank say nothing of another.
+        if len(self._traits.ranks) > 1:  # The tokens of one rank say nothing of another.
             with suppress(OSError):
                 _, reason = await self._ask_every_rank(seconds)
-                ranks.has_stuck_one = reason not in (None, "sleeping")
+                self._traits.has_stuck_rank = reason not in (None, "sleeping")
         if self._traits.are_due:
             await self._traits.learn()
 
@@ -129,7 +131,7 @@ class VllmDialect(Dialect):
         self._traits.doubt()
 
     @asynccontextmanager
-    async def stream(self, request: EngineRequest) -> AsyncIterator[Inbox]:
+    async def stream(self, request: EngineRequest, rank: int | None = None) -> AsyncIterator[Inbox]:
         traits, inbox, tag = self._traits, Inbox(request), None
         check_for_vllm(request, self.model_format, self._context_length)
         traits.check(request.sampling)
@@ -146,22 +148,21 @@ class VllmDialect(Dialect):
             else:
                 stream.end()
 
-        with traits.ranks.place(request.affinity) as rank:
-            if request.sampling.prompt_logprobs is not None:  # A stream has no field for them.
-                inbox.put(await self._whole_reply(route, body, rank_header(rank), request))
-                yield inbox
-                return
-            try:
-                socket = await self.http.send(route, body, end, stream.feed, rank_header(rank))
-            except OSError as error:
-                raise broken(error) from error
-            del body  # The stream may run for minutes.
-            inbox.on_backlog = socket.hold
-            try:
-                yield inbox
-            finally:
-                inbox.on_backlog = None
-                self.http.release(socket)
+        if request.sampling.prompt_logprobs is not None:  # A stream has no field for them.
+            inbox.put(await self._whole_reply(route, body, rank_header(rank), request))
+            yield inbox
+            return
+        try:
+            socket = await self.http.send(route, body, end, stream.feed, rank_header(rank))
+        except OSError as error:
+            raise broken(error) from error
+        del body  # The stream may run for minutes.
+        inbox.on_backlog = socket.hold
+        try:
+            yield inbox
+        finally:
+            inbox.on_backlog = None
+            self.http.release(socket)
 
     async def _whole_reply(
         self, route: str, body: Body, headers: str, request: EngineRequest
@@ -226,7 +227,9 @@ class Traits:
     def __init__(self, model_format: ModelFormat, http: HttpClient) -> None:
         self._model_format = model_format
         self._http = http
-        self.ranks = Ranks()
+        self.ranks: Sequence[int] = ()
+        self.has_stuck_rank = False
+        """vLLM's own choice avoids it, as its queue grows."""
         self.logprobs_mode: str | None = None
         self._returns_masks = self._returns_experts = self.takes_commands = False
         self._fresh_until = -math.inf
@@ -240,7 +243,7 @@ class Traits:
 
     def forget(self) -> None:
         """For a replica that may come back with other flags."""
-        self.ranks.set(())
+        self.ranks = ()
         self.logprobs_mode = None
         self._returns_masks = self._returns_experts = self.takes_commands = False
         self.doubt()
@@ -293,9 +296,9 @@ class Traits:
         try:
             await self._generate(Sampling(max_tokens=1, top_k=1), _NO_RANK)
         except NoSuchRank as refusal:
-            self.ranks.set(ranks_in(refusal.message))
+            self.ranks = ranks_in(refusal.message)
         else:
-            self.ranks.set(())
+            self.ranks = ()
 
     async def _learn_sampler(self) -> None:
         step, choice = await self._generate(_CUT_TO_ONE)
