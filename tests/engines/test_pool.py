@@ -149,9 +149,9 @@ def test_an_unfit_replica_is_refused_with_the_cause(family, fault, key, cause):
 @pytest.mark.parametrize(
     ("owned_by", "family", "told"),
     [
-        ("llamacpp", "r1", "is llama.cpp, not vLLM"),
-        ("sglang", "v32", "is SGLang, not vLLM"),
-        ("acme", "v32", "is not vLLM (its models are owned by 'acme')"),
+        ("llamacpp", "r1", "is llama.cpp, which cannot be a replica"),
+        ("library", "v32", "is Ollama, which cannot be a replica"),
+        ("acme", "v32", "whose models are owned by 'acme', which cannot be a replica"),
     ],
 )
 def test_another_kind_of_server_is_told_what_it_is(owned_by, family, told):

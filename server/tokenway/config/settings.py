@@ -177,13 +177,15 @@ class ReplicaSettings(Options):
     """Replicas"""
 
     upstream: Listed[HttpUrl] = []
-    """A vLLM server to generate on. A name with many addresses is many replicas."""
+    """A vLLM or SGLang server to generate on. A name with many addresses is many replicas."""
     upstream_api_key_file: Path | None = None
     """A file with the key to send to upstreams. It wins over --upstream-api-key."""
     upstream_api_key: Secret | None = Field(default=None, validate_default=True)
     """The key to send to upstreams."""
     upstream_model: Listed[str] = []
     """The `root` or `id` in a replica's /v1/models, where it is not named like MODEL."""
+    upstream_sampling_masks: bool = False
+    """Ask SGLang replicas for sampling masks. vLLM sends them under its --return-sampling-mask."""
     health_interval: PositiveFloat = 5
     """Seconds between checks of an idle replica, or of vLLM in process."""
     health_timeout: PositiveFloat = 15

@@ -186,6 +186,10 @@ class Engine(ABC):
         """False if only a restart can help. The server exits when that holds for all engines."""
         return self.problem() is None
 
+    def shortfalls(self, sampling: Sampling, *, has_grammar: bool) -> dict[str, str]:
+        """The fields that it may serve otherwise than vLLM does, each with a sentence on how."""
+        return {}
+
     @abstractmethod
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         """Ends with a step that has `finish`, or raises. Closing it aborts the generation.

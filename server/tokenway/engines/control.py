@@ -44,7 +44,7 @@ FIRST_VERSION = "default"
 """Of the weights with which an engine starts."""
 NO_VERSION = "unknown"
 """Of an engine that has loaded half a checkpoint, and could not get its old weights back."""
-_CAUSES, _LONGEST_CAUSE = ("error", "message", "detail"), 2000
+_CAUSES, _LONGEST_CAUSE = ("error", "error_message", "message", "detail"), 2000
 
 
 class Command(NamedTuple):
@@ -67,7 +67,7 @@ Send = Callable[[Command], Awaitable[Any]]
 
 
 def result_of(status: int, reply: Any) -> Any:
-    """vLLM has three shapes of error."""
+    """Each engine has several shapes of error."""
     if status == 200:
         return reply
     while isinstance(reply, dict) and (key := next(filter(reply.get, _CAUSES), None)):

@@ -16,7 +16,7 @@ _FIELDS = [field.name for field in fields(Sampling)]
 _MOST_LISTED_IDS = 1024
 _MOST_BAD_WORDS, _MOST_BAD_TOKENS = 128, 1024
 _MOST_STOP_IDS = 128
-_SMALLEST_TOP_P = 1e-30
+SMALLEST_TOP_P = 1e-30
 """It keeps the likeliest token alone. In single precision less could be 0, which is forbidden."""
 
 
@@ -75,7 +75,7 @@ def sampling_params(sampling: Sampling) -> Json:
     """Every value is explicit: vLLM's frontends disagree on what an omitted one means."""
     params = {name: value for name in _FIELDS if (value := getattr(sampling, name)) is not None}
     params |= {name: list(value) for name, value in params.items() if type(value) is tuple}
-    params["top_p"] = max(sampling.top_p, _SMALLEST_TOP_P)
+    params["top_p"] = max(sampling.top_p, SMALLEST_TOP_P)
     return params
 
 

@@ -113,6 +113,9 @@ class Pipeline:
         job_id = secrets.token_hex(12)
         salt = cache_salt(scope, task.cache_salt)
         shared = self._shared_sampling(task, adjustments)
+        for field, how in self.engine.shortfalls(shared, has_grammar=bool(enforced)).items():
+            if task.sampling.get(field) is not None:
+                adjustments.add(field, how)
         if scope.is_recorded and shared.logprobs is None:
             shared = replace(shared, logprobs=0)
         group = _group(task, prompts, (self._name, salt, constraint and constraint.size))

@@ -73,7 +73,7 @@ class Members:
         return f"No replica is available. {causes}"
 
     def in_rotation(self) -> list[Replica]:
-        return [r for r in self._watchers if r.is_listed and r.problem is None]
+        return [r for r in list(self._watchers) if r.is_listed and r.problem is None]
 
     def belonging(self) -> list[Replica]:
         """Those that serve this model, or may when they are up."""

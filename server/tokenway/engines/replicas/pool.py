@@ -24,6 +24,7 @@ from tokenway.core.errors import (
     TokenwayError,
     Unavailable,
 )
+from tokenway.core.sampling import Sampling
 from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, RequestGroup, Step, Vector
 from tokenway.engines.checkpoints import Checkpoints
 from tokenway.engines.control import Command
@@ -86,6 +87,13 @@ class Pool(Engine):
     def problem(self) -> str | None:
         return self._members.problem()
 
+    def shortfalls(self, sampling: Sampling, *, has_grammar: bool) -> dict[str, str]:
+        """Those of any replica, since a request may come to each."""
+        found: dict[str, str] = {}
+        for replica in self._members.in_rotation():
+            found |= replica.dialect.shortfalls(sampling, has_grammar=has_grammar)
+        return found
+
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         replica, had_tokens = await self._choose(request), False
         replica.ranks.set(replica.dialect.ranks)
@@ -128,7 +136,7 @@ class Pool(Engine):
             if len(losses) >= (most := most_losses(losses, in_rotation)):
                 raise self._barred(placement, len(losses))
             adapter = request.adapter
-            able = [r for r in in_rotation if not adapter or adapter in r.adapters]
+            able = _able_to_serve(request, in_rotation)
             left = [r for r in placement.allowed(able, len(losses), most) if r.name not in declined]
             if awake := [replica for replica in left if not replica.is_paused]:
                 return pick(placement.preferred(awake), request.affinity)
@@ -196,3 +204,14 @@ class Pool(Engine):
         error = ReplicaLost(message) if placement.error else Quarantined(message)
         error.should_retry = False
         return error
+
+
+def _able_to_serve(request: AnyRequest, replicas: Sequence[Replica]) -> list[Replica]:
+    """Raises if none is, and the request is the cause."""
+    able = [r for r in replicas if not request.adapter or request.adapter in r.adapters]
+    if isinstance(request, PoolingRequest):
+        return able
+    refusals = {replica: replica.dialect.refusal(request) for replica in able}
+    if able and None not in refusals.values():
+        raise next(filter(None, refusals.values()))
+    return [replica for replica in able if refusals[replica] is None]

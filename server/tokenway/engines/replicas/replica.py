@@ -28,17 +28,17 @@ from tokenway.engines.replicas.dialect import BAD_KEY, BROKEN, Description, Dial
 from tokenway.engines.replicas.http import HttpClient
 from tokenway.engines.replicas.identity import Served
 from tokenway.engines.replicas.routing import Ranks
+from tokenway.engines.replicas.sglang.dialect import SglangDialect
 from tokenway.engines.replicas.vllm.dialect import VllmDialect
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens.plain import PROBE
 
 logger = logging.getLogger(__name__)
 
-DIALECTS: tuple[type[Dialect], ...] = (VllmDialect,)
+DIALECTS: tuple[type[Dialect], ...] = (VllmDialect, SglangDialect)
 """The first is also tried on a server that none knows, since a proxy may pass under any name."""
 _OTHER_SERVERS = {
     "llamacpp": "llama.cpp",
-    "sglang": "SGLang",
     "library": "Ollama",
     "tokenway": "another tokenway",
 }
@@ -76,7 +76,7 @@ class Replica:
         self._reported: object = None
         key = settings.upstream_api_key
         self._http = HttpClient(url, address, key.get_secret_value() if key else None)
-        self.dialect = DIALECTS[0](self._http, model_format, self._on_token)
+        self.dialect = DIALECTS[0](self._http, settings, model_format, self._on_token)
         self.name = str(url.with_host(address).with_user(None)).rstrip("/")
         self._labels = (self.name, settings.name)
         _series_users[self._labels] += 1
@@ -256,27 +256,27 @@ class Replica:
             self._excluded_until = 0
             return f"The replica cannot be reached ({type(error.__cause__ or error).__name__})."
         except BROKEN:
-            return self._what_else() or "The replica is not vLLM: its replies have another shape."
+            return self._what_else() or _cannot_be_one("a server whose replies have another shape")
 
     def _what_else(self) -> str | None:
         """For a server that no dialect knows, and that has never passed a check."""
         if self.well_since or self._owned_by in (None, *self.dialect.owners):
             return None
-        name = _OTHER_SERVERS.get(str(self._owned_by))
-        unknown = f"not vLLM (its models are owned by {self._owned_by!r})"
-        kind = f"{name}, not vLLM" if name else unknown
-        return f"The replica is {kind}. --upstream takes `vllm serve`, which works on token ids."
+        unknown = f"a server whose models are owned by {self._owned_by!r}"
+        return _cannot_be_one(_OTHER_SERVERS.get(str(self._owned_by), unknown))
 
     async def _describe(self) -> Description:
         self._owned_by = None
         status, reply = await self._http.ask("/v1/models")
+        if status == 404:
+            raise Unavailable(_cannot_be_one("a server without /v1/models"))
         if status != 200:
             raise Unavailable(BAD_KEY if status in (401, 403) else f"/v1/models gave {status}.")
         self._owned_by = reply["data"][0].get("owned_by")
         kind = next((kind for kind in DIALECTS if self._owned_by in kind.owners), DIALECTS[0])
         if type(self.dialect) is not kind:
             self._forget_traits()
-            self.dialect = kind(self._http, self._model_format, self._on_token)
+            self.dialect = kind(self._http, self._settings, self._model_format, self._on_token)
         description = await self.dialect.describe(reply["data"])
         self.adapters = description.adapters
         return description
@@ -353,3 +353,10 @@ class Replica:
         async with self.dialect.stream(request) as steps:
             if not sum([len(step.token_ids) async for step in steps]):
                 raise Unavailable("The replica answers, but yields no tokens.")
+
+
+def _cannot_be_one(kind: str) -> str:
+    return (
+        f"The upstream is {kind}, which cannot be a replica. --upstream takes vLLM and SGLang, "
+        "which stream exact token ids."
+    )

@@ -8,10 +8,12 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import orjson
 
+from tokenway.config.settings import PipelineSettings
 from tokenway.core.conversation import Json
 from tokenway.core.errors import CommandFailed, InvalidRequest, TokenwayError
 from tokenway.core.sampling import LOWEST_LOGPROB, Logprob, Sampling
@@ -21,10 +23,12 @@ from tokenway.engines.inbox import Inbox
 from tokenway.engines.replicas.dialect import (
     BAD_KEY,
     BROKEN,
+    FRESH_SECONDS,
     Description,
     Dialect,
     EngineState,
     NotReached,
+    adapters_in,
     broken,
 )
 from tokenway.engines.replicas.http import Body, HttpClient, Reply
@@ -56,9 +60,13 @@ class VllmDialect(Dialect):
     owners = ("vllm", _RUST)
 
     def __init__(
-        self, http: HttpClient, model_format: ModelFormat, on_token: Callable[[], None]
+        self,
+        http: HttpClient,
+        settings: PipelineSettings,
+        model_format: ModelFormat,
+        on_token: Callable[[], None],
     ) -> None:
-        super().__init__(http, model_format, on_token)
+        super().__init__(http, settings, model_format, on_token)
         self._size = model_format.vocabulary_size
         self._frontend = Frontend()
         self._context_length: int | None = None
@@ -69,16 +77,11 @@ class VllmDialect(Dialect):
         return () if self._traits.has_stuck_rank else self._traits.ranks
 
     async def describe(self, cards: Sequence[Json]) -> Description:
-        card, *others = cards
+        card = cards[0]
         served = Served(str(card["id"]), str(card.get("root") or card["id"]))
-        adapters = {
-            str(other["id"]): str(other.get("root") or other["id"])
-            for other in others
-            if other.get("parent")
-        }
         self._frontend = Frontend(served.id, card.get("owned_by") == _RUST)
         self._context_length = card.get("max_model_len")
-        return Description(served, self._context_length, adapters)
+        return Description(served, self._context_length, adapters_in(cards))
 
     async def tokenize(self, text: str) -> list[int] | None:
         body = {"model": self._frontend.model, "prompt": text, "add_special_tokens": False}
@@ -138,31 +141,16 @@ class VllmDialect(Dialect):
         if request.grammar is not None:
             tag = await shared_structural_tag(self.model_format.vocabulary).get(request.grammar)
         route, body = request_body(request, tag, self._frontend)
-        stream = TokenStream(request, self._size, inbox, self.on_token, traits.complete)
-
-        def end(outcome: Reply | OSError) -> None:
-            if isinstance(outcome, OSError):
-                stream.fail(broken(outcome))
-            elif outcome.status != 200:
-                stream.fail(self._failure(outcome, route, request.adapter))
-            else:
-                stream.end()
-
         if request.sampling.prompt_logprobs is not None:  # A stream has no field for them.
             inbox.put(await self._whole_reply(route, body, rank_header(rank), request))
             yield inbox
             return
-        try:
-            socket = await self.http.send(route, body, end, stream.feed, rank_header(rank))
-        except OSError as error:
-            raise broken(error) from error
+        stream = TokenStream(request, self._size, inbox, self.on_token, traits.complete)
+        to_error = partial(self._failure, route=route, adapter=request.adapter)
+        socket = await self._open(route, body, stream, to_error, rank_header(rank))
         del body  # The stream may run for minutes.
-        inbox.on_backlog = socket.hold
-        try:
+        with self._reading(socket, inbox):
             yield inbox
-        finally:
-            inbox.on_backlog = None
-            self.http.release(socket)
 
     async def _whole_reply(
         self, route: str, body: Body, headers: str, request: EngineRequest
@@ -213,8 +201,6 @@ class VllmDialect(Dialect):
         return error
 
 
-_FRESH_SECONDS = 60
-"""A proxy can put another engine behind an address without any request failing."""
 _NO_RANK = 65535
 _PREDICTABLE = "one two three " * 6 + "one"
 _CUT_TO_ONE = Sampling(max_tokens=4, top_k=1, logprobs=2, ignore_eos=True)
@@ -265,7 +251,7 @@ class Traits:
             step.routed_experts = ()
 
     async def learn(self) -> None:
-        self._fresh_until = time.monotonic() + _FRESH_SECONDS
+        self._fresh_until = time.monotonic() + FRESH_SECONDS
         try:
             await self._learn_ranks()
             await self._learn_sampler()

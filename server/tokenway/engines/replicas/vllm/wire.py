@@ -4,14 +4,14 @@ import base64
 import io
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
-from tokenway.core.conversation import Image, Json
+from tokenway.core.conversation import Json
 from tokenway.core.errors import (
     Aborted,
     GenerationFailed,
@@ -22,25 +22,27 @@ from tokenway.core.errors import (
     TokenwayError,
 )
 from tokenway.core.sampling import Logprob, PackedLogprobs
-from tokenway.engines.base import EngineRequest, PoolingRequest, Step, Vector, WeightSpan
+from tokenway.engines.base import EngineRequest, PoolingRequest, Step, Vector
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.replicas.dialect import (
     BROKEN,
     ErrorReply,
-    ImpossibleIds,
     Misinformed,
     broken,
 )
 from tokenway.engines.replicas.http import Body
+from tokenway.engines.replicas.wire import (
+    JSON_OPTIONS,
+    UNWATCHED_TOKENS,
+    check_ids,
+    weight_spans,
+    with_images,
+)
 from tokenway.engines.vllm_params import check_finish, refusal, sampling_params, to_logprob
 from tokenway.formats.model_format import Purpose
 from tokenway.tokens.encoder import to_ids
 
 TOKEN_ROUTE = "/inference/v1/generate"
-_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-_PIECE = 1 << 18
-_UNWATCHED_TOKENS = 16
-"""In each event but the first, for a reply that is not streamed."""
 _FULL = ("currently busy", "backlog limit")
 """A full vLLM answers 503, as a broken one does, and only the message tells them apart."""
 _RANK = re.compile(r"data.parallel.rank \d+ is ")
@@ -81,9 +83,9 @@ def request_body(request: EngineRequest, tag: str | None, frontend: Frontend) ->
         body.setdefault("model", frontend.model)
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         body["return_weight_versions"] = True
-        return "/v1/completions", orjson.dumps(body, option=_OPTIONS)
+        return "/v1/completions", orjson.dumps(body, option=JSON_OPTIONS)
     if not request.is_watched:
-        params["stream_interval"] = _UNWATCHED_TOKENS
+        params["stream_interval"] = UNWATCHED_TOKENS
     body |= {
         "request_id": request.id,
         "token_ids": ids,
@@ -91,24 +93,14 @@ def request_body(request: EngineRequest, tag: str | None, frontend: Frontend) ->
         "reasoning_ended": True,
     }
     if request.images:
-        start = orjson.dumps(body | {"return_token_ids": True}, option=_OPTIONS)
-        return TOKEN_ROUTE, _with_images(start, request.images)
-    return TOKEN_ROUTE, orjson.dumps(body, option=_OPTIONS)
+        start = orjson.dumps(body | {"return_token_ids": True}, option=JSON_OPTIONS)
+        opening = b'{"type":"image_url","url":'
+        return TOKEN_ROUTE, with_images(start, b"content_parts", request.images, opening, b"}")
+    return TOKEN_ROUTE, orjson.dumps(body, option=JSON_OPTIONS)
 
 
 def rank_header(rank: int | None) -> str:
     return "" if rank is None else f"x-data-parallel-rank: {rank}\r\n"
-
-
-def _with_images(body: bytes, images: Sequence[Image]) -> Iterator[bytes]:
-    """In pieces, so that the choices of a request do not each hold a copy of its images."""
-    yield body.removesuffix(b"}") + b',"content_parts":['
-    for place, image in enumerate(images):
-        yield b"," * bool(place) + b'{"type":"image_url","url":"'
-        for start in range(0, len(image.url), _PIECE):  # A data: URL needs no escapes.
-            yield image.url[start : start + _PIECE].encode()
-        yield b'"}'
-    yield b"]}"
 
 
 def failure(status: Any, reply: Any) -> TokenwayError:
@@ -132,12 +124,6 @@ def slim_logprob(fields: Json) -> Any:
     return (fields["logprob"], fields.get("rank")) if is_entry else fields
 
 
-def _check_ids(ids: Iterable[Any], size: int) -> None:
-    for id in ids:
-        if type(id) is not int or not 0 <= id < size:
-            raise ImpossibleIds
-
-
 def absorb(step: Step, reply: Json, request: EngineRequest, size: int) -> None:
     """Adds a stream's event, or a whole reply, to a step whose `token_ids` is a list."""
     if error := reply.get("error"):
@@ -145,12 +131,12 @@ def absorb(step: Step, reply: Json, request: EngineRequest, size: int) -> None:
     sampling = request.sampling
     for choice in reply["choices"]:
         ids = choice.get("token_ids") or []
-        _check_ids(ids, size)
+        check_ids(ids, size)
         if (reason := choice.get("finish_reason")) != "abort":  # What came before that is good.
             check_finish(reason)
         if sampling.logprobs is not None and ids:
             entries = _logprobs(ids, choice, sampling.logprobs)
-            _check_ids((id for entry in entries for id, _ in entry.top), size)
+            check_ids((id for entry in entries for id, _ in entry.top), size)
             step.logprobs = [*(step.logprobs or ()), *entries]
         step.token_ids += ids  # type: ignore[operator]
         if ids and (masks := choice.get("sampling_mask")) is not None:
@@ -160,7 +146,7 @@ def absorb(step: Step, reply: Json, request: EngineRequest, size: int) -> None:
         if experts := choice.get("routed_experts"):
             step.routed_experts = [np.load(io.BytesIO(base64.b64decode(experts)))]
         if reason:
-            step.weight_versions = _weight_spans(choice.get("weight_versions"))
+            step.weight_versions = weight_spans(choice.get("weight_versions"))
             step.finish = check_finish(reason)
         if (count := sampling.prompt_logprobs) is not None:
             rows = reply.get("prompt_logprobs") or choice.get("prompt_logprobs") or [None]
@@ -170,18 +156,6 @@ def absorb(step: Step, reply: Json, request: EngineRequest, size: int) -> None:
     if usage := reply.get("usage"):
         step.prompt_tokens = usage["prompt_tokens"]
         step.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-
-
-def _weight_spans(reported: Any) -> list[WeightSpan] | None:
-    """None for any other form than vLLM's, which is no reason to fail the request."""
-    spans: list[WeightSpan] = []
-    for span in reported if isinstance(reported, list) else ():
-        match span:
-            case {"version": str(version), "start": int(start), "end": int(end)}:
-                spans.append(WeightSpan(version, start, end))
-            case _:
-                return None
-    return spans or None
 
 
 def _logprobs(ids: list[int], choice: Json, count: int) -> list[Logprob]:
@@ -208,7 +182,7 @@ def _prompt_logprobs(
         raise GenerationFailed("The replica returned no prompt logprobs.")
     scores = PackedLogprobs()
     for id, row in zip(request.prompt[1:], rows, strict=True):
-        _check_ids(ids := list(map(int, row)), size)
+        check_ids(ids := list(map(int, row)), size)
         values = (logprob for logprob, _ in row.values())
         scores.append(to_logprob(id, zip(ids, values, strict=True), count, row[str(id)][1]))
         row.clear()  # Freeing them all at once would hold the GIL.
