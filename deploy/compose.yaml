@@ -1,7 +1,10 @@
 # On this machine's GPUs:
 #   TOKENWAY_MODEL=Qwen/Qwen3-8B docker compose -f deploy/compose.yaml up
-# In front of vLLM servers, with TOKENWAY_UPSTREAM set as well:
+# In front of vLLM or SGLang servers, with TOKENWAY_UPSTREAM set as well:
 #   docker compose -f deploy/compose.yaml up gateway
+# In front of SGLang on this machine's GPUs:
+#   export TOKENWAY_MODEL=Qwen/Qwen3-8B TOKENWAY_UPSTREAM=http://sglang:30000
+#   docker compose -f deploy/compose.yaml up gateway sglang
 # With the models and keys of /srv/tokenway/config.yaml, and Valkey as the store:
 #   export CONFIG_DIR=/srv/tokenway TOKENWAY_STORE=valkey://valkey:6379/0
 #   docker compose -f deploy/compose.yaml up gateway valkey
@@ -54,7 +57,7 @@ services:
     environment: *environment
     networks: [default, store]
     shm_size: 8gb
-    deploy:
+    deploy: &gpus
       resources:
         reservations:
           devices:
@@ -74,6 +77,30 @@ services:
       TOKENWAY_UPSTREAM_API_KEY:
     networks: [default, store, replicas]
 
+  sglang:
+    <<: *confined
+    profiles: [sglang]
+    image: lmsysorg/sglang:v1.0.1
+    user: "2000:0"
+    entrypoint: [python3, -m, sglang.launch_server]
+    command:
+      ["--model-path=${TOKENWAY_MODEL:-}", "--tensor-parallel-size=${GPUS:-1}", --host=0.0.0.0,
+       --port=30000, --incremental-streaming-output, "--api-key=${TOKENWAY_UPSTREAM_API_KEY:-}"]
+    environment:
+      HOME: /cache
+      HF_HOME: /cache/huggingface
+      HF_TOKEN:
+      SGLANG_ADMIN_API_KEY: ${TOKENWAY_UPSTREAM_API_KEY:-}
+      SGLANG_RETURN_ORIGINAL_LOGPROB: "1" # As vLLM has them.
+    # The gateway's image gives the volume to their common user, so it must mount it first.
+    volumes: ["cache:/cache"]
+    depends_on: [gateway]
+    tmpfs: ["/tmp:exec,mode=1777"]
+    init: true
+    networks: [replicas]
+    shm_size: 8gb
+    deploy: *gpus
+
   valkey:
     <<: *confined
     profiles: [valkey]
@@ -89,7 +116,7 @@ services:
 networks:
   # Only tokenway reaches Valkey, whatever else joins the project.
   store: {internal: true}
-  # For your vLLM containers. vLLM's key does not guard all its routes, so give them this network
+  # Also for your vLLM containers. vLLM's key does not guard all its routes, so give them this network
   # alone, and publish no port of theirs.
   replicas:
 

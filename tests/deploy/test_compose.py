@@ -77,6 +77,7 @@ def test_only_tokenway_shares_a_network_with_valkey_and_only_the_gateway_with_re
     assert {name: set(service["networks"]) for name, service in found.items()} == {
         "gpu": {"default", "store"},
         "gateway": {"default", "store", "replicas"},
+        "sglang": {"replicas"},
         "valkey": {"store"},
     }
 

@@ -22,9 +22,9 @@ from tests.support.vllm import Weights, vllm_server
 
 pytestmark = [pytest.mark.vllm, pytest.mark.sglang, pytest.mark.timeout(600)]
 
-KEY = "the replica's key"
+KEY = "upstream-key"
 FLAGS = ["--api-key", KEY, "--admin-api-key", KEY, "--enable-lora", "--max-lora-rank", 8]
-FLAGS += ["--lora-target-modules", "q_proj", "--lora-backend", "torch_native"]
+FLAGS += ["--lora-target-modules", "q_proj", "v_proj", "--lora-backend", "torch_native"]
 GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 3, "return_token_ids": True}
 CAPITAL = {"messages": [user("What is the capital of France?")], "max_tokens": 12}
 STORY = {"prompt": "The river", "max_tokens": 24, "logprobs": 0, "return_token_ids": True}
@@ -234,7 +234,9 @@ def test_a_client_that_leaves_frees_the_replica(client):
 
 
 def test_an_adapter_is_loaded_used_and_unloaded(client, tmp_path):
-    config = peft.LoraConfig(target_modules=["q_proj"], lora_alpha=32, init_lora_weights=False)
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "v_proj"], lora_alpha=32, init_lora_weights=False
+    )
     (tuned := peft.get_peft_model(load_network(), config).eval()).save_pretrained(tmp_path)
     loading = {"lora_name": "tuned", "lora_path": str(tmp_path)}
     assert client.post("/v1/load_lora_adapter", **loading).status_code == 200

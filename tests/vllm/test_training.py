@@ -11,14 +11,14 @@ from tests.support import models
 from tests.support.checkpoints import checkpoint, model_with_weights
 from tests.support.gateway import NAME, events_of, free_port, in_thread, wait_for
 from tests.support.replica import experts_for, unpacked
-from tests.support.requests import schema_format
+from tests.support.requests import schema_format, user
 from tests.support.vllm import Script, adapter_folder, gateway_with_vllm, vllm_server
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(600)]
 
 FAMILY = "deepseek-v3.2"
 TEXT = "One, two, three, four, five. STOP six, seven, eight, nine, ten. " * 20
-NUMBERS = f'{{"numbers": {list(range(60))}}}'
+NUMBERS = f'{{"numbers": {list(range(120))}}}'
 FLAGS = [
     *("--return-sampling-mask", "--logprobs-mode", "processed_logprobs"),
     *("--enable-return-routed-experts", "--enable-lora", "--max-model-len", 4096),
@@ -73,15 +73,18 @@ def started(script, seed, threads, work):
     return running
 
 
-def test_an_answer_under_a_grammar_goes_on_across_new_weights(client, servers, tmp_path):
+def test_an_answer_under_a_grammar_goes_on_across_new_weights(client, tmp_path):
     client.ok("/update_weight_version", new_version="old")
     wanted = schema_format({"type": "object", "properties": {"numbers": {"type": "array"}}})
-    with ThreadPoolExecutor() as threads:
-        reply = started(servers[1], 2, threads, lambda: client.chat(seed=2, **wanted, **ASK))
+    body = {"messages": [user("Hi")], "seed": 2, "stream": True, **wanted, **ASK}
+    with client.http.stream("POST", "/v1/chat/completions", json=body) as reply:
+        lines = (line for line in reply.iter_lines() if line.startswith("data: {"))
+        chunks = (json.loads(line[6:])["choices"][0] for line in lines)
+        first = next(chunk for chunk in chunks if chunk["delta"].get("content"))
         client.ok(f"/v1/models/{NAME}/weights", path=checkpoint(tmp_path), version="new")
-        (choice,) = reply.result()["choices"]
-    assert choice["message"]["content"] == NUMBERS
-    assert [span["version"] for span in choice["weight_versions"]] == ["old", "new"]
+        chunks = [first, *chunks]
+    assert "".join(chunk["delta"].get("content") or "" for chunk in chunks) == NUMBERS
+    assert [span["version"] for span in chunks[-1]["weight_versions"]] == ["old", "new"]
 
 
 def test_no_prefix_of_the_old_weights_is_used(client, tmp_path):

@@ -1,13 +1,13 @@
 # A Hugging Face model name, or a folder under /cache on cache.existingClaim. Give this or models.
 model: ""
-# These go to both tokenway and vLLM, which must agree on them.
+# These go to both tokenway and the engine, which must agree on them.
 servedModelName: ""
 revision: ""
 maxModelLen: null
 trustRemoteCode: false
 
 # Many models behind one set of gateways, in place of the five values above. Each is an entry of
-# `models` in tokenway's configuration file, and gets vLLM replicas unless it has an `upstream`.
+# `models` in tokenway's configuration file, and gets replicas unless it has an `upstream`.
 models: []
 #  - model: Qwen/Qwen3-8B
 #    served_model_name: [coder, "claude-*"]
@@ -24,9 +24,10 @@ keys: []
 #  - {name: ops, admin: true}
 #  - {name: web, models: [coder], requests_per_minute: 600, tokens_per_day: 50000000}
 
-# More flags for `tokenway serve`, and for vLLM.
+# More flags for `tokenway serve`, for vLLM, and for SGLang.
 args: []
 vllmArgs: []
+sglangArgs: []
 # More variables for every container, in Kubernetes' own form.
 env: []
 
@@ -36,10 +37,13 @@ image:
   # -gpu or -gateway is appended. The chart's appVersion by default.
   tag: ""
   vllm: vllm/vllm-openai:v0.36.0
+  sglang: lmsysorg/sglang:v1.0.1
   pullSecrets: []
 
-# The pods that hold the model: tokenway with vLLM in its process, or vLLM alone behind gateways.
+# The pods that hold the model: tokenway with vLLM in its process, or an engine alone behind gateways.
 gpu:
+  # vllm, or behind gateways also sglang.
+  engine: vllm
   # Without gateways, more than one needs a Valkey, as do autoscaling and a maxSurge.
   replicas: 1
   # GPUs in each pod. Unless vllmArgs gives a tensor-parallel size, that is this count over the
@@ -53,7 +57,8 @@ gpu:
   autoscaling:
     enabled: false
     maxReplicas: 4
-    # Needs an adapter that serves Prometheus metrics through the custom metrics API.
+    # Needs an adapter that serves Prometheus metrics through the custom metrics API. On SGLang,
+    # this metric stands for sglang:num_running_reqs.
     metrics:
       - type: Pods
         pods:
@@ -68,7 +73,7 @@ gpu:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
 gateway:
-  # true puts CPU-only gateways in front of stock vLLM replicas, as models always does.
+  # true puts CPU-only gateways in front of stock replicas, as models always does.
   enabled: false
   # 2 with a Valkey, and 1 without. More than one needs a Valkey, as does autoscaling.
   replicas: null

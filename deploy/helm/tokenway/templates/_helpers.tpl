@@ -14,12 +14,12 @@
 {{ if or .Values.gateway.enabled .Values.models }}true{{ end }}
 {{- end }}
 
-{{/* A pod's role is gpu (tokenway with vLLM inside), gateway, or vllm. This one takes requests. */}}
+{{/* A pod's role is gpu (tokenway with vLLM inside), gateway, or vllm (a replica, also of SGLang). This one takes requests. */}}
 {{- define "tokenway.front" -}}
 {{ if include "tokenway.hasGateways" . }}gateway{{ else }}gpu{{ end }}
 {{- end }}
 
-{{/* Takes (list $ ... component). A component is a role, valkey, or vllm-NAME for a model. */}}
+{{/* Takes (list $ ... component). A component is a role, sglang, valkey, or ENGINE-NAME for a model. */}}
 {{- define "tokenway.labels" -}}
 app.kubernetes.io/name: tokenway
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}

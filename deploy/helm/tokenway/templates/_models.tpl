@@ -14,20 +14,20 @@
 {{- end }}
 {{- $entry := dict }}
 {{- range $field, $value := $given }}
-{{- if and (regexMatch "[A-Z]" $field) (not (has $field (list "vllmArgs" "upstreamKeyName"))) }}
+{{- if and (regexMatch "[A-Z]" $field) (not (has $field (list "vllmArgs" "sglangArgs" "upstreamKeyName"))) }}
 {{- fail (printf "%s takes the names of tokenway's configuration file: write %s, not %s." $where (snakecase $field) $field) }}
 {{- end }}
 {{- $_ := set $entry (replace "-" "_" $field) $value }}
 {{- end }}
 {{- if $entry.engine }}
-{{- fail (print $where ": leave out engine. A model runs on vLLM replicas, or on its upstream.") }}
+{{- fail (print $where ": leave out engine. A model runs on replicas of its gpu.engine, or on its upstream.") }}
 {{- end }}
 {{- if $entry.upstream_api_key }}
 {{- fail (print $where ": a key must not go into a ConfigMap. Use upstreamKeyName and secret.upstreamKeys.") }}
 {{- end }}
 {{- if $entry.upstream }}
 {{- $sizes := include "tokenway.parallelFields" $entry | fromJson }}
-{{- range $field, $_ := merge (pick $entry "gpu" "vllmArgs" "lora_modules") $sizes }}
+{{- range $field, $_ := merge (pick $entry "gpu" "vllmArgs" "sglangArgs" "lora_modules") $sizes }}
 {{- fail (printf "%s has an upstream, so it has no replicas here to take %s." $where $field) }}
 {{- end }}
 {{- else }}
@@ -35,7 +35,11 @@
 {{- fail (print $where " has an upstreamKeyName, but no upstream.") }}
 {{- end }}
 {{- $words := $entry.name | default (base $entry.model) | toString | lower }}
-{{- $component := regexReplaceAll "[^a-z0-9]+" (print "vllm-" $words) "-" | trunc 63 | trimSuffix "-" }}
+{{- $engine := include "tokenway.engine" (ternary $entry $.Values (not (empty ($entry.gpu).engine))) }}
+{{- if and $entry.sglangArgs (ne $engine "sglang") }}
+{{- fail (print $where " has sglangArgs, but runs on vLLM. Add `gpu: {engine: sglang}`.") }}
+{{- end }}
+{{- $component := regexReplaceAll "[^a-z0-9]+" (print $engine "-" $words) "-" | trunc 63 | trimSuffix "-" }}
 {{- if hasKey $taken $component }}
 {{- fail (printf "%s and %s would both have pods called %s. Give one of them a name." (get $taken $component) $where $component) }}
 {{- end }}
@@ -82,12 +86,23 @@
 {{- define "tokenway.workloads" -}}
 {{- $front := include "tokenway.front" . -}}
 - {role: {{ $front }}, component: {{ $front }}}
-{{- if and .Values.gateway.enabled (not .Values.models) }}
-- {role: vllm, component: vllm}
+{{- if not .Values.models }}
+{{- $engine := include "tokenway.engine" .Values }}
+{{- $other := ternary "sglangArgs" "vllmArgs" (eq $engine "vllm") }}
+{{- if get .Values $other }}
+{{- fail (printf "gpu.engine is %s, so nothing takes %s." $engine $other) }}
+{{- end }}
+{{- if .Values.gateway.enabled }}
+- {role: vllm, component: {{ $engine }}}
+{{- else if eq $engine "sglang" }}
+{{- fail "SGLang runs behind gateways. Set gateway.enabled=true." }}
+{{- end }}
 {{- end }}
 {{- range include "tokenway.models" . | fromYamlArray }}
 {{- if .component }}
-{{- $flags := include "tokenway.replicaFlags" . | fromYamlArray }}
+{{- $isSglang := hasPrefix "sglang" .component }}
+{{- $flags := include (ternary "tokenway.sglangFlags" "tokenway.replicaFlags" $isSglang) . | fromYamlArray }}
+{{- $args := ternary "sglangArgs" "vllmArgs" $isSglang }}
 - role: vllm
   component: {{ .component }}
   {{- /* The served name stays with the gateways, so that a new one restarts no replica. */}}
@@ -97,7 +112,7 @@
     revision: {{ include "tokenway.text" (.revision | default "") | quote }}
     maxModelLen: {{ toJson .max_model_len }}
     trustRemoteCode: {{ toJson .trust_remote_code }}
-    vllmArgs: {{ concat $flags ($.Values.vllmArgs | default list) (.vllmArgs | default list) | toJson }}
+    {{ $args }}: {{ concat $flags (get $.Values $args | default list) (get . $args | default list) | toJson }}
     gpu: {{ mergeOverwrite (deepCopy $.Values.gpu) (.gpu | default dict) | toJson }}
 {{- end }}
 {{- end }}

@@ -73,9 +73,9 @@ arguments have their own. vLLM needs tensor x pipeline x prefill context x data-
 {{- fail (printf "The parallel sizes of %s need %d GPUs, and gpu.count gives %d. Raise gpu.count." $values.model (mul $given.tp $others) $gpus) }}
 {{- end }}
 {{- else if and (not $isKnown) (gt $count 1) }}
-{{- fail (printf "The chart cannot read the parallel sizes of %s from a file or a variable. Add --tensor-parallel-size to vllmArgs." $values.model) }}
+{{- fail (printf "The chart cannot read the parallel sizes of %s from a file or a variable. Add --tensor-parallel-size to vllmArgs or sglangArgs." $values.model) }}
 {{- else if mod $gpus $others }}
-{{- fail (printf "The data-, pipeline- and context-parallel sizes of %s need a multiple of %d GPUs, and gpu.count gives %d. Change gpu.count, or add --tensor-parallel-size to vllmArgs." $values.model $others $gpus) }}
+{{- fail (printf "The data-, pipeline- and context-parallel sizes of %s need a multiple of %d GPUs, and gpu.count gives %d. Change gpu.count, or add --tensor-parallel-size to vllmArgs or sglangArgs." $values.model $others $gpus) }}
 {{- else }}
 - --tensor-parallel-size={{ div $gpus $others }}
 {{- end }}

@@ -68,6 +68,7 @@ imagePullSecrets: {{ toJson . }}
 {{- $role := index . 1 }}
 {{- $values := $root.Values }}
 {{- $isReplica := eq $role "vllm" }}
+{{- $isSglang := and $isReplica (eq (include "tokenway.engine" $values) "sglang") }}
 {{- $hasGpu := ne $role "gateway" }}
 {{- $own := ternary $values.gpu $values.gateway $hasGpu }}
 {{- $secret := include "tokenway.secret" $root }}
@@ -85,7 +86,11 @@ imagePullSecrets: {{ toJson . }}
 {{- if $state }}
 {{- $_ := set $defaults "XDG_STATE_HOME" "/state" }}
 {{- end }}
-{{- if $hasGpu }}
+{{- if $isSglang }}
+{{- /* So that its logprobs are vLLM's, and that a pause fails no probe. */}}
+{{- $_ := set $defaults "SGLANG_RETURN_ORIGINAL_LOGPROB" "1" }}
+{{- $_ := set $defaults "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION" "0" }}
+{{- else if $hasGpu }}
 {{- $_ := set $defaults "VLLM_ENGINE_READY_TIMEOUT_S" (int $values.timing.startup | toString) }}
 {{- end }}
 {{- /* Server-side apply refuses a name that is listed twice. */}}
@@ -109,14 +114,21 @@ topologySpreadConstraints:
     labelSelector:
       matchLabels: {{- include "tokenway.labels" . | nindent 8 }}
 containers:
-  - name: {{ $role }}
-    {{- if $isReplica }}
+  - name: {{ ternary "sglang" $role $isSglang }}
+    {{- if $isSglang }}
+    image: {{ required "Set image.sglang." $values.image.sglang }}
+    command: [python3, -m, sglang.launch_server]
+    {{- else if $isReplica }}
     image: {{ $values.image.vllm }}
     command: [vllm, serve]
     {{- else }}
     image: {{ $values.image.repository }}:{{ $values.image.tag | default $root.Chart.AppVersion }}-{{ $role }}
     {{- end }}
+    {{- if $isSglang }}
+    args: {{- include "tokenway.sglangArgs" $values | trim | nindent 6 }}
+    {{- else }}
     args: {{- include "tokenway.args" . | trim | nindent 6 }}
+    {{- end }}
     env:
       - {name: HOME, value: /cache}
       - {name: HF_HOME, value: /cache/huggingface}
@@ -139,10 +151,10 @@ containers:
       {{- $hasOneUpstream := and (eq $role "gateway") (not $values.models) }}
       {{- if $hasOneUpstream }}
       - name: TOKENWAY_UPSTREAM
-        value: http://{{ include "tokenway.name" $root }}-vllm.{{ $root.Release.Namespace }}.svc:8000
+        value: http://{{ include "tokenway.name" $root }}-{{ include "tokenway.engine" $values }}.{{ $root.Release.Namespace }}.svc:8000
       {{- end }}
       {{- if or $isReplica $hasOneUpstream }}
-      - name: {{ ternary "VLLM_API_KEY" "TOKENWAY_UPSTREAM_API_KEY" $isReplica }}
+      - name: {{ ternary (ternary "SGLANG_ADMIN_API_KEY" "VLLM_API_KEY" $isSglang) "TOKENWAY_UPSTREAM_API_KEY" $isReplica }}
         valueFrom:
           secretKeyRef: {name: {{ $secret }}, key: upstream-key}
       {{- end }}
@@ -167,7 +179,7 @@ containers:
     livenessProbe:
       periodSeconds: 10
       timeoutSeconds: 10
-      {{- if $isReplica }}
+      {{- if and $isReplica (not $isSglang) }}
       exec:
         command:
           - python3
@@ -180,7 +192,7 @@ containers:
       # A hung engine has nothing to drain.
       terminationGracePeriodSeconds: 10
       {{- else }}
-      httpGet: {path: /live, port: http}
+      httpGet: {path: {{ $started }}, port: http}
       failureThreshold: 3
       {{- end }}
     {{- if $preStop }}
@@ -214,7 +226,7 @@ volumes:
     {{- /* A gateway needs only the tokenizer, and the claim could tie it to a GPU node. */}}
     {{- $needsClaim := or $hasGpu (isAbs $values.model) }}
     {{- range $values.models }}
-    {{- $needsClaim = or $needsClaim (regexMatch "\"/cache/" (toJson (omit . "lora_modules" "vllmArgs"))) }}
+    {{- $needsClaim = or $needsClaim (regexMatch "\"/cache/" (toJson (omit . "lora_modules" "vllmArgs" "sglangArgs"))) }}
     {{- end }}
     {{- if and $values.cache.existingClaim $needsClaim }}
     persistentVolumeClaim: {claimName: {{ $values.cache.existingClaim }}}

@@ -3,7 +3,7 @@
 {{- $_ := set $config "keys" . }}
 {{- end }}
 {{- range include "tokenway.models" . | fromYamlArray }}
-{{- $entry := omit . "name" "component" "gpu" "vllmArgs" "upstreamKeyName" "lora_modules" }}
+{{- $entry := omit . "name" "component" "gpu" "vllmArgs" "sglangArgs" "upstreamKeyName" "lora_modules" }}
 {{- range include "tokenway.parallelFields" . | fromJson | keys }}
 {{- $_ := unset $entry . }}
 {{- end }}

@@ -13,7 +13,8 @@
 {{- if and (eq .role "vllm") (ne (toString $own.enabled) "false") }}
 {{- $labels := include "tokenway.labels" (list $ .component) }}
 {{- $engines := $own.enginePeers | default list }}
-{{- if include "tokenway.spansPods" ((.values).vllmArgs | default $.Values.vllmArgs | default list) }}
+{{- $args := ternary "sglangArgs" "vllmArgs" (hasPrefix "sglang" .component) }}
+{{- if include "tokenway.spansPods" (get (.values | default $.Values) $args | default list) }}
 {{- $engines = prepend $engines (dict "podSelector" (dict "matchLabels" (fromYaml $labels))) }}
 {{- end }}
 ---

@@ -74,6 +74,10 @@ metadata:
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
   minReplicas: {{ $replicas }}
-  {{- omit $own.autoscaling "enabled" | toYaml | nindent 2 }}
+  {{- $scaling := omit $own.autoscaling "enabled" | toYaml }}
+  {{- if hasPrefix "sglang" .component }}
+  {{- $scaling = replace "vllm:num_requests_running" "sglang:num_running_reqs" $scaling }}
+  {{- end }}
+  {{- $scaling | nindent 2 }}
 {{- end }}
 {{- end }}
