@@ -40,11 +40,11 @@ def as_bytes(*events):
     return b"".join(b"data: %b\n\n" % orjson.dumps(each) for each in events) + b"data: [DONE]\n\n"
 
 
-def read(data, cuts=(), logprobs=0):
+def read(data, cuts=(), max_tokens=None):
     """The steps, and the error that follows them."""
 
     async def run():
-        request, steps = EngineRequest("id", PROMPT, Sampling(logprobs=logprobs)), []
+        request, steps = EngineRequest("id", PROMPT, Sampling(max_tokens, logprobs=0)), []
         inbox = Inbox(request)
         stream = EventStream(Output(request, models.model("v32"), None), inbox, lambda _: None)
         inbox.put = steps.append
@@ -93,6 +93,16 @@ def test_few_events_are_parsed_when_each_repeats_a_long_output():
 def test_an_event_that_ends_badly_adds_no_token(last, kind):
     steps, error = read(as_bytes(event([5, 6], 2), last))
     assert ([step.token_ids for step in steps], type(error)) == ([[5, 6]], kind)
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.parametrize("limit", [2, 3, 5])
+def test_a_limit_holds_that_the_replica_was_not_told(repeats, limit):
+    ids = [4, 5, 6, 7, 8, 9]
+    events = [event(ids, end, start=start, repeats=repeats) for start, end in ((0, 2), (2, 5))]
+    steps, error = read(as_bytes(*events, event(ids, 6, start=5)), max_tokens=limit)
+    found = [id for step in steps for id in step.token_ids]
+    assert (found, steps[-1].finish, error) == (ids[:limit], "length", None)
 
 
 def test_a_prompt_that_the_replica_has_cut_is_an_error():

@@ -41,13 +41,28 @@ def check_for_vllm(
         )
     if context_length and sampling.min_tokens > context_length - len(request.prompt):
         raise InvalidRequest("`min_tokens` is more than the context has room for.", "min_tokens")
-    # A tokenizer can have more tokens than the model has rows, and vLLM lets a prompt hold them.
+    words = sampling.bad_words or ()
+    if (
+        2 * len(words) > _MOST_BAD_WORDS
+        or len(_bad_tokens(sampling, model_format)) > _MOST_BAD_TOKENS
+    ):
+        raise InvalidRequest(
+            f"vLLM takes at most {_MOST_BAD_WORDS} `bad_words` of {_MOST_BAD_TOKENS} tokens "
+            "together, and each word counts twice: with a space before it, and without.",
+            "bad_words",
+        )
+    check_ids_have_rows(request, model_format)
+
+
+def check_ids_have_rows(request: EngineRequest, model_format: ModelFormat) -> None:
+    """A tokenizer can have more tokens than the model has rows, and engines let those through."""
+    sampling = request.sampling
     rows = model_format.files.setting("vocab_size") or model_format.vocabulary_size
     used: dict[str, Iterable[int]] = {
         "logit_bias": sampling.logit_bias or (),
         "allowed_token_ids": sampling.allowed_token_ids or (),
-        "bad_words": _bad_tokens(sampling.bad_words, model_format) if sampling.bad_words else (),
-        "stop_token_ids": stop_ids - model_format.stop_ids,
+        "bad_words": _bad_tokens(sampling, model_format),
+        "stop_token_ids": {*sampling.stop_token_ids} - model_format.stop_ids,
         "prompt": request.prompt
         if rows < model_format.vocabulary_size and not request.images
         else (),
@@ -58,17 +73,10 @@ def check_for_vllm(
             raise InvalidRequest(message, param)
 
 
-@lru_cache(8)  # Every choice of a request has the same.
-def _bad_tokens(words: tuple[str, ...], model_format: ModelFormat) -> list[int]:
+def _bad_tokens(sampling: Sampling, model_format: ModelFormat) -> list[int]:
     """Both spellings of every word count, whichever of them a frontend would go on to use."""
-    tokens = [id for pair in spellings(words, model_format.encoder) for ids in pair for id in ids]
-    if 2 * len(words) > _MOST_BAD_WORDS or len(tokens) > _MOST_BAD_TOKENS:
-        raise InvalidRequest(
-            f"vLLM takes at most {_MOST_BAD_WORDS} `bad_words` of {_MOST_BAD_TOKENS} tokens "
-            "together, and each word counts twice: with a space before it, and without.",
-            "bad_words",
-        )
-    return tokens
+    pairs = spellings(sampling.bad_words, model_format.encoder) if sampling.bad_words else ()
+    return [id for pair in pairs for ids in pair for id in ids]
 
 
 def sampling_params(sampling: Sampling) -> Json:
@@ -111,12 +119,13 @@ def check_finish(reason: str | None) -> Any:
     raise GenerationFailed(f"The engine ended the generation with {reason!r}.")
 
 
-def spellings(words: Iterable[str], encoder: Encoder) -> list[tuple[list[int], list[int]]]:
+@lru_cache(8)  # Every choice of a request has the same.
+def spellings(words: tuple[str, ...], encoder: Encoder) -> list[tuple[list[int], list[int]]]:
     """Each word's ids, without and with a space before it."""
     return [(encoder.encode(word).tolist(), encoder.encode(f" {word}").tolist()) for word in words]
 
 
-def banned_sequences(words: Iterable[str], encoder: Encoder) -> list[Sequence[int]]:
+def banned_sequences(words: tuple[str, ...], encoder: Encoder) -> list[Sequence[int]]:
     """The spelling with a space counts where the space joins the first token."""
     sequences: list[Sequence[int]] = []
     for bare, spaced in spellings(words, encoder):

@@ -1,5 +1,8 @@
 """Stands in for SGLang's compiled kernels, which it imports but does not call on a plain CPU."""
 
+import sys
+from types import SimpleNamespace
+
 import torch
 
 
@@ -17,6 +20,8 @@ def _unpinned(make):
     return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
 
 
-# Its adapters pin memory, which needs a GPU's driver.
+torch.ops.sgl_kernel = sys.modules[__name__]
+# Its adapters and its record of experts pin memory, which needs a GPU's driver.
+torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
 torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
 torch.Tensor.pin_memory = lambda tensor: tensor

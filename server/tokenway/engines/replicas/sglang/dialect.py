@@ -40,6 +40,7 @@ from tokenway.engines.replicas.sglang.requests import (
     shortfalls_of,
     to_body,
 )
+from tokenway.engines.vllm_params import check_ids_have_rows
 from tokenway.engines.xgrammar import shared_structural_tag
 from tokenway.formats.model_format import ModelFormat
 
@@ -146,6 +147,7 @@ class SglangDialect(Dialect):
 
     @asynccontextmanager
     async def stream(self, request: EngineRequest, rank: int | None = None) -> AsyncIterator[Inbox]:
+        check_ids_have_rows(request, self.model_format)
         if request.images:
             await self._check_typed_controls(request, rank)
         fields, has_grammar = self._fields(request), request.grammar is not None
@@ -166,6 +168,9 @@ class SglangDialect(Dialect):
                 self._note(step)
                 yield inbox
                 return
+            if request.images and request.sampling.max_tokens != 1:
+                # It refuses a limit beyond the room that images leave, which only it knows.
+                fields["sampling_params"]["max_new_tokens"] = None
             body = to_body(fields | {"stream": True}, request.images)
             socket = await self._open(
                 _ROUTE, body, EventStream(output, inbox, self._note), _failure

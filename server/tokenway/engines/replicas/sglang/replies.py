@@ -73,7 +73,10 @@ class Output:
         finish = _finish_of(meta["finish_reason"])
         start, end = self._length, meta["completion_tokens"]
         self.repeats = len(ids) > end - start
-        new = slice(start, end) if self.repeats else slice(None)
+        most = self._request.sampling.max_tokens
+        if most and (end > most or (end == most and not finish)):  # It was not told of the limit.
+            end, finish = most, "length"
+        new = slice(start, end) if self.repeats else slice(end - start)
         if len(ids := ids[new]) != end - start:
             raise ValueError("the event's ids are not its new tokens")
         check_ids(ids, self._model_format.vocabulary_size)
@@ -88,7 +91,7 @@ class Output:
         if masks := meta.get("output_token_sampling_mask"):
             step.sampling_masks = [to_ids(mask) for _, mask in zip(ids, masks[new], strict=True)]
         if experts := meta.get("routed_experts"):
-            step.routed_experts = [self._experts(experts, meta["prompt_tokens"] + end - 1)]
+            step.routed_experts = [self._experts(experts, meta)]
         step.weight_versions = self._versions(meta, start, end)
         return step
 
@@ -114,7 +117,8 @@ class Output:
             candidates = [*((entry[1], entry[0]) for entry in top), (id, value)]
             yield to_logprob(id, candidates, count, ids.index(id) + 1 if id in ids else None)
 
-    def _experts(self, packed: str, end: int) -> Experts:
+    def _experts(self, packed: str, meta: Json) -> Experts:
+        end = meta["prompt_tokens"] + meta["completion_tokens"] - 1
         rows = end - (self._request.sampling.routed_experts_prompt_start or 0)
         chosen = self._model_format.files.setting("num_experts_per_tok")
         return np.frombuffer(base64.b64decode(packed), "<i4").reshape(rows, -1, chosen)

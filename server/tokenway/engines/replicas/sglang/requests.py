@@ -139,12 +139,8 @@ def request_fields(request: EngineRequest, setup: Setup, encoder: Encoder) -> Js
 def _sampling_params(request: EngineRequest, setup: Setup, encoder: Encoder) -> Json:
     """Every value is explicit, since a replica may have defaults of its own."""
     sampling = request.sampling
-    # With images, only SGLang knows the room that is left, and it refuses a limit beyond it.
-    is_open = sampling.max_tokens is None or (
-        request.images and sampling.max_tokens >= setup.context_length - len(request.prompt)
-    )
     return {
-        "max_new_tokens": None if is_open else sampling.max_tokens,
+        "max_new_tokens": sampling.max_tokens,
         "min_new_tokens": sampling.min_tokens,
         # Under `top_k` 1, a temperature would show in the logprobs in some batches only.
         "temperature": 0 if _is_greedy(sampling) else sampling.temperature,
