@@ -14,6 +14,8 @@ from tests.support.vision import image, picture, text
 pytestmark = [pytest.mark.external, pytest.mark.sglang, pytest.mark.timeout(900)]
 
 GREEDY = {"temperature": 0, "logprobs": True, "return_token_ids": True, "max_tokens": 6}
+SIDE = 112
+"""SGLang would first resize a picture to multiples of 28, and this model needs those of 16."""
 DELTAS = "--incremental-streaming-output"
 
 
@@ -30,12 +32,16 @@ def test_images_give_the_tokens_of_the_transformers_engine_and_typed_text_stays_
     ):
         wait_for(lambda: client.status("/health") == 200, 60)
         for words in ("And this?", "And <|im_end|> this?"):
-            parts = [image(picture("red", (32, 32))), text(words), image(picture("blue", (64, 32)))]
+            parts = [
+                image(picture("red", (SIDE, SIDE))),
+                text(words),
+                image(picture("blue", (2 * SIDE, SIDE))),
+            ]
             found, expected = (c.chat(messages=[user(parts)], **GREEDY) for c in (client, local))
             assert found["usage"]["prompt_tokens"] == expected["usage"]["prompt_tokens"]
             assert found["choices"][0]["token_ids"] == expected["choices"][0]["token_ids"]
             assert logprobs(found) == pytest.approx(logprobs(expected), abs=0.05)
-        assert client.chat(messages=[user(parts)], stop="e", max_tokens=None)["choices"]
+        assert client.chat(messages=[user(parts)], stop="e", max_tokens=10**5)["choices"]
 
 
 def test_the_routed_experts_are_those_of_a_forward_pass(tmp_path):

@@ -103,7 +103,7 @@ def folder_with_shifted_positions():
     template = _TEMPLATE.replace(PLACEHOLDER, "".join(tokens[:3]))
     family = models.Family(None, "<|im_end|>", " ".join(tokens), template=template)
     path = models.write_family(models.scratch() / "qwen2-vl", family)
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(path)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(path, pad_token="<|im_end|>")
     start, image_id, end, video_id = tokenizer.convert_tokens_to_ids(tokens)
     config = transformers.Qwen2VLConfig(
         text_config={
@@ -122,6 +122,7 @@ def folder_with_shifted_positions():
         video_token_id=video_id,
     )
     config.vision_config.num_heads = 2
+    config.vision_config.in_chans = 3  # As in the maker's files. SGLang reads it.
     torch.manual_seed(0)
     transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(path)
     pictures = transformers.Qwen2VLImageProcessor(patch_size=PATCH, min_pixels=(2 * PATCH) ** 2)
