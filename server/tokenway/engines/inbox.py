@@ -24,19 +24,24 @@ class Inbox:
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._has_begun = self._has_ended = False
+        self.tokens = 0
+        """How many have come, those that took the shortcut too."""
         self.on_backlog: Callable[[bool], None] | None = None
         """Learns when many tokens are waiting, and when they no longer are."""
 
     def offer(self, token_id: int) -> bool:
         """For a step of one token and nothing else. If this returns False, `put` the step."""
         try:
-            return self._shortcut is not None and self._shortcut(token_id)
+            if self._shortcut is None or not self._shortcut(token_id):
+                return False
         except Exception as error:  # It is this request's alone, and not the caller's.
             self.fail(error)
-            return True
+        self.tokens += 1
+        return True
 
     def put(self, step: Step) -> None:
         steps, self._shortcut = self._steps, None
+        self.tokens += len(step.token_ids)
         if steps and len(steps[-1].token_ids) < _LONGEST_STEP:
             steps[-1].extend(step)
         else:
