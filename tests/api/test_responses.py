@@ -171,7 +171,7 @@ def test_codexs_request_is_served_with_its_developer_messages_in_place(gateway):
     assert response.output_text == "Done."
     assert prompt(client).endswith("<｜User｜>C\n\nD<｜Assistant｜><think>")
     assert "A\nB" in prompt(client)
-    assert client.engine.requests[-1].affinity == b"thread"
+    assert client.engine.requests[-1].affinity[:2] == (b"thread", True)
 
 
 @pytest.mark.parametrize(

@@ -105,12 +105,13 @@ def restart(client, replicas):
     wait_for(lambda: all(is_in_rotation(client, replica) for replica in replicas))
 
 
-def stop_under_a_request(replicas):
+def stop_under_a_request(replicas, seconds):
     """Stops the replica that the request has come to, once it has sent some tokens."""
     (running,) = wait_for(lambda: [replica for replica in replicas if replica.requests])
-    time.sleep(0.25)
+    time.sleep(seconds)
     running.requests.clear()
     running.stop()
+    return running
 
 
 def test_a_request_under_which_two_replicas_were_drained_is_taken_once_they_are_back():
@@ -118,14 +119,14 @@ def test_a_request_under_which_two_replicas_were_drained_is_taken_once_they_are_
         for replica in replicas:
             replica.script, replica.delay = [*range(1000, 1900), replica.script[-1]], 0.02
         stream = threads.submit(client.try_chat, stream=True)
-        for _ in range(2):
-            stop_under_a_request(replicas)
+        drained = [stop_under_a_request(replicas, seconds) for seconds in (0.2, 0.7)]
         assert "2 replicas were lost" in stream.result().text
         for replica in replicas:
             replica.delay = 0
         assert client.try_chat().status_code == 422
         restart(client, replicas)
         assert [client.try_chat().status_code for _ in range(2)] == [200, 200]
+        assert not any(replica.requests for replica in replicas if replica not in drained)
 
 
 def test_a_stream_outlives_a_rolling_restart_of_two_replicas():
@@ -133,23 +134,82 @@ def test_a_stream_outlives_a_rolling_restart_of_two_replicas():
         for replica in replicas:
             replica.script, replica.delay = [*range(1000, 1900), replica.script[-1]], 0.02
         stream = threads.submit(client.chunks, return_token_ids=True)
-        stop_under_a_request(replicas)
+        stop_under_a_request(replicas, 0.2)
         restart(client, replicas)
-        stop_under_a_request(replicas)
+        stop_under_a_request(replicas, 0.7)
         for replica in replicas:
             replica.delay = 0
         assert joined(stream.result())["choices"][0]["token_ids"] == replicas[0].script
 
 
-@pytest.mark.parametrize(("dies_after", "losses"), [(0, [2, 0, 0]), (2, [2, 1, 0])])
-def test_restarts_give_a_killer_a_third_replica_at_most(dies_after, losses):
+def losses_over_restarts(client, replicas, **fields):
+    """The replicas that die each time that a killer's client retries, and then they restart."""
+    for _ in range(3):
+        statuses = [client.try_chat(seed=POISON, **fields).status_code for _ in range(3)]
+        assert statuses[-1] == 422
+        yield {replica for replica in replicas if replica.is_dead}
+        restart(client, replicas)
+
+
+@pytest.mark.parametrize(
+    ("dies_after", "fields"),
+    [
+        ((0, 0), {}),
+        ((20, 20), {}),
+        ((20, 20), {"stream": True}),
+        ((20, 0), {"stream": True}),
+        ((20, 1), {}),
+        ((20, 20), {"n": 4}),
+    ],
+    ids=["at once", "each time", "streamed", "at once again", "at one place", "many choices"],
+)
+def test_restarts_do_not_give_a_killer_a_third_replica(dies_after, fields):
     with fleet(4) as (client, replicas):
-        for replica in replicas:
-            replica.dies_after = dies_after
-        for expected in losses:
-            statuses = [client.try_chat(seed=POISON).status_code for _ in range(3)]
-            assert (dead(replicas), statuses[-1]) == (expected, 422)
-            restart(client, replicas)
+        die_in_turn(replicas, *dies_after)
+        lost = losses_over_restarts(client, replicas, **fields)
+        assert [len(each) for each in lost] == [2, 0, 0]
+
+
+def test_a_killer_that_looks_drained_only_gets_one_of_its_two_replicas_once_more():
+    with fleet(4) as (client, replicas):
+        die_in_turn(replicas, 20, 40)
+        first, second, third = losses_over_restarts(client, replicas)
+        assert (len(first), len(second), second < first, third) == (2, 1, True, set())
+
+
+def die_in_turn(replicas, first, later):
+    """After so many tokens. A replica's death tells the others."""
+    for replica in replicas:
+        replica.script, replica.dies_after = [*range(1000, 1100), replica.script[-1]], first
+
+        async def die(response, original=replica._die):
+            for other in replicas:
+                other.dies_after = later
+            return await original(response)
+
+        replica._die = die
+
+
+def test_a_request_whose_two_replicas_were_replaced_is_taken_by_a_new_one(monkeypatch):
+    addresses = [f"127.0.0.{number}" for number in (2, 3, 4)]
+
+    async def resolve(url):
+        return list(addresses)
+
+    monkeypatch.setattr(members, "resolve", resolve)
+    with ExitStack() as stack:
+        port = free_port()
+        pods = {at: stack.enter_context(FakeReplica("qwen", TEXT, at, port)) for at in addresses}
+        client = stack.enter_context(
+            in_thread("qwen", upstream=[f"http://localhost:{port}"], **QUICK)
+        )
+        die_in_turn(list(pods.values()), 20, 40)
+        assert [client.try_chat(seed=POISON).status_code for _ in range(2)] == [503, 422]
+        new = stack.enter_context(FakeReplica("qwen", TEXT, "127.0.0.5", port))
+        new.dies_after = 99
+        addresses[:] = [*(at for at, pod in pods.items() if not pod.is_dead), "127.0.0.5"]
+        wait_for(lambda: client.try_chat(seed=POISON).status_code == 200)
+        assert (len(new.requests), dead(pods.values())) == (1, 2)
 
 
 def test_replicas_that_had_left_their_name_are_not_held_against_a_request(monkeypatch):

@@ -1,8 +1,6 @@
 import asyncio
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from types import SimpleNamespace
 
 import pytest
 from yarl import URL
@@ -16,7 +14,6 @@ from tests.support.requests import THINK, assistant, schema_format, system, user
 from tokenway.config.settings import PipelineSettings
 from tokenway.engines.replicas import members
 from tokenway.engines.replicas.replica import Replica
-from tokenway.engines.replicas.routing import pick
 
 THOUGHT, ANSWER = "One two 🦉 three four five six seven", '{"numbers": [1, 2, 3, 4, 5, 6, 7]}'
 SCRIPT = f"{THOUGHT}</think>{ANSWER}"
@@ -248,25 +245,6 @@ def test_a_connection_that_closes_as_it_is_reused_loses_no_replica():
 
 def test_a_host_with_both_kinds_of_address_is_one_replica():
     assert asyncio.run(members.resolve(URL("http://localhost:1"))) == ["127.0.0.1"]
-
-
-def replicas(count):
-    return [SimpleNamespace(name=f"replica-{number}", in_flight=0) for number in range(count)]
-
-
-def test_losing_a_replica_moves_only_its_own_conversations():
-    group, keys = replicas(5), [b"%d" % number for number in range(500)]
-    before = {key: pick(group, key).name for key in keys}
-    after = {key: pick(group[:0:-1], key).name for key in keys}
-    assert {before[key] for key in keys if before[key] != after[key]} == {"replica-0"}
-    assert min(Counter(before.values()).values()) > 70
-
-
-def test_an_overloaded_replica_is_passed_over():
-    group = replicas(2)
-    for _ in range(200):
-        pick(group, b"one popular prefix").in_flight += 1
-    assert 100 < max(replica.in_flight for replica in group) <= 126
 
 
 @pytest.mark.parametrize("end", [{}, {"stop": ["five"]}, {"thinking_token_budget": 3}], ids=repr)

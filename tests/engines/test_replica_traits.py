@@ -1,9 +1,8 @@
 """What the gateway finds out about a replica's engine: its ranks, its logprobs and its weights."""
 
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import pytest
 
@@ -13,7 +12,6 @@ from tests.support.replica import FakeReplica
 from tests.support.replies import joined
 from tests.support.requests import assistant, user
 from tests.support.steps import noted_steps
-from tokenway.engines.replicas.routing import Ranks
 from tokenway.engines.replicas.vllm import dialect
 from tokenway.engines.vllm_params import to_logprob
 
@@ -51,17 +49,6 @@ def mode_through(client):
 def test_a_conversation_keeps_its_rank_and_conversations_spread(ranks, homes):
     with behind_a_gateway(ranks=ranks) as (client, replica):
         assert ranks_of_conversations(client, replica) == {(home, home) for home in homes}
-
-
-def test_one_popular_prefix_does_not_leave_the_other_ranks_idle():
-    ranks = Ranks()
-    ranks.set(range(4))
-    with ExitStack() as running:
-        load = Counter(running.enter_context(ranks.place(b"popular")) for _ in range(200))
-    assert len(load) == 4
-    assert max(load.values()) <= 1.25 * 50 + 1
-    with ranks.place(b"popular") as home:
-        assert home == next(iter(load))
 
 
 def test_while_a_rank_is_stuck_no_conversation_is_held_to_one():

@@ -42,6 +42,21 @@ class RequestGroup:
         return copy(self)
 
 
+class Affinity(NamedTuple):
+    """What routing cannot read from a prompt's ids. Every gateway finds the same."""
+
+    conversation: bytes = b""
+    """Equal for the turns of one conversation."""
+    is_named: bool = False
+    """Whether the client gave that, as `prompt_cache_key`."""
+    turn: bytes = b""
+    """Empty for a raw prompt, which does not show its turns."""
+    last_turn: bytes = b""
+    """The `turn` of the request before. Empty for the first."""
+    images: bytes = b""
+    """Their digest, since all images have the same placeholder."""
+
+
 Shortcut = Callable[[int], bool]
 """Takes a step of one token and nothing else, if that is quick. Returns whether it did."""
 
@@ -58,8 +73,7 @@ class EngineRequest:
     """As `data:` URLs, one for each placeholder in the prompt."""
     cache_salt: str | None = None
     priority: int = 0
-    affinity: bytes = b""
-    """Equal for the turns of one conversation."""
+    affinity: Affinity = Affinity()  # noqa: RUF009
     is_watched: bool = True
     """If false, nobody needs the tokens between the first and the last as they come."""
     failures: Sequence[Interrupted] = ()
@@ -88,7 +102,6 @@ class PoolingRequest:
     inputs: Sequence[PoolingInput]
     cache_salt: str | None = None
     priority: int = 0
-    affinity: bytes = b""
     group: RequestGroup = field(default_factory=RequestGroup)
     adapter: str | None = None
     dimensions: int | None = None

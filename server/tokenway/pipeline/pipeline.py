@@ -22,6 +22,7 @@ from tokenway.engines.base import Engine, EngineRequest, RequestGroup
 from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.reader import Reader, half_written_answer
 from tokenway.parsers.constraint import Constraint, constraint_of
+from tokenway.pipeline.affinity import affinity_of
 from tokenway.pipeline.checks import (
     check_allowed_ids,
     check_generation,
@@ -124,7 +125,7 @@ class Pipeline:
             _check_experts_start(sampling, prompt)
             if scope.is_recorded:
                 sampling = _with_new_experts(sampling, prompt, task)
-            affinity = task.cache_key.encode() if task.cache_key else prompt.affinity()
+            affinity = affinity_of(prompt, task.cache_key)
             for number in range(task.n):
                 index, reader = len(choices), reader_for(prompt)
                 request = EngineRequest(
@@ -135,7 +136,7 @@ class Pipeline:
                     cache_salt=salt,
                     group=group,
                     priority=task.priority,
-                    affinity=affinity + (scope.adapter or "").encode(),
+                    affinity=affinity,
                     is_watched=task.is_streamed
                     or task.thinking_budget is not None
                     or reader.may_end_early,

@@ -58,9 +58,7 @@ class PoolingJob:
         self.group = RequestGroup(describe)
         id = secrets.token_hex(12)
         self._requests = [
-            PoolingRequest(
-                f"{id}-{place}", batch, salt, task.priority, id.encode(), self.group, adapter
-            )
+            PoolingRequest(f"{id}-{place}", batch, salt, task.priority, self.group, adapter)
             for place, batch in enumerate(_batches(inputs))
         ]
 

@@ -21,7 +21,6 @@ from tokenway.pipeline.truncation import Window
 from tokenway.tokens.encoder import Ids, to_ids
 
 _HUGE_TEXT = 1 << 20
-_RAW_AFFINITY_TOKENS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +50,9 @@ class Prompt:
             return self
         return replace(self, conversation=replace(self.conversation, messages=()), text=None)
 
-    def affinity(self) -> bytes:
-        """What stays the same as a conversation grows, yet differs between conversations."""
-        if self.conversation is None:
-            return blake2b(self.ids[:_RAW_AFFINITY_TOKENS].tobytes(), digest_size=16).digest()
-        return _opening(self.conversation)
 
-
-def _opening(conversation: Conversation) -> bytes:
+def opening(conversation: Conversation) -> bytes:
+    """What stays the same as a conversation grows, yet differs between most conversations."""
     digest = blake2b(digest_size=16)
     for message in conversation.messages:
         digest.update(message.text().encode())
@@ -134,7 +128,7 @@ class PromptBuilder:
             )
         text = self._model_format.write(conversation)
         self._refuse_hopeless(task, len(text), window)
-        return Prompt(self._model_format.encode(text, _opening(conversation)), conversation, text)
+        return Prompt(self._model_format.encode(text, opening(conversation)), conversation, text)
 
     def _raw(
         self, task: Task, prompt: str | Sequence[int], add_bos: bool, window: Window

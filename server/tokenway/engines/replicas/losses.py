@@ -3,9 +3,9 @@
 Nothing tells the request that killed a replica from those beside it. So any request may lose two,
 and is then refused for a while, however often its client sends it again.
 
-A replica that is told to stop ends its streams just as one that crashes does. So once the fleet has
-recovered, a request that had been getting tokens may risk a third. Most that kill an engine do so
-before their first token, and none has more than two replicas down at a time.
+A replica that is told to stop ends its streams just as one that crashes does. But a request that
+kills does so the same way each time, while a drain meets it anywhere. So after two losses that
+look like drains, it has one more try, on a replica that has come back: never on one that stayed up.
 """
 
 import os
@@ -24,25 +24,41 @@ from tokenway.engines.replicas.replica import Replica
 MOST_LOSSES = 2
 _ONE_LOSS_SECONDS = 10
 """Equal requests notice one loss at slightly different times."""
+_SAME_PLACE = 4
+"""Tokens. The last few before a crash may or may not arrive."""
+
+
+class Progress(NamedTuple):
+    """Of the try that failed."""
+
+    prompt_tokens: int = 0
+    tokens: int = 0
 
 
 class Loss(NamedTuple):
     replica: str
     time: float
-    had_tokens: bool
     fleet: int
     """How many replicas were in rotation before it."""
+    prompt_tokens: int
+    tokens: int
 
 
-def most_losses(losses: Sequence[Loss], in_rotation: Sequence[Replica]) -> int:
-    """How many a request may have, that has had these."""
-    if len(losses) < MOST_LOSSES or not any(loss.had_tokens for loss in losses):
-        return MOST_LOSSES
+def look_like_drains(first: Loss, second: Loss) -> bool:
+    """Not if one came before any token, or both after as many, or both at one place in the text."""
+    apart = second.prompt_tokens + second.tokens - first.prompt_tokens - first.tokens
+    return 0 != first.tokens != second.tokens != 0 and abs(apart) > _SAME_PLACE
+
+
+def _come_back(losses: Sequence[Loss], in_rotation: Sequence[Replica]) -> list[Replica]:
+    """The replicas that were lost and are well again, or else those that have replaced them."""
     # This worker may not have noticed yet what another has lost.
     lost_at = {loss.replica: loss.time for loss in losses}
-    well = sum(replica.checked_at > lost_at.get(replica.name, 0) for replica in in_rotation)
-    missing = max(loss.fleet for loss in losses) - well
-    return MOST_LOSSES + (missing < MOST_LOSSES)
+    well = [r for r in in_rotation if r.checked_at > lost_at.get(r.name, 0)]
+    if max(loss.fleet for loss in losses) - len(well) >= MOST_LOSSES:
+        return []
+    same = [replica for replica in well if replica.name in lost_at]
+    return same or [replica for replica in well if replica.well_since > losses[0].time]
 
 
 class Losses:
@@ -55,7 +71,7 @@ class Losses:
         self._database.executescript(
             "PRAGMA synchronous = OFF;"
             "CREATE TABLE IF NOT EXISTS losses "
-            "(request BLOB, replica TEXT, time REAL, had_tokens INTEGER, fleet INTEGER);"
+            "(request BLOB, replica TEXT, time REAL, fleet INT, prompt_tokens INT, tokens INT);"
             "CREATE INDEX IF NOT EXISTS by_request ON losses (request);"
             "CREATE INDEX IF NOT EXISTS by_time ON losses (time);"
         )
@@ -72,27 +88,33 @@ class Losses:
         if not ask("SELECT 1 FROM losses WHERE time > ? LIMIT 1", [since]).fetchall():
             return []
         rows = ask(
-            "SELECT replica, time, had_tokens, fleet FROM losses "
+            "SELECT replica, time, fleet, prompt_tokens, tokens FROM losses "
             "WHERE request = ? AND time > ? ORDER BY time",
             [group.fingerprint, since],
         )
         return [Loss(*row) for row in rows]
 
-    def add(self, group: RequestGroup, replica: Replica, fleet: int, *, had_tokens: bool) -> None:
+    def add(self, group: RequestGroup, replica: Replica, fleet: int, progress: Progress) -> None:
+        """Of the choices that notice one loss, the one with the fewest tokens is noted."""
         ask, now, self._may_have_any = self._database.execute, time.time(), True
         ask("DELETE FROM losses WHERE time < ?", [now - self.seconds])
+        same = "request = :request AND replica = :replica AND time > :same_since"
+        values = progress._asdict() | {
+            "request": group.fingerprint,
+            "replica": replica.name,
+            "now": now,
+            "fleet": fleet,
+            "same_since": max(now - _ONE_LOSS_SECONDS, replica.well_since),
+        }
         ask(
-            "INSERT INTO losses SELECT :request, :replica, :now, :had_tokens, :fleet "
-            "WHERE NOT EXISTS (SELECT 1 FROM losses "
-            "WHERE request = :request AND replica = :replica AND time > :same_since)",
-            {
-                "request": group.fingerprint,
-                "replica": replica.name,
-                "now": now,
-                "had_tokens": had_tokens,
-                "fleet": fleet,
-                "same_since": max(now - _ONE_LOSS_SECONDS, replica.well_since),
-            },
+            "INSERT INTO losses SELECT :request, :replica, :now, :fleet, :prompt_tokens, :tokens "
+            f"WHERE NOT EXISTS (SELECT 1 FROM losses WHERE {same})",
+            values,
+        )
+        ask(
+            "UPDATE losses SET prompt_tokens = :prompt_tokens, tokens = :tokens "
+            f"WHERE {same} AND tokens > :tokens",
+            values,
         )
 
     def withdraw(self, group: RequestGroup, replica: str, since: float) -> None:
@@ -111,15 +133,22 @@ class Placement:
         self.failed: set[str] = set()
         self.error: TokenwayError | None = None
         """What to tell the client about the latest failure, if the request cannot go on."""
+        self._last_chance: str | None = None
 
-    def allowed(self, replicas: Sequence[Replica], losses: int, most: int) -> list[Replica]:
-        """`losses` also counts those of the client's earlier tries."""
+    def allowed(self, in_rotation: Sequence[Replica], losses: Sequence[Loss]) -> list[Replica]:
+        """`losses` also has those of the client's earlier tries."""
+        if len(losses) >= MOST_LOSSES:
+            return self._after_two(in_rotation, losses)
         in_use = {name for name, count in self.running.items() if count} - self.failed
-        has_room = max(losses, len(self.failed)) + len(in_use) < most
-        return [r for r in replicas if r.name in in_use or (has_room and r.name not in self.failed)]
+        if max(len(losses), len(self.failed)) + len(in_use) < MOST_LOSSES:
+            return [replica for replica in in_rotation if replica.name not in self.failed]
+        return [replica for replica in in_rotation if replica.name in in_use]
 
-    def preferred(self, replicas: Sequence[Replica]) -> Sequence[Replica]:
-        """Staying together leaves the second replica for a failover, and shares the prefix."""
-        together = [replica for replica in replicas if self.running[replica.name]]
-        trusted = [replica for replica in replicas if not replica.suspected.is_set()]
-        return together or trusted or replicas
+    def _after_two(self, in_rotation: Sequence[Replica], losses: Sequence[Loss]) -> list[Replica]:
+        if len(losses) > MOST_LOSSES or not look_like_drains(*losses):
+            return []
+        back = _come_back(losses, in_rotation)
+        if back and not self._last_chance:  # The same one for tries that overlap.
+            self._last_chance = min(back, key=lambda replica: replica.well_since).name
+            self.failed.discard(self._last_chance)
+        return [r for r in back if r.name == self._last_chance and r.name not in self.failed]

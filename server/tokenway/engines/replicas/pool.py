@@ -34,10 +34,11 @@ from tokenway.engines.replicas.dialect import (
     Misinformed,
     NotReached,
 )
-from tokenway.engines.replicas.losses import Losses, Placement, most_losses
+from tokenway.engines.replicas.losses import MOST_LOSSES, Losses, Placement, Progress
 from tokenway.engines.replicas.members import SOONEST_RECHECK, Members
 from tokenway.engines.replicas.replica import Replica
-from tokenway.engines.replicas.routing import pick
+from tokenway.engines.routing.ranks import Ticket
+from tokenway.engines.routing.router import Router
 
 AnyRequest = EngineRequest | PoolingRequest
 
@@ -48,6 +49,7 @@ class Pool(Engine):
     """vLLM's server takes no ids for a pair."""
 
     async def start(self) -> None:
+        self._router = Router()
         self._losses = Losses(self.settings.quarantine)
         self._placements: WeakKeyDictionary[RequestGroup, Placement] = WeakKeyDictionary()
         self._running: dict[str, Replica] = {}
@@ -87,17 +89,17 @@ class Pool(Engine):
         return self._members.problem()
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        replica, had_tokens = await self._choose(request), False
-        replica.ranks.set(replica.dialect.ranks)
+        (replica, ticket), inbox = await self._place(request), None
         try:
-            with self._running_on(replica, request), replica.ranks.place(request.affinity) as rank:
-                async with replica.dialect.stream(request, rank) as steps:
-                    async for step in steps:
-                        had_tokens = True
+            with ticket, self._running_on(replica, request):
+                async with replica.dialect.stream(request, ticket.rank.number) as inbox:
+                    async for step in inbox:
+                        ticket.begin()
                         yield step
         except (Interrupted, Overloaded) as error:
             if not (isinstance(error, Aborted) and request.id in self._wound_up):
-                raise await self._judge(error, request, replica, had_tokens=had_tokens) from error
+                progress = Progress(len(request.prompt), inbox.tokens if inbox else 0)
+                raise await self._judge(error, request, replica, progress) from error
         finally:
             self._wound_up.discard(request.id)
 
@@ -106,12 +108,12 @@ class Pool(Engine):
         return await self._running[request.id].dialect.wind_up(request)
 
     async def pool(self, request: PoolingRequest) -> Sequence[Vector]:
-        replica = await self._choose(request)
+        replica, ticket = await self._place(request)
         try:
-            with self._running_on(replica, request):
+            with ticket, self._running_on(replica, request):
                 return await replica.dialect.pool(request)
         except (Interrupted, Overloaded) as error:
-            raise await self._judge(error, request, replica, had_tokens=False) from error
+            raise await self._judge(error, request, replica, Progress()) from error
 
     async def control(self, command: Command) -> Any:
         return await self._control.send(command)
@@ -119,24 +121,36 @@ class Pool(Engine):
     async def load_weights(self, path: str, version: str) -> Json:
         return await self._control.load_weights(path, version)
 
-    async def _choose(self, request: AnyRequest) -> Replica:
+    async def _place(self, request: AnyRequest) -> tuple[Replica, Ticket]:
+        ranks = {
+            rank: r
+            for r in await self._candidates(request)
+            for rank in r.ranks.current(r.dialect.ranks, life=(r.well_since, r.weight_version))
+        }
+        ticket = self._router.place(request, ranks)
+        return ranks[ticket.rank], ticket
+
+    async def _candidates(self, request: AnyRequest) -> list[Replica]:
         """Waits while the only replicas left are paused, and raises if none is."""
         placement = self._placements.setdefault(request.group, Placement())
         declined = {f.replica: f for f in request.failures if isinstance(f, Declined)}
         while True:
             in_rotation, losses = self._members.in_rotation(), self._losses.of(request.group)
-            if len(losses) >= (most := most_losses(losses, in_rotation)):
+            allowed = placement.allowed(in_rotation, losses)
+            if len(losses) >= MOST_LOSSES and not allowed:
                 raise self._barred(placement, len(losses))
             adapter = request.adapter
-            able = [r for r in in_rotation if not adapter or adapter in r.adapters]
-            left = [r for r in placement.allowed(able, len(losses), most) if r.name not in declined]
+            able = [r for r in allowed if not adapter or adapter in r.adapters]
+            left = [replica for replica in able if replica.name not in declined]
             if awake := [replica for replica in left if not replica.is_paused]:
-                return pick(placement.preferred(awake), request.affinity)
+                trusted = [replica for replica in awake if not replica.suspected.is_set()]
+                return trusted or awake
             refusals = [failure.outcome(failure.message) for failure in declined.values()]
             full = next((error for error in refusals if isinstance(error, Overloaded)), None)
             if full or not left:
                 cause = full or placement.error or next(iter(refusals), None)
-                lack = "can take the request" if able else f"that is up has the adapter {adapter!r}"
+                lack = f"that is up has the adapter {adapter!r}"
+                lack = lack if adapter and not able else "can take the request"
                 raise cause or Unavailable(self.problem() or f"No replica {lack}.")
             await asyncio.sleep(SOONEST_RECHECK)
 
@@ -158,12 +172,12 @@ class Pool(Engine):
             running[replica.name] -= 1
 
     async def _judge(
-        self, error: TokenwayError, request: AnyRequest, replica: Replica, *, had_tokens: bool
+        self, error: TokenwayError, request: AnyRequest, replica: Replica, progress: Progress
     ) -> Interrupted:
         """Notes what a failed try says of the replica, and returns what it means for the next."""
         message, name = error.message, replica.name
         if isinstance(error, Overloaded):
-            return Aborted(message) if had_tokens else Declined(message, name, Overloaded)
+            return Aborted(message) if progress.tokens else Declined(message, name, Overloaded)
         if isinstance(error, Misinformed):
             return Aborted(message, name)
         replica.suspected.set()
@@ -179,7 +193,7 @@ class Pool(Engine):
         placement.error = ReplicaLost(message)
         if replica.is_listed or not replica.is_leaving:  # Otherwise its end was decided before.
             since, fleet = time.time(), len({replica, *self._members.in_rotation()})
-            self._losses.add(request.group, replica, fleet, had_tokens=had_tokens)
+            self._losses.add(request.group, replica, fleet, progress)
             placement.failed.add(name)
             if isinstance(error, ImpossibleIds):
                 replica.exclude(message)

@@ -27,8 +27,8 @@ from tokenway.engines.control import FIRST_VERSION, Command
 from tokenway.engines.replicas.dialect import BAD_KEY, BROKEN, Description, Dialect
 from tokenway.engines.replicas.http import HttpClient
 from tokenway.engines.replicas.identity import Served
-from tokenway.engines.replicas.routing import Ranks
 from tokenway.engines.replicas.vllm.dialect import VllmDialect
+from tokenway.engines.routing.ranks import Ranks
 from tokenway.formats.model_format import ModelFormat
 from tokenway.tokens.plain import PROBE
 
@@ -91,7 +91,7 @@ class Replica:
         self.context_length: int | None = None
         self.adapters: dict[str, str] = {}
         self.in_flight = 0
-        self.ranks = Ranks()
+        self.ranks = Ranks(self.name)
         self.well_since = 0.0
         """When it last recovered, or first passed a check, in Unix seconds."""
         self.checked_at = 0.0
@@ -147,6 +147,7 @@ class Replica:
             raise Unavailable(f"The replica cannot be reached ({cause}).") from None
         finally:
             self._commands -= 1
+            self.ranks.note(command)
             self._last_token = time.monotonic()
 
     async def look_again(self) -> None:

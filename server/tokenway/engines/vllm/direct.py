@@ -39,31 +39,32 @@ class DirectClient(PublicClient):
         return checked.sampling_params.structured_outputs
 
     @asynccontextmanager
-    async def feeding(self, inbox: Inbox, request: EngineRequest) -> AsyncIterator[None]:
+    async def feeding(
+        self, inbox: Inbox, request: EngineRequest, rank: int | None
+    ) -> AsyncIterator[None]:
         llm = self.llm
-        with self.ranks.place(request.affinity) as rank:
+        try:
+            prompt = await self._prompt(request)
+            core_request = await self._core_request(request, prompt, rank)
+            if llm.errored:
+                raise EngineDeadError
+            llm.check_admission(request_id=core_request.request_id)
+        except (VLLMError, ValueError) as error:
+            raise self.translate(error) from error
+        on_miss = partial(self.images_missing, request, prompt)
+        running = self._outputs.add(request, core_request, inbox, self.translate, on_miss)
+        try:
+            # As an array the ids are sent without becoming a Python object each.
+            core_request.prompt_token_ids = np.asarray(core_request.prompt_token_ids, np.int32)
             try:
-                prompt = await self._prompt(request)
-                core_request = await self._core_request(request, prompt, rank)
-                if llm.errored:
-                    raise EngineDeadError
-                llm.check_admission(request_id=core_request.request_id)
+                await llm.engine_core.add_request_async(core_request)
             except (VLLMError, ValueError) as error:
                 raise self.translate(error) from error
-            on_miss = partial(self.images_missing, request, prompt)
-            running = self._outputs.add(request, core_request, inbox, self.translate, on_miss)
-            try:
-                # As an array the ids are sent without becoming a Python object each.
-                core_request.prompt_token_ids = np.asarray(core_request.prompt_token_ids, np.int32)
-                try:
-                    await llm.engine_core.add_request_async(core_request)
-                except (VLLMError, ValueError) as error:
-                    raise self.translate(error) from error
-                yield
-            finally:
-                self._outputs.remove(core_request.request_id)
-                if not running.is_done and not llm.errored:
-                    await llm.abort(core_request.request_id, internal=True)
+            yield
+        finally:
+            self._outputs.remove(core_request.request_id)
+            if not running.is_done and not llm.errored:
+                await llm.abort(core_request.request_id, internal=True)
 
     async def wind_up(self, request: EngineRequest) -> bool:
         return False  # Every step has come with its reports.

@@ -28,6 +28,8 @@ from tokenway.engines.base import (
 from tokenway.engines.checkpoints import Checkpoints
 from tokenway.engines.control import LOAD_ADAPTER, UNLOAD_ADAPTER, Command, Reload, change_adapters
 from tokenway.engines.inbox import Inbox
+from tokenway.engines.routing.ranks import Ranks, Ticket
+from tokenway.engines.routing.router import Router
 from tokenway.engines.vllm import config as vllm_config
 from tokenway.engines.vllm import release
 from tokenway.engines.vllm.health import LONG_PROMPT, Prefills, Processes, Watch, started_processes
@@ -58,6 +60,7 @@ class VllmEngine(Engine):
         self._prefills = Prefills(link.prefills, link.index) if link else Prefills()
         self._adapter_numbers = count(1)
         self._checkpoints = Checkpoints(settings, model_format.files)
+        self._router, self._ranks = Router(), Ranks()
         self._loading = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
         self._on_hang: dict[int, Callable[[], None]] = {}
@@ -172,12 +175,16 @@ class VllmEngine(Engine):
                 "prompt_logprobs",
             )
         is_long = len(request.prompt) >= LONG_PROMPT or bool(request.images)
-        inbox = Inbox(request)
-        with self._watched(
-            request, lambda: inbox.fail(Unavailable(self._hang or DEAD)), is_long=is_long
+        inbox, ranks = Inbox(request), self._ranks.current(self._client.rank_numbers)
+        with (
+            self._watched(
+                request, lambda: inbox.fail(Unavailable(self._hang or DEAD)), is_long=is_long
+            ),
+            self._router.place(request, ranks) if len(ranks) > 1 else Ticket(*ranks) as ticket,
         ):
-            async with self._client.feeding(inbox, request):
+            async with self._client.feeding(inbox, request, ticket.rank.number):
                 async for step in inbox:
+                    ticket.begin()
                     yield step
 
     async def wind_up(self, request: EngineRequest) -> bool:
@@ -217,6 +224,7 @@ class VllmEngine(Engine):
             return await self._routes.send(command)
         finally:
             self._prefills.end(id(command))
+            self._ranks.note(command)
 
     async def _load_adapter(self, adapter: Adapter) -> None:
         """Here and now, since one that first fails in a request kills the engine."""

@@ -32,7 +32,6 @@ from tokenway.engines.base import (
 )
 from tokenway.engines.inbox import Inbox
 from tokenway.engines.pictures import open_picture
-from tokenway.engines.replicas.routing import Ranks
 from tokenway.engines.vllm.health import Prefills
 from tokenway.engines.vllm_params import (
     check_finish,
@@ -58,8 +57,7 @@ class PublicClient:
         count = parallel.data_parallel_size
         if parallel.local_engines_only:  # A load balancer in front chooses the host.
             count = parallel.data_parallel_size_local
-        self.ranks = Ranks()
-        self.ranks.set(range(count))
+        self.rank_numbers = range(count)
         self.adapters: dict[str | None, Any] = {None: None}
         """A `LoRARequest` for each name, and None for None."""
         self.vocabulary = vocabulary
@@ -80,21 +78,22 @@ class PublicClient:
         return StructuredOutputsParams(structural_tag=structural_tag(grammar, self.vocabulary))
 
     @asynccontextmanager
-    async def feeding(self, inbox: Inbox, request: EngineRequest) -> AsyncIterator[None]:
+    async def feeding(
+        self, inbox: Inbox, request: EngineRequest, rank: int | None
+    ) -> AsyncIterator[None]:
         """Runs the request, whose steps go to the inbox. Leaving aborts it."""
 
-        async def feed(rank: int | None) -> None:
+        async def feed() -> None:
             try:
                 await self._generate(inbox, request, rank)
             except Exception as error:
                 inbox.fail(error if isinstance(error, TokenwayError) else self.translate(error))
 
-        with self.ranks.place(request.affinity) as rank:
-            task = asyncio.create_task(feed(rank))
-            try:
-                yield
-            finally:
-                task.cancel()
+        task = asyncio.create_task(feed())
+        try:
+            yield
+        finally:
+            task.cancel()
 
     async def wind_up(self, request: EngineRequest) -> bool:
         await self.llm.abort(request.id)

@@ -1,0 +1,1 @@
+"""Which replica, and which of its data-parallel ranks, gets a request."""
