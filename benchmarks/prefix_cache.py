@@ -1,17 +1,16 @@
-"""Measure what vLLM's prefix cache saves with --replay, and with tokenway's routing.
+"""Measure what vLLM's prefix cache saves with --replay.
 
     python -m benchmarks.prefix_cache [MODEL]
 
-The schedulers and caches are vLLM's own; only the tokens are scripted. The counts are the ones
-that the replies report. MODEL must write calls as DeepSeek-V3.2 does. Prints Markdown tables.
+The scheduler and the cache are vLLM's own; only the tokens are scripted. The counts are the ones
+that the replies report. MODEL must write calls as DeepSeek-V3.2 does. Prints a Markdown table.
 """
 
 import argparse
 import random
 import secrets
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import cycle, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from tests.support.gateway import serve
@@ -24,7 +23,6 @@ the of and to in is that for it as with was on be by at this have from or one ha
 file test value return list error function line change build result number system
 """.split()
 SYSTEM, THOUGHT, COMMAND, RESULT = 2000, 300, 20, 600
-CHAT_SYSTEM, QUESTION, ANSWER = 500, 300, 200
 SHELL = tool("shell", "Run a command.", command="string")
 
 
@@ -72,30 +70,6 @@ def hit_rate(usages):
     return sum(usage.cached for usage in usages[1:]) / earlier
 
 
-def conversations(clients, scripts, count=32, turns=8):
-    """The usage of every request, when requests go to `clients` in turn."""
-    rng, salt, next_client = random.Random(2), secrets.token_hex(8), cycle(clients)
-    opening = system(words(rng, CHAT_SYSTEM))
-    histories, usages = [[opening] for _ in range(count)], []
-
-    def take_turn(client, history, seed):
-        message, usage = ask(client, messages=history, seed=seed, cache_salt=salt)
-        history.append(assistant(message["content"]))
-        return usage
-
-    with ThreadPoolExecutor(8) as pool:
-        for _ in range(turns):
-            rng.shuffle(histories)  # In a fixed order, each would meet the same replica every time.
-            for history in histories:
-                history.append(user(words(rng, QUESTION)))
-            answers = {seed: words(rng, ANSWER) for seed in range(count)}
-            for script in scripts:
-                script.play(answers)
-            targets = [next(next_client) for _ in histories]
-            usages += pool.map(take_turn, targets, histories, range(count))
-    return usages
-
-
 def totals(usages):
     prompt, cached = sum(u.prompt for u in usages), sum(u.cached for u in usages)
     return f"{prompt:,} | {cached / prompt:.1%} | {prompt - cached:,}"
@@ -104,28 +78,17 @@ def totals(usages):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("model", nargs="?", default="deepseek-v3.2")
-    model, scripts = parser.parse_args().model, [Script(), Script()]
+    model, script = parser.parse_args().model, Script()
     with ExitStack() as stack:
-        replicas = [stack.enter_context(vllm_server(model, script)) for script in scripts]
-        first, second = (["--upstream", r.wait(seconds=600).client.url] for r in replicas)
-        started = [
-            stack.enter_context(serve(model, *flags))
-            for flags in (first, second, [*first, *second], [*first, "--replay"])
-        ]
-        to_first, to_second, to_both, replaying = (each.wait().client for each in started)
-
+        replica = stack.enter_context(vllm_server(model, script)).wait(seconds=600)
+        flags = ["--upstream", replica.client.url]
+        started = [stack.enter_context(serve(model, *flags, *more)) for more in ([], ["--replay"])]
+        default, replaying = (each.wait().client for each in started)
         columns = "Prompt tokens | Cached | Computed"
         print(f"| Tool loop | Earlier tokens cached | {columns} |\n|---|--:|--:|--:|--:|")
-        for name, client in {"default": to_first, "`--replay`": replaying}.items():
-            usages = tool_loop(client, scripts[0])
+        for name, client in {"default": default, "`--replay`": replaying}.items():
+            usages = tool_loop(client, script)
             print(f"| {name} | {hit_rate(usages):.2%} | {totals(usages)} |", flush=True)
-
-        print(f"\n| Two replicas | Requests each | {columns} |\n|---|--:|--:|--:|--:|")
-        for name, clients in {"round-robin": [to_first, to_second], "tokenway": [to_both]}.items():
-            before = [len(script.records("add")) for script in scripts]
-            usages = conversations(clients, scripts)
-            shares = [len(s.records("add")) - n for s, n in zip(scripts, before, strict=True)]
-            print(f"| {name} | {shares[0]} and {shares[1]} | {totals(usages)} |", flush=True)
 
 
 if __name__ == "__main__":
