@@ -1,6 +1,6 @@
 """Routes the same traffic to three vLLM replicas through tokenway, smg and round-robin.
 
-    python -m benchmarks.routing [--seeds 1] [--only WORD]
+    python -m benchmarks.routing [--seeds 1] [--only WORD] [--routers smg tokenway]
 
 The schedulers, the caches and their counters are vLLM's own; only the tokens are scripted. Steps
 are paced, so that a replica takes time for its work and little CPU. smg is installed apart, and
@@ -160,12 +160,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="gives their mean")
     parser.add_argument("--only", default="", help="a word of the workloads to run")
+    parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=list(ROUTERS))
     options, script = parser.parse_args(), Script(logged=False)
     with ExitStack() as stack:
         replicas = start_replicas(stack, script)
-        print(heading(ROUTERS))
+        print(heading(options.routers))
         for name in filter(lambda name: options.only in name, WORKLOADS):
-            outcomes = {router: [] for router in ROUTERS}
+            outcomes = {router: [] for router in options.routers}
             for seed in options.seeds:
                 workload = WORKLOADS[name](Traffic(seed, REPLICAS, EACH))
                 answers = (turn.answer for each in workload.dialogues for turn in each.turns)

@@ -153,6 +153,7 @@ def main():
     parser.add_argument("--replicas", type=int, default=256)
     parser.add_argument("--gateways", type=int, default=8)
     parser.add_argument("--each", type=int, default=8, help="dialogues at a time for a replica")
+    parser.add_argument("--only", default="", help="a word of the workloads to run")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     replicas, gateways, each = options.replicas, options.gateways, options.each
@@ -162,8 +163,8 @@ def main():
         f"tokenway, {gateways} gateways": (gateways, Router),
     }
     print(heading(routers))
-    for name, make in WORKLOADS.items():
-        workload = make(Traffic(options.seed, replicas, each))
+    for name in filter(lambda name: options.only in name, WORKLOADS):
+        workload = WORKLOADS[name](Traffic(options.seed, replicas, each))
         outcomes = [
             Simulation(workload, replicas, number, each=each, router=router).run()
             for number, router in routers.values()

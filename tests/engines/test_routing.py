@@ -65,8 +65,11 @@ class Gateway:
 HISTORY = [text("task", 3000), "Done.", "Thanks."]
 
 
-def test_a_conversation_stays_where_it_has_overflowed_to():
+@pytest.mark.parametrize("strangers", [0, 20])
+def test_a_conversation_stays_where_it_has_overflowed_to(strangers):
     gateway = Gateway()
+    for number in range(strangers):  # Their first turns went to another gateway.
+        gateway.run(request(str(number), "Yes?", "Go on."))
     home = gateway.run(request(text("task", 600)))
     history = [text("task", 600), "Yes?", text("more", 3000)]
     with gateway.busy(home, 50_000):

@@ -44,10 +44,11 @@ class Loss(NamedTuple):
     tokens: int
 
 
-def look_like_drains(first: Loss, second: Loss) -> bool:
+def _look_like_drains(first: Loss, second: Loss) -> bool:
     """Not if one came before any token, or both after as many, or both at one place in the text."""
     apart = second.prompt_tokens + second.tokens - first.prompt_tokens - first.tokens
-    return 0 != first.tokens != second.tokens != 0 and abs(apart) > _SAME_PLACE
+    counts = {first.tokens, second.tokens}
+    return 0 not in counts and len(counts) == 2 and abs(apart) > _SAME_PLACE
 
 
 def _come_back(losses: Sequence[Loss], in_rotation: Sequence[Replica]) -> list[Replica]:
@@ -135,20 +136,19 @@ class Placement:
         """What to tell the client about the latest failure, if the request cannot go on."""
         self._last_chance: str | None = None
 
-    def allowed(self, in_rotation: Sequence[Replica], losses: Sequence[Loss]) -> list[Replica]:
-        """`losses` also has those of the client's earlier tries."""
+    def allowed(self, in_rotation: Sequence[Replica], losses: Sequence[Loss]) -> set[str]:
+        """By name. `losses` also has those of the client's earlier tries."""
         if len(losses) >= MOST_LOSSES:
             return self._after_two(in_rotation, losses)
         in_use = {name for name, count in self.running.items() if count} - self.failed
-        if max(len(losses), len(self.failed)) + len(in_use) < MOST_LOSSES:
-            return [replica for replica in in_rotation if replica.name not in self.failed]
-        return [replica for replica in in_rotation if replica.name in in_use]
+        has_room = max(len(losses), len(self.failed)) + len(in_use) < MOST_LOSSES
+        return {replica.name for replica in in_rotation} - self.failed if has_room else in_use
 
-    def _after_two(self, in_rotation: Sequence[Replica], losses: Sequence[Loss]) -> list[Replica]:
-        if len(losses) > MOST_LOSSES or not look_like_drains(*losses):
-            return []
+    def _after_two(self, in_rotation: Sequence[Replica], losses: Sequence[Loss]) -> set[str]:
+        if len(losses) > MOST_LOSSES or not _look_like_drains(*losses):
+            return set()
         back = _come_back(losses, in_rotation)
         if back and not self._last_chance:  # The same one for tries that overlap.
             self._last_chance = min(back, key=lambda replica: replica.well_since).name
             self.failed.discard(self._last_chance)
-        return [r for r in back if r.name == self._last_chance and r.name not in self.failed]
+        return {replica.name for replica in back if replica.name == self._last_chance} - self.failed

@@ -140,8 +140,8 @@ class Pool(Engine):
             if len(losses) >= MOST_LOSSES and not allowed:
                 raise self._barred(placement, len(losses))
             adapter = request.adapter
-            able = [r for r in allowed if not adapter or adapter in r.adapters]
-            left = [replica for replica in able if replica.name not in declined]
+            able = [r for r in in_rotation if not adapter or adapter in r.adapters]
+            left = [r for r in able if r.name in allowed and r.name not in declined]
             if awake := [replica for replica in left if not replica.is_paused]:
                 trusted = [replica for replica in awake if not replica.suspected.is_set()]
                 return trusted or awake
@@ -149,8 +149,7 @@ class Pool(Engine):
             full = next((error for error in refusals if isinstance(error, Overloaded)), None)
             if full or not left:
                 cause = full or placement.error or next(iter(refusals), None)
-                lack = f"that is up has the adapter {adapter!r}"
-                lack = lack if adapter and not able else "can take the request"
+                lack = "can take the request" if able else f"that is up has the adapter {adapter!r}"
                 raise cause or Unavailable(self.problem() or f"No replica {lack}.")
             await asyncio.sleep(SOONEST_RECHECK)
 

@@ -29,10 +29,10 @@ _RECENT_REQUESTS = 32
 """For each rank. After so many, recent prefill counts half."""
 _CHEAPEST_COPY = 1 / 8
 """Of a popular prefix. If copies were free, every such prefix would end up in every cache."""
-_HOME_BONUS, _TRUSTED_HOME_BONUS, _LAST_RANK_BONUS = 64, 512, 128
+_HOME_BONUS, _TRUSTED_HOME_BONUS, _LAST_RANK_BONUS = 64, 512, 1024
 """They keep even a short conversation in its place while the work differs little."""
 _MOST_GUESSED = 2048
-"""Tokens that a home is credited with on a guess, which must not bring long prompts together."""
+"""Of a home's credit, so that a guess neither brings long prompts together nor moves one."""
 
 
 class Router:
@@ -61,16 +61,21 @@ class Router:
         last_rank = next((rank for rank in ranks if rank.name == last.rank), None) if last else None
         popular, forks = self._homes.popular_part(keys)
         home, trust = self._homes.home(keys, popular, ranks), self._homes.trust(keys, last)
+        is_guess = trust <= GUESSED_TRUST or last_rank is not None
 
         # Work that is over is no reason to leave a prefix, or a trusted home.
         has_own_block = keys.tokens // BLOCK > popular and _with_more(keys, popular, ranks)
         is_new = not (last_rank or has_own_block)
         busyness = _busyness(ranks, _RECENT_WEIGHT * (1 - trust) * is_new)
-        idlest = min(ranks, key=busyness.__getitem__)
-        rivals = _with_more(keys, idlest.prefixes.blocks_of(keys.prefixes), ranks)
-        contenders = (home, last_rank or home, idlest, *rivals)  # No other can cost less.
+        blocks = {
+            rank: rank.prefixes.blocks_of(keys.prefixes) for rank in (home, last_rank or home)
+        }
+        rivals = ranks
+        while rivals:  # Only a rank that has more of the prompt can cost less than an idler one.
+            idlest = min(rivals, key=busyness.__getitem__)
+            blocks[idlest] = idlest.prefixes.blocks_of(keys.prefixes)
+            rivals = _with_more(keys, blocks[idlest], rivals)
 
-        blocks = {rank: rank.prefixes.blocks_of(keys.prefixes) for rank in contenders}
         lacks = {rank: max(0, keys.tokens - count * BLOCK) for rank, count in blocks.items()}
         if last and last_rank and keys.last_turn in last_rank.prefixes:
             # The blocks miss the end of the last prompt, and all of it if an image has come since.
@@ -80,8 +85,12 @@ class Router:
             own = min(lacks[rank], max(0, keys.tokens - popular * BLOCK))
             # Others will use the copy of a popular prefix too.
             tokens = own + (lacks[rank] - own) * max(_CHEAPEST_COPY, POPULAR / forks)
-            credit = _home_credit(tokens, trust) if rank is home else 0
-            return tokens + busyness[rank] - credit - _LAST_RANK_BONUS * (rank is last_rank)
+            if rank is home:  # For what other gateways have sent there, or will.
+                at_stake = min(tokens, _MOST_GUESSED) if is_guess else tokens
+                tokens -= _HOME_BONUS + trust * (at_stake + _TRUSTED_HOME_BONUS)
+            if rank is last_rank:
+                tokens -= (1 - trust) * _LAST_RANK_BONUS
+            return tokens + busyness[rank]
 
         rank = min(blocks, key=cost)
         return rank, lacks[rank], blocks
@@ -101,7 +110,8 @@ class Router:
 
 
 def _decoding(request: EngineRequest) -> int:
-    share = min(1, (request.sampling.max_tokens or _USUAL_REPLY) / _USUAL_REPLY)
+    reply = min(request.sampling.max_tokens or _USUAL_REPLY, _USUAL_REPLY)
+    share = max(reply / _USUAL_REPLY, 1 / 4)  # Even one token takes a place in a batch.
     return round(share * (_DECODING + _CONTEXT_WEIGHT * len(request.prompt)))
 
 
@@ -122,9 +132,3 @@ def _with_more(keys: Keys, blocks: int, ranks: Collection[Rank]) -> list[Rank]:
     """Those that have more blocks of the prompt."""
     longer = keys.prefixes[blocks + 1 : blocks + 2]
     return [rank for prefix in longer for rank in ranks if prefix in rank.prefixes]
-
-
-def _home_credit(tokens: float, trust: float) -> float:
-    """For what other gateways have sent there, or will."""
-    at_stake = tokens if trust > GUESSED_TRUST else min(tokens, _MOST_GUESSED)
-    return _HOME_BONUS + trust * (at_stake + _TRUSTED_HOME_BONUS)
