@@ -280,14 +280,14 @@ def test_a_replica_that_was_behind_sets_no_version():
     versions = Versions()
     versions.guess(["default", "step-9", "step-10"])
     assert versions.current == "step-10"
-    assert versions.note_change("step-10", "step-12", is_served=True)
-    assert not versions.note_change("step-9", "step-11", is_served=True)
-    assert not versions.note_change("default", "step-9", is_served=False)
-    assert not versions.note_change("step-12", "default", is_served=False)
+    assert versions.note_change("step-10", "step-12", was_behind=True)
+    assert not versions.note_change("step-9", "step-11", was_behind=True)
+    assert not versions.note_change("default", "step-9", was_behind=False)
+    assert not versions.note_change("step-12", "default", was_behind=False)
     versions.guess(["step-11", "step-11", "step-12"])
     assert versions.current == "step-12"
-    assert versions.note_change("step-12", "step-10", is_served=True)
-    assert versions.note_change("default", "step-13", is_served=False)
+    assert versions.note_change("step-12", "step-10", was_behind=True)
+    assert versions.note_change("default", "step-13", was_behind=False)
 
 
 def test_each_replicas_workers_get_their_own_ranks_and_parts(model):

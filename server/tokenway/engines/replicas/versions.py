@@ -4,6 +4,7 @@ Gateways share no state, so each tells from the replicas what another gateway ha
 """
 
 import re
+import time
 from collections import Counter
 from collections.abc import Iterable
 
@@ -16,21 +17,23 @@ class Versions:
     def __init__(self) -> None:
         self.current: str | None = None
         """None until any replica has had an update."""
+        self.since = 0.0
+        """When it was declared, on the monotonic clock."""
         self._is_a_guess = True
         self._seen: set[str] = set()
 
     def declare(self, version: str) -> None:
-        self.current, self._is_a_guess = version, False
+        self.current, self.since, self._is_a_guess = version, time.monotonic(), False
         self._seen.add(version)
 
-    def note_change(self, old: str | None, new: str | None, *, is_served: bool) -> bool:
+    def note_change(self, old: str | None, new: str | None, *, was_behind: bool) -> bool:
         """Returns whether a replica's change shows an update, and not a restart or a catching up.
 
-        `is_served` says whether any replica that is up has the current version.
+        `was_behind` says whether it is known to have lacked a version that another still serves.
         """
         if old is None or new is None or new in _UNNAMED or new == self.current:
             return False
-        if is_update := self.current in (None, old) or not (is_served or new in self._seen):
+        if is_update := self.current in (None, old) or not (was_behind or new in self._seen):
             self.declare(new)
         return is_update
 
