@@ -16,18 +16,18 @@ MEMORY = "memory"
 _SQLITE = "sqlite:///"
 
 
-def _default_file(port: int) -> Path:
+def _default_file(name: str) -> Path:
     """A relative XDG_STATE_HOME is not valid, by the specification of that variable."""
     home = Path(os.environ.get("XDG_STATE_HOME", ""))
-    return (home if home.is_absolute() else Path.home() / ".local/state") / f"tokenway/{port}.db"
+    return (home if home.is_absolute() else Path.home() / ".local/state") / f"tokenway/{name}.db"
 
 
-def store_address(settings: ServerSettings, port: int) -> str:
-    """That of `--store`, or else of the port's own file, whose folder it makes."""
+def store_address(settings: ServerSettings, server_name: str) -> str:
+    """That of `--store`, or else of the server's own file, whose folder it makes."""
     if settings.store:
         return settings.store.get_secret_value()
     try:
-        path = _default_file(port)
+        path = _default_file(server_name)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
     except (OSError, RuntimeError) as error:  # The latter, for a user without a home.
         raise SetupError(
