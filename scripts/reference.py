@@ -74,7 +74,7 @@ def _code(words: Iterable[str], separator: str = ", ") -> str:
 
 
 def _default(name: str, field: FieldInfo) -> str:
-    value = field.default
+    value = None if field.default == "" else field.default
     if isinstance(value, bool | str):
         return _code([value if isinstance(value, str) else json.dumps(value)])
     if not isinstance(value, int | float):

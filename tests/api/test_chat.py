@@ -263,7 +263,7 @@ def test_models_are_listed_and_unknown_ones_are_404(gateway):
         client.openai.models.retrieve("org/other")
     assert client.try_chat(model="other").json()["error"]["code"] == "model_not_found"
     assert client.http.get("/nowhere").json()["error"]["code"] == "not_found"
-    assert client.status("/v1/chat/completions") == 405
+    assert client.status("/v1/completions") == 405
 
 
 def test_a_dead_engine_fails_requests_and_both_probes(gateway):

@@ -131,6 +131,11 @@ def test_our_json_flags_take_keys_after_dots():
         ("--log-level CRITICAL", "--log-level error"),
         ("--disable-fastapi-docs --enable-fastapi-docs", ""),
         ("--enable-force-include-usage --disable-force-include-usage", ""),
+        ("--root-path '' --uds '' --ssl-keyfile '' --ssl-cert-reqs 0", ""),
+        (
+            "--root_path llm/ --ssl_cert_reqs=1 --ssl-certf c",
+            "--root-path /llm --ssl-cert-reqs 1 --ssl-certfile c",
+        ),
         ("--trust-remote", "--trust-remote-code"),
         ("--chat-template '-x {{ messages }}'", "'--chat-template=-x {{ messages }}'"),
     ],
@@ -144,7 +149,6 @@ def test_vllms_name_for_one_of_our_flags_is_that_flag(theirs, ours):
     [
         *(f"--{n} {'x' * (VALUE_COUNTS | RETIRED)[n]}" for n in (*UNNEEDED, *RETIRED)),
         "--response-role assistant",
-        "--root-path ''",
         "--no-trust-request-chat-template",
     ],
 )

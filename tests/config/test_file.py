@@ -121,7 +121,7 @@ def test_entries_may_share_settings_through_an_anchor(load):
         ),
         ("replay: no", "served_model_name: größe", "'größe' is taken by"),
         ("replay: no", "revision: main", "line 11: `revision` is given twice"),
-        ("replay: true", "ssl_keyfile: a.pem", "End TLS in an ingress"),
+        ("replay: true", "tool_server: demo", "Run the tools in the client"),
         ("- model: org/b", "- strict: true", "models[1]: `model`: "),
         ('"claude-*"', "*-mini", "line 6: a value that starts with * needs quotes"),
         ("    replay: no", "\treplay: no", "line 11: YAML takes no tab here"),

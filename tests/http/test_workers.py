@@ -65,7 +65,7 @@ def test_listening_beyond_loopback_without_a_key_is_warned_of(monkeypatch, caplo
     # The socket is only pretended, so that nothing listens beyond loopback in a test.
     listener = MagicMock()
     listener.__enter__().getsockname.return_value = ("0.0.0.0", 8000)
-    monkeypatch.setattr(workers, "bind", lambda settings: listener)
+    monkeypatch.setattr(workers, "listening", lambda settings: listener)
     monkeypatch.setattr(workers, "run", lambda *_: None)
     closed, open_to_all = Sources({"model": "m", "api_key": ["k"]}), Sources({"model": "m"})
     workers.serve(closed, closed.load())

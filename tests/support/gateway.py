@@ -32,7 +32,8 @@ from tokenway.gateway.batch import Batch
 from tokenway.gateway.callers import Callers
 from tokenway.gateway.catalogue import Catalogue, ServedModel
 from tokenway.gateway.gateway import Gateway, create_ledger
-from tokenway.http.server import Server, bind
+from tokenway.http.listening import bind
+from tokenway.http.server import Server
 from tokenway.pipeline.pipeline import Pipeline
 from tokenway.store.choose import MEMORY
 
@@ -63,12 +64,17 @@ def events_of(response):
 
 
 class Client:
-    def __init__(self, port, key="unused"):
+    def __init__(self, port, key="unused", *, certificate=None, uds=None):
+        """With the server's `certificate`, it speaks HTTPS."""
         self.port = port
-        self.url = f"http://127.0.0.1:{port}"
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{port}"
         self.key = key
+        self.tls = certificate and ssl.create_default_context(cafile=certificate)
         headers = {"Authorization": f"Bearer {key}"}
-        self.http = httpx.Client(base_url=self.url, timeout=120, headers=headers, verify=NO_TLS)
+        transport = httpx.HTTPTransport(verify=self.tls or NO_TLS, uds=uds and str(uds))
+        self.http = httpx.Client(
+            base_url=self.url, timeout=120, headers=headers, transport=transport
+        )
 
     @property
     def openai(self):
@@ -83,7 +89,7 @@ class Client:
         return anthropic.Anthropic(base_url=self.url, **self._options_for(anthropic))
 
     def _options_for(self, sdk):
-        http = sdk.DefaultHttpxClient(verify=NO_TLS)
+        http = sdk.DefaultHttpxClient(verify=self.tls or NO_TLS)
         return {"api_key": self.key, "max_retries": 0, "http_client": http}
 
     def status(self, path):
@@ -157,7 +163,9 @@ def in_thread(family, config=None, **options):
     engine.is_controlled = config.server.engine_control
     gateway = gateway_around(engine, config)
     server, listener = Server(config.server, gateway), bind(config.server)
-    client = Client(listener.getsockname()[1], *options.get("api_key", ())[:1])
+    certificate, uds = config.server.ssl_certfile, config.server.uds
+    port = 80 if uds else listener.getsockname()[1]
+    client = Client(port, *options.get("api_key", ())[:1], certificate=certificate, uds=uds)
     client.engine, client.server = engine, server
     loop = uvloop.new_event_loop()
     client.stop = lambda: loop.call_soon_threadsafe(server.stop)

@@ -60,9 +60,9 @@ REFUSED = {
         "Did you mean --enable-prefill-hold?"
     ),
     "org/m -- --api-key k": "--api-key is not one of the engine's flags. Give it before --.",
-    "org/m -- --uds path": (
-        "--uds is for vLLM's own HTTP server, whose place tokenway takes. Leave it out, or run "
-        "`vllm serve` with it and give its address to --upstream."
+    "org/m -- --middleware m": (
+        "--middleware is for vLLM's own HTTP server, whose place tokenway takes. Leave it out, or "
+        "run `vllm serve` with it and give its address to --upstream."
     ),
 }
 

@@ -34,7 +34,7 @@ def add_flags(parser: argparse.ArgumentParser, groups: Iterable[type[Options]]) 
                 options |= {"action": "append", "help": f"{field.description} May be repeated."}
             elif choices and all(isinstance(choice, str) for choice in choices):
                 options |= {"choices": choices, "type": str.lower}
-            if isinstance(field.default, str | int | float) and field.annotation is not bool:
+            if type(field.default) in (str, int, float) and field.default != "":
                 options["help"] += f" Default: {field.default}."
             if "choices" not in options and field.annotation is not bool:
                 options["metavar"] = name.rpartition("_")[2].upper()

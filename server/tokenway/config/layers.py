@@ -72,7 +72,8 @@ def validated(schema: type[S], layers: Sequence[Layer], whole: str = "") -> S:
         known = _INNER_FIELDS[name] if inner else schema
         message = unknown_setting(str(fault["loc"][-1]), known.model_fields)
     steps = "".join(f"`{step}`: " for step in inner if not step.isdigit())
-    raise SetupError(f"{place}: {steps}{message}" + "." * (message[-1] not in ".?"))
+    lead = f"{place}: " if place else ""
+    raise SetupError(f"{lead}{steps}{message}" + "." * (message[-1] not in ".?"))
 
 
 def unknown_setting(name: str, known: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import quote
 
 from pydantic import (
@@ -14,13 +14,15 @@ from pydantic import (
     SecretStr,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from tokenway.config.limits import Limits
-from tokenway.config.values import MIB, Count, Listed, Options, Secret
+from tokenway.config.values import MIB, Count, Listed, OptionalPath, Options, Secret
 
 _USER = re.compile(r"^((?:valkey|redis)s?://)(?:([^:@/]*)@)?(?!.*@)")
 """The start of an address that has no password."""
+_PLAIN_PATH = re.compile(r"(/(?!\.\.?(/|$))[\w.~%!$&()*+,;=:@-]+)*")
 
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], BeforeValidator(lambda v: str(v).lower())
@@ -34,6 +36,10 @@ class ProcessSettings(Options):
     """The address to listen on."""
     port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on."""
+    uds: OptionalPath = None
+    """The path of a Unix socket to listen on, in place of --host and --port."""
+    root_path: str = Field(default="", max_length=1024)
+    """The prefix under which a proxy shows the server, whether or not it strips that prefix."""
     workers: Count = 1
     """Processes that share the port, and any vLLM engine that the server starts."""
     store_password: Secret | None = None
@@ -58,6 +64,13 @@ class ProcessSettings(Options):
     otlp_endpoint: HttpUrl | None = None
     """An OTLP/HTTP collector for traces. Needs the otel extra."""
 
+    @field_validator("root_path")
+    @classmethod
+    def _as_prefix(cls, path: str) -> str:
+        if not _PLAIN_PATH.fullmatch(path := f"/{path.strip('/')}".rstrip("/")):
+            raise ValueError("it takes only the path of a URL, as in /llm or /team/llm")
+        return path
+
     @field_validator("store")
     @classmethod
     def _with_password(cls, store: SecretStr | None, info: ValidationInfo) -> SecretStr | None:
@@ -76,6 +89,33 @@ class AccessSettings(Options):
     """A file of such keys, one a line."""
     share_prefix_cache: bool = False
     """Let all keys use one prefix cache. Each can then test guesses at the others' prompts."""
+
+
+class TlsSettings(Options):
+    """TLS"""
+
+    ssl_certfile: OptionalPath = None
+    """The server's certificate and its chain, in PEM format. With it, the server speaks HTTPS."""
+    ssl_keyfile: OptionalPath = None
+    """The certificate's private key, unless it is in the same file."""
+    ssl_ca_certs: OptionalPath = None
+    """The authorities by which a client's certificate must be signed."""
+    ssl_cert_reqs: int = Field(default=0, ge=0, le=2)
+    """Whether a client shows a certificate: 0 is no, 1 is optional and 2 is required."""
+    ssl_ciphers: str = ""
+    """The ciphers for TLS 1.2, in OpenSSL's notation."""
+    enable_ssl_refresh: bool = False
+    """Use the certificate, the key and the authorities anew when their files change."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        given = [name for name in TlsSettings.model_fields if getattr(self, name)]
+        if given and not self.ssl_certfile:
+            flag = "--" + given[0].replace("_", "-")
+            raise ValueError(f"{flag} needs --ssl-certfile, without which nothing is encrypted")
+        if self.ssl_cert_reqs == 2 and not self.ssl_ca_certs:
+            raise ValueError("--ssl-cert-reqs 2 needs --ssl-ca-certs, or no client could connect")
+        return self
 
 
 class StoredResponseSettings(Options):
@@ -122,6 +162,7 @@ class ConnectionLimits(Options):
 SERVER_GROUPS = (
     ProcessSettings,
     AccessSettings,
+    TlsSettings,
     StoredResponseSettings,
     RecordingSettings,
     ConnectionLimits,
@@ -132,6 +173,7 @@ SERVER_GROUPS = (
 class ServerSettings(
     ProcessSettings,
     AccessSettings,
+    TlsSettings,
     StoredResponseSettings,
     RecordingSettings,
     ConnectionLimits,

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
@@ -66,6 +67,8 @@ def _words(value: Any) -> Any:
 Count = Annotated[int, Field(gt=0), BeforeValidator(read_count)]
 Secret = Annotated[SecretStr, Field(min_length=1)]
 Name = Annotated[str, Field(min_length=1, max_length=4096)]
+OptionalPath = Annotated[Path | None, BeforeValidator(lambda value: value or None)]
+"""An empty one is not set, as in vLLM."""
 Listed = Annotated[list[T], BeforeValidator(_items)]
 Words = Annotated[list[str], BeforeValidator(_words)]
 FromJson = Annotated[T, BeforeValidator(_from_json)]

@@ -16,10 +16,11 @@ from tokenway.core.errors import SetupError
 FIT_TO_MEMORY = ("auto", "-1")
 """As a `max_model_len`, these leave the choice to vLLM."""
 SHARED = value_counts(
-    switches="disable-fastapi-docs enable-force-include-usage trust-remote-code",
+    switches="disable-fastapi-docs enable-force-include-usage enable-ssl-refresh trust-remote-code",
     with_one="""chat-template config convert default-chat-template-kwargs generation-config host
     log-level max-logprobs max-model-len model override-generation-config port reasoning-parser
-    revision runner tokenizer tokenizer-revision tool-call-parser tool-strict-level""",
+    revision root-path runner ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-ciphers ssl-keyfile
+    tokenizer tokenizer-revision tool-call-parser tool-strict-level uds""",
     with_many="api-key lora-modules served-model-name",
 )
 """Flags of ours that vLLM has too, which may therefore be spelled in its ways."""
@@ -87,11 +88,6 @@ IMPOSSIBLE = _each(
         "grpc grpc-port tokens-only mm-tensor-refs-config data-parallel-multi-port-external-lb": (
             "Run `vllm serve` with it, and give its HTTP address to --upstream."
         ),
-        "ssl-keyfile ssl-certfile ssl-ca-certs ssl-cert-reqs ssl-ciphers enable-ssl-refresh": (
-            "End TLS in an ingress or a proxy in front of tokenway."
-        ),
-        "uds": "Use --host and --port.",
-        "root-path": "Have the proxy in front strip the prefix.",
         "middleware": "Keys and quotas go in --config; anything else, in a proxy in front.",
         "tool-parser-plugin reasoning-parser-plugin": (
             "Leave out the plugin and its parser's name to have the format detected, or port the "
@@ -107,7 +103,7 @@ IMPOSSIBLE = _each(
         "exclude-tools-when-tool-choice-none": "Have such requests leave out `tools`.",
     }
 )
-_ALWAYS = {"response-role": "assistant", "ssl-cert-reqs": "0"}
+_ALWAYS = {"response-role": "assistant"}
 """With these values, or an empty one, a flag that we cannot honour asks for nothing."""
 VALUE_COUNTS = (
     dict.fromkeys([*RENAMED, *UNNEEDED, *IMPOSSIBLE], 1)
@@ -116,7 +112,7 @@ VALUE_COUNTS = (
         disable-uvicorn-access-log enable-auto-tool-choice enable-flash-late-interaction
         enable-log-deltas enable-log-outputs enable-offline-docs enable-per-request-metrics
         enable-prompt-token-ids enable-prompt-tokens-details enable-request-id-headers
-        enable-scale-out enable-server-load-tracking enable-ssl-refresh
+        enable-scale-out enable-server-load-tracking
         enable-tokenizer-info-endpoint exclude-tools-when-tool-choice-none grpc headless
         log-error-stack return-tokens-as-token-ids tokens-only trust-request-chat-template
         trust-request-mm-kwargs""",

@@ -2,23 +2,20 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cache, partial
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
-from starlette.exceptions import HTTPException
 
 from tokenway.config.server_settings import ServerSettings
-from tokenway.core.errors import MethodNotAllowed, NotFound
 from tokenway.gateway.gateway import Gateway
-from tokenway.http.json_response import error_response
-from tokenway.http.middleware import NO_SUCH_ROUTE, RequestMiddleware
-from tokenway.http.openapi import describe
+from tokenway.http import openapi
+from tokenway.http.middleware import RequestMiddleware
 from tokenway.http.request import ActiveRequests
 from tokenway.http.routes import (
     control,
     engine,
+    missing,
     page,
     responses,
     sessions,
@@ -27,15 +24,6 @@ from tokenway.http.routes import (
     usage,
 )
 from tokenway.http.tracing import Tracing
-
-
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
-    if isinstance(error, HTTPException) and error.status_code == 405:
-        response = error_response(path, MethodNotAllowed("This route takes another method."))
-        response.headers.update(error.headers or {})
-        return response
-    return error_response(path, NotFound(NO_SUCH_ROUTE))
 
 
 def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequests) -> FastAPI:
@@ -50,10 +38,12 @@ def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequest
     app = FastAPI(
         title="tokenway",
         version=version("tokenway"),
-        redoc_url=None,
         lifespan=lifespan,
-        openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+        openapi_url=None,
+        redirect_slashes=False,
     )
+    if not settings.disable_fastapi_docs:
+        openapi.add_routes(app, settings.root_path)
     engine.add_routes(app, gateway, settings)
     tokenizer.add_routes(app, gateway, settings)
     responses.add_routes(app, gateway, settings)
@@ -62,8 +52,7 @@ def create_app(settings: ServerSettings, gateway: Gateway, active: ActiveRequest
     control.add_routes(app, gateway, settings, active)
     page.add_routes(app)
     usage.add_routes(app, gateway)
-    app.openapi = cache(partial(describe, app))  # type: ignore[method-assign]
-    app.add_exception_handler(HTTPException, _no_such_route)
+    missing.add_handler(app)
     app.add_middleware(RequestMiddleware, settings, gateway, active, tracing)
     if settings.cors_origin:  # Outermost, since a preflight carries no key.
         app.add_middleware(

@@ -10,6 +10,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core import metrics
 from tokenway.core.errors import HeadersTooLarge, InvalidRequest, RequestTimeout, TokenwayError
+from tokenway.http.addresses import below_root
 from tokenway.protocols.endpoints import error_body
 from tokenway.protocols.long_json import dumps
 
@@ -135,6 +136,9 @@ class LimitedConnection(HttpToolsProtocol):
     def send_400_response(self, msg: str) -> None:
         self._refuse(InvalidRequest("The request is not valid HTTP."))
 
+    def _unsupported_upgrade_warning(self) -> None:
+        """uvicorn would advise to install a library. The route tells the client what to use."""
+
     def _too_large(self) -> TokenwayError:
         return HeadersTooLarge(
             f"The headers are over this server's limit of {self._settings.max_header_bytes} bytes "
@@ -165,13 +169,15 @@ class LimitedConnection(HttpToolsProtocol):
         if self._is_serving or self.transport.is_closing():  # There is no place for an error.
             self.transport.abort()
             return
-        body = dumps(error_body(self.url[:64].decode("latin-1"), error))
+        path = below_root(self.url.decode("latin-1"), self._settings.root_path)
+        body = dumps(error_body(path, error))
         self.transport.write(
             f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}\r\nconnection: close\r\n"
             f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n".encode()
             + body
         )
-        self.transport.write_eof()
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
         self._stop_awaiting_head()
         self._head_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
 

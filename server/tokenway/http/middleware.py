@@ -1,14 +1,11 @@
 """What happens to every request, on any route: its id, its key, its slot, its errors, its log."""
 
 import logging
-import re
 import time
 from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
-from urllib.parse import unquote
 
 from starlette.requests import ClientDisconnect
 from starlette.routing import Match
@@ -16,12 +13,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core import logs, metrics
-from tokenway.core.errors import NotFound, Overloaded, TokenwayError, Unavailable
+from tokenway.core.errors import Overloaded, TokenwayError, Unavailable
 from tokenway.core.threads import workload
 from tokenway.gateway.gateway import Gateway
+from tokenway.http.addresses import address_of
 from tokenway.http.json_response import error_response
 from tokenway.http.request import STATE, ActiveRequests, PendingBodies, RequestState
 from tokenway.http.routes import control, page
+from tokenway.http.routes.missing import no_such_route
 from tokenway.http.tracing import Tracing
 from tokenway.sessions.session import check_id
 
@@ -31,13 +30,7 @@ PROBES = frozenset({"/health", "/live"})
 """These and the page's files are the only paths that need no key."""
 _POLLED = frozenset({"/metrics", "/status", page.FILE_ROUTE})
 """They are logged only when they fail."""
-NO_SUCH_ROUTE = "There is no such route. /docs lists them."
 _CLIENT_LEFT = 499
-_MOST_SLASHES = 32
-"""In a model's name, unless they are written as %2F."""
-_IN_SESSION = re.compile(r"/sessions/(?P<id>.*?)(?P<route>(/inference)?/v1/.*)", re.DOTALL)
-_SESSION = re.compile(r"/sessions/(?P<id>[^/]*)(?P<rest>/.*)", re.DOTALL)
-_MODELS = "/models/"
 
 
 class RequestMiddleware:
@@ -79,7 +72,8 @@ class RequestMiddleware:
             logs.request_id.reset(token)
 
     async def _serve(self, state: RequestState, scope: Scope, receive: Receive) -> None:
-        route, model, session = address_of(scope)
+        path, routes = scope["raw_path"].decode("latin-1"), scope["app"].routes
+        route, model, session = address_of(path, self._settings.root_path, routes)
         scope["path"] = route  # First, so that errors have the route's shape.
         # Without a key, a model's own probe would tell anyone which models there are.
         if model or (route not in PROBES and not page.has_path(route)):
@@ -89,7 +83,7 @@ class RequestMiddleware:
             served = self._gateway.catalogue.find(model, state.caller)
             # In /models/a/v1/tokenize, `a/v1` is a slip, and no name for a model with the alias *.
             if "/" in model and model not in served.names:
-                raise NotFound(NO_SUCH_ROUTE)
+                raise no_such_route(scope["method"], path)
             state.notes["model"] = served.name
             state.caller = replace(state.caller, model=served.name)
         if session is not None:
@@ -157,40 +151,3 @@ def _route_of(scope: Scope) -> str:
         return str(getattr(route, "path", "other"))
     routes = (route for route in scope["app"].routes if route.matches(scope)[0] != Match.NONE)
     return getattr(next(routes, None), "path", "other")
-
-
-class Address(NamedTuple):
-    """A route, and what a client's base URL adds to it: `/models/NAME`, `/sessions/ID`, or both."""
-
-    route: str
-    model: str | None = None
-    session: str | None = None
-
-
-def address_of(scope: Scope) -> Address:
-    """Under a base URL, a slash at the end is dropped: the router would redirect out of it."""
-    path: str = scope["path"]
-    if _MODELS in path:
-        routes = [route for route in scope["app"].routes if not page.has_path(route.path)]
-        for address in _readings(scope["raw_path"].decode("latin-1").rstrip("/")):
-            if any(route.path_regex.match(address.route) for route in routes):
-                return address
-    if found := _IN_SESSION.fullmatch(path):
-        return Address(found["route"].rstrip("/"), session=found["id"])
-    return Address(path)
-
-
-def _readings(raw_path: str) -> Iterator[Address]:
-    """A name may hold slashes, so it may end at any of them. The shortest name comes first."""
-    session = None
-    if found := _SESSION.fullmatch(raw_path):
-        session, raw_path = unquote(found["id"]), found["rest"]
-    if not raw_path.startswith(_MODELS):
-        return
-    parts = raw_path.removeprefix(_MODELS).split("/", _MOST_SLASHES + 1)
-    for end in range(1, len(parts)):
-        name, rest = unquote("/".join(parts[:end])), "/".join(["", *parts[end:]])
-        if name:
-            yield Address(unquote(rest), name, session)
-            if session is None and (found := _SESSION.fullmatch(rest)):
-                yield Address(unquote(found["rest"]), name, unquote(found["id"]))

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import resource
 import signal
 import socket
@@ -18,34 +17,21 @@ import uvloop
 from tokenway.config.server_settings import ServerSettings
 from tokenway.config.sources import Config, Sources
 from tokenway.core import memory
-from tokenway.core.errors import SetupError, Unavailable
+from tokenway.core.errors import Unavailable
 from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.gateway import Gateway, open_gateway, watch_models
 from tokenway.http.app import create_app
 from tokenway.http.connection import LimitedConnection, Outbox, SlowReaders
+from tokenway.http.listening import url_of
 from tokenway.http.reloading import Reloader
 from tokenway.http.request import ActiveRequests
+from tokenway.http.tls import RenewedContext, TlsConnection
 
 logger = logging.getLogger(__name__)
 
 _LAST_ERRORS_SECONDS = 2
 _KEEP_ALIVE_SECONDS = 75
 """Longer than a load balancer's usual minute, so that it is the one to close."""
-
-
-def bind(settings: ServerSettings, *, shared: bool = False) -> socket.socket:
-    """Takes the port without listening yet, so a clash shows before the model is loaded."""
-    try:
-        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
-        listener.bind((settings.host, settings.port))
-    except OSError as error:
-        raise SetupError(
-            f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}."
-        ) from None
-    return listener
 
 
 class Server(uvicorn.Server):
@@ -56,10 +42,12 @@ class Server(uvicorn.Server):
         self._drain_timeout = settings.drain_timeout
         self._drain: asyncio.Task[None] | None = None
         self._was_interrupted = False
+        self._tls = RenewedContext(settings) if settings.ssl_certfile else None
+        connection = TlsConnection if self._tls else LimitedConnection
         slow_readers = SlowReaders(settings.max_unread_bytes)
         config = uvicorn.Config(
             create_app(settings, gateway, self.active),
-            http=partial(LimitedConnection, settings, slow_readers, Outbox()),  # type: ignore[arg-type]
+            http=partial(connection, settings, slow_readers, Outbox()),  # type: ignore[arg-type]
             ws="none",
             log_config=None,
             access_log=False,
@@ -69,7 +57,16 @@ class Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=2,
         )
+        config.load()
+        config.ssl = self._tls
         super().__init__(config)
+
+    async def main_loop(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            renewal = self._tls and group.create_task(self._tls.follow_files())
+            await super().main_loop()
+            if renewal:
+                renewal.cancel()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -123,9 +120,8 @@ async def _serve(
         loop.add_signal_handler(signal.SIGTERM, server.stop)
         loop.add_signal_handler(signal.SIGINT, server.interrupt)
         _settle()
-        host, port = listener.getsockname()[:2]
         names = ", ".join(model.name for model in gateway.catalogue.models)
-        logger.info("serving %s on http://%s:%d", names, host, port)
+        logger.info("serving %s on %s", names, url_of(listener, config.server))
         reloads = asyncio.create_task(Reloader(sources, config, gateway, server.active).run(hangup))
         watch = asyncio.create_task(server.stop_when_dead(gateway))
         await server.serve([listener])
@@ -149,6 +145,4 @@ def run(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # As a container's first process, we would otherwise ignore SIGTERM while the model loads.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    # An engine that is told to fork must not keep the port after we are gone.
-    os.register_at_fork(after_in_child=listener.close)
     uvloop.run(_serve(sources, config, listener, store, links or {}))

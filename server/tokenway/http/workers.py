@@ -1,4 +1,4 @@
-"""Starts the server, as one process or as several that share a port and their engines."""
+"""Starts the server, as one process or as several that share an address and their engines."""
 
 import asyncio
 import fcntl
@@ -9,6 +9,7 @@ import multiprocessing.connection
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +25,9 @@ from tokenway.core.errors import SetupError, StoreFailed, TokenwayError
 from tokenway.engines.choose import create_shared_engine
 from tokenway.engines.vllm.link import EngineLink
 from tokenway.gateway.loading import naming
-from tokenway.http.server import bind, run
+from tokenway.http.listening import bind, listening, name_of
+from tokenway.http.server import run
+from tokenway.http.tls import create_context
 from tokenway.store.choose import create_store, store_address
 
 logger = logging.getLogger(__name__)
@@ -35,24 +38,37 @@ _Work = Callable[[Mapping[str, EngineLink]], None]
 def serve(sources: Sources, config: Config) -> int:
     """Returns the exit status."""
     settings = config.server
-    with bind(settings) as listener:
-        address, port = listener.getsockname()[:2]
-        if not config.keys and not ipaddress.ip_address(address).is_loopback:
-            if settings.engine_control:
-                raise SetupError(
-                    f"With --engine-control and no keys, anyone who reaches {address} could "
-                    "replace the weights. Give --config a key with `admin: true`, or listen on "
-                    "--host 127.0.0.1."
-                )
-            logger.warning("listening on %s without an API key: set --api-key", address)
-        if settings.engine_control and config.keys and not any(k.is_admin for k in config.keys):
-            logger.warning("nobody can use --engine-control: no key has `admin: true`")
-        store = store_address(settings, port)
+    if settings.ssl_certfile:
+        create_context(settings)  # Before the engines, which can take minutes.
+    with listening(settings) as listener:
+        _check_reach(config, None if settings.uds else listener.getsockname()[0])
+        store = store_address(settings, name_of(listener))
         if settings.workers == 1:
             run(sources, config, listener, store)
             return 0
-    asyncio.run(_check(store))  # Before the engines, which can take minutes.
-    return _supervise(config, partial(_work, sources, config, port, store))
+        shared: int | socket.socket = listener
+        if not settings.uds:
+            shared = listener.getsockname()[1]
+            listener.close()
+        asyncio.run(_check(store))  # Before the engines too.
+        return _supervise(config, partial(_work, sources, config, shared, store))
+
+
+def _check_reach(config: Config, address: str | None) -> None:
+    """A Unix socket has no `address`. Like loopback, it can be reached from this machine alone."""
+    settings = config.server
+    if not config.keys and address and not ipaddress.ip_address(address).is_loopback:
+        if settings.engine_control:
+            raise SetupError(
+                f"With --engine-control and no keys, anyone who reaches {address} could "
+                "replace the weights. Give --config a key with `admin: true`, or listen on "
+                "--host 127.0.0.1."
+            )
+        logger.warning("listening on %s without an API key: set --api-key", address)
+    if settings.engine_control and config.keys and not any(k.is_admin for k in config.keys):
+        logger.warning("nobody can use --engine-control: no key has `admin: true`")
+    if settings.ssl_ca_certs and not settings.ssl_cert_reqs:
+        logger.warning("clients need no certificate: --ssl-ca-certs needs --ssl-cert-reqs 2")
 
 
 async def _check(address: str) -> None:
@@ -65,14 +81,19 @@ async def _check(address: str) -> None:
 
 
 def _work(
-    sources: Sources, config: Config, port: int, store: str, links: Mapping[str, EngineLink]
+    sources: Sources,
+    config: Config,
+    shared: int | socket.socket,
+    store: str,
+    links: Mapping[str, EngineLink],
 ) -> None:
+    """What the workers have `shared` is a port, or a Unix socket, whose path only one can bind."""
     logs.configure(config.server.log_level, config.server.log_format)
     Thread(target=_stop_when_orphaned, daemon=True).start()
     try:
-        # With a socket each, the kernel spreads connections evenly; on a shared one it does not.
-        listener = bind(config.server.model_copy(update={"port": port}), shared=True)
-        run(sources, config, listener, store, links)
+        if isinstance(shared, int):  # With a socket each, the kernel spreads connections evenly.
+            shared = bind(config.server.model_copy(update={"port": shared}), shared=True)
+        run(sources, config, shared, store, links)
     except TokenwayError as error:
         sys.exit(f"tokenway: {error.message}")
     except KeyboardInterrupt:
