@@ -121,8 +121,9 @@ def _is_a_store(path: Path) -> bool:
 
 
 def run_export(arguments: argparse.Namespace) -> int:
-    if "url" in arguments and "store" in arguments:
-        raise SetupError("Give --url or --store, but not both.")
+    for server in ("url", "uds"):
+        if server in arguments and "store" in arguments:
+            raise SetupError(f"Give --{server} or --store, but not both.")
     from_flags = Layer(vars(arguments), flag_of).only(ExportOptions.model_fields)
     options = validated(ExportOptions, [given_layer({}, EXPORT_VARIABLES), from_flags])
     if options.session and options.is_only_closed:

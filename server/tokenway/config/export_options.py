@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, HttpUrl
 
-from tokenway.config.values import Options, Secret
+from tokenway.config.values import OptionalPath, Options, Secret
 
 EXPORT_VARIABLES = ("api_key", "store", "store_password")
 """Those of the server, so that the command works as it is in the server's container."""
@@ -15,6 +15,14 @@ class ExportOptions(Options):
 
     url: HttpUrl | None = None
     """The server. Without it and --store, http://127.0.0.1:8000."""
+    uds: OptionalPath = None
+    """Reach the server through this Unix socket."""
+    ssl_ca_certs: OptionalPath = None
+    """The authorities to trust for an https --url, in place of the system's."""
+    ssl_certfile: OptionalPath = None
+    """This client's certificate, for a server that asks for one."""
+    ssl_keyfile: OptionalPath = None
+    """That certificate's private key, unless it is in the same file."""
     api_key: Secret | None = None
     """The key to send. An admin's key sees every key's sessions."""
     store: Secret | None = None
