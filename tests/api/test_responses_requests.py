@@ -169,7 +169,7 @@ def test_a_request_without_a_useful_reply_is_refused_by_name(gateway, param, bod
         ([{"type": "mcp_call", "name": "count", "output": "seven"}], "seven", ["input[1]"]),
         ([{"type": "shell_call_output", "output": [{"stdout": "a.py"}]}], "a.py", ["input[1]"]),
         ([{"type": "acme:memo", "text": "Mind the gap."}], "Mind the gap.", ["input[1]"]),
-        ([{"type": "compaction", "encrypted_content": "gAAA"}], "[compaction]", ["input[1]"]),
+        ([{"type": "compaction", "encrypted_content": "gAAA"}], "a summary of", ["input[1]"]),
         ([{"type": "item_reference", "id": "msg_1"}], "not stored", ["input[1]"]),
         ([{"type": "reasoning", "encrypted_content": "tokenway:*"}], "Go", ["input[1]"]),
         ([user([{"type": "input_file", "file_id": "file-7"}]), user("So")], "file-7", ["input[1]"]),

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.gateway import NAME
-from tests.support.outside import check, clean_environment, from_npm, node, write
+from tests.support.outside import check, clean_environment, from_npm, long_file, node, write
 from tests.support.requests import dsml
 
 pytestmark = pytest.mark.external
@@ -16,7 +16,7 @@ KEY = "codex-key"
 CONFIG = """
 model = "{model}"
 model_provider = "tokenway"
-model_context_window = 32768
+model_context_window = {context}
 model_reasoning_effort = "high"
 web_search = "disabled"
 check_for_update_on_startup = false
@@ -30,9 +30,11 @@ env_key = "TOKENWAY_KEY"
 request_max_retries = 0
 stream_max_retries = 0
 stream_idle_timeout_ms = {idle_ms}
+{provider}
 
 [features]
 """
+REMOTE_COMPACTION = 'capabilities.remote_compaction = "v2"'
 FEATURES_OFF = """
 api_key_model_discovery apps daemon_auto_start daemon_updates in_app_updates plugins remote_plugin
 skill_mcp_dependency_install system_proxy_fallback tool_suggest unbounded_connection_retries
@@ -45,8 +47,9 @@ def codex(tmp_path):
     """`codex(client, prompt)` runs one turn in `tmp_path`, and returns the events it printed."""
     program = from_npm("codex", {"@openai/codex": VERSION}) / ".bin/codex"
 
-    def run(client, prompt, idle_ms=60_000):
-        config = CONFIG.format(model=NAME, url=client.url, idle_ms=idle_ms)
+    def run(client, prompt, idle_ms=60_000, provider="", context=32768):
+        options = {"idle_ms": idle_ms, "provider": provider, "context": context}
+        config = CONFIG.format(model=NAME, url=client.url, **options)
         config += "".join(f"{name} = false\n" for name in FEATURES_OFF)
         flags = ["--json", "--strict-config", "--skip-git-repo-check", "--sandbox", "read-only"]
         with clean_environment(node().parent, TOKENWAY_KEY=KEY) as environment:
@@ -90,3 +93,25 @@ def test_heartbeats_keep_codex_waiting_past_its_idle_limit(gateway, codex):
     client = gateway("v32", script, api_key=[KEY], heartbeat_interval=0.2)
     [message] = items(codex(client, "Hello?", idle_ms=2500), "agent_message")
     assert message["text"] == "Still here."
+
+
+def test_codex_has_its_history_compacted_and_goes_on(gateway, codex, served, tmp_path):
+    long_file(tmp_path / "days", 200)
+    read = "I must read it.</think>" + dsml("exec_command", cmd="cat days")
+    scripts = [read, "Hm.</think>Each day had seven.", "Done.</think>Seven."]
+    client = gateway("v32", *scripts, api_key=[KEY])
+    events = codex(client, "How many herons?", provider=REMOTE_COMPACTION, context=12_000)
+
+    assert [message["text"] for message in items(events, "agent_message")] == ["Seven."]
+    *_, full, compacted = client.engine.prompts
+    assert "Summarise the conversation above." in full
+    assert "How many herons?" in compacted and "Each day had seven." in compacted
+    assert "by the weir" not in compacted
+    assert served() == 3 * [(200, [])]
+
+
+def test_codex_goes_on_over_http_when_it_is_set_to_a_websocket(gateway, codex):
+    client = gateway("v32", "Hm.</think>Here.", api_key=[KEY])
+    events = codex(client, "Hello?", provider="supports_websockets = true")
+    assert [message["text"] for message in items(events, "agent_message")] == ["Here."]
+    assert not [event for event in events if "Reconnecting" in str(event)]

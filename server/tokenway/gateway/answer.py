@@ -14,6 +14,7 @@ from tokenway.gateway.quotas import Admission
 from tokenway.gateway.stored_responses import PendingResponse, pending_response
 from tokenway.pipeline.job import Job
 from tokenway.pipeline.pooling import PoolingJob
+from tokenway.pipeline.task import Task
 from tokenway.pipeline.transcript import Recorder
 from tokenway.protocols.endpoints import AnyWriter, Protocol
 from tokenway.protocols.responses.writer import ResponsesWriter
@@ -67,8 +68,9 @@ def _is_charged(job: Job | PoolingJob, channel: "ReplyChannel", error: BaseExcep
 
 
 def _held_bytes(request: Prepared, pending: PendingResponse | None) -> int | None:
-    """Images are kept for a failover, documents for a ranking, and an input for the store."""
-    if "rank" in request.protocol.purposes:
+    """Images are kept for a failover, and an input for a ranking, a summary or the store."""
+    is_summary = isinstance(request.task, Task) and request.task.is_summary
+    if is_summary or "rank" in request.protocol.purposes:
         return None
     images = request.conversation.images if request.conversation else ()
     held = request.recorder.held_bytes + sum(len(image.url) for image in images)

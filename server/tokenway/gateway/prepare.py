@@ -23,8 +23,11 @@ from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import Catalogue, ServedModel
 from tokenway.pipeline.checks import check_scoring
 from tokenway.pipeline.fitting import fit
+from tokenway.pipeline.job import Job
+from tokenway.pipeline.pooling import PoolingJob
 from tokenway.pipeline.prompts import Prompt
 from tokenway.pipeline.samples import SentTurn
+from tokenway.pipeline.summaries import Summariser
 from tokenway.pipeline.task import PoolingTask, Scope, Task
 from tokenway.pipeline.transcript import Recorder
 from tokenway.protocols.decoding import note_mended, validate
@@ -175,17 +178,21 @@ class Prepared(Validated):
         """What the engine would get, for a protocol that generates."""
         task, pipeline = cast(Task, self.task), self.served.pipeline
         with self.in_own_words():
+            if task.is_summary:
+                return Summariser(pipeline, task, self._scope(), self.adjustments).prompts()
             return pipeline.prompts(task, self._scope(), self.adjustments, must_fit=must_fit)
 
     def writer(self) -> AnyWriter:
         """With its job, which has the prompts and is ready to run."""
         task, pipeline = self.task, self.served.pipeline
+        job: Job | PoolingJob
         with self.in_own_words():
-            job = (
-                pipeline.job(task, self._scope(), self.adjustments)
-                if isinstance(task, Task)
-                else pipeline.pooling_job(task, self._scope(), self.adjustments)
-            )
+            if isinstance(task, PoolingTask):
+                job = pipeline.pooling_job(task, self._scope(), self.adjustments)
+            elif task.is_summary:
+                job = Summariser(pipeline, task, self._scope(), self.adjustments).job()
+            else:
+                job = pipeline.job(task, self._scope(), self.adjustments)
         self.body.forget_input()
         context = self.served.reply_context(replays=bool(self.recorder.memory))
         return self.protocol.writer(self.body, job, context)

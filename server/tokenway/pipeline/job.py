@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tokenway.config.limits import Limits
 from tokenway.core.errors import InvalidOutput, InvalidRequest, ReplicaLost
@@ -19,6 +19,8 @@ from tokenway.pipeline.task import Task
 from tokenway.pipeline.transcript import Transcript
 from tokenway.pipeline.value_checks import CheckedOutlet, Demands
 from tokenway.tokens.encoder import to_ids
+
+T = TypeVar("T")
 
 _LONGEST_MERGED_TEXT = 2048
 _ID_BYTES = 7
@@ -74,7 +76,7 @@ class Job:
     async def run(self, outlet: Outlet) -> None:
         """The choices deliver side by side. Cancelling it aborts those still running."""
         # Even one has its own task, so that a token does not wake every frame of the request.
-        await self._in_tasks(partial(self._sample, outlet))
+        await in_tasks(partial(self._sample, outlet), self.choices)
 
     async def collect(self, limits: Limits) -> list[Delta]:
         """Runs to the end, and returns each choice as a single delta."""
@@ -82,23 +84,16 @@ class Job:
         if len(self.choices) == 1:
             await self._sample_buffered(collector, self.choices[0])
         else:
-            await self._in_tasks(partial(self._sample_buffered, collector))
+            await in_tasks(partial(self._sample_buffered, collector), self.choices)
         return collector.wholes
 
-    async def _in_tasks(self, run: Callable[[Choice], Coroutine[Any, Any, None]]) -> None:
-        try:
-            async with asyncio.TaskGroup() as group:
-                for choice in self.choices:
-                    group.create_task(run(choice))
-                    await asyncio.sleep(0)  # A start takes up to some milliseconds of the loop.
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+    def _checked(self, outlet: Outlet, choice: Choice) -> Outlet:
+        """One that raises `InvalidOutput` for what the request cannot use."""
+        return CheckedOutlet(outlet, self._demands, choice.reader) if self._demands else outlet
 
     async def _sample(self, outlet: Outlet, choice: Choice) -> None:
-        if self._demands:
-            outlet = CheckedOutlet(outlet, self._demands, choice.reader)
         try:
-            await choice.run(outlet)
+            await choice.run(self._checked(outlet, choice))
         except InvalidOutput as error:
             choice.finish = None
             if self.transcripts:
@@ -137,6 +132,17 @@ class Job:
         usage = self.usage()
         rejected = sum(choice.rejected_tokens for choice in self.choices)
         return usage._replace(output_tokens=usage.output_tokens + rejected) if rejected else usage
+
+
+async def in_tasks(run: Callable[[T], Coroutine[Any, Any, None]], items: Sequence[T]) -> None:
+    """Side by side. The first error cancels the others."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for item in items:
+                group.create_task(run(item))
+                await asyncio.sleep(0)  # A start takes up to some milliseconds of the loop.
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 class _Collector(Outlet):

@@ -59,6 +59,8 @@ class Task:
     cache_salt: str | None = None
     cache_key: str | None = None
     priority: int = 0
+    is_summary: bool = False
+    """Whether it asks for a summary of its conversation, which may be longer than the context."""
 
     def shown(self, events: list[Event]) -> list[Event]:
         if self.include_reasoning:
@@ -77,7 +79,7 @@ class Task:
     def is_light(self) -> bool:
         """Whether, from a small body, it is sure to be prepared in a few milliseconds."""
         source = self.source
-        if self.answer_format or "bad_words" in self.sampling:
+        if self.answer_format or self.is_summary or "bad_words" in self.sampling:
             return False
         if isinstance(source, RawPrompts):
             return self.n * len(source.prompts) <= 16

@@ -28,8 +28,8 @@ from tokenway.protocols.messages import request as messages
 from tokenway.protocols.messages.request import MessagesBody
 from tokenway.protocols.messages.writer import MessagesWriter, anthropic_error
 from tokenway.protocols.responses import request as responses
-from tokenway.protocols.responses.request import ResponsesBody
-from tokenway.protocols.responses.writer import ResponsesWriter
+from tokenway.protocols.responses.compaction_writer import CompactedHistoryWriter, writer_for
+from tokenway.protocols.responses.request import CompactBody, ResponsesBody
 from tokenway.protocols.writer import ReplyContext, Writer, openai_error
 
 AnyWriter = Writer[Any] | PoolingWriter[Any]
@@ -49,6 +49,7 @@ COMPLETIONS = Protocol(
     completions.CompletionBody, completions.to_task, CompletionWriter, "Complete raw text or ids"
 )
 MESSAGES = Protocol(MessagesBody, messages.to_task, MessagesWriter, "Create an Anthropic message")
+RESPONSES = Protocol(ResponsesBody, responses.to_task, writer_for, "Create a response")
 TOKENIZE = COMPLETIONS._replace(
     schema=tokenizer.TokenizeBody, to_task=tokenizer.to_task, purposes=PURPOSES
 )
@@ -57,8 +58,9 @@ _RERANK = Protocol(RerankBody, to_rerank_task, RerankWriter, "Rank documents", (
 ENDPOINTS = {
     "/v1/chat/completions": CHAT,
     "/v1/completions": COMPLETIONS,
-    "/v1/responses": Protocol(
-        ResponsesBody, responses.to_task, ResponsesWriter, "Create a response"
+    "/v1/responses": RESPONSES,
+    "/v1/responses/compact": Protocol(
+        CompactBody, responses.to_task, CompactedHistoryWriter, "Compact a history"
     ),
     "/v1/messages": MESSAGES,
     "/inference/v1/generate": GENERATE,

@@ -1,4 +1,4 @@
-"""The routes for stored responses. Another key's response is as unknown as one that never was."""
+"""The Responses API's routes that make no response. Another key's is as unknown as none."""
 
 from typing import TypeVar
 
@@ -7,10 +7,13 @@ from fastapi import FastAPI, Request, Response
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.threads import compute
 from tokenway.gateway.gateway import Gateway
+from tokenway.gateway.input_tokens import count_input_tokens
 from tokenway.http.json_response import json_response
-from tokenway.http.openapi import takes_query
-from tokenway.http.request import STATE
+from tokenway.http.openapi import takes, takes_query
+from tokenway.http.request import STATE, receive
+from tokenway.http.routes.missing import refuse_fixed_path
 from tokenway.protocols.decoding import validate
+from tokenway.protocols.endpoints import RESPONSES
 from tokenway.protocols.responses.stored import Page, Retrieval
 
 Q = TypeVar("Q", bound=Retrieval)
@@ -22,8 +25,15 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
         include = given.getlist("include") + given.getlist("include[]")
         return validate(schema, {**given, "include": include}, settings)
 
+    @app.post("/v1/responses/input_tokens", **takes(RESPONSES.schema))
+    async def input_tokens(request: Request) -> Response:
+        """The `usage.input_tokens` that the same request would have on /v1/responses."""
+        count = await count_input_tokens(gateway, RESPONSES, await receive(request, settings))
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
+
     @app.get("/v1/responses/{id}", **takes_query(Retrieval))
     async def get_response(request: Request, id: str) -> Response:
+        refuse_fixed_path(request)
         query = query_of(request, Retrieval)
         state = request.scope[STATE]
         response = await gateway.responses.get(state.caller, id)
@@ -41,5 +51,6 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
 
     @app.delete("/v1/responses/{id}")
     async def delete_response(request: Request, id: str) -> Response:
+        refuse_fixed_path(request)
         await gateway.responses.delete(request.scope[STATE].caller, id)
         return json_response({"id": id, "object": "response", "deleted": True})

@@ -14,7 +14,13 @@ from tokenway.protocols.fields import Items
 from tokenway.protocols.loose import Foreign
 from tokenway.protocols.responses import items
 from tokenway.protocols.responses.ids import place_of
-from tokenway.protocols.responses.items import Item, ToolsItem, ToolsUpdate, UpdateItem
+from tokenway.protocols.responses.items import (
+    CompactionItem,
+    Item,
+    ToolsItem,
+    ToolsUpdate,
+    UpdateItem,
+)
 from tokenway.protocols.responses.tools import (
     TOOL_SEARCH,
     AnyTool,
@@ -30,6 +36,7 @@ PREVIOUS = "previous_response_id"
 _GONE = "It is not stored here."
 _RESULTS = ("function_call_output", "custom_tool_call_output")
 _ALL = ("all", "")
+_CHANGES = (ToolsItem, UpdateItem, CompactionItem)
 
 
 class Exchange:
@@ -41,7 +48,7 @@ class Exchange:
 
     @cached_property
     def unadjusted(self) -> tuple[Message, ...] | None:
-        """Also None if it needs the store, or changes the request's tools or options."""
+        """Also None if it needs the store, or changes the tools, the options or the past."""
 
         def convert(adjustments: Adjustments) -> list[Message]:
             history = History(adjustments)
@@ -49,7 +56,7 @@ class Exchange:
                 history.add(item, "")
             return history.messages()
 
-        has_changes = any(isinstance(item, ToolsItem | UpdateItem) for item in self.items)
+        has_changes = any(isinstance(item, _CHANGES) for item in self.items)
         return None if has_changes or self.has_references else if_unadjusted(convert)
 
 
@@ -91,10 +98,16 @@ class History:
         self._messages: list[Message] = []
         self._open: AssistantsTurn | None = None
         self._ends_in_message = False
+        self.has_lost_start = False
+        """Whether there were earlier items, for which no summary stands."""
 
     def messages(self) -> list[Message]:
         self.extend(())
-        return self._messages
+        if not self.has_lost_start:
+            return self._messages
+        self._adjustments.add(PREVIOUS, "An earlier response of this chain is no longer stored.")
+        note = left_out_note("the start of this dialogue", None, _GONE)
+        return [Message("user", (note,)), *self._messages]
 
     def extend(self, messages: Iterable[Message]) -> None:
         """They end the assistant's turn, if one is open."""
@@ -102,10 +115,6 @@ class History:
             self._messages.append(self._open.message())
             self._open = None
         self._messages += messages
-
-    def note_lost_start(self) -> None:
-        self._adjustments.add(PREVIOUS, "An earlier response of this chain is no longer stored.")
-        self.extend([Message("user", (left_out_note("the start of this dialogue", None, _GONE),))])
 
     def add(self, item: Item, place: str) -> None:
         match item:
@@ -127,6 +136,8 @@ class History:
                 self._add_foreign(item.model_dump(include={"type", "arguments"}), place)
             case ToolsItem(type="tool_search_output", is_the_clients=True):
                 self.extend([Message("tool", (_found_tools(item),), call_id=item.call_id)])
+            case CompactionItem():
+                self._add_compaction(item, place)
             case items.Reference():
                 self._add_lost(item.id, place)
             case Foreign():
@@ -151,12 +162,22 @@ class History:
         turn.add([note])
         turn.close_text()
 
+    def _add_compaction(self, item: CompactionItem, place: str) -> None:
+        self.extend(())
+        if item.compaction:
+            self._messages, self.has_lost_start = item.compaction.applied_to(self._messages), False
+        else:
+            self._adjustments.add(place, f"`{place}` is a compaction that cannot be read here.")
+            note = left_out_note("a summary of the dialogue so far", None, "It cannot be read.")
+            self.extend([Message("user", (note,))])
+
     def _add_lost(self, id: str, place: str) -> None:
         cause = f"`{place}` refers to an item that is not stored."
         note, stored = left_out_note("an earlier item", None, _GONE), place_of(id)
+        is_first = not (self._messages or self._open or self.has_lost_start)
         if id.startswith(("rs_", "fc_")):  # A thought or a call needs no note.
             self._adjustments.add(place, cause)
-        elif (stored and stored.is_input) or not (self._messages or self._open):
+        elif (stored and stored.is_input) or is_first:
             gap = Gap(place, "message", cause, "Send the item itself.", note)
             self.extend([Message("user", (gap,))])
         else:

@@ -1,4 +1,4 @@
-"""What a client sends back unread: ids, and a thought's `encrypted_content`."""
+"""What a client sends back unread: ids, and `encrypted_content`."""
 
 import re
 import secrets
@@ -40,16 +40,16 @@ def place_of(id: str) -> Place | None:
     return Place(found[1], int(found[3]), bool(found[2])) if found else None
 
 
-def pack(text: str) -> str:
-    """It is merely encoded: the same reply shows the text. Some clients send back only this."""
-    return _PREFIX + b64encode(text.encode()).decode()
+def pack(text: str, prefix: str = _PREFIX) -> str:
+    """It is merely encoded: the text is no secret from the client, and any gateway can read it."""
+    return prefix + b64encode(text.encode()).decode()
 
 
-def unpack(packed: str) -> str | None:
+def unpack(packed: str, prefix: str = _PREFIX) -> str | None:
     """None for one that is damaged, or another server's."""
-    if not packed.startswith(_PREFIX):
+    if not packed.startswith(prefix):
         return None
     try:
-        return b64decode(packed.removeprefix(_PREFIX), validate=True).decode()
+        return b64decode(packed.removeprefix(prefix), validate=True).decode()
     except ValueError:
         return None

@@ -1,6 +1,7 @@
 """The items of a history. A client cannot mend its history, so next to no field is required."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
@@ -26,6 +27,7 @@ from tokenway.protocols.loose import (
     as_text,
     by_type,
 )
+from tokenway.protocols.responses.compaction import Compaction
 from tokenway.protocols.responses.ids import place_of, unpack
 from tokenway.protocols.responses.tools import AnyTool, ToolName, flat_name
 from tokenway.protocols.thinking import AnyEffort
@@ -163,6 +165,23 @@ class UpdateItem(BaseModel):
     tools: ToolsUpdate | None = None
 
 
+class CompactionItem(BaseModel):
+    """The other types are Codex's names for it."""
+
+    type: Literal["compaction", "compaction_summary", "context_compaction"]
+    encrypted_content: Text = ""
+
+    @cached_property
+    def compaction(self) -> Compaction | None:
+        return Compaction.unpacked(self.encrypted_content)
+
+
+class CompactionTrigger(BaseModel):
+    """As the last item, it asks for a compaction item. Anywhere else, it has had its answer."""
+
+    type: Literal["compaction_trigger"]
+
+
 class Reference(BaseModel):
     type: Literal["item_reference"] = "item_reference"
     id: Text = ""
@@ -198,6 +217,8 @@ Item = Annotated[
     | SearchCallItem
     | ToolsItem
     | UpdateItem
+    | CompactionItem
+    | CompactionTrigger
     | Reference
     | Foreign,
     by_type(type_of_untyped),

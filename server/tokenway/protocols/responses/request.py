@@ -18,6 +18,7 @@ from tokenway.core.conversation import Conversation, Json, Message
 from tokenway.core.errors import InvalidRequest
 from tokenway.formats.model_format import ModelFormat
 from tokenway.formats.reader import TextRules
+from tokenway.pipeline.summaries import summary_task
 from tokenway.pipeline.task import Task
 from tokenway.protocols.field_groups import TranslatedBody
 from tokenway.protocols.fields import OTHER_LIMITS, Items, PositiveCount, ReplyLimit
@@ -29,7 +30,15 @@ from tokenway.protocols.responses.history import (
     History,
     opens_exchange,
 )
-from tokenway.protocols.responses.items import Item, MessageItem, Reference, TextOptions, UpdateItem
+from tokenway.protocols.responses.items import (
+    CompactionTrigger,
+    Item,
+    MessageItem,
+    Reference,
+    TextOptions,
+    ToolsItem,
+    UpdateItem,
+)
 from tokenway.protocols.responses.tools import AnyTool, Declared, ToolName
 from tokenway.protocols.seen_items import Reused, SeenItems
 from tokenway.protocols.thinking import ReasoningOptions, as_reasoning
@@ -117,6 +126,8 @@ class ResponsesBody(TranslatedBody):
     _seen: SeenItems | None = PrivateAttr()
     _recalled: Recalled | None = PrivateAttr(default=None)
     _declared: dict[str, Declared] = PrivateAttr()
+    _changes: list[ToolsItem | UpdateItem] = PrivateAttr()
+    _has_trigger: bool = PrivateAttr()
 
     @model_validator(mode="wrap")
     @classmethod
@@ -127,7 +138,19 @@ class ResponsesBody(TranslatedBody):
         body, sent = validate(raw), raw.get("input", [])
         body._overruled, body._seen = overruled, info.context
         body._sent_input = [{"role": "user", "content": sent}] if isinstance(sent, str) else sent
+        last = body.input[-1].items[-1] if body.input and isinstance(body.input, list) else None
+        body._has_trigger, body._changes = isinstance(last, CompactionTrigger), []
         return body
+
+    @property
+    def compacts(self) -> bool:
+        """Whether it asks for a summary of its history, and not for an answer."""
+        return self._has_trigger
+
+    @property
+    def changes(self) -> list[ToolsItem | UpdateItem]:
+        """The items of the history that have changed its tools or options."""
+        return self._changes
 
     @property
     def sent_input(self) -> list[Json]:
@@ -182,6 +205,22 @@ class ResponsesBody(TranslatedBody):
     def forget_input(self) -> None:
         super().forget_input()
         self._sent_input, self._recalled = [], Recalled()
+
+
+class CompactBody(ResponsesBody):
+    unsupported = {**ResponsesBody.unsupported, "stream": (False,), "store": (False,)}
+    advice = {
+        **ResponsesBody.advice,
+        **dict.fromkeys(
+            ("stream", "store"), "Use /v1/responses, with a `compaction_trigger` as the last item."
+        ),
+    }
+
+    store: bool | None = False
+
+    @property
+    def compacts(self) -> bool:
+        return True
 
 
 _NO_OPTIONS = ResponsesReasoning()
@@ -241,6 +280,8 @@ def to_task(body: ResponsesBody, model_format: ModelFormat, adjustments: Adjustm
     instructions = [] if body.instructions is None else [Message("system", (body.instructions,))]
     if not (messages := (*instructions, *history)):
         raise InvalidRequest("`input` is empty.", "input")
+    if body.compacts and all(message.is_instruction for message in messages):
+        raise InvalidRequest("`input` has no dialogue to compact.", "input")
     body.declare(tools.tools())
     conversation = Conversation(
         messages,
@@ -254,7 +295,8 @@ def to_task(body: ResponsesBody, model_format: ModelFormat, adjustments: Adjustm
     )
     stops = filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)
     fields = body.generation_fields(body.max_output_tokens, adjustments)
-    return Task(conversation, rules=TextRules(tuple(stops)), **fields)
+    task = Task(conversation, rules=TextRules(tuple(stops)), **fields)
+    return summary_task(task, conversation) if body.compacts else task
 
 
 def _read_history(
@@ -262,8 +304,7 @@ def _read_history(
 ) -> list[Message]:
     """It also applies the items that change the tools or the options."""
     history, (earlier, is_cut, referenced) = History(adjustments), body.recalled
-    if is_cut:
-        history.note_lost_start()
+    history.has_lost_start = is_cut
     start = -len(earlier)
     for exchange in body.exchanges():
         if exchange.unadjusted:
@@ -274,6 +315,8 @@ def _read_history(
                 place = PREVIOUS if index < 0 else f"input[{index}]"
                 history.add(item, place)
                 tools.add(item, place)
+                if isinstance(item, ToolsItem | UpdateItem):
+                    body.changes.append(item)
                 if isinstance(item, UpdateItem):
                     _update(body, item)
         start += len(exchange.items)
@@ -284,7 +327,11 @@ def _report_unserved(body: ResponsesBody, adjustments: Adjustments) -> None:
     reasoning = body.reasoning_options
     unserved = (
         ("background", body.background, "A response is made while its request waits."),
-        ("context_management", body.context_management, "This server compacts no history."),
+        (
+            "context_management",
+            body.context_management,
+            "A history is compacted only on request, as with /v1/responses/compact.",
+        ),
         (
             "add_generation_prompt",
             body.add_generation_prompt and body.continue_final_message,
