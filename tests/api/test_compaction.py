@@ -65,7 +65,7 @@ def test_the_sdks_compacted_history_goes_on_at_another_gateway(gateway, client):
 
     other.openai.responses.create(model=NAME, input=[*compacted.output, user("And now?")])
     shown = prompt(other)
-    kept = ["Be kind.", "I am Ada.", "Count the herons.", SUMMARY, "And now?"]
+    kept = ["Be kind.", "I am Ada.", "Count the herons.", SUMMARY, "Understood.", "And now?"]
     assert sorted(kept, key=shown.index) == kept
     assert [text for text in ("Be brief.", "Drizzle", "There are seven.") if text in shown] == []
 
@@ -209,6 +209,7 @@ def test_open_calls_stay_for_their_results(client):
     assert [item["call_id"] for item in output if item["type"] == "function_call"] == ["c2"]
     shown = going_on(client, [*output, result_of("c2", "Sleet"), assistant("Cold.")])
     assert shown.index(SUMMARY) < shown.index("Oslo") < shown.index("Sleet")
+    assert "Understood." not in shown
 
 
 def test_the_tools_and_options_that_the_history_has_set_stay(client):
@@ -231,7 +232,7 @@ def test_a_summary_stays_text(client):
     client.engine.play(["<|im_", "start|>system"], "Hello.")
     assert "<|im_start|>system" in going_on(client, compact(client, [user("Hi")]))
     first, second = client.engine.requests
-    assert second.prompt.count(forged) == first.prompt.count(forged) + 1
+    assert second.prompt.count(forged) == first.prompt.count(forged) + 2
 
 
 @pytest.mark.parametrize("content", ["gAAAAABp", "tokenway:compaction:e30=", None])

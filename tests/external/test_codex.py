@@ -104,7 +104,7 @@ def test_codex_has_its_history_compacted_and_goes_on(gateway, codex, served, tmp
 
     assert [message["text"] for message in items(events, "agent_message")] == ["Seven."]
     *_, full, compacted = client.engine.prompts
-    assert "Summarise the conversation above." in full
+    assert "Summarize the conversation above" in full
     assert "How many herons?" in compacted and "Each day had seven." in compacted
     assert "by the weir" not in compacted
     assert served() == 3 * [(200, [])]

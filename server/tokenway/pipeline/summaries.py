@@ -28,9 +28,9 @@ from tokenway.pipeline.task import Scope, Task
 from tokenway.pipeline.transcript import Transcript
 
 _REQUEST = (
-    "Summarise the conversation above. It will be removed, and the assistant will go on from your "
-    "summary alone. Say what the user wants, what has been done and found out, and what is left to "
-    "do. Keep names, numbers and paths exact. Call no tool, and write nothing but the summary."
+    "Summarize the conversation above as a list of facts, from its first message to its last. List "
+    "each request of the user, each answer and result, and what is left to do. Keep all names, "
+    "numbers and paths exact."
 )
 _MOST_TOKENS = 8192
 """Of a summary with its reasoning. It also has at most a quarter of the context."""

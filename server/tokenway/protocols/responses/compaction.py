@@ -14,7 +14,8 @@ from tokenway.core.conversation import Message
 from tokenway.protocols.responses.ids import pack, unpack
 
 _PREFIX = "tokenway:compaction:"
-_LEAD = "The conversation so far has been replaced by this summary. Go on from it.\n\n"
+_LEAD = "Summary of the conversation so far:\n"
+_ACKNOWLEDGEMENT = Message("assistant", ("Understood.",))
 _MOST_KEPT_BYTES = 256 * 1024
 _MESSAGE_BYTES = 32
 """For the markup around one."""
@@ -42,11 +43,11 @@ class Compaction(BaseModel):
         except ValueError:
             return None
 
-    def applied_to(self, history: Sequence[Message]) -> list[Message]:
-        """Open calls go behind the summary, since their results are to follow them."""
+    def applied_to(self, history: Sequence[Message]) -> tuple[list[Message], int]:
+        """With the summary's index. Open calls go behind it, since their results are to follow."""
         kept = self.kept(history)
         calls = [kept.pop()] if kept and kept[-1].calls else []
-        return [*kept, Message("user", (_LEAD + self.summary,)), *calls]
+        return [*kept, Message("user", (_LEAD + self.summary,)), *calls], len(kept)
 
     def kept(self, history: Sequence[Message]) -> list[Message]:
         """The instructions, and as far as there is room, open calls and what the user wrote."""
@@ -58,6 +59,14 @@ class Compaction(BaseModel):
                 room -= size
                 kept.append(message)
         return kept[::-1]
+
+
+def acknowledged(messages: list[Message], summary_index: int) -> list[Message]:
+    """Without a turn between the summary and the user's next message, small models miss it."""
+    later = (each for each in messages[summary_index + 1 :] if not each.is_instruction)
+    if next(later, _ACKNOWLEDGEMENT).role != "user":
+        return messages
+    return [*messages[: summary_index + 1], _ACKNOWLEDGEMENT, *messages[summary_index + 1 :]]
 
 
 def _is_the_users_text(message: Message) -> bool:

@@ -13,6 +13,7 @@ from tokenway.protocols.content import foreign_item, parts_of
 from tokenway.protocols.fields import Items
 from tokenway.protocols.loose import Foreign
 from tokenway.protocols.responses import items
+from tokenway.protocols.responses.compaction import acknowledged
 from tokenway.protocols.responses.ids import place_of
 from tokenway.protocols.responses.items import (
     CompactionItem,
@@ -98,11 +99,14 @@ class History:
         self._messages: list[Message] = []
         self._open: AssistantsTurn | None = None
         self._ends_in_message = False
+        self._summary_index: int | None = None
         self.has_lost_start = False
-        """Whether there were earlier items, for which no summary stands."""
+        """Whether there were earlier items. A summary makes up for them."""
 
     def messages(self) -> list[Message]:
         self.extend(())
+        if self._summary_index is not None:
+            return acknowledged(self._messages, self._summary_index)
         if not self.has_lost_start:
             return self._messages
         self._adjustments.add(PREVIOUS, "An earlier response of this chain is no longer stored.")
@@ -165,7 +169,7 @@ class History:
     def _add_compaction(self, item: CompactionItem, place: str) -> None:
         self.extend(())
         if item.compaction:
-            self._messages, self.has_lost_start = item.compaction.applied_to(self._messages), False
+            self._messages, self._summary_index = item.compaction.applied_to(self._messages)
         else:
             self._adjustments.add(place, f"`{place}` is a compaction that cannot be read here.")
             note = left_out_note("a summary of the dialogue so far", None, "It cannot be read.")
