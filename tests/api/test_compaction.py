@@ -16,6 +16,7 @@ from tokenway.core.errors import Aborted, ContextOverflow
 PATH = "/v1/responses/compact"
 CONTEXT = 1024
 SUMMARY = "Ada counted seven herons. Größe 🦉"
+ENDLESS = "word " * 300
 TRIGGER = {"type": "compaction_trigger"}
 CALL = {"type": "function_call", "call_id": "c1", "name": "get_weather", "arguments": "{}"}
 TALK = [
@@ -159,19 +160,38 @@ def test_a_history_of_too_many_pieces_is_refused_by_its_limit(gateway):
     assert not client.engine.requests
 
 
-@pytest.mark.parametrize(
-    ("script", "cause"),
-    [("word " * 300, "was cut off"), (" \n", "was empty")],
-    ids=["cut off", "empty"],
-)
-def test_less_than_a_whole_summary_is_sampled_again_and_then_an_error(client, script, cause):
+@pytest.mark.parametrize("script", [ENDLESS, " \n"], ids=["cut off", "empty"])
+def test_less_than_a_whole_summary_is_sampled_again(client, script):
     client.engine.play(script, SUMMARY)
-    assert SUMMARY in going_on(client, compact(client, TALK))
+    response = client.post(PATH, input=TALK)
+    assert adjusted(response) == []
+    assert SUMMARY in going_on(client, response.json()["output"])
 
-    client.engine.play(script)
+
+@pytest.mark.parametrize(
+    ("script", "cause"), [(ENDLESS, "was cut off"), (" \n", "was empty")], ids=["cut off", "empty"]
+)
+def test_no_summary_is_an_error_and_so_is_half_of_one_if_strict(gateway, script, cause):
+    client = gateway("qwen", script, max_model_len=CONTEXT, strict=script is ENDLESS)
     with pytest.raises(openai.UnprocessableEntityError, match=cause):
         client.openai.responses.compact(model=NAME, input=TALK)
     assert len(client.engine.requests) == 6
+
+
+@pytest.mark.parametrize("earlier", [[], long_talk(20)], ids=["fits", "pieces"])
+def test_a_summary_that_stays_cut_off_says_so_and_goes_on_with_the_historys_end(client, earlier):
+    client.engine.play(ENDLESS)
+    response = client.post(PATH, input=[*earlier, *TALK])
+    output = response.json()["output"]
+    assert (adjusted(response), output[-1]["status"]) == (["input"], "incomplete")
+    shown = going_on(client, output).partition("[Left out: the rest of this summary.")
+    assert "word word" in shown[0] and "assistant: There are seven." in shown[2]
+
+
+@pytest.mark.parametrize(("temperature", "tries"), [(1, 2), (0, 1)])
+def test_a_cut_off_summary_is_sampled_again_only_if_it_could_differ(client, temperature, tries):
+    compact(client, TALK, temperature=temperature, max_output_tokens=3)
+    assert len(client.engine.requests) == tries
 
 
 def test_a_stream_that_gets_no_summary_fails_and_has_no_item(gateway):
@@ -192,9 +212,10 @@ def test_a_model_that_goes_on_calling_tools_gets_the_history_as_text(client):
 def test_images_that_the_engine_has_no_room_for_are_left_out_with_a_note(gateway):
     client = gateway(vision.folder(), [ContextOverflow(1024, 5000)], SUMMARY)
     picture = {"type": "input_image", "image_url": vision.data_url(vision.picture())}
-    output = compact(client, [user([picture])])
+    response = client.post(PATH, input=[user([picture])])
+    assert adjusted(response) == ["input"]
     assert [len(request.images) for request in client.engine.requests] == [1, 0]
-    assert f"{SUMMARY}\n\n[Left out: the images." in going_on(client, output)
+    assert f"{SUMMARY}\n\n[Left out: the images." in going_on(client, response.json()["output"])
 
 
 def test_a_thought_is_no_part_of_the_summary_and_leaves_room_for_it(gateway):

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from tokenway.core import metrics
 from tokenway.gateway import quotas
@@ -24,6 +24,7 @@ class Meter:
         self._model = request.served.name
         self._admission: quotas.Admission | None = None
         self._is_counted = False
+        self._note_adjustments = _adjustment_noter(request)
         timings = _Timings(self._model, request.channel.arrival)
         for choice in job.choices:
             choice.pace.timings = timings
@@ -70,6 +71,7 @@ class Meter:
         return self._ledger.count(quotas.correction(self._admission, used))
 
     def _note(self, cost: Usage | None) -> None:
+        self._note_adjustments()  # A summary finds some only while it is made.
         if cost is not None:
             self._ledger.add_usage(self._holder, self._model, Totals(1, *cost[:3]))
             for counter, amount in zip(metrics.TOKENS, cost, strict=True):
@@ -99,7 +101,20 @@ class _Timings:
 
 
 def note_adjustments(request: Prepared) -> None:
-    if fields := [*dict.fromkeys(map(request.body.own_name, request.adjustments.fields))]:
-        request.channel.notes["adjusted"] = fields
-        for field in {re.sub(r"\[\d+\]", "", name) for name in fields}:
-            metrics.ADJUSTED.labels(field, request.served.name).inc()
+    _adjustment_noter(request)()
+
+
+def _adjustment_noter(request: Prepared) -> Callable[[], None]:
+    """It notes those that are new, and does not hold the request's conversation."""
+    body, adjustments = request.body, request.adjustments
+    notes, model = request.channel.notes, request.served.name
+
+    def note() -> None:
+        known = notes.get("adjusted", ())
+        fields = dict.fromkeys(map(body.own_name, adjustments.fields))
+        if new := [field for field in fields if field not in known]:
+            notes["adjusted"] = [*known, *new]
+            for field in {re.sub(r"\[\d+\]", "", name) for name in new}:
+                metrics.ADJUSTED.labels(field, model).inc()
+
+    return note

@@ -46,6 +46,7 @@ max_tokens temperature top_p top_k min_p presence_penalty frequency_penalty repe
 """.split()
 _NO_IMAGE = left_out_note("an image", None, "This text cannot show it.")
 _UNSEEN_IMAGES = left_out_note("the images", None, "This summary was made without them.")
+_LOST_END = left_out_note("the rest of this summary", None, "It was cut off.")
 
 
 def summary_task(task: Task, conversation: Conversation) -> Task:
@@ -110,7 +111,13 @@ class Summariser:
 
     def _jobs(self, tasks: Sequence[Task]) -> list[Job]:
         jobs = (self.pipeline.job(task, self._scope, self._adjustments) for task in tasks)
-        return [_CheckedJob(job) for job in jobs]
+        return [_CheckedJob(job, is_strict=self._adjustments.is_strict) for job in jobs]
+
+    def as_cut_off(self, summary: str) -> str:
+        """It has lost the latest facts, so the history's own end follows it."""
+        self._adjustments.add("messages", "The summary of `messages` was cut off.")
+        end = _as_text(self.history).encode()[-ceil(self.most_tokens / 2) :].decode(errors="ignore")
+        return f"{summary}\n\n{_LOST_END}\n\nThe conversation ended with:\n...{end}"
 
     def _task_in_place(self) -> Task | None:
         messages = (*self.history, Message("user", (self._request,)))
@@ -138,7 +145,7 @@ class Summariser:
     def _history_text(self) -> str:
         if self.has_images:
             self._adjustments.add("messages", "The history is summarised without its images.")
-        return "\n\n".join(_as_text(m) for m in self.history if not m.is_instruction)
+        return _as_text(self.history)
 
     def _about(self, text: str) -> Conversation:
         message = Message("user", (f"<conversation>\n{text}\n</conversation>\n\n{self._request}",))
@@ -166,7 +173,11 @@ class Summariser:
         return tasks
 
 
-def _as_text(message: Message) -> str:
+def _as_text(history: Sequence[Message]) -> str:
+    return "\n\n".join(_turn_as_text(each) for each in history if not each.is_instruction)
+
+
+def _turn_as_text(message: Message) -> str:
     """Reasoning is left out, as most templates leave out that of past turns."""
     said = "\n".join(part if isinstance(part, str) else _NO_IMAGE for part in message.parts)
     calls = [f"[calls {call.name} with {call.arguments}]" for call in message.calls]
@@ -184,10 +195,11 @@ def _divided(text: str, count: int) -> Iterator[str]:
 
 
 class _SummaryCheck(Outlet):
-    """A client gives up its history for the summary, so it must never get less than a whole one."""
+    """A client gives up its history for the summary, so there has to be one."""
 
-    def __init__(self, outlet: Outlet) -> None:
+    def __init__(self, outlet: Outlet, *, must_be_whole: bool) -> None:
         self._outlet = outlet
+        self._must_be_whole = must_be_whole
         self._has_text = False
 
     async def deliver(self, delta: Delta) -> None:
@@ -195,7 +207,7 @@ class _SummaryCheck(Outlet):
             if isinstance(event, CallStart):
                 raise _no_summary("The model called a tool in place of a summary.")
             self._has_text |= isinstance(event, Content) and bool(event.text.strip())
-        if delta.finish and delta.finish.reason == "length":
+        if delta.finish and delta.finish.reason == "length" and self._must_be_whole:
             raise _no_summary("The model's summary was cut off at its limit of tokens.")
         if delta.finish and not self._has_text:
             raise _no_summary("The model's summary was empty.")
@@ -209,12 +221,15 @@ def _no_summary(cause: str) -> InvalidOutput:
 class _CheckedJob(Job):
     """One prompt. As for a value that breaks its schema, a bad summary is sampled again."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, is_strict: bool) -> None:
         super().__init__(job.prompts, job.choices, job.group)
         self.transcripts = job.transcripts
+        self._is_strict = is_strict
 
     def _checked(self, outlet: Outlet, choice: Choice) -> Outlet:
-        return _SummaryCheck(outlet)
+        """A model that never stops in time must not strand a conversation, so it has two tries."""
+        has_another_try = not choice.rejected_tokens and choice.sampling.temperature > 0
+        return _SummaryCheck(outlet, must_be_whole=self._is_strict or has_another_try)
 
 
 class SummaryJob(Job):
@@ -224,6 +239,7 @@ class SummaryJob(Job):
         super().__init__(first[0].prompts, first[0].choices, first[0].group)
         self.history = summariser.history
         self.context_length = summariser.pipeline.context_length
+        self.is_cut_off = False
         self._summariser = summariser
         self._is_in_place = is_in_place
         self._jobs: list[Job] = []
@@ -260,6 +276,9 @@ class SummaryJob(Job):
                 raise _no_summary("The model's summaries were no shorter than their texts.")
             self._add(jobs)
             summaries = await self._round(jobs, limits)
+        self.is_cut_off = any(finish.reason == "length" for finish in self.finishes)
+        if self.is_cut_off:
+            summaries = await compute(partial(self._summariser.as_cut_off, summaries))
         if not self._is_in_place and self._summariser.has_images:
             summaries += f"\n\n{_UNSEEN_IMAGES}"
         return [Delta(0, [Content(summaries)], [], [], Finish("stop"))]

@@ -32,7 +32,10 @@ class CompactionWriter(ResponsesWriter):
         self._event("response.compaction.compacting", **place)
 
     def close(self, block: Block) -> Json:
-        self._compaction = Compaction.of(block.text, cast(SummaryJob, self.job).context_length)
+        job = cast(SummaryJob, self.job)
+        self._compaction = Compaction.of(block.text, job.context_length)
+        if job.is_cut_off:
+            self._item["status"] = "incomplete"
         self._item["encrypted_content"] = self._compaction.packed()
         self._event("response.output_item.done", output_index=block.index, item=self._item)
         return self._item
