@@ -130,6 +130,7 @@ def test_compacting_again_takes_the_first_summary_in(client):
     shown = going_on(client, again)
     assert SUMMARY not in shown
     assert all(text in shown for text in ("I am Ada.", "And the owls?", "Herons and owls."))
+    assert going_on(client, [*TALK, *history[-3:], again[-1]]) == shown
 
 
 @pytest.mark.parametrize(

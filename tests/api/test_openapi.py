@@ -79,12 +79,12 @@ def test_the_routes_that_generate_are_described_under_a_session_too(gateway):
     paths = client.http.get("/openapi.json").json()["paths"]
     servers = {path: each.get("post", {}).get("servers") for path, each in paths.items()}
     recorded = {path: each[1]["url"] for path, each in servers.items() if each}
-    assert len(recorded) == 5
+    assert len(recorded) == 6
     for path, url in recorded.items():
         raw = {"/v1/completions": {"prompt": "Hi"}, "/inference/v1/generate": {"token_ids": [5]}}
         said = raw.get(path, {"messages": [user("Hi")]})
         client.ok(url.format(id="described") + path, **said, max_tokens=5)
-    assert client.http.get("/sessions/described").json()["call_count"] == 5
+    assert client.http.get("/sessions/described").json()["call_count"] == 6
 
 
 @pytest.mark.parametrize("mode", GenerationMode)

@@ -75,8 +75,9 @@ class RequestMiddleware:
         path, routes = scope["raw_path"].decode("latin-1"), scope["app"].routes
         route, model, session = address_of(path, self._settings.root_path, routes)
         scope["path"] = route  # First, so that errors have the route's shape.
+        is_probe = route in PROBES and not path.endswith("/")
         # Without a key, a model's own probe would tell anyone which models there are.
-        if model or (route not in PROBES and not page.has_path(route)):
+        if model or not (is_probe or page.has_path(route)):
             state.caller = self._gateway.callers.identify(_offered_keys(scope))
             state.notes["key"] = state.caller.name
         if model:

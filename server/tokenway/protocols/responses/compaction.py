@@ -43,11 +43,15 @@ class Compaction(BaseModel):
         except ValueError:
             return None
 
-    def applied_to(self, history: Sequence[Message]) -> tuple[list[Message], int]:
-        """With the summary's index. Open calls go behind it, since their results are to follow."""
-        kept = self.kept(history)
-        calls = [kept.pop()] if kept and kept[-1].calls else []
-        return [*kept, Message("user", (_LEAD + self.summary,)), *calls], len(kept)
+    def between(self, earlier: Sequence[Message], later: Sequence[Message]) -> list[Message]:
+        """The history that the model sees. Open calls go behind the summary, to their results."""
+        kept = self.kept(earlier)
+        if kept and kept[-1].calls:
+            later = [kept.pop(), *later]
+        # Without a turn between the summary and the user's next message, small models miss it.
+        if next((each.role for each in later if not each.is_instruction), None) == "user":
+            later = [_ACKNOWLEDGEMENT, *later]
+        return [*kept, Message("user", (_LEAD + self.summary,)), *later]
 
     def kept(self, history: Sequence[Message]) -> list[Message]:
         """The instructions, and as far as there is room, open calls and what the user wrote."""
@@ -59,14 +63,6 @@ class Compaction(BaseModel):
                 room -= size
                 kept.append(message)
         return kept[::-1]
-
-
-def acknowledged(messages: list[Message], summary_index: int) -> list[Message]:
-    """Without a turn between the summary and the user's next message, small models miss it."""
-    later = (each for each in messages[summary_index + 1 :] if not each.is_instruction)
-    if next(later, _ACKNOWLEDGEMENT).role != "user":
-        return messages
-    return [*messages[: summary_index + 1], _ACKNOWLEDGEMENT, *messages[summary_index + 1 :]]
 
 
 def _is_the_users_text(message: Message) -> bool:

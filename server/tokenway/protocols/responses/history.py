@@ -13,7 +13,7 @@ from tokenway.protocols.content import foreign_item, parts_of
 from tokenway.protocols.fields import Items
 from tokenway.protocols.loose import Foreign
 from tokenway.protocols.responses import items
-from tokenway.protocols.responses.compaction import acknowledged
+from tokenway.protocols.responses.compaction import Compaction
 from tokenway.protocols.responses.ids import place_of
 from tokenway.protocols.responses.items import (
     CompactionItem,
@@ -99,14 +99,16 @@ class History:
         self._messages: list[Message] = []
         self._open: AssistantsTurn | None = None
         self._ends_in_message = False
-        self._summary_index: int | None = None
+        self._compaction: tuple[Compaction, int] | None = None
+        """The last one, which has taken in any other, and the number of messages before it."""
         self.has_lost_start = False
         """Whether there were earlier items. A summary makes up for them."""
 
     def messages(self) -> list[Message]:
         self.extend(())
-        if self._summary_index is not None:
-            return acknowledged(self._messages, self._summary_index)
+        if self._compaction:
+            compaction, count = self._compaction
+            return compaction.between(self._messages[:count], self._messages[count:])
         if not self.has_lost_start:
             return self._messages
         self._adjustments.add(PREVIOUS, "An earlier response of this chain is no longer stored.")
@@ -169,7 +171,7 @@ class History:
     def _add_compaction(self, item: CompactionItem, place: str) -> None:
         self.extend(())
         if item.compaction:
-            self._messages, self._summary_index = item.compaction.applied_to(self._messages)
+            self._compaction = item.compaction, len(self._messages)
         else:
             self._adjustments.add(place, f"`{place}` is a compaction that cannot be read here.")
             note = left_out_note("a summary of the dialogue so far", None, "It cannot be read.")
@@ -178,7 +180,7 @@ class History:
     def _add_lost(self, id: str, place: str) -> None:
         cause = f"`{place}` refers to an item that is not stored."
         note, stored = left_out_note("an earlier item", None, _GONE), place_of(id)
-        is_first = not (self._messages or self._open or self.has_lost_start)
+        is_first = not (self._messages or self._open or self._compaction or self.has_lost_start)
         if id.startswith(("rs_", "fc_")):  # A thought or a call needs no note.
             self._adjustments.add(place, cause)
         elif (stored and stored.is_input) or is_first:
