@@ -17,6 +17,9 @@ POSTS = [
     "/v1/completions/render",
     "/v1/responses",
     "/v1/responses/render",
+    "/v1/responses/compact",
+    "/v1/responses/compact/render",
+    "/v1/responses/input_tokens",
     "/v1/messages",
     "/v1/messages/render",
     "/v1/messages/count_tokens",
@@ -76,12 +79,12 @@ def test_the_routes_that_generate_are_described_under_a_session_too(gateway):
     paths = client.http.get("/openapi.json").json()["paths"]
     servers = {path: each.get("post", {}).get("servers") for path, each in paths.items()}
     recorded = {path: each[1]["url"] for path, each in servers.items() if each}
-    assert len(recorded) == 5
+    assert len(recorded) == 6
     for path, url in recorded.items():
         raw = {"/v1/completions": {"prompt": "Hi"}, "/inference/v1/generate": {"token_ids": [5]}}
         said = raw.get(path, {"messages": [user("Hi")]})
         client.ok(url.format(id="described") + path, **said, max_tokens=5)
-    assert client.http.get("/sessions/described").json()["call_count"] == 5
+    assert client.http.get("/sessions/described").json()["call_count"] == 6
 
 
 @pytest.mark.parametrize("mode", GenerationMode)
