@@ -56,7 +56,6 @@ ONLY_CHECKED = [
 ]
 IMPOSSIBLE = [
     ("enum", {"type": "integer", "enum": []}),
-    ("enum", {"type": "integer", "enum": ["a"]}),
     ("minimum", {"type": "integer", "minimum": 5, "maximum": 1}),
     ("minLength", {"type": "string", "minLength": 5, "maxLength": 1}),
     ("minItems", {"type": "array", "minItems": 5, "maxItems": 1}),
@@ -64,9 +63,16 @@ IMPOSSIBLE = [
     ("multipleOf", {"type": "integer", "minimum": 1, "maximum": 4, "multipleOf": 5}),
     ("pattern", {"type": "string", "pattern": "^(ab)+$", "maxLength": 1}),
 ]
+MISTYPED = [
+    ("enum", {"type": "integer", "enum": ["1", "2", "any"]}, 2),
+    ("enum", {"type": ["boolean", "null"], "enum": ["True", 0]}, True),
+    ("enum", {"type": "array", "items": {"type": "string"}, "enum": ["a", "b"]}, ["b"]),
+    ("const", {"type": "integer", "const": "2"}, 2),
+]
+EVERY_CALL = {"tool_strict_level": "parameter"}
 
 
-@pytest.mark.parametrize(("keyword", "schema"), INVALID + IMPOSSIBLE)
+@pytest.mark.parametrize(("keyword", "schema"), INVALID + IMPOSSIBLE + [m[:2] for m in MISTYPED])
 def test_a_refusal_names_the_keyword_and_its_path(gateway, keyword, schema):
     client = gateway("qwen")
     for fields in (schema_format(holding(schema)), {"tools": [tool("f", strict=True, x=schema)]}):
@@ -88,6 +94,44 @@ def test_a_tool_that_is_not_strict_goes_on_without_the_keyword(gateway, keyword,
     response = client.try_chat(tools=[WEATHER, tool("f", x=schema)], tool_choice="required")
     assert response.headers["x-tokenway-adjusted"] == f"tools[1].parameters.{keyword}"
     assert (response.status_code, client.engine.requests[-1].grammar is not None) == (200, True)
+
+
+@pytest.mark.parametrize(("keyword", "schema"), IMPOSSIBLE)
+def test_a_tool_that_no_arguments_fit_stops_no_request_that_can_do_without(
+    gateway, keyword, schema
+):
+    tools = [WEATHER, tool("f", x=schema)]
+    client = gateway("qwen", hermes("f", x=1), hermes("get_weather", city=1), **EVERY_CALL)
+    response = client.try_chat(tools=tools)
+    assert response.headers["x-tokenway-adjusted"] == f"tools[1].parameters.{keyword}"
+    assert response.json()["choices"][0]["finish_reason"] == "tool_calls"
+    assert client.try_chat(tools=tools).json()["error"]["code"] == "invalid_output"
+
+
+@pytest.mark.parametrize(("keyword", "schema", "value"), MISTYPED)
+def test_values_of_the_wrong_type_are_left_out_and_reported(gateway, keyword, schema, value):
+    client = gateway("qwen", hermes("f", x=value), **EVERY_CALL)
+    response = client.try_chat(tools=[tool("f", x=schema)])
+    assert response.headers["x-tokenway-adjusted"] == f"tools[0].parameters.{keyword}"
+    (made,) = response.json()["choices"][0]["message"]["tool_calls"]
+    assert json.loads(made["function"]["arguments"]) == {"x": value}
+
+
+@pytest.mark.parametrize("masks", LIBRARIES)
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        *((schema, value, "2") for _, schema, value in MISTYPED),
+        ({"type": "number", "enum": [1, "2"]}, 1, 2),
+        ({"type": "integer", "enum": [1.0]}, 1, 2),
+    ],
+)
+def test_an_optional_parameter_is_held_to_its_type_and_the_values_of_it(masks, schema, good, bad):
+    optional = tool("f", x=schema)
+    optional["function"]["parameters"]["required"] = []
+    fields = {"tools": [optional], "tool_choice": "required"}
+    outputs = [hermes("f", x=value) for value in (good, bad)]
+    assert [succeeds(masks, "qwen", output, **fields) for output in outputs] == [True, False]
 
 
 def test_no_text_of_the_clients_gets_into_the_header(gateway):

@@ -26,6 +26,12 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def has_type(value: Any, types: list[str]) -> bool:
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return "integer" in types or "number" in types
+    return TYPE_NAMES[type(value)] in types
+
+
 def resolve(reference: Any, root: Json) -> Any:
     """What a `$ref` points to, or None."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tokenway.core.conversation import Json
 from tokenway.grammars import patterns, regex
 from tokenway.grammars.budget import Budget
-from tokenway.grammars.lookup import TYPE_NAMES
+from tokenway.grammars.lookup import has_type
 from tokenway.grammars.regex import LARGEST_COUNT
 from tokenway.grammars.schema import FORMATS, Impossible, below
 
@@ -236,11 +236,6 @@ def _steps_size(node: Json, step: int) -> int:
     return 10 * step + min(abs(listed), 10_000)
 
 
-def _type_of(value: Any) -> str:
-    is_whole = isinstance(value, float) and value.is_integer()
-    return "integer" if is_whole else TYPE_NAMES[type(value)]
-
-
 def _identity(value: Any) -> Any:
     """Equal where JSON Schema calls two values equal: 1 and 1.0, but not 1 and true."""
     return value if type(value) in (int, float) else json.dumps(value, sort_keys=True)
@@ -257,7 +252,7 @@ def allowed_values(parts: Parts, types: list[str] | None, budget: Budget) -> lis
         _identity(value): value
         for value in lists[0]
         if all(_identity(value) in other for other in others)
-        and (types is None or _type_of(value) in types)
+        and (types is None or has_type(value, types))
         and _can_be_written(value)
         and _may_fit(value, parts, budget)
     }

@@ -15,7 +15,7 @@ from typing import Any
 from tokenway.core.conversation import Json
 from tokenway.grammars import checker, patterns
 from tokenway.grammars.budget import Budget, OverLimit
-from tokenway.grammars.lookup import TYPE_NAMES, as_list, resolve
+from tokenway.grammars.lookup import TYPE_NAMES, as_list, has_type, resolve
 from tokenway.grammars.regex import UnsupportedPattern
 
 
@@ -180,10 +180,14 @@ _SHAPES: dict[str, tuple[Callable[[Any], bool], str]] = {
 KEYWORDS = frozenset(_SHAPES)
 
 
-def read(written: Json | bool, budget: Budget, skip: Callable[[Fault], None]) -> Schema:
+Skip = Callable[[Fault], None]
+
+
+def read(written: Json | bool, budget: Budget, skip: Skip | None = None) -> Schema:
     """Reads a schema of any draft into one of draft 2020-12 that is sure to be well formed.
 
-    A keyword that has no clear meaning goes to `skip`, and is left out unless that raises.
+    A keyword that has no clear meaning is left out and goes to `skip`, as do listed values that
+    are all of the wrong type. Without `skip` the first raises `Fault`, and the second are kept.
 
     Only the keywords that demand something are kept, and every reference leads into one list of
     definitions. The grammar and the check both start from the result, so they cannot disagree on
@@ -212,8 +216,21 @@ def _in_todays_draft(written: Json) -> Json:
     return schema
 
 
+def _mistyped_values(schema: Json) -> list[str]:
+    """The keywords whose values `type` rules out, which no author means.
+
+    Tools list an integer's values as strings, or the values of a list's items on the list.
+    """
+    listed = {"enum": schema.get("enum"), "const": "const" in schema and [schema["const"]]}
+    return [
+        keyword
+        for keyword, values in listed.items()
+        if values and "type" in schema and not any(has_type(v, schema["type"]) for v in values)
+    ]
+
+
 class _Reader:
-    def __init__(self, root: Json | bool, budget: Budget, skip: Callable[[Fault], None]) -> None:
+    def __init__(self, root: Json | bool, budget: Budget, skip: Skip | None) -> None:
         self._root = root
         self._budget = budget
         self._skip = skip
@@ -246,7 +263,7 @@ class _Reader:
             return written
         if not isinstance(written, dict):
             parent, _, keyword = path.rpartition("/")
-            self._skip(Fault(keyword, parent, "a schema must be an object"))
+            self._leave_out(Fault(keyword, parent, "a schema must be an object"))
             return True
         schema: Json = {}
         for keyword, value in _in_todays_draft(written).items():
@@ -258,12 +275,20 @@ class _Reader:
                     raise _Unclear(f"it must be {shape}")
                 schema[keyword] = self._value(keyword, value, below(path, keyword))
             except (_Unclear, UnsupportedPattern) as error:
-                self._skip(Fault(keyword, path, str(error)))
+                self._leave_out(Fault(keyword, path, str(error)))
                 if keyword == "patternProperties":  # Nothing tells its keys from the others.
                     schema[keyword] = {"": True}
             except OverLimit as error:
                 raise Fault(keyword, path, str(error)) from None
+        for keyword in _mistyped_values(schema) if self._skip else ():
+            del schema[keyword]
+            self._leave_out(Fault(keyword, path, "it has no value of the `type` beside it"))
         return schema
+
+    def _leave_out(self, fault: Fault) -> None:
+        if self._skip is None:
+            raise fault from None
+        self._skip(fault)
 
     def _value(self, keyword: str, value: Any, path: str) -> Any:
         if keyword.startswith("unevaluated"):  # Each one can double the work of those inside it.

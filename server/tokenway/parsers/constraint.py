@@ -2,7 +2,7 @@
 
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, NoReturn, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tokenway.config.limits import Limits
 from tokenway.core.conversation import Conversation, Json, ResponseFormat, Tool
@@ -12,7 +12,7 @@ from tokenway.grammars import client_grammars, regex
 from tokenway.grammars.budget import Budget, OverLimit
 from tokenway.grammars.plain import each_subschema, simplify
 from tokenway.grammars.regex import UnsupportedPattern
-from tokenway.grammars.schema import KEYWORDS, Fault, Schema, read
+from tokenway.grammars.schema import KEYWORDS, Fault, Impossible, Schema, read
 from tokenway.tokens.vocabulary import Vocabulary
 
 ANY_OBJECT: Json = {"type": "object"}
@@ -51,29 +51,37 @@ def _with_sorted_properties(node: Json) -> Json:
     return node
 
 
-def _refuse(fault: Fault) -> NoReturn:
-    raise fault
-
-
 class Signature:
     """A tool as a grammar sees it."""
 
     def __init__(
-        self, tool: Tool, index: int, budget: Budget, *, is_bound: bool, is_checked: bool
+        self,
+        tool: Tool,
+        index: int,
+        budget: Budget,
+        *,
+        is_bound: bool,
+        is_checked: bool,
+        must_call: bool,
     ) -> None:
-        """The flags say what its arguments are held to. Those of a strict tool always are."""
+        """Its arguments can be bound by the grammar, and checked. A strict tool's are both."""
         self.name = tool.name
         self.strict = tool.strict
         self.field = f"tools[{index}].parameters"
         self.skipped: dict[str, str] = {}
-        """Each keyword that is not valid JSON Schema, with the cause."""
+        """Each keyword that cannot be held to, with the cause."""
         written = {"additionalProperties": False} if tool.parameters is None else tool.parameters
         written = ANY_OBJECT | written if is_bound else ANY_OBJECT
         try:
-            schema = read(written, budget, _refuse if tool.strict else self._skip)
+            schema = read(written, budget, None if tool.strict else self._skip)
             self.parameters = simplify(schema, budget)
         except Fault as fault:
-            raise self.refusal(fault) from None
+            if tool.strict or must_call or not isinstance(fault, Impossible):
+                raise self.refusal(fault) from None
+            # An agent sends the tool with every request, whether it needs it or not.
+            self._skip(fault)
+            schema = read(ANY_OBJECT, budget)
+            self.parameters = simplify(schema, budget)
         self.check = schema if is_checked or tool.strict else _ANY_ARGUMENTS
         """What the finished arguments have to fit."""
 
@@ -142,7 +150,14 @@ def constraint_of(
     is_checked = must_call or conversation.tool_strict_level == "parameter"
     is_bound = is_checked or conversation.asks_for_grammar or wanted is not None
     signatures = tuple(
-        Signature(tool, places[tool.name], budget, is_bound=is_bound, is_checked=is_checked)
+        Signature(
+            tool,
+            places[tool.name],
+            budget,
+            is_bound=is_bound,
+            is_checked=is_checked,
+            must_call=must_call,
+        )
         for tool in conversation.callable_tools
     )
     return Constraint(
@@ -162,7 +177,7 @@ def _bound(
     try:
         match wanted.kind:
             case "json":
-                schema = read(wanted.value, budget, _refuse)
+                schema = read(wanted.value, budget)
                 return JsonValue(simplify(schema, budget)), AnswerCheck(wanted.field, schema)
             case "regex":
                 return client_grammars.from_regex(wanted.value, budget), _lookaheads(wanted, budget)
@@ -181,5 +196,5 @@ def _lookaheads(wanted: AnswerFormat, budget: Budget) -> AnswerCheck | None:
     """They are all that the grammar of a regex leaves out."""
     if not regex.looks_ahead(regex.parse(wanted.value, anchored=True)):
         return None
-    schema = read({"pattern": f"^(?:{wanted.value})$"}, budget, _refuse)
+    schema = read({"pattern": f"^(?:{wanted.value})$"}, budget)
     return AnswerCheck(wanted.field, schema, is_json=False)
