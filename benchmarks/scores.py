@@ -17,6 +17,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -207,20 +208,23 @@ def disagreements(cases: list[bfcl.Case], results: dict[str, list[Result]]) -> l
 def own_servers(model: str, parser: str) -> Iterator[dict[str, str]]:
     """On a GPU, or on one core where the scripted-vllm plugin is installed."""
 
-    def start(command: list[str], **environment: str) -> Process:
-        port = free_port()
-        command = [*command, "--host", "127.0.0.1", "--port", port]
-        return running.enter_context(Process(command, port, environment)).wait(seconds=1800)
+    def start(*command: str, **environment: str) -> Process:
+        address = ["--host", "127.0.0.1", "--port", port := free_port()]
+        return running.enter_context(Process([*command, *address], port, environment))
 
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser", parser, "--enable-scale-out"]
+    variables = {}
+    if find_spec("scripted_vllm"):
+        flags += ["--worker-cls", "benchmarks.sharing_worker.SharingWorker"]
+        flags += ["--max-num-batched-tokens", "1024"]
+        variables = {"SCRIPTED_VLLM_WEIGHTS": "bfloat16", "OMP_NUM_THREADS": "1"}
     with ExitStack() as running:
         print("Starting the servers.", file=sys.stderr)
-        flags = ["--enable-auto-tool-choice", "--tool-call-parser", parser, "--enable-scale-out"]
-        vllm = start(
-            [*VLLM, "serve", model, *flags], SCRIPTED_VLLM_WEIGHTS="bfloat16", OMP_NUM_THREADS="1"
-        )
+        vllm = start(*VLLM, "serve", model, *flags, **variables).wait(seconds=3600)
         gateway = [*TOKENWAY, "serve", model, "--upstream", vllm.client.url]
-        servers = {"vllm serve": vllm} | {n: start([*gateway, *own]) for n, own in GATEWAYS.items()}
-        yield {name: f"{server.client.url}/v1" for name, server in servers.items()}
+        gateway += ["--health-timeout", "600"]  # A CPU takes long over a step.
+        servers = {"vllm serve": vllm} | {n: start(*gateway, *own) for n, own in GATEWAYS.items()}
+        yield {name: f"{server.wait().client.url}/v1" for name, server in servers.items()}
 
 
 def named_url(text: str) -> tuple[str, str]:
@@ -252,7 +256,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     add("--seed", type=int, default=0, help="Of the sample.")
     add("--max-tokens", type=count, default=4096, help="Of a reply.")
     add("--extra-body", type=json_object, default={}, help="Further fields of each request.")
-    add("--concurrency", type=count, default=8)
+    add("--concurrency", type=count, default=24)
     add("--timeout", type=count, default=1800, help="Seconds for one request.")
     add("--output", type=Path, default=Path("benchmarks/results/scores"), help="For the replies.")
     options = parser.parse_args(words)
