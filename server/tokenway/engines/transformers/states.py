@@ -135,6 +135,10 @@ def _attend(query: Any, keys: Any, values: Any, window: int | None, scale: float
         result = scaled_dot_product_attention(grouped, keys, values, scale=scale)
         return result.reshape(1, heads, 1, -1)
     earlier = keys.shape[2] - count
+    if not (earlier or window):  # Without a mask, the kernel skips what no token sees.
+        return scaled_dot_product_attention(
+            query, keys, values, is_causal=True, scale=scale, enable_gqa=True
+        )
     mask = torch.ones(count, earlier + count, dtype=torch.bool, device=query.device).tril(earlier)
     if window:
         mask = mask.triu(earlier + 1 - window)
