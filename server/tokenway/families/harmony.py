@@ -17,7 +17,6 @@ from tokenway.core.conversation import Conversation, Json, Message, ResponseForm
 from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import (
     Grammar,
-    JsonValue,
     Literal,
     Many,
     Maybe,
@@ -32,6 +31,7 @@ from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.output import Output, Write
 from tokenway.parsers.reasoning import MessageText, ReasoningParser, Start
 from tokenway.parsers.scanner import Ended, Malformed, Reading
+from tokenway.parsers.value_grammars import JsonValues
 from tokenway.parsers.values import is_json
 from tokenway.templates.base import Template, prompt_date
 from tokenway.templates.history import in_call_order, result_runs
@@ -338,7 +338,7 @@ class HarmonyParser(ReasoningParser):
         for tool in constraint.tools:
             to, channel = series(" to=functions.", Literal(tool.name)), f"{CHANNEL}commentary"
             header = one_of(series(channel, to), series(to, channel))
-            endings.append(series(header, json_type, MESSAGE, JsonValue(tool.parameters)))
+            endings.append(series(header, json_type, MESSAGE, JsonValues(tool).whole_arguments()))
         rest_of_message = series(Thought(END, (START, CHANNEL, *_ENDS)), f"{START}assistant")
         channels = [] if self._times_closed else ["analysis"]
         if bound is None:  # A preamble is content, which a schema would forbid.

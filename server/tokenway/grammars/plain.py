@@ -72,6 +72,18 @@ def each_subschema(node: Json, change: Callable[[Json], Json]) -> Json:
     return change(found)
 
 
+def keywords_in(node: Json) -> set[str]:
+    """Of a plain schema, at any depth."""
+    found: set[str] = set()
+
+    def noted(each: Json) -> Json:
+        found.update(each)
+        return each
+
+    each_subschema(node, noted)
+    return found
+
+
 def options(node: Json, definitions: Json) -> list[Json]:
     """The nodes behind references and unions."""
     found, seen, pending = [], set(), [node]

@@ -10,7 +10,7 @@ from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import Grammar, JsonValue, Pattern, series
 from tokenway.grammars import client_grammars, regex
 from tokenway.grammars.budget import Budget, OverLimit
-from tokenway.grammars.plain import each_subschema, simplify
+from tokenway.grammars.plain import each_subschema, keywords_in, simplify
 from tokenway.grammars.regex import UnsupportedPattern
 from tokenway.grammars.schema import KEYWORDS, Fault, Impossible, Schema, read
 from tokenway.tokens.vocabulary import Vocabulary
@@ -20,6 +20,9 @@ _ANY_ARGUMENTS = Schema([ANY_OBJECT], ["#"], weight=1)
 GAP = Pattern(r"[ \n]{0,2}")
 """Room for a format's framing, but not for a model to fill with whitespace."""
 _LINE_BREAKS = Pattern(r"\n{0,2}")
+_MOST_ORDER_RULES = 256
+_FIX_THE_ORDER = frozenset({"multipleOf", "minProperties", "maxProperties", "propertyNames"})
+"""Only a grammar library's own conversion holds to these."""
 
 
 class AnswerFormat(NamedTuple):
@@ -84,6 +87,27 @@ class Signature:
             self.parameters = simplify(schema, budget)
         self.check = schema if is_checked or tool.strict else _ANY_ARGUMENTS
         """What the finished arguments have to fit."""
+        self._affords_any_order = False
+
+    def allow_any_order(self, budget: Budget) -> None:
+        """In a fixed order, a model that writes a later parameter first loses the earlier ones.
+
+        The grammar needs a rule for each set of parameters that can have been written.
+        """
+        kind = self.parameters
+        if kind.get("additionalProperties") is not False or keywords_in(kind) & _FIX_THE_ORDER:
+            return
+        required = len(kind["required"])
+        optional = len(kind["properties"]) - required
+        if optional and (rules := (required + 1) << optional) <= _MOST_ORDER_RULES:
+            self._affords_any_order = budget.affords(None, size := rules * optional)
+            budget.spend(size * self._affords_any_order)
+
+    @property
+    def has_any_order(self) -> bool:
+        """Whether optional parameters may come anywhere. A lone one at the end cannot be lost."""
+        kind = self.parameters
+        return self._affords_any_order and not {*[*kind["properties"]][:-1]} <= {*kind["required"]}
 
     def with_sorted_keys(self) -> Self:
         """For models that write keys in alphabetical order, whatever the schema's."""
@@ -160,6 +184,8 @@ def constraint_of(
         )
         for tool in conversation.callable_tools
     )
+    for signature in signatures:  # Only now is it known how much of the budget is left.
+        signature.allow_any_order(budget)
     return Constraint(
         schema=content.schema if isinstance(content, JsonValue) else None,
         tools=signatures,

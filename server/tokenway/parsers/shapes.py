@@ -14,14 +14,14 @@ from contextlib import suppress
 from functools import partial
 
 from tokenway.core.conversation import Json
-from tokenway.core.grammar import Grammar, JsonValue, Literal, Many, maybe, one_of, series
+from tokenway.core.grammar import Grammar, Literal, Many, maybe, one_of, series
 from tokenway.parsers.arguments import UNNAMED
 from tokenway.parsers.constraint import Constraint, Signature
 from tokenway.parsers.declarations import PLACEHOLDER, CallFormat, Markup, fill, leading_space, tags
 from tokenway.parsers.drifted_tags import read_closer, skip_closers
 from tokenway.parsers.json_calls import USUAL_KEYS, CallKeys, JsonToolParser
 from tokenway.parsers.scanner import Ended, Malformed, Reading
-from tokenway.parsers.value_grammars import LiteralValues, Schemas, any_key
+from tokenway.parsers.value_grammars import JsonValues, LiteralValues, Schemas, any_key
 from tokenway.parsers.values import LiteralReader, read_quoted
 
 _TAG = re.compile(r"[<\[].*[^\w\s]")
@@ -233,7 +233,7 @@ class NameThenJson(Shape):
         yield from parser.json_arguments()
 
     def arguments_grammar(self, tool: Signature) -> Grammar:
-        return JsonValue(tool.parameters)
+        return JsonValues(tool).whole_arguments()
 
 
 class JsonObject(Shape):
@@ -263,7 +263,7 @@ class JsonObject(Shape):
         return Literal(json.dumps(tool.name, ensure_ascii=False)[1:-1])
 
     def arguments_grammar(self, tool: Signature) -> Grammar:
-        return JsonValue(tool.parameters)
+        return JsonValues(tool).whole_arguments()
 
 
 class LiteralCalls(Shape):

@@ -10,8 +10,7 @@ from itertools import count
 from json.encoder import encode_basestring
 
 from tokenway.core.conversation import Json
-from tokenway.core.grammar import Grammar, JsonValue, one_of, series
-from tokenway.grammars.plain import with_definitions
+from tokenway.core.grammar import Grammar, one_of, series
 from tokenway.parsers.arguments import Place
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.declarations import (
@@ -35,7 +34,14 @@ from tokenway.parsers.json_calls import JsonToolParser
 from tokenway.parsers.output import Write
 from tokenway.parsers.scanner import Ended, Malformed, Reading
 from tokenway.parsers.shapes import Shape
-from tokenway.parsers.value_grammars import LiteralValues, Schemas, Values, any_key, scalar
+from tokenway.parsers.value_grammars import (
+    JsonValues,
+    LiteralValues,
+    Schemas,
+    Values,
+    any_key,
+    scalar,
+)
 from tokenway.parsers.values import DEEPEST, LiteralReader, read_bare
 
 _NOT_TEXT = ("object",)
@@ -332,7 +338,7 @@ class Tagged(Shape):
             return series(scalar(kind), end)
         if form.values == "python":
             return series(values.of_kind(kind, path), end)
-        return series(JsonValue(with_definitions(kind, values.definitions)), end)
+        return series(JsonValues(values.tool).value(kind, path), end)
 
 
 class NestedTags(Tagged):

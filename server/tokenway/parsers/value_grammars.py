@@ -1,9 +1,10 @@
-"""Grammars for values that are not written as JSON, from a schema in the plain form."""
+"""Grammars for a call's arguments, from a schema in the plain form."""
 
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import takewhile
 from typing import Any
 
@@ -24,7 +25,7 @@ from tokenway.core.grammar import (
 )
 from tokenway.grammars import patterns, regex
 from tokenway.grammars.lookup import TYPE_NAMES
-from tokenway.grammars.plain import options
+from tokenway.grammars.plain import options, with_definitions
 from tokenway.grammars.schema import Fault
 from tokenway.parsers.constraint import Signature
 from tokenway.parsers.scanner import LONGEST_NAME
@@ -40,6 +41,8 @@ _ANY_KIND: list[Json] = [
 ]
 _PYTHON_SPELLINGS = {word: python for python, word in PYTHON_WORDS.items()}
 _COMMA, _COLON = series(",", Maybe(" ")), series(":", Maybe(" "))
+_INDENT = Maybe(Pattern(r" |\n[ \t]{0,16}"))
+_JSON_COMMA = series(",", _INDENT)
 _IN_QUOTES = Without(("'", "\\", "\n", "\r"))
 _IN_SINGLE_QUOTES = series(
     "'", _IN_QUOTES, Many(series(Pattern(r"""\\[\\'"nrt]"""), _IN_QUOTES)), "'"
@@ -55,6 +58,15 @@ def any_key(banned: str) -> Grammar:
     return Without((*banned, "\n"))
 
 
+def _declared(kind: Json, path: str, member: Member) -> list[tuple[Grammar, bool]]:
+    """An object's members, each with whether it is required."""
+    required = set(kind["required"])
+    return [
+        (member(key, schema, f"{path}/properties/{key}"), key in required)
+        for key, schema in kind["properties"].items()
+    ]
+
+
 def _some_of(items: Sequence[Grammar], separator: Grammar) -> Grammar:
     """At least one, in their order. By halves, since a list for each first one is their square."""
     if len(items) == 1:
@@ -62,6 +74,25 @@ def _some_of(items: Sequence[Grammar], separator: Grammar) -> Grammar:
     first, second = items[: len(items) // 2], items[len(items) // 2 :]
     later = (Maybe(series(separator, item)) for item in second)
     return one_of(series(_some_of(first, separator), *later), _some_of(second, separator))
+
+
+def _in_any_order(listed: Sequence[tuple[Grammar, bool]], separator: Grammar) -> Grammar:
+    """The required members in their order, and each of the others at most once, anywhere."""
+    members = [Rule(member) for member, _ in listed]
+    separated = [Rule(series(separator, member)) for member in members]
+    required = [at for at, (_, is_required) in enumerate(listed) if is_required]
+
+    @cache
+    def after(written: frozenset[int]) -> Grammar:
+        missing = [at for at in required if at not in written]
+        ways = [
+            series((separated if written else members)[at], after(written | {at}))
+            for at in range(len(members))
+            if at not in written and at not in missing[1:]
+        ]
+        return Rule(one_of(*ways) if missing else Maybe(one_of(*ways))) if ways else ""
+
+    return after(frozenset())
 
 
 def scalar(kind: Json) -> Grammar:
@@ -104,15 +135,13 @@ class Schemas:
         objects = [kind for kind in self.kinds(self.tool.parameters) if kind["type"] == "object"]
         if not objects:
             raise self.tool.refusal(Fault("type", "#", "arguments are an object"))
+        if self.tool.has_any_order:
+            return _in_any_order(_declared(self.tool.parameters, "#", member), separator)
         return one_of(*(self.members(kind, "#", member, separator) for kind in objects))
 
     def members(self, kind: Json, path: str, member: Member, separator: Grammar) -> Grammar:
         """Their number, and what undeclared keys are called, are left to the check."""
-        required = set(kind["required"])
-        listed = [
-            (member(key, schema, f"{path}/properties/{key}"), key in required)
-            for key, schema in kind["properties"].items()
-        ]
+        listed = _declared(kind, path, member)
         if (extra := kind["additionalProperties"]) is not False:
             one = member(None, extra, f"{path}/additionalProperties")
             listed.append((series(one, Many(series(separator, one))), False))
@@ -225,4 +254,41 @@ class LiteralValues(Values):
             name = any_key(banned + "{,<") if key is None else self.name(key, banned, path)
         else:
             name = self._string({"type": "string"} if key is None else _only(key), path)
+        return series(name, _COLON, self.value(schema, path))
+
+
+class JsonValues(Values):
+    """The grammar library converts a value, unless it has to stand in the rules for any order."""
+
+    def whole_arguments(self) -> Grammar:
+        if not self.tool.has_any_order:
+            return JsonValue(self.tool.parameters)
+        return series("{", _INDENT, self.arguments(self._member, _JSON_COMMA), _INDENT, "}")
+
+    def value(self, schema: Json, path: str) -> Grammar:
+        if not self.tool.has_any_order:
+            return JsonValue(with_definitions(schema, self.definitions))
+        found = options(schema, self.definitions)
+        kinds = [kind for option in found for kind in ([option] if option else _ANY_KIND)]
+        return one_of(*(self._of_kind(kind, path) for kind in kinds))
+
+    def _of_kind(self, kind: Json, path: str) -> Grammar:
+        match kind.get("type"):
+            case "object" | "array":
+                return self.shared_container(kind, path)
+            case "boolean" | "null" if "enum" not in kind:
+                return one_of("true", "false") if kind["type"] == "boolean" else "null"
+        return JsonValue(kind)
+
+    def container(self, kind: Json, path: str) -> Grammar:
+        if kind["type"] == "array":
+            inner = self.elements(kind, path, self.value, _JSON_COMMA)
+            return series("[", _INDENT, inner, _INDENT, "]")
+        return series(
+            "{", _INDENT, self.members(kind, path, self._member, _JSON_COMMA), _INDENT, "}"
+        )
+
+    def _member(self, key: str | None, schema: Json, path: str) -> Grammar:
+        spelled = json.dumps(key, ensure_ascii=False)
+        name = JsonValue({"type": "string"}) if key is None else Literal(spelled)
         return series(name, _COLON, self.value(schema, path))
