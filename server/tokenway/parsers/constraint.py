@@ -2,7 +2,7 @@
 
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, NoReturn, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tokenway.config.limits import Limits
 from tokenway.core.conversation import Conversation, Json, ResponseFormat, Tool
@@ -10,9 +10,9 @@ from tokenway.core.errors import InvalidRequest
 from tokenway.core.grammar import Grammar, JsonValue, Pattern, series
 from tokenway.grammars import client_grammars, regex
 from tokenway.grammars.budget import Budget, OverLimit
-from tokenway.grammars.plain import each_subschema, simplify
+from tokenway.grammars.plain import each_subschema, keywords_in, simplify
 from tokenway.grammars.regex import UnsupportedPattern
-from tokenway.grammars.schema import KEYWORDS, Fault, Schema, read
+from tokenway.grammars.schema import KEYWORDS, Fault, Impossible, Schema, read
 from tokenway.tokens.vocabulary import Vocabulary
 
 ANY_OBJECT: Json = {"type": "object"}
@@ -20,6 +20,9 @@ _ANY_ARGUMENTS = Schema([ANY_OBJECT], ["#"], weight=1)
 GAP = Pattern(r"[ \n]{0,2}")
 """Room for a format's framing, but not for a model to fill with whitespace."""
 _LINE_BREAKS = Pattern(r"\n{0,2}")
+_MOST_ORDER_RULES = 256
+_FIX_THE_ORDER = frozenset({"multipleOf", "minProperties", "maxProperties", "propertyNames"})
+"""Only a grammar library's own conversion holds to these."""
 
 
 class AnswerFormat(NamedTuple):
@@ -51,31 +54,60 @@ def _with_sorted_properties(node: Json) -> Json:
     return node
 
 
-def _refuse(fault: Fault) -> NoReturn:
-    raise fault
-
-
 class Signature:
     """A tool as a grammar sees it."""
 
     def __init__(
-        self, tool: Tool, index: int, budget: Budget, *, is_bound: bool, is_checked: bool
+        self,
+        tool: Tool,
+        index: int,
+        budget: Budget,
+        *,
+        is_bound: bool,
+        is_checked: bool,
+        must_call: bool,
     ) -> None:
-        """The flags say what its arguments are held to. Those of a strict tool always are."""
+        """Its arguments can be bound by the grammar, and checked. A strict tool's are both."""
         self.name = tool.name
         self.strict = tool.strict
         self.field = f"tools[{index}].parameters"
         self.skipped: dict[str, str] = {}
-        """Each keyword that is not valid JSON Schema, with the cause."""
+        """Each keyword that cannot be held to, with the cause."""
         written = {"additionalProperties": False} if tool.parameters is None else tool.parameters
         written = ANY_OBJECT | written if is_bound else ANY_OBJECT
         try:
-            schema = read(written, budget, _refuse if tool.strict else self._skip)
+            schema = read(written, budget, None if tool.strict else self._skip)
             self.parameters = simplify(schema, budget)
         except Fault as fault:
-            raise self.refusal(fault) from None
+            if tool.strict or must_call or not isinstance(fault, Impossible):
+                raise self.refusal(fault) from None
+            # An agent sends the tool with every request, whether it needs it or not.
+            self._skip(fault)
+            schema = read(ANY_OBJECT, budget)
+            self.parameters = simplify(schema, budget)
         self.check = schema if is_checked or tool.strict else _ANY_ARGUMENTS
         """What the finished arguments have to fit."""
+        self._affords_any_order = False
+
+    def allow_any_order(self, budget: Budget) -> None:
+        """In a fixed order, a model that writes a later parameter first loses the earlier ones.
+
+        The grammar needs a rule for each set of parameters that can have been written.
+        """
+        kind = self.parameters
+        if kind.get("additionalProperties") is not False or keywords_in(kind) & _FIX_THE_ORDER:
+            return
+        required = len(kind["required"])
+        optional = len(kind["properties"]) - required
+        if optional and (rules := (required + 1) << optional) <= _MOST_ORDER_RULES:
+            self._affords_any_order = budget.affords(None, size := rules * optional)
+            budget.spend(size * self._affords_any_order)
+
+    @property
+    def has_any_order(self) -> bool:
+        """Whether optional parameters may come anywhere. A lone one at the end cannot be lost."""
+        kind = self.parameters
+        return self._affords_any_order and not {*[*kind["properties"]][:-1]} <= {*kind["required"]}
 
     def with_sorted_keys(self) -> Self:
         """For models that write keys in alphabetical order, whatever the schema's."""
@@ -142,9 +174,18 @@ def constraint_of(
     is_checked = must_call or conversation.tool_strict_level == "parameter"
     is_bound = is_checked or conversation.asks_for_grammar or wanted is not None
     signatures = tuple(
-        Signature(tool, places[tool.name], budget, is_bound=is_bound, is_checked=is_checked)
+        Signature(
+            tool,
+            places[tool.name],
+            budget,
+            is_bound=is_bound,
+            is_checked=is_checked,
+            must_call=must_call,
+        )
         for tool in conversation.callable_tools
     )
+    for signature in signatures:  # Only now is it known how much of the budget is left.
+        signature.allow_any_order(budget)
     return Constraint(
         schema=content.schema if isinstance(content, JsonValue) else None,
         tools=signatures,
@@ -162,7 +203,7 @@ def _bound(
     try:
         match wanted.kind:
             case "json":
-                schema = read(wanted.value, budget, _refuse)
+                schema = read(wanted.value, budget)
                 return JsonValue(simplify(schema, budget)), AnswerCheck(wanted.field, schema)
             case "regex":
                 return client_grammars.from_regex(wanted.value, budget), _lookaheads(wanted, budget)
@@ -181,5 +222,5 @@ def _lookaheads(wanted: AnswerFormat, budget: Budget) -> AnswerCheck | None:
     """They are all that the grammar of a regex leaves out."""
     if not regex.looks_ahead(regex.parse(wanted.value, anchored=True)):
         return None
-    schema = read({"pattern": f"^(?:{wanted.value})$"}, budget, _refuse)
+    schema = read({"pattern": f"^(?:{wanted.value})$"}, budget)
     return AnswerCheck(wanted.field, schema, is_json=False)
