@@ -21,6 +21,7 @@ POSTS = [
     "/v1/messages/render",
     "/v1/messages/count_tokens",
     "/inference/v1/generate",
+    "/explain",
     "/tokenize",
     "/detokenize",
 ]

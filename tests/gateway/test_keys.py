@@ -24,6 +24,7 @@ POSTS = {
     "/v1/responses/render": ("private", {"input": "Hi"}),
     "/v1/messages/render": ("private", _CHAT),
     "/v1/messages/count_tokens": ("private", {"messages": [user("Hi")]}),
+    "/explain": ("private", _CHAT),
     "/tokenize": ("private", {"prompt": "Hi"}),
     "/detokenize": ("private", {"tokens": [5]}),
     "/v1/embeddings": ("embed", {"input": "Hi"}),

@@ -1,7 +1,6 @@
 """The routes that render and tokenise. They need no engine, and count against no quota."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, cast
@@ -10,9 +9,10 @@ from fastapi import FastAPI, Query, Request, Response
 
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core.conversation import Json
-from tokenway.core.errors import InvalidRequest, Unavailable
+from tokenway.core.errors import InvalidRequest
 from tokenway.core.threads import compute
 from tokenway.gateway.catalogue import ServedModel
+from tokenway.gateway.explanation import adjustments_of, explanation_of
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.meter import note_adjustments
 from tokenway.gateway.prepare import Prepared, prepare
@@ -22,26 +22,30 @@ from tokenway.http.request import STATE, HttpChannel, RequestState, receive
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols import tokenizer
 from tokenway.protocols.decoding import validate
-from tokenway.protocols.endpoints import CHAT, ENDPOINTS, GENERATE, MESSAGES, TOKENIZE, Protocol
+from tokenway.protocols.endpoints import (
+    CHAT,
+    COMPLETIONS,
+    ENDPOINTS,
+    GENERATE,
+    MESSAGES,
+    TOKENIZE,
+    Protocol,
+)
 from tokenway.protocols.messages.request import CountBody
+from tokenway.protocols.recognition import Recognition, recognise
 
 _COUNT = MESSAGES._replace(schema=CountBody)
 """It needs no `max_tokens`."""
 _TOKENIZE_CHAT = CHAT._replace(schema=tokenizer.TokenizeChatBody)
+_BY_NAME = {
+    "chat": CHAT,
+    "responses": ENDPOINTS["/v1/responses"],
+    "messages": _COUNT,
+    "completions": COMPLETIONS,
+}
+_NAMES = ", ".join(f"`{name}`" for name in _BY_NAME)
 Explain = Annotated[str, Query(description="With `true`, each adjustment comes with its cause.")]
-
-
-def _explanation(prepared: Prepared) -> Json:
-    """Some adjustments, such as a grammar's, are found only as the job is made. It is not run."""
-    with suppress(Unavailable):
-        prepared.writer()
-    causes = prepared.adjustments.explained()
-    return {
-        "model": prepared.served.name,
-        "adjustments": [
-            {"field": prepared.body.own_name(f), "cause": cause} for f, cause in causes
-        ],
-    }
+Named = Annotated[str, Query(description=f"One of {_NAMES}. By default, the body tells.")]
 
 
 def _encoding(served: ServedModel, *, is_framed: bool = False) -> object:
@@ -78,7 +82,7 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
             return tokenizer.all_rendered(model_format, prepared.prompts(), settings)
 
         def explained(prepared: Prepared) -> Json:
-            return answer(prepared) | _explanation(prepared)
+            return answer(prepared) | adjustments_of(prepared)
 
         @app.post(f"{path}/render", **takes(protocol.schema))
         async def render(request: Request, explain: Explain = "false") -> Response:
@@ -91,6 +95,21 @@ def add_routes(app: FastAPI, gateway: Gateway, settings: ServerSettings) -> None
     for path, protocol in ENDPOINTS.items():
         if "generate" in protocol.purposes and protocol is not GENERATE:
             add_render_route(path, _COUNT if protocol is MESSAGES else protocol)
+
+    @app.post("/explain", **takes(*(each.schema for each in _BY_NAME.values())))
+    async def explain(request: Request, protocol: Named = "") -> Response:
+        """What would become of a request in any protocol: its ids, and what is cut or adjusted."""
+
+        def answer(prepared: Prepared) -> Json:
+            return found._asdict() | explanation_of(prepared, settings)
+
+        if protocol and protocol not in _BY_NAME:
+            raise InvalidRequest(f"`protocol` is one of {_NAMES}.", "protocol")
+        channel = await receive(request, settings)
+        found = (
+            Recognition(protocol) if protocol else await compute(lambda: recognise(channel.peek()))
+        )
+        return await respond(channel, _BY_NAME[found.protocol], answer)
 
     @app.post("/v1/messages/count_tokens", **takes(CountBody))
     async def count_tokens(request: Request) -> Response:
