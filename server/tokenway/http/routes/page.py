@@ -15,7 +15,8 @@ FILE_ROUTE = "/ui/{name:path}"
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' data:",  # An attached image is shown from its own bytes.
     *(f"{name} 'none'" for name in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
     "require-trusted-types-for 'script'",
 )
