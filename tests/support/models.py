@@ -26,6 +26,7 @@ from tokenway.tokens.files import read_model_files
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL3 = "HuggingFaceTB/SmolLM3-3B"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 BASE = "distilbert/distilgpt2"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -145,7 +146,7 @@ def folder(name):
         return write_tokenizer(name.files)
     if name in FAMILIES:
         return str(write_family(scratch() / name, FAMILIES[name]))
-    if name in (SMOL, SMOL3, SMOL_VLM, BASE, EMBEDDER, RANKER) or Path(name).is_absolute():
+    if name in (SMOL, SMOL3, SMOL_VLM, GRANITE, BASE, EMBEDDER, RANKER) or Path(name).is_absolute():
         return name
     with tarfile.open(SHARED / "models" / f"{name}.tar.xz") as archive:
         archive.extractall(scratch(), filter="data")
