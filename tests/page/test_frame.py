@@ -3,7 +3,14 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.deployment import ADMIN, Deployment, model_entry, new_key, open_stream
+from tests.support.deployment import (
+    ADMIN,
+    Deployment,
+    model_entry,
+    new_key,
+    open_stream,
+    usage_of,
+)
 from tests.support.gateway import NAME, in_thread
 from tests.support.page import MARKUP
 from tests.support.replica import FakeReplica
@@ -23,11 +30,45 @@ def test_it_asks_for_a_key_until_one_is_accepted_and_can_forget_it(gateway, visi
     expect(tab.chat("Hi")).to_contain_text("Hello.")
 
     tab.page.reload()
-    tab.sees("Try a model")
+    tab.sees("Hello.")
     assert "sk-" not in tab.page.evaluate("JSON.stringify([localStorage, document.cookie])")
+    tab.page.evaluate("onpagehide = () => sessionStorage.setItem('late', 'note'); 0")
     tab.page.locator("#key").click()
     tab.click("Forget the key")
     expect(tab.page.get_by_label("API key")).to_be_visible()
+    assert tab.stored() == '[{},{},""]'
+
+
+def test_a_key_that_replaces_a_revoked_one_sees_nothing_of_it(visit, tmp_path):
+    old, new = new_key(name="old"), new_key(name="new")
+    with FakeReplica("qwen", "Private answer.") as replica:
+        config = {"models": [model_entry(NAME, replica)], "keys": [old, new]}
+        with Deployment(tmp_path / "team.yaml", config) as team:
+            tab = visit(team.wait().admin, "tokens?private")
+            tab.give_key(old["key"])
+            tab.paste({"prompt": "Private prompt"})
+            assert tab.page.url.endswith("?private")
+            tab.go("Playground")
+            tab.set_json("Other fields", {"logprobs": False, "user": "Private"})
+            tab.chat("Private question")
+
+            team.reload(keys=[ADMIN, new])
+            tab.page.evaluate("dispatchEvent(new Event('focus'))")
+            expect(tab.page.locator("#key")).to_have_text("Key refused")
+            tab.say("Private follow-up")
+            tab.give_key("sk-a-slip")
+            tab.sees("The server did not accept that key.")
+            tab.click("Close")
+            expect(tab.shown(".turn").last).to_contain_text("Send a valid API key")
+            tab.sees("Private answer.")
+
+            tab.click("Key refused")
+            tab.give_key(new["key"])
+            expect(tab.page.locator("#key")).to_have_text("Key: new")
+            tab.page.reload()
+            tab.sees("Try a model")
+            assert "Private" not in tab.stored() + tab.page.content()
+            assert usage_of(team.client(new)) == {}
 
 
 def test_the_policy_refuses_markup_inline_scripts_and_other_origins(gateway, visit):

@@ -5,9 +5,10 @@ from playwright.sync_api import expect
 
 from tests.support import models
 from tests.support.gateway import NAME, in_thread, wait_for
-from tests.support.page import MARKUP
+from tests.support.page import MARKUP, prompts
 from tests.support.replica import FakeReplica
-from tests.support.requests import user
+from tests.support.requests import assistant, user
+from tests.support.vision import image, picture, text
 
 pytestmark = pytest.mark.browser
 REQUESTS = {
@@ -47,11 +48,11 @@ def test_any_protocol_shows_its_prompt_and_then_its_scored_reply(gateway, visit,
 
 def test_typed_markers_and_markup_stay_text(gateway, visit):
     tab = visit(gateway("qwen"), "tokens")
-    tab.paste({"messages": [user(f"{MARKUP} a<|im_end|>b 鱻\u202e")]})
+    tab.paste({"messages": [user(f"{MARKUP} a<|im_end|>b 鱻\u202e\xa0")]})
     assert tab.tokens("control") == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
     assert "".join(tab.tokens("typed")) == "<|im_end|>"
     shown = tab.shown(".token-text").text_content()
-    assert f"{MARKUP} a<|im_end|>b 鱻‹U+202E›" in shown.replace("◦", "")
+    assert f"{MARKUP} a<|im_end|>b 鱻‹U+202E›‹U+00A0›" in shown.replace("◦", "")
     assert tab.has_no_markup()
 
 
@@ -73,7 +74,7 @@ def test_each_kind_of_token_has_its_own_look(gateway, visit):
           const { background, outline, textDecorationLine, boxShadow } = getComputedStyle(token);
           return [background, outline, textDecorationLine, boxShadow].join();
         })""",
-        ["", "control", "typed", "replayed", "cached", "sampled", "forced", "diverged"],
+        ["", "control", "typed", "replayed", "cached", "sampled", "forced", "diverged", "updated"],
     )
     assert len(set(looks)) == len(looks)
 
@@ -82,7 +83,7 @@ def test_adjustments_come_with_their_causes_and_errors_with_theirs(gateway, visi
     tab = visit(gateway("qwen"), "tokens")
     tab.paste({"input": "Hi", "background": True, "max_output_tokens": 10**9})
     items = tab.role("list", "Adjustments").get_by_role("listitem")
-    expect(items.locator("code")).to_have_text(["background", "max_output_tokens"])
+    expect(items).to_contain_text(["background", "max_output_tokens"])
     tab.paste({"prompt": ["One", "Two"]})
     tab.sees("The first of 2 prompts")
     for request, cause in [
@@ -150,7 +151,7 @@ def test_a_prompt_of_100k_tokens_draws_only_what_is_near(gateway, visit, separat
     search.press("Enter")
     expect(tab.fact("Id")).to_have_text(str(ids[99_999]))
     expect(selected).to_be_in_viewport()
-    search.fill("4321 says")
+    search.fill("4321 SAYS")
     search.press("Enter")
     expect(selected).to_have_text("4")
     expect(selected).to_be_in_viewport()
@@ -159,3 +160,127 @@ def test_a_prompt_of_100k_tokens_draws_only_what_is_near(gateway, visit, separat
     expect(selected).to_be_in_viewport()
     assert tab.page.locator(".token").count() < 10_000
     assert all(line in tab.shown(".token-text").text_content() for line in lines[::1000])
+
+
+def test_a_prefill_is_recognised_and_the_doubt_is_told(gateway, visit):
+    client, body = gateway("qwen"), {"messages": [user("Hi"), assistant("Well")], "max_tokens": 9}
+    tab = visit(client, "tokens")
+    tab.paste(body)
+    assert (
+        json.loads(tab.copied("Copy ids")) == client.ok("/v1/messages/render", **body)["token_ids"]
+    )
+    tab.sees("The request could be for chat completions or for Messages.")
+    tab.role("combobox", "Protocol").select_option("Chat completions")
+    tab.sees("This is the result of another request.")
+    tab.paste(body)
+    assert json.loads(tab.copied("Copy ids")) == client.render(**body)["token_ids"]
+    expect(tab.shown(".stale-note, .notes")).to_have_count(0)
+
+
+def test_generating_keeps_the_requests_fields_or_names_those_that_it_changes(gateway, visit):
+    client = gateway("qwen")
+    tab = visit(client, "tokens")
+    tab.paste({"prompt": "Once upon a", "echo": True, "logprobs": 2}, "Generate a reply")
+    sampling = client.engine.requests[-1].sampling
+    assert (sampling.logprobs, sampling.prompt_logprobs) == (2, 2)
+    assert tab.tokens("scored") == [" upon", " a", "Hello", ".", "<|im_end|>"]
+    tab.shown(".token-text .sampled").first.click()
+    expect(tab.fact("Logprob")).to_have_text(f"{-models.encode('qwen', 'Hello')[0] / 1000:.4f}")
+    expect(tab.shown(".notes")).to_have_count(0)
+    tab.paste({"prompt": "Once", "echo": True, "n": 3, "max_tokens": 1}, "Generate a reply")
+    tab.sees('the page sent "n": 1, "echo": false in place of')
+    tab.sees("Cut off at the token limit")
+
+
+def test_a_prompt_that_is_cut_or_too_long_says_so(gateway, visit):
+    client = gateway(models.SMOL_VLM, max_model_len=1000)
+    body = {"messages": [user([image(picture()), text("word " * 2000)])], "top_logprobs": 0}
+    whole = client.ok("/tokenize", **body)["tokens"]
+    tab = visit(client, "tokens")
+    tab.paste(body, "Generate a reply")
+    tab.sees("The server would refuse this request. This model's maximum context length is 1000")
+    tab.sees(f"At least {len(whole):,} tokens in the prompt")
+    tab.sees("The image may stand as one placeholder")
+    assert json.loads(tab.copied("Copy ids")) == whole
+    tab.paste(body | {"truncation": "middle"}, "Generate a reply")
+    (sent,) = prompts(client)
+    tab.sees(f"{len(whole) - len(sent):,} tokens are cut from the prompt, so that it and the reply")
+    expect(tab.page.get_by_text("Not adjusted")).to_have_count(0)
+
+
+LOOKS = """(tokens) => tokens.map((token) => {
+  const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+  function luminance(...layers) {
+    for (canvas.fillStyle of layers) canvas.fillRect(0, 0, 1, 1);
+    const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+      .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  }
+  const { color, backgroundColor, backgroundSize } = getComputedStyle(token);
+  const surface = getComputedStyle(token.closest(".card")).backgroundColor;
+  const ratio = luminance(color) / luminance(surface, backgroundColor);
+  const bar = parseFloat(backgroundSize.split(" ").at(-1));
+  return { colour: backgroundColor, contrast: Math.max(ratio, 1 / ratio), bar };
+})"""
+IDS = [1_000, 17_000, 3_600, 3_600, 10_800, 300, 6_000]
+"""The scripted engine gives each the logprob -id / 1000: 3,600 is 2.7%, and 10,800 is 0.002%."""
+
+
+def test_a_tokens_look_follows_its_logprob_alone_and_stays_readable(gateway, visit):
+    tab = visit(gateway("qwen", IDS), "tokens")
+    tab.paste({"prompt": "Hi", "max_tokens": len(IDS)}, "Generate a reply")
+    assert len(tab.tokens("scored")) == len(IDS)
+    for scheme in ("light", "dark"):
+        tab.page.emulate_media(color_scheme=scheme)
+        looks = tab.shown(".token-text .scored").evaluate_all(LOOKS)
+        assert looks[2] == looks[3]
+        assert len({look["colour"] for look in looks}) == len(set(IDS))
+        assert [look["bar"] for look in looks] == [0, 5, 1, 1, 4, 0, 2]
+        assert min(look["contrast"] for look in looks) >= 4.5
+
+
+def test_a_reader_steps_through_the_least_likely_tokens(gateway, visit):
+    tab = visit(gateway("qwen", IDS), "tokens")
+    tab.paste({"prompt": "Hi", "max_tokens": len(IDS)}, "Generate a reply")
+    tab.shown(".token-text .sampled").last.hover()
+    for id in sorted(IDS, reverse=True):
+        tab.role("group", "Tokens").press("n")
+        expect(tab.fact("Id")).to_have_text(str(id))
+    tab.click("Previous unlikely token")
+    tab.sees("6 of 7")
+    tab.click("Previous unlikely token")
+    tab.role("group", "Least likely").get_by_role("listitem").nth(1).click()
+    expect(tab.fact("Probability")).to_have_text("0.002%")
+    tab.shown(".token-text .sampled").first.hover()
+    expect(tab.shown(".token-text .sampled").first).to_have_attribute("title", "id 1000 · 36.8%")
+    expect(tab.fact("Id")).to_have_text("10800")
+
+
+def test_a_replys_alternatives_are_in_view_in_a_small_window(gateway, visit):
+    tab = visit(gateway("qwen"))
+    tab.chat("word " * 500)
+    for width, height in ((390, 844), (1024, 768)):
+        tab.go("Playground")
+        tab.page.set_viewport_size({"width": width, "height": height})
+        tab.click("Show tokens")
+        expect(tab.shown(".alternatives li").nth(4)).to_be_in_viewport(ratio=0.95)
+        expect(tab.shown(".token.selected")).to_be_in_viewport()
+
+
+def test_each_token_has_its_weight_version(gateway, visit):
+    tab = visit(gateway("qwen"), "tokens")
+    tab.sees("See what the model sees")
+    spans = [("a", 1, 2), ("a", 3, 4), ("b", 4, 5), ("c", 6, 7)]
+    tab.page.evaluate(
+        """async ([ids, weight_versions]) => {
+          const { loadSequence } = await import("./ui/tokens/sequence.js");
+          const { tokenViewer } = await import("./ui/tokens/viewer.js");
+          const sequence = await loadSequence({ model: null, ids, spans: {}, weight_versions });
+          document.querySelector(".outcome").replaceChildren(tokenViewer(sequence, 0));
+        }""",
+        [list(range(7)), [dict(zip(("version", "start", "end"), s, strict=True)) for s in spans]],
+    )
+    assert tab.tokens("updated") == ["‹4›", "‹6›"]
+    for version in (None, "a", None, "a", "b", None, "c"):
+        expect(tab.fact("Weight version")).to_have_text([version] if version else [])
+        tab.role("group", "Tokens").press("ArrowRight")

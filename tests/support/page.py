@@ -7,6 +7,11 @@ from playwright.sync_api import expect
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script><b>&amp;</b>'
 
 
+def prompts(client):
+    """The ids of each request that reached the scripted engine."""
+    return [request.prompt.tolist() for request in client.engine.requests]
+
+
 class Tab:
     def __init__(self, context, origin):
         self.page = context.new_page()
@@ -66,6 +71,15 @@ class Tab:
         self.role("textbox", "Request").fill(text)
         self.click(action)
         expect(self.shown(".viewer, [role=alert]")).to_be_visible()
+
+    def attach(self, name, data, kind="image/png"):
+        with self.page.expect_file_chooser() as chooser:
+            self.click("Attach an image")
+        chooser.value.set_files({"name": name, "mimeType": kind, "buffer": data})
+
+    def stored(self):
+        """All that the browser keeps for the page."""
+        return self.page.evaluate("JSON.stringify([sessionStorage, localStorage, document.cookie])")
 
     def copied(self, button):
         self.click(button)

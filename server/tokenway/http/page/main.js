@@ -1,6 +1,7 @@
 // Finds out what the server offers, and shows the view that the address names.
 
-import { getJson } from "./lib/api.js";
+import { getJson, statusQuietly } from "./lib/api.js";
+import { startKeeping } from "./lib/kept.js";
 import { showKey } from "./lib/key.js";
 import { currentRoute } from "./lib/route.js";
 import { Slot } from "./lib/states.js";
@@ -10,9 +11,24 @@ import { sessionsView } from "./sessions/view.js";
 import { statusView } from "./status/view.js";
 import { tokensView } from "./tokens/view.js";
 
+const REFRESH_MS = 30_000;
+
+/** Keys and models come and go while the page is open. */
+function followStatus(views) {
+  async function refresh() {
+    const status = document.hidden ? null : await statusQuietly();
+    if (status === null) return;
+    showKey(status);
+    for (const view of views) view.update?.(status);
+  }
+
+  addEventListener("focus", refresh);
+  setInterval(refresh, REFRESH_MS);
+}
+
 /**
- * A view is an `element` and an optional `enter(params, signal)`, whose signal aborts when the
- * view is left. All stay in the document, so a conversation outlasts a look at its tokens.
+ * A view is an `element`. It may have `enter(params, signal)`, whose signal aborts when the view
+ * is left, and `update(status)`. All stay in the document, so a reply goes on behind another view.
  */
 function createViews(status) {
   const tokens = tokensView(status);
@@ -39,13 +55,16 @@ function createViews(status) {
 
   addEventListener("hashchange", show);
   show();
-  return [...views.values()].map((view) => view.element);
+  return [...views.values()];
 }
 
 setUpTheme(document.querySelector("#theme"));
 const content = new Slot(document.querySelector("main"));
 content.load(async (signal) => {
   const status = await getJson("status", { signal });
-  if (status.needs_key) showKey(document.querySelector("#key"), status.key.name);
-  return createViews(status);
+  const views = createViews(status);
+  showKey(status);
+  followStatus(views);
+  document.querySelector("#key").before(startKeeping());
+  return views.map((view) => view.element);
 });

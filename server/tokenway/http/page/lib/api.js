@@ -1,6 +1,6 @@
 // Calls to the server, with the key.
 
-import { askForKey, authorization } from "./key.js";
+import { askForKey, authorization, showRefusal } from "./key.js";
 import { query } from "./route.js";
 
 /** The folder of /ui, so that the page also works behind a proxy that adds a prefix. */
@@ -8,20 +8,40 @@ const ROOT = new URL(".", location.href);
 
 export const urlOf = (path) => new URL(path, ROOT).href;
 
-/** `body` is JSON text. On a 401 it asks for a key and tries again; any other failure is thrown. */
-export async function request(path, { params = {}, body, method, signal } = {}) {
+function send(path, { params = {}, body, method, signal, key } = {}) {
+  return fetch(urlOf(path + query(params)), {
+    method: method ?? (body === undefined ? "GET" : "POST"),
+    headers: { "content-type": "application/json", ...authorization(key) },
+    body,
+    signal,
+  }).catch((error) => {
+    throw signal?.aborted ? error : new Error("The server cannot be reached.");
+  });
+}
+
+async function isAccepted(key) {
+  const response = await send("status", { key });
+  if (!response.ok && response.status !== 401) throw await errorOf(response);
+  return response.ok;
+}
+
+/**
+ * `options` are `params`, `method`, `signal` and `body`, which is JSON text. On a 401 it asks for
+ * a key and tries again; any other failure is thrown.
+ */
+export async function request(path, options) {
   for (;;) {
-    const response = await fetch(urlOf(path + query(params)), {
-      method: method ?? (body === undefined ? "GET" : "POST"),
-      headers: { "content-type": "application/json", ...authorization() },
-      body,
-      signal,
-    }).catch((error) => {
-      throw signal?.aborted ? error : new Error("The server cannot be reached.");
-    });
+    const response = await send(path, options);
     if (response.ok) return response;
-    if (response.status !== 401 || !(await askForKey())) throw await errorOf(response);
+    if (response.status !== 401 || !(await askForKey(isAccepted))) throw await errorOf(response);
   }
+}
+
+/** The status, or null. Nobody has asked for it, so it interrupts nobody. */
+export async function statusQuietly() {
+  const response = await send("status").catch(() => null);
+  if (response?.status === 401) showRefusal(isAccepted);
+  return response?.ok ? response.json().catch(() => null) : null;
 }
 
 async function errorOf(response) {

@@ -15,7 +15,9 @@ export function duration(seconds) {
 
 export function probability(logprob) {
   const percent = 100 * Math.exp(logprob);
-  return percent < 0.1 ? "<0.1%" : `${percent.toFixed(1)}%`;
+  if (percent < 1e-4) return "<0.0001%";
+  if (percent < 1) return `${Number(percent.toPrecision(2))}%`;
+  return percent > 99.9 && logprob < 0 ? ">99.9%" : `${percent.toFixed(1)}%`;
 }
 
 export const time = (seconds) =>

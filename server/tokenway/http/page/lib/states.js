@@ -1,12 +1,17 @@
 // What a part of the page shows while it is empty, loading or has failed.
 
 import { fill, h } from "./dom.js";
-import { button } from "./widgets.js";
+import { button, withCode } from "./widgets.js";
 
 export const empty = (title, ...text) => h("div.state", h("h2", title), h("p", text));
 
 export const failure = (error, retry) =>
-  h("div.notice.bad", { role: "alert" }, h("span", error.message), retry && button("Retry", retry));
+  h(
+    "div.notice.bad",
+    { role: "alert" },
+    h("span", withCode(error.message)),
+    retry && button("Retry", retry),
+  );
 
 /** An element whose content is loaded. A later load cancels an earlier one. */
 export class Slot {

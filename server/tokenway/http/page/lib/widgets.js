@@ -18,6 +18,38 @@ export const select = (options, properties = {}) =>
     options.map(([value, label = value]) => h("option", { value }, label)),
   );
 
+/** "‹ 2 of 3 ›" for a `noun` of which there are several. `go(place)` counts from 0. */
+export function pager(noun, place, total, go) {
+  const step = (sign, name, to) =>
+    Object.assign(
+      button(sign, () => go(to), "quiet"),
+      {
+        ariaLabel: `${name} ${noun}`,
+        title: `${name} ${noun}`,
+        disabled: to < 0 || to >= total,
+      },
+    );
+  return (
+    total > 1 &&
+    h(
+      "span.pager",
+      step("‹", "Previous", place - 1),
+      `${place + 1} of ${total}`,
+      step("›", "Next", place + 1),
+    )
+  );
+}
+
+/** After a pager was drawn anew, gives the focus back to the arrow that was used. */
+export function focusPager(container, wentOn) {
+  const arrows = [...container.querySelectorAll(".pager button:enabled")];
+  arrows.at(wentOn ? -1 : 0)?.focus();
+}
+
+/** The server's sentences quote names between backticks. */
+export const withCode = (text) =>
+  text.split(/`([^`]+)`/).map((part, at) => (at % 2 ? h("code", part) : part));
+
 export const codeBlock = (text) => h("pre.code", { tabIndex: 0 }, text);
 
 /** A list of names and values, without those that have no value. */
@@ -76,6 +108,13 @@ export function openDialog(title, ...content) {
       resolve(dialog.returnValue);
     };
   });
+}
+
+/** Resolves to whether the user goes on with an `action` that cannot be undone. */
+export async function isConfirmed(question, warning, action) {
+  const yes = h("button.danger", { value: "yes" }, action);
+  const form = h("form.stack", { method: "dialog" }, h("p", warning), yes);
+  return (await openDialog(question, form)) === "yes";
 }
 
 export function copyButton(label, getText, kind) {

@@ -1,96 +1,100 @@
-// One streamed reply: sends its request, and adds up its chunks.
+// A reply as a turn, and the stream that fills it in.
 
 import { eventsOf, request } from "../lib/api.js";
-import { withFields, write } from "../lib/json.js";
-import { PROTOCOLS, scoresOf, tokenFields } from "../tokens/protocols.js";
+import { write } from "../lib/json.js";
+import { newId, RANKS, Shelf } from "../lib/kept.js";
+import { explain, withPrompt } from "../tokens/outcome.js";
+import {
+  askingForTokens,
+  endingOf,
+  promptScoresOf,
+  PROTOCOLS,
+  scoresOf,
+  sizesOf,
+} from "../tokens/protocols.js";
 
-const ALTERNATIVES = 5;
+/** By a reply's id, the `settings` of its request, and its `outcome` for the Tokens view. */
+export const tokenShelf = new Shelf("playground.tokens", RANKS.received, "The tokens of a reply");
 
-export class Reply {
-  reasoning = "";
-  content = "";
-  calls = [];
-  adjusted = [];
-  /** The last choice that was sent, which has the finish reason. */
-  finish = null;
-  usage = null;
-  error = null;
-  isStopped = false;
-  isOver = false;
-  tokens = { prompt: null, output: [], scores: [] };
-  #abort = new AbortController();
+// A browser may end the page's requests before it ends the page, which is no failure of the server.
+const LEAVING_MS = 5000;
+let leftAt = -Infinity;
+addEventListener("beforeunload", () => (leftAt = performance.now()));
 
-  /** `body` is the request as a Map. */
-  constructor(body) {
-    this.body = body;
+/** Its `state` becomes `ended`, `stopped`, `failed`, or by a reload `interrupted`. */
+export const newReply = (model) => ({
+  role: "assistant",
+  id: newId(),
+  state: "running",
+  model,
+  reasoning: "",
+  content: "",
+  /** Each has its `id`, `name` and `text`, and the `result` that is being typed for it. */
+  calls: [],
+  warnings: [],
+  adjustments: [],
+});
+
+function addText(reply, delta) {
+  reply.reasoning += delta.reasoning_content ?? "";
+  reply.content += delta.content ?? "";
+  const older = delta.function_call && [{ index: 0, id: "call_0", function: delta.function_call }];
+  for (const { index, id, function: called, custom } of delta.tool_calls ?? older ?? []) {
+    const { name, arguments: text, input } = called ?? custom;
+    reply.calls[index] ??= { id, name, isCustom: !called, text: "", result: "" };
+    reply.calls[index].text += text ?? input ?? "";
   }
+}
 
-  /** Calls `onChange` after each chunk, and once more when the reply is over. It never throws. */
-  async stream(onChange) {
-    const body = withFields(this.body, {
-      ...tokenFields(this.body.get("top_logprobs") ?? ALTERNATIVES),
-      // Some engines are slower with logprobs, so the user can refuse them.
-      ...(this.body.get("logprobs") === false && { logprobs: false, top_logprobs: undefined }),
-      stream: true,
-      stream_options: { include_usage: true },
-    });
-    const start = performance.now();
-    const elapsed = () => (performance.now() - start) / 1000;
-    try {
-      const { signal } = this.#abort;
-      const response = await request(PROTOCOLS.chat.path, { body: write(body), signal });
-      this.adjusted = response.headers.get("x-tokenway-adjusted")?.split(/,\s*/) ?? [];
-      for await (const chunk of eventsOf(response)) {
-        this.#add(chunk);
-        if (this.tokens.output.length) this.firstTokenSeconds ??= elapsed();
-        onChange();
-      }
-    } catch (error) {
-      if (!this.isStopped) this.error = error;
+function addTokens(tokens, choice) {
+  for (const id of choice.token_ids ?? []) tokens.output.push(id);
+  for (const score of scoresOf(choice.logprobs)) tokens.scores.push(score);
+  if (choice.finish_reason) {
+    Object.assign(tokens, endingOf(choice), { isCutOff: choice.finish_reason === "length" });
+  }
+}
+
+async function receive(reply, { body, settings }, signal, onChunk) {
+  // The server says here why it adjusts or cuts. A reply only names the fields.
+  let outcome = await explain(body, "chat", signal);
+  const { model, warnings, adjustments } = outcome;
+  Object.assign(reply, { model, warnings, adjustments });
+  tokenShelf.put({ settings, outcome }, reply.id);
+  if (outcome.overflow) throw new Error(outcome.overflow);
+
+  const delivery = { stream: true, stream_options: { include_usage: true } };
+  const asked = write(askingForTokens(body, outcome, delivery).body);
+  const start = performance.now();
+  const response = await request(PROTOCOLS.chat.path, { body: asked, signal });
+  const tokens = { output: [], scores: [] };
+  for await (const { choices, usage, prompt_token_ids, prompt_logprobs } of eventsOf(response)) {
+    signal.throwIfAborted();
+    if (prompt_token_ids) outcome = withPrompt(outcome, prompt_token_ids);
+    tokens.promptScores ??= promptScoresOf(prompt_logprobs, outcome.prompt);
+    for (const choice of choices) {
+      addText(reply, choice.delta);
+      addTokens(tokens, choice);
     }
-    this.seconds = elapsed();
-    this.isOver = true;
-    onChange();
-  }
-
-  stop() {
-    this.isStopped = true;
-    this.#abort.abort();
-  }
-
-  #add({ choices: [choice], prompt_token_ids, usage }) {
-    this.tokens.prompt ??= prompt_token_ids;
-    this.usage = usage ?? this.usage;
-    this.tokens.cached = this.usage?.prompt_tokens_details.cached_tokens;
-    if (!choice) return;
-    this.reasoning += choice.delta.reasoning_content ?? "";
-    this.content += choice.delta.content ?? "";
-    for (const { index, id, function: called, custom } of choice.delta.tool_calls ?? []) {
-      const { name, arguments: text, input } = called ?? custom;
-      this.calls[index] ??= { id, name, isCustom: !called, text: "" };
-      this.calls[index].text += text ?? input ?? "";
+    reply.seconds = (performance.now() - start) / 1000;
+    if (tokens.output.length) reply.firstTokenSeconds ??= reply.seconds;
+    if (usage) {
+      Object.assign(tokens, sizesOf(usage));
+      reply.sizes = { input: usage.prompt_tokens, output: usage.completion_tokens };
     }
-    for (const id of choice.token_ids ?? []) this.tokens.output.push(id);
-    for (const score of scoresOf(choice.logprobs)) this.tokens.scores.push(score);
-    if (choice.finish_reason) {
-      this.finish = choice;
-      this.tokens.forced = choice.forced_token_indices;
-    }
+    Object.assign(reply, { isCutOff: tokens.isCutOff, malformed: tokens.malformed });
+    tokenShelf.put({ settings, outcome: { ...outcome, reply: tokens } }, reply.id);
+    onChunk();
   }
+}
 
-  /** As the history has it, or null if the model wrote nothing. */
-  get message() {
-    if (!this.content && !this.reasoning && !this.calls.length) return null;
-    const calls = this.calls.map(({ id, name, isCustom, text }) =>
-      isCustom
-        ? { id, type: "custom", custom: { name, input: text } }
-        : { id, type: "function", function: { name, arguments: text } },
-    );
-    return {
-      role: "assistant",
-      content: this.content,
-      reasoning_content: this.reasoning || undefined,
-      tool_calls: calls.length ? calls : undefined,
-    };
+/** `asked` has the request's `body` and `settings`. It never throws. Who aborts sets the state. */
+export async function stream(reply, asked, signal, onChunk) {
+  try {
+    await receive(reply, asked, signal, onChunk);
+    if (!signal.aborted) reply.state = "ended";
+  } catch (error) {
+    if (signal.aborted) return;
+    if (performance.now() - leftAt < LEAVING_MS) reply.state = "interrupted";
+    else Object.assign(reply, { state: "failed", error: error.message });
   }
 }

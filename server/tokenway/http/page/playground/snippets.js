@@ -6,12 +6,17 @@ import { pretty, write } from "../lib/json.js";
 import { codeBlock, copyButton, openDialog } from "../lib/widgets.js";
 
 const PYTHON = { indent: "    ", words: { true: "True", false: "False", null: "None" } };
+const PRINT_STREAM = `for chunk in reply:
+    for choice in chunk.choices:
+        print(choice.delta.to_dict())`;
 /** The SDK takes any other field in `extra_body`. */
 const SDK_FIELDS = new Set(
-  "model messages temperature top_p max_tokens seed stop reasoning_effort tools tool_choice response_format".split(
-    " ",
-  ),
+  `model messages temperature top_p max_tokens seed stop stream reasoning_effort tools tool_choice
+  response_format`.split(/\s+/),
 );
+
+/** The bytes of an image, which nobody reads. */
+const LONG_DATA = /(;base64,[\w+/]{40})[\w+/=]{200,}/g;
 
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
@@ -19,6 +24,7 @@ const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 function curl(body, needsKey) {
   const words = [
     `curl ${shellWord(urlOf("v1/chat/completions"))}`,
+    body.get("stream") === true && "--no-buffer",
     needsKey && '-H "Authorization: Bearer $TOKENWAY_KEY"',
     "-H 'Content-Type: application/json'",
     "--data-binary @- <<'JSON'",
@@ -41,25 +47,32 @@ function python(body, needsKey) {
     "reply = client.chat.completions.create(",
     ...fields.map(argument),
     ")",
-    "print(reply.choices[0].message)",
+    body.get("stream") === true ? PRINT_STREAM : "print(reply.choices[0].message)",
     "",
   ].join("\n");
 }
 
-export function showSnippets(body, needsKey) {
-  const section = (name, code) =>
+function section(name, code) {
+  const shown = code.replace(LONG_DATA, "$1…");
+  return h(
+    "section.stack",
+    { ariaLabel: name },
     h(
-      "section.stack",
-      { ariaLabel: name },
-      h(
-        "header.row",
-        h("h3", name),
-        copyButton(`Copy as ${name}`, () => code),
-      ),
-      codeBlock(code),
-    );
+      "header.row",
+      h("h3", name),
+      shown !== code && h("small", "The copy has each image whole."),
+      copyButton(`Copy as ${name}`, () => code),
+    ),
+    codeBlock(shown),
+  );
+}
+
+/** `subject` is a sentence that says which request it is. */
+export function showSnippets(subject, body, needsKey) {
+  const advice = [" Set ", h("code", "TOKENWAY_KEY"), " to your key before you run it."];
   openDialog(
     "The request as code",
+    h("p.muted", subject, needsKey && advice),
     section("curl", curl(body, needsKey)),
     section("Python", python(body, needsKey)),
   );

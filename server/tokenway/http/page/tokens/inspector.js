@@ -16,6 +16,17 @@ function alternative(sequence, [id, logprob], chosenId) {
   return line;
 }
 
+function alternatives(sequence, { alternatives: pairs }, id) {
+  if (pairs.length === 0) {
+    return h("small", "A call shows alternatives if it asked for ", h("code", "top_logprobs"), ".");
+  }
+  return h(
+    "ol.alternatives",
+    { ariaLabel: "Alternatives" },
+    pairs.map((pair) => alternative(sequence, pair, id)),
+  );
+}
+
 export function inspect(sequence, position) {
   const id = sequence.ids[position];
   const score = sequence.scores.get(position);
@@ -29,16 +40,8 @@ export function inspect(sequence, position) {
       Probability: score && probability(score.logprob),
       "Weight version": sequence.versionAt(position),
     }),
+    score && alternatives(sequence, score, id),
     kinds.map(({ name, meaning }) => h("p.kind", h(`span.token.${name}`, name), meaning)),
     kinds.length === 0 && h("p.muted", "Ordinary text"),
-    score?.alternatives.length === 0 &&
-      h("small", "A call shows alternatives if it asked for ", h("code", "top_logprobs"), "."),
-    score?.alternatives.length > 0 && [
-      h("h3", "Alternatives"),
-      h(
-        "ol.alternatives",
-        score.alternatives.map((pair) => alternative(sequence, pair, id)),
-      ),
-    ],
   ];
 }

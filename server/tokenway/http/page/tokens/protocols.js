@@ -1,88 +1,136 @@
-// How each protocol is recognised, is asked for a reply's tokens, and gives them.
+// How each protocol is asked for a reply's tokens, and how it gives them.
 
+import { withFields } from "../lib/json.js";
+
+const ALTERNATIVES = 5;
 const WITH_IDS = { return_token_ids: true, return_tokens_as_token_ids: true };
-const idOf = (label) => Number(label.slice("token_id:".length));
 
-export const tokenFields = (alternatives) => ({
-  ...WITH_IDS,
-  logprobs: true,
-  top_logprobs: alternatives,
+const idOf = (label) => Number(label.slice("token_id:".length));
+/** An engine has no more digits, and the rest would only take room in the tab's storage. */
+const short = (logprob) => Number(logprob.toPrecision(7));
+
+const score = (logprob, pairs) => ({
+  logprob: short(logprob),
+  alternatives: pairs.map(([id, own]) => [id, short(own)]).sort((a, b) => b[1] - a[1]),
 });
 
 export const scoresOf = (logprobs) =>
-  (logprobs?.content ?? []).map(({ logprob, top_logprobs }) => ({
-    logprob,
-    alternatives: top_logprobs.map((other) => [idOf(other.token), other.logprob]),
-  }));
+  (logprobs?.content ?? []).map(({ logprob, top_logprobs }) =>
+    score(
+      logprob,
+      top_logprobs.map((other) => [idOf(other.token), other.logprob]),
+    ),
+  );
 
-const likeliestFirst = (pairs) => pairs.sort((a, b) => b[1] - a[1]);
+export const promptScoresOf = (rows, ids) =>
+  rows?.map((row, at) => {
+    const pairs = Object.entries(row ?? {}).map(([id, entry]) => [Number(id), entry.logprob]);
+    return row && score(row[ids[at]].logprob, pairs);
+  });
 
-/** `holder` is the reply or its choice, which has the fields that all protocols share. */
-const tokensOf = (holder, fields) => ({
-  prompt: holder.prompt_token_ids,
-  output: holder.token_ids,
+/** What a reply has by the same names in every protocol. `holder` is it, or its choice. */
+export const endingOf = (holder) => ({
   forced: holder.forced_token_indices,
-  scores: scoresOf(holder.logprobs),
-  promptScores: holder.prompt_logprobs?.map((row, at) =>
-    promptScore(row, holder.prompt_token_ids[at]),
-  ),
-  ...fields,
+  weight_versions: holder.weight_versions,
+  malformed: holder.malformed,
 });
 
-function promptScore(row, id) {
-  const pairs = Object.entries(row ?? {}).map(([other, entry]) => [Number(other), entry.logprob]);
-  return row && { logprob: row[id].logprob, alternatives: likeliestFirst(pairs) };
+const tokensOf = (holder) => ({
+  ...endingOf(holder),
+  prompt: holder.prompt_token_ids,
+  output: holder.token_ids,
+  scores: scoresOf(holder.logprobs),
+  promptScores: promptScoresOf(holder.prompt_logprobs, holder.prompt_token_ids),
+});
+
+export const sizesOf = (usage) => ({
+  promptSize: usage.prompt_tokens,
+  cached: usage.prompt_tokens_details.cached_tokens,
+});
+
+function readCompletion({ choices, usage }) {
+  const [choice] = choices;
+  const { token_logprobs, top_logprobs } = choice.logprobs;
+  const scores = token_logprobs.map((logprob, at) => {
+    const pairs = Object.entries(top_logprobs[at] ?? {}).map(([label, own]) => [idOf(label), own]);
+    return logprob === null ? null : score(logprob, pairs);
+  });
+  const echoed = scores.splice(0, scores.length - choice.token_ids.length);
+  return {
+    ...tokensOf(choice),
+    ...(choices.length === 1 && sizesOf(usage)), // It is the sum over all prompts.
+    ...(echoed.length > 0 && { promptScores: echoed }),
+    scores,
+    isCutOff: choice.finish_reason === "length",
+  };
 }
 
+/** Some engines are slower with logprobs, so a request can refuse them. */
+const withLogprobs = (body, alternatives) =>
+  body.get("logprobs") === false ? {} : { logprobs: true, top_logprobs: alternatives };
+
+/**
+ * The page sets the fields that it `needs`, whatever the request has, and those that it `wishes`
+ * where the request has none.
+ */
 export const PROTOCOLS = {
   chat: {
     name: "Chat completions",
     path: "v1/chat/completions",
-    fields: (alternatives) => ({ ...tokenFields(alternatives), n: 1 }),
-    read: ({ choices: [choice], ...reply }) =>
-      tokensOf(
-        { ...reply, ...choice },
-        { cached: reply.usage.prompt_tokens_details.cached_tokens },
-      ),
+    needs: () => ({ n: 1 }),
+    wishes: withLogprobs,
+    read: ({ choices: [choice], ...reply }) => ({
+      ...tokensOf({ ...reply, ...choice }),
+      ...sizesOf(reply.usage),
+      isCutOff: choice.finish_reason === "length",
+    }),
   },
   responses: {
     name: "Responses",
     path: "v1/responses",
-    fields: (alternatives) => ({ ...tokenFields(alternatives), store: false }),
-    read: (reply) => tokensOf(reply, { cached: reply.usage.input_tokens_details.cached_tokens }),
+    wishes: (body, alternatives) => ({ ...withLogprobs(body, alternatives), store: false }),
+    read: (reply) => ({
+      ...tokensOf(reply),
+      promptSize: reply.usage.input_tokens,
+      cached: reply.usage.input_tokens_details.cached_tokens,
+      isCutOff: reply.status === "incomplete",
+    }),
   },
   messages: {
     name: "Messages",
     path: "v1/messages",
-    fields: tokenFields,
-    read: (reply) => tokensOf(reply, { cached: reply.usage.cache_read_input_tokens }),
+    wishes: withLogprobs,
+    read: (reply) => ({
+      ...tokensOf(reply),
+      promptSize: reply.usage.input_tokens + reply.usage.cache_read_input_tokens,
+      cached: reply.usage.cache_read_input_tokens,
+      isCutOff: ["max_tokens", "model_context_window_exceeded"].includes(reply.stop_reason),
+    }),
   },
   completions: {
     name: "Text completions",
     path: "v1/completions",
-    fields: (alternatives) => ({ ...WITH_IDS, logprobs: alternatives, echo: false, n: 1 }),
-    read: ({ choices: [choice], usage }) =>
-      tokensOf(choice, {
-        cached: usage.prompt_tokens_details.cached_tokens,
-        scores: choice.logprobs.token_logprobs.map((logprob, at) => {
-          const others = Object.entries(choice.logprobs.top_logprobs[at]);
-          const pairs = others.map(([label, own]) => [idOf(label), own]);
-          return { logprob, alternatives: likeliestFirst(pairs) };
-        }),
-      }),
+    // Beside `echo`, the page's own `logprobs` would score the prompt, which forbids truncation.
+    needs: (body) => ({ n: 1, ...(body.get("logprobs") == null && { echo: false }) }),
+    wishes: (body, alternatives) => ({ logprobs: alternatives }),
+    read: readCompletion,
   },
 };
 
-const mapsIn = (value) => (Array.isArray(value) ? value.filter((item) => item instanceof Map) : []);
-
-/** `body` is a Map. A request that both chat and Messages take gives the same prompt on either. */
-export function recognise(body) {
-  if (body.has("input") || body.has("previous_response_id")) return PROTOCOLS.responses;
-  if (body.has("prompt")) return PROTOCOLS.completions;
-  const blocks = mapsIn(body.get("messages")).flatMap((message) => mapsIn(message.get("content")));
-  const isAnthropics =
-    ["system", "stop_sequences", "output_config"].some((name) => body.has(name)) ||
-    mapsIn(body.get("tools")).some((tool) => tool.has("input_schema")) ||
-    blocks.some((block) => block.has("source") || /^tool_(use|result)$/.test(block.get("type")));
-  return isAnthropics ? PROTOCOLS.messages : PROTOCOLS.chat;
+/**
+ * The `body` that brings the tokens of a request, given what the server has explained of it.
+ * `changed` has the request's own fields that had to give way, as pairs with their new values.
+ */
+export function askingForTokens(request, { protocol, max_logprobs }, delivery) {
+  const { needs, wishes } = PROTOCOLS[protocol];
+  const alternatives = max_logprobs < 0 ? ALTERNATIVES : Math.min(ALTERNATIVES, max_logprobs);
+  const isSet = (name) => request.get(name) != null;
+  const wished = Object.entries(wishes(request, alternatives)).filter(([name]) => !isSet(name));
+  const needed = { ...WITH_IDS, ...needs?.(request), ...delivery };
+  return {
+    body: withFields(request, { ...Object.fromEntries(wished), ...needed }),
+    changed: Object.entries(needed).filter(
+      ([name, value]) => isSet(name) && request.get(name) !== value,
+    ),
+  };
 }

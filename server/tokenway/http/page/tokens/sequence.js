@@ -8,17 +8,18 @@ export const KINDS = [
   ["typed", "Text that spells a control token, and stays text"],
   ["replayed", "Sampled in an earlier turn, and reused id for id"],
   ["cached", "Found in the engine's prefix cache"],
-  ["sampled", "Chosen by the model; the redder, the less likely"],
+  ["sampled", "Chosen by the model"],
   ["forced", "Written by the gateway, such as the end of a thought"],
   ["diverged", "The first token that differs from the earlier call"],
   ["updated", "The first token from another version of the weights"],
 ].map(([name, meaning], place) => ({ name, meaning, bit: 1 << place }));
 
-const UNSEEN = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+/** U+2800 is a Braille pattern without dots. */
+const UNSEEN = /(?! )[\p{Cc}\p{Cf}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]/gu;
 const SIGNS = { "\n": "↵\n", "\t": "→\t", "\r": "␍" };
 const hex = (value, digits) => value.toString(16).toUpperCase().padStart(digits, "0");
 
-/** With a sign for each character that would be invisible, or would reorder its neighbours. */
+/** With a sign for a character that would be invisible, pass for a space, or reorder others. */
 const visible = (text) =>
   text.replace(UNSEEN, (found) => SIGNS[found] ?? `‹U+${hex(found.codePointAt(0), 4)}›`);
 
@@ -33,7 +34,11 @@ class Sequence {
     this.ids = ids;
     this.promptLength = promptLength;
     /** By position: `{ logprob, alternatives }`, the latter as pairs of an id and a logprob. */
-    this.scores = scores;
+    this.scores = new Map(scores);
+    // The logprob of a forced token is 0 by convention, and says nothing of the model.
+    for (const [start, end] of spans?.forced ?? []) {
+      for (let at = start; at < end; at++) this.scores.delete(at);
+    }
     this.#pieces = new Map(pieces.map((piece) => [piece.id, piece]));
     /** What each token adds to the text. That of half a character is empty. */
     this.texts = this.#decode();
@@ -89,13 +94,20 @@ class Sequence {
     }
   }
 
-  /** The token in which that text next starts, or undefined. The search goes round too. */
+  /** The token in which that text next starts, in any case, or undefined. It goes round too. */
   find(text, after) {
     const whole = this.texts.join("");
-    const later = whole.indexOf(text, this.texts.slice(0, after + 1).join("").length);
-    let offset = later < 0 ? whole.indexOf(text) : later;
+    const pattern = new RegExp(text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "giu");
+    pattern.lastIndex = this.texts.slice(0, after + 1).join("").length;
+    let offset = (pattern.exec(whole) ?? pattern.exec(whole))?.index; // A miss rewinds it.
     if (offset >= 0) return this.texts.findIndex((own) => (offset -= own.length) < 0);
   }
+
+  /** The positions that have a logprob, from the least likely token to the likeliest. */
+  leastLikely = () =>
+    [...this.scores]
+      .sort(([a, own], [b, other]) => own.logprob - other.logprob || a - b)
+      .map(([position]) => position);
 }
 
 /**

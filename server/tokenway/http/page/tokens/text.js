@@ -5,13 +5,26 @@ import { fill, h } from "../lib/dom.js";
 
 const BLOCK_TOKENS = 400;
 
+/** At this logprob, one in ten million, a token has the full colour. */
+const DEEPEST = -16;
+const THICKEST_BAR = 5;
+
+/** The colour deepens with the logprob, and a bar gains a pixel for each factor of ten. */
+export function shaded(element, logprob) {
+  const decades = Math.floor(-logprob / Math.LN10 + 1e-9);
+  element.classList.add("scored");
+  // With the root, likely tokens differ too, and they are the most.
+  element.style.setProperty("--surprise", Math.sqrt(Math.max(0, Math.min(1, logprob / DEEPEST))));
+  element.style.setProperty("--bar", `${Math.max(0, Math.min(decades, THICKEST_BAR))}px`);
+  return element;
+}
+
 export function tokenElement(sequence, position) {
   const element = h("span.token", sequence.label(position));
   element.classList.add(...sequence.kindsAt(position).map((kind) => kind.name));
   element.dataset.position = position;
   const score = sequence.scores.get(position);
-  if (score) element.style.setProperty("--surprise", 1 - Math.exp(score.logprob));
-  return element;
+  return score ? shaded(element, score.logprob) : element;
 }
 
 export const range = (start, end) => Array.from({ length: end - start }, (_, at) => start + at);

@@ -1,11 +1,12 @@
 // A sequence with its legend, its search and its inspector, and the keys that move through it.
 
 import { fill, h, onceShown } from "../lib/dom.js";
-import { count, number } from "../lib/format.js";
+import { count, number, probability } from "../lib/format.js";
 import { button, copyButton } from "../lib/widgets.js";
 import { inspect } from "./inspector.js";
 import { KINDS } from "./sequence.js";
 import { TokenText } from "./text.js";
+import { UnlikelyTokens } from "./unlikely.js";
 
 /** The start of the next line, or with a step of -1 that of this line or the one before. */
 function lineStart({ texts }, from, step) {
@@ -24,6 +25,8 @@ const MOVES = {
   Home: () => 0,
   End: () => Infinity,
 };
+/** Through the least likely tokens. */
+const STEPS = { n: 1, p: -1 };
 
 function searchForm(find) {
   const hint = "Find text, or #position";
@@ -42,12 +45,14 @@ export function tokenViewer(sequence, first = sequence.promptLength % sequence.i
   const text = new TokenText(sequence);
   const inspector = h("aside.inspector", { ariaLabel: "Token", ariaLive: "polite" });
   const total = sequence.ids.length;
+  const unlikely = sequence.scores.size > 0 && new UnlikelyTokens(sequence, select);
   let selected;
 
   function select(position) {
     selected = Math.max(0, Math.min(position, total - 1));
     text.select(selected);
     fill(inspector, inspect(sequence, selected));
+    if (unlikely) unlikely.mark(selected);
   }
 
   function find(wanted) {
@@ -64,15 +69,22 @@ export function tokenViewer(sequence, first = sequence.promptLength % sequence.i
     return own > 0 && Object.assign(entry, { title: `${kind.meaning}. Go to the next.` });
   }
 
-  const positionOf = (event) => Number(event.target.dataset.position ?? selected);
   Object.assign(text.element, {
-    onclick: (event) => event.target.dataset.position && select(positionOf(event)),
-    onpointerover: (event) => fill(inspector, inspect(sequence, positionOf(event))),
-    onpointerleave: () => fill(inspector, inspect(sequence, selected)),
+    onclick: ({ target }) => target.dataset.position && select(Number(target.dataset.position)),
+    // The inspector stays with the selection: text also moves under a pointer that rests.
+    onpointerover({ target }) {
+      if (!target.dataset.position) return;
+      const position = Number(target.dataset.position);
+      const score = sequence.scores.get(position);
+      const chance = score ? ` · ${probability(score.logprob)}` : "";
+      target.title = `id ${sequence.ids[position]}${chance}`;
+    },
     onkeydown(event) {
-      if (!MOVES[event.key] || event.altKey || event.metaKey) return;
+      if (event.altKey || event.metaKey) return;
+      if (MOVES[event.key]) select(MOVES[event.key](sequence, selected));
+      else if (unlikely && STEPS[event.key] && !event.ctrlKey) unlikely.step(STEPS[event.key]);
+      else return;
       event.preventDefault();
-      select(MOVES[event.key](sequence, selected));
     },
   });
 
@@ -85,10 +97,13 @@ export function tokenViewer(sequence, first = sequence.promptLength % sequence.i
       "header.row",
       h("strong", count(total, "token")),
       h("div.row.legend", KINDS.map(legendEntry)),
-      searchForm(find),
-      copyButton("Copy ids", () => JSON.stringify(sequence.ids)),
+      h(
+        "div.tools",
+        searchForm(find),
+        copyButton("Copy ids", () => JSON.stringify(sequence.ids)),
+      ),
     ),
-    text.element,
-    inspector,
+    unlikely && unlikely.element,
+    h("div.panes", text.element, inspector),
   );
 }
