@@ -8,34 +8,46 @@ export const KINDS = [
   ["typed", "Text that spells a control token, and stays text"],
   ["replayed", "Sampled in an earlier turn, and reused id for id"],
   ["cached", "Found in the engine's prefix cache"],
-  ["sampled", "Chosen by the model; the redder, the less likely"],
+  ["sampled", "Chosen by the model"],
   ["forced", "Written by the gateway, such as the end of a thought"],
   ["diverged", "The first token that differs from the earlier call"],
+  ["updated", "The first token from another version of the weights"],
 ].map(([name, meaning], place) => ({ name, meaning, bit: 1 << place }));
 
-const UNSEEN = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+/** U+2800 is a Braille pattern without dots. */
+const UNSEEN = /(?! )[\p{Cc}\p{Cf}\p{Z}\p{Default_Ignorable_Code_Point}\u2800]/gu;
 const SIGNS = { "\n": "↵\n", "\t": "→\t", "\r": "␍" };
 const hex = (value, digits) => value.toString(16).toUpperCase().padStart(digits, "0");
 
-/** With a sign for each character that would be invisible, or would reorder its neighbours. */
+/** With a sign for a character that would be invisible, pass for a space, or reorder others. */
 const visible = (text) =>
   text.replace(UNSEEN, (found) => SIGNS[found] ?? `‹U+${hex(found.codePointAt(0), 4)}›`);
 
 class Sequence {
   #pieces;
   #kinds;
+  #versions;
 
-  constructor({ ids, promptLength, scores = new Map(), spans }, { pieces, typed_markers }) {
+  constructor(tokens, { pieces, typed_markers }) {
+    const { ids, promptLength, scores = new Map(), spans } = tokens;
+    this.#versions = tokens.weight_versions ?? [];
     this.ids = ids;
     this.promptLength = promptLength;
     /** By position: `{ logprob, alternatives }`, the latter as pairs of an id and a logprob. */
-    this.scores = scores;
+    this.scores = new Map(scores);
+    // The logprob of a forced token is 0 by convention, and says nothing of the model.
+    for (const [start, end] of spans?.forced ?? []) {
+      for (let at = start; at < end; at++) this.scores.delete(at);
+    }
     this.#pieces = new Map(pieces.map((piece) => [piece.id, piece]));
     /** What each token adds to the text. That of half a character is empty. */
     this.texts = this.#decode();
     this.#kinds = new Uint8Array(ids.length);
     const control = ids.flatMap((id, at) => (this.#pieces.get(id).control ? [[at, at + 1]] : []));
-    const all = { ...spans, control, typed: typed_markers };
+    const updated = this.#versions
+      .filter(({ version }, at, all) => at > 0 && version !== all[at - 1].version)
+      .map(({ start }) => [start, start + 1]);
+    const all = { ...spans, control, updated, typed: typed_markers };
     for (const { name, bit } of KINDS) {
       for (const [start, end] of all[name] ?? []) {
         for (let at = start; at < Math.min(end, ids.length); at++) this.#kinds[at] |= bit;
@@ -64,6 +76,10 @@ class Sequence {
       : visible(JSON.stringify(text));
   }
 
+  /** The version of the weights that sampled the token, if it is known. */
+  versionAt = (position) =>
+    this.#versions.find(({ start, end }) => start <= position && position < end)?.version;
+
   is = (kind, position) => Boolean(this.#kinds[position] & kind.bit);
 
   kindsAt = (position) => KINDS.filter((kind) => this.is(kind, position));
@@ -78,18 +94,26 @@ class Sequence {
     }
   }
 
-  /** The token in which that text next starts, or undefined. The search goes round too. */
+  /** The token in which that text next starts, in any case, or undefined. It goes round too. */
   find(text, after) {
     const whole = this.texts.join("");
-    const later = whole.indexOf(text, this.texts.slice(0, after + 1).join("").length);
-    let offset = later < 0 ? whole.indexOf(text) : later;
+    const pattern = new RegExp(text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "giu");
+    pattern.lastIndex = this.texts.slice(0, after + 1).join("").length;
+    let offset = (pattern.exec(whole) ?? pattern.exec(whole))?.index; // A miss rewinds it.
     if (offset >= 0) return this.texts.findIndex((own) => (offset -= own.length) < 0);
   }
+
+  /** The positions that have a logprob, from the least likely token to the likeliest. */
+  leastLikely = () =>
+    [...this.scores]
+      .sort(([a, own], [b, other]) => own.logprob - other.logprob || a - b)
+      .map(([position]) => position);
 }
 
 /**
  * `tokens` has `model`, `ids`, `promptLength`, `scores`, and `spans`, which gives the runs of each
  * kind as pairs of a start and an end. If `model` is null, no served model can spell the ids.
+ * It may have `weight_versions`, a list of `{ version, start, end }` over `ids`, in order.
  */
 export async function loadSequence(tokens, signal) {
   const scores = [...(tokens.scores?.values() ?? [])];
@@ -105,13 +129,14 @@ export async function loadSequence(tokens, signal) {
   return new Sequence(tokens, { pieces: reply.pieces, typed_markers });
 }
 
-/** For `loadSequence`. `scores` and `forced` count from the reply's start. */
+/** For `loadSequence`. `scores`, `forced` and `weight_versions` count from the reply's start. */
 export function promptAndReply({
   model,
   prompt,
   output = [],
   scores = [],
   forced = [],
+  weight_versions,
   spans = {},
 }) {
   const start = prompt.length;
@@ -126,5 +151,10 @@ export function promptAndReply({
     promptLength: start,
     scores: new Map(scores.map((score, at) => [start + at, score])),
     spans: { ...spans, ...ofReply },
+    weight_versions: weight_versions?.map((span) => ({
+      version: span.version,
+      start: start + span.start,
+      end: start + span.end,
+    })),
   };
 }
