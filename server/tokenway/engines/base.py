@@ -150,6 +150,14 @@ class Step:
             self.prompt_logprobs = later.prompt_logprobs
 
 
+class ReplicaState(NamedTuple):
+    name: str
+    problem: str | None
+    """Why it gets no new request, if it does not."""
+    is_paused: bool
+    weight_version: str | None
+
+
 class Engine(ABC):
     takes_images = False
     takes_adapters = False
@@ -180,6 +188,14 @@ class Engine(ABC):
     def problem(self) -> str | None:
         """Why requests cannot be served just now, if they cannot."""
         return None
+
+    def replicas(self) -> Sequence[ReplicaState]:
+        """Those of `--upstream`, as this process last saw them."""
+        return ()
+
+    async def holds_requests(self) -> bool:
+        """Whether it is paused or asleep, so that requests wait."""
+        return False
 
     @property
     def alive(self) -> bool:

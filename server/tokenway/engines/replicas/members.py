@@ -9,6 +9,7 @@ from contextlib import suppress
 from yarl import URL
 
 from tokenway.config.settings import PipelineSettings
+from tokenway.engines.base import ReplicaState
 from tokenway.engines.replicas.identity import ModelChoice
 from tokenway.engines.replicas.replica import Replica
 from tokenway.engines.replicas.versions import Versions
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _FIRST_CHECK_SECONDS = 3
 SOONEST_RECHECK = 0.25
+_UNLISTED = "Its address has left the upstream name, so it only finishes its requests."
 
 
 async def resolve(url: URL) -> list[str]:
@@ -71,6 +73,14 @@ class Members:
             return None
         causes = " ".join(sorted(filter(None, problems))) or "No upstream name resolves."
         return f"No replica is available. {causes}"
+
+    def states(self) -> list[ReplicaState]:
+        return [
+            ReplicaState(
+                r.name, r.problem if r.is_listed else _UNLISTED, r.is_paused, r.weight_version
+            )
+            for r in list(self._watchers)
+        ]
 
     def in_rotation(self) -> list[Replica]:
         return [r for r in self._watchers if r.is_listed and r.problem is None]

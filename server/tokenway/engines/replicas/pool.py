@@ -24,7 +24,15 @@ from tokenway.core.errors import (
     TokenwayError,
     Unavailable,
 )
-from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, RequestGroup, Step, Vector
+from tokenway.engines.base import (
+    Engine,
+    EngineRequest,
+    PoolingRequest,
+    ReplicaState,
+    RequestGroup,
+    Step,
+    Vector,
+)
 from tokenway.engines.checkpoints import Checkpoints
 from tokenway.engines.control import Command
 from tokenway.engines.replicas.control import Control
@@ -85,6 +93,12 @@ class Pool(Engine):
 
     def problem(self) -> str | None:
         return self._members.problem()
+
+    def replicas(self) -> Sequence[ReplicaState]:
+        return self._members.states()
+
+    async def holds_requests(self) -> bool:
+        return {replica.is_paused for replica in self._members.in_rotation()} == {True}
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         replica, had_tokens = await self._choose(request), False

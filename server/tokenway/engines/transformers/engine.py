@@ -107,6 +107,9 @@ class TransformersEngine(Engine):
     def is_paused(self) -> bool:
         return self._is_started and self._worker.pause_mode is not None
 
+    async def holds_requests(self) -> bool:
+        return self.is_paused
+
     async def pause(self, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
         """Aborts the requests, waits for them, or keeps them. Only `keep` takes new ones."""
         await self._worker.pause(mode)

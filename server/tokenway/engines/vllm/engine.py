@@ -147,6 +147,10 @@ class VllmEngine(Engine):
     def problem(self) -> str | None:
         return self._hang or (DEAD if self._llm.errored else None)
 
+    async def holds_requests(self) -> bool:
+        """The engine is asked, since another worker may have paused it."""
+        return self.is_controlled and bool(await self._llm.is_sleeping())  # Or merely paused.
+
     @contextmanager
     def _watched(
         self, request: object, on_hang: Callable[[], None], *, is_long: bool
