@@ -27,6 +27,7 @@ export function inspect(sequence, position) {
       Position: number(position),
       Logprob: score?.logprob.toFixed(4),
       Probability: score && probability(score.logprob),
+      "Weight version": sequence.versionAt(position),
     }),
     kinds.map(({ name, meaning }) => h("p.kind", h(`span.token.${name}`, name), meaning)),
     kinds.length === 0 && h("p.muted", "Ordinary text"),

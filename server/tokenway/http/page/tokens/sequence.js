@@ -11,6 +11,7 @@ export const KINDS = [
   ["sampled", "Chosen by the model; the redder, the less likely"],
   ["forced", "Written by the gateway, such as the end of a thought"],
   ["diverged", "The first token that differs from the earlier call"],
+  ["updated", "The first token from another version of the weights"],
 ].map(([name, meaning], place) => ({ name, meaning, bit: 1 << place }));
 
 const UNSEEN = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
@@ -24,8 +25,11 @@ const visible = (text) =>
 class Sequence {
   #pieces;
   #kinds;
+  #versions;
 
-  constructor({ ids, promptLength, scores = new Map(), spans }, { pieces, typed_markers }) {
+  constructor(tokens, { pieces, typed_markers }) {
+    const { ids, promptLength, scores = new Map(), spans } = tokens;
+    this.#versions = tokens.weight_versions ?? [];
     this.ids = ids;
     this.promptLength = promptLength;
     /** By position: `{ logprob, alternatives }`, the latter as pairs of an id and a logprob. */
@@ -35,7 +39,10 @@ class Sequence {
     this.texts = this.#decode();
     this.#kinds = new Uint8Array(ids.length);
     const control = ids.flatMap((id, at) => (this.#pieces.get(id).control ? [[at, at + 1]] : []));
-    const all = { ...spans, control, typed: typed_markers };
+    const updated = this.#versions
+      .filter(({ version }, at, all) => at > 0 && version !== all[at - 1].version)
+      .map(({ start }) => [start, start + 1]);
+    const all = { ...spans, control, updated, typed: typed_markers };
     for (const { name, bit } of KINDS) {
       for (const [start, end] of all[name] ?? []) {
         for (let at = start; at < Math.min(end, ids.length); at++) this.#kinds[at] |= bit;
@@ -64,6 +71,10 @@ class Sequence {
       : visible(JSON.stringify(text));
   }
 
+  /** The version of the weights that sampled the token, if it is known. */
+  versionAt = (position) =>
+    this.#versions.find(({ start, end }) => start <= position && position < end)?.version;
+
   is = (kind, position) => Boolean(this.#kinds[position] & kind.bit);
 
   kindsAt = (position) => KINDS.filter((kind) => this.is(kind, position));
@@ -90,6 +101,7 @@ class Sequence {
 /**
  * `tokens` has `model`, `ids`, `promptLength`, `scores`, and `spans`, which gives the runs of each
  * kind as pairs of a start and an end. If `model` is null, no served model can spell the ids.
+ * It may have `weight_versions`, a list of `{ version, start, end }` over `ids`, in order.
  */
 export async function loadSequence(tokens, signal) {
   const scores = [...(tokens.scores?.values() ?? [])];
@@ -105,13 +117,14 @@ export async function loadSequence(tokens, signal) {
   return new Sequence(tokens, { pieces: reply.pieces, typed_markers });
 }
 
-/** For `loadSequence`. `scores` and `forced` count from the reply's start. */
+/** For `loadSequence`. `scores`, `forced` and `weight_versions` count from the reply's start. */
 export function promptAndReply({
   model,
   prompt,
   output = [],
   scores = [],
   forced = [],
+  weight_versions,
   spans = {},
 }) {
   const start = prompt.length;
@@ -126,5 +139,10 @@ export function promptAndReply({
     promptLength: start,
     scores: new Map(scores.map((score, at) => [start + at, score])),
     spans: { ...spans, ...ofReply },
+    weight_versions: weight_versions?.map((span) => ({
+      version: span.version,
+      start: start + span.start,
+      end: start + span.end,
+    })),
   };
 }
