@@ -8,10 +8,12 @@ from weakref import WeakKeyDictionary
 from tokenway.config.server_settings import ServerSettings
 from tokenway.core import metrics
 from tokenway.core.conversation import Json
+from tokenway.engines.base import ReplicaState
 from tokenway.formats import report
 from tokenway.formats.model_format import ModelFormat
 from tokenway.gateway.callers import Caller
 from tokenway.gateway.catalogue import ServedModel
+from tokenway.gateway.condition import Condition
 from tokenway.gateway.gateway import Gateway
 
 _IN_FLIGHT = "tokenway_requests_in_flight"
@@ -26,6 +28,7 @@ _TOTALS = [
     _FAILOVERS,
     *(n + end for n in _TIMINGS.values() for end in ("_sum", "_count")),
 ]
+_OUT_ELSEWHERE = "Another worker has it out of rotation. The log says why."
 _reports: WeakKeyDictionary[ModelFormat, Json] = WeakKeyDictionary()
 """Making one renders many conversations."""
 
@@ -38,7 +41,11 @@ class Running(NamedTuple):
 
 
 def status_of(
-    gateway: Gateway, settings: ServerSettings, caller: Caller, running: Sequence[Running]
+    gateway: Gateway,
+    settings: ServerSettings,
+    caller: Caller,
+    running: Sequence[Running],
+    condition: Condition,
 ) -> Json:
     """It reads every worker's metrics, so call it off the event loop."""
     totals: dict[tuple[str, str], float] = defaultdict(float)
@@ -49,23 +56,27 @@ def status_of(
             health[model][sample.labels["replica"]] = bool(sample.value)
         else:
             totals[sample.name, model] += sample.value
+    models = [
+        {
+            **_facts(model),
+            "paused": condition.paused.get(model.pipeline.engine),
+            **_load(model.name, totals, running),
+            "replicas": _replicas(model, health[model.pipeline.settings.name], running),
+        }
+        for model in gateway.catalogue.visible(caller)
+    ]
     key = caller.key
     return {
+        "state": condition.state(models),
         "key": {"name": key.name, "admin": key.is_admin, **key.quota._asdict()},
         "needs_key": bool(gateway.callers),
-        "store_up": gateway.ledger.is_store_up,
+        "store_up": condition.is_store_up,
+        "store_problem": condition.store_problem,
         "record": settings.record,
         "workers": settings.workers,
         "requests_in_flight": int(totals[_IN_FLIGHT, ""]),
         "max_concurrent_requests": settings.max_concurrent_requests * settings.workers,
-        "models": [
-            {
-                **_facts(model),
-                **_load(model.name, totals, running),
-                "replicas": _replicas(model, health[model.pipeline.settings.name], running),
-            }
-            for model in gateway.catalogue.visible(caller)
-        ],
+        "models": models,
     }
 
 
@@ -110,10 +121,19 @@ def _replicas(
 ) -> list[Json]:
     """A replica's name has no user or password, and a query could hold a token."""
     latest = [r.replicas[-1] for r in running if r.replicas and r.model == served.name]
-    return [
-        {"url": name.partition("?")[0], "healthy": is_healthy, "running": latest.count(name)}
-        for name, is_healthy in sorted(health.items())
-    ]
+
+    def shown(replica: ReplicaState) -> Json:
+        problem = replica.problem or (None if health.get(replica.name, True) else _OUT_ELSEWHERE)
+        return {
+            "url": replica.name.partition("?")[0],
+            "healthy": problem is None,
+            "problem": problem,
+            "paused": replica.is_paused and problem is None,
+            "weight_version": replica.weight_version,
+            "running": latest.count(replica.name),
+        }
+
+    return list(map(shown, sorted(served.pipeline.engine.replicas(), key=lambda r: r.name)))
 
 
 def metrics_for(gateway: Gateway, caller: Caller) -> bytes:

@@ -40,6 +40,7 @@ logger = logging.getLogger(__name__)
 _WRITE_SECONDS = 0.1
 _FRESH_SECONDS = 0.25
 _RETRY_SECONDS = 1
+_PROBE_SECONDS = 1.5
 _SHARE = 100
 _UPKEEP_SECONDS = HOLD_SECONDS / 6
 
@@ -104,6 +105,8 @@ class Ledger:
         self._is_writing = asyncio.Lock()
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: list[asyncio.Task[None]] = []
+        self._probe: asyncio.Task[None] | None = None
+        self._probed_at = 0.0
 
     @property
     def records(self) -> Records:
@@ -134,13 +137,22 @@ class Ledger:
     async def close(self) -> None:
         if self._tasks:
             await self._write()
-        for task in self._tasks:
+        for task in filter(None, [*self._tasks, self._probe]):
             task.cancel()
         if self._timer:
             self._timer.cancel()
         if lost := sum(totals.requests for batch in self._usage for totals in batch.rows.values()):
             logger.error("the usage of %d requests is lost, since the store is down", lost)
         await self._store.close()
+
+    async def probe(self) -> bool:
+        """Whether the store takes a write just now. An idle process would not notice otherwise."""
+        now = time.monotonic()
+        if self._probe is None or (self._probe.done() and now > self._probed_at + _RETRY_SECONDS):
+            self._probed_at = now
+            self._probe = asyncio.create_task(self._write(with_usage=False, is_probe=True))
+        done, _ = await asyncio.wait([self._probe], timeout=_PROBE_SECONDS)
+        return bool(done) and self.is_store_up
 
     async def take_keys(self, keys: Sequence[Key]) -> None:
         """Await it before they are served. A store that is down learns of them on its return."""
@@ -243,7 +255,7 @@ class Ledger:
                 while tick % 6 == 0 and self._is_up and await self.records.sweep():
                     pass
 
-    async def _write(self, *, with_usage: bool = True) -> None:
+    async def _write(self, *, with_usage: bool = True, is_probe: bool = False) -> None:
         async with self._is_writing:
             try:
                 if not self._is_up:  # So that what is counted while this waits is written too.
@@ -256,7 +268,7 @@ class Ledger:
                     await self._visit_store(DatedUsage(batch.rows, batch.second))
                     self._usage.popleft()
                 if not batches:
-                    await self._visit_store(None)
+                    await self._visit_store(None, is_probe=is_probe)
             except (StoreFailed, SetupError) as error:
                 self._note_state(error)
             except Exception as error:  # Requests would wait for ever if this task ended.
@@ -286,11 +298,11 @@ class Ledger:
                     counter.sent += amount
                 self._changed.add(name)
 
-    async def _visit_store(self, usage: DatedUsage | None) -> None:
+    async def _visit_store(self, usage: DatedUsage | None, *, is_probe: bool = False) -> None:
         now, waiting = time.monotonic(), list(self._waiting)
         counters = {name: self._counters[name] for name in self._changed}
         self._changed.clear()
-        if not (waiting or counters or usage):
+        if not (waiting or counters or usage or is_probe):
             return
         earlier = [
             Increment(name, counter.value - counter.sent, 0, counter.end - now)

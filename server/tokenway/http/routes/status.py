@@ -11,6 +11,7 @@ from tokenway.config.settings import is_pattern
 from tokenway.core.conversation import Json
 from tokenway.core.errors import Unavailable
 from tokenway.gateway.catalogue import ServedModel
+from tokenway.gateway.condition import condition_of
 from tokenway.gateway.gateway import Gateway
 from tokenway.gateway.status import Running, metrics_for, status_of
 from tokenway.http.json_response import json_response
@@ -55,9 +56,10 @@ def add_routes(
     @app.get("/status")
     async def status(request: Request) -> Response:
         """The key's models with what was detected about them, their replicas and their load."""
-        running = [Running(state.notes.get("model"), [*state.replicas]) for state in active.states]
         caller = request.scope[STATE].caller
-        reply = await asyncio.to_thread(status_of, gateway, settings, caller, running)
+        condition = await condition_of(gateway, caller)
+        running = [Running(state.notes.get("model"), [*state.replicas]) for state in active.states]
+        reply = await asyncio.to_thread(status_of, gateway, settings, caller, running, condition)
         return json_response({"version": app.version, "draining": active.draining, **reply})
 
     @app.get("/health")
