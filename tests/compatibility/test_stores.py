@@ -64,6 +64,14 @@ def test_all_that_it_said_is_said_again(old):
     assert_is_whole(old)
 
 
+def test_its_rewards_are_summed_up_under_no_version(old):
+    with team(old.url, record="all") as clients:
+        Episode(clients["ann"], "run-1").patch("/calls/0", reward=2)
+        series = clients["ann"].http.get("/rewards").json()["rewards"]
+    points = [(point["version"], point["mean"]) for each in series for point in each["by_version"]]
+    assert points == [(None, 0.5), (None, 2)]
+
+
 def test_its_conversations_go_on(old):
     histories = old.said["histories"]
     with team(old.url) as clients:

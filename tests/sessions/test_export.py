@@ -1,4 +1,4 @@
-"""`tokenway export`, and that `datasets` loads what it writes."""
+"""`tokenway export` and `GET /export`, and that `datasets` loads what they write."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ from tests.support.requests import WEATHER
 from tests.support.sessions import CALL, Episode, experts_of, rows_for, tell_experts, tell_policy
 from tokenway.cli.main import main
 from tokenway.sessions.training_files import JsonLines
+from tokenway.sessions.visible import VisibleSessions
 
 
 @pytest.fixture(scope="module")
@@ -183,3 +184,58 @@ def test_an_export_keeps_a_files_mode_and_never_replaces_a_store(server, export,
     store = server.store.removeprefix("sqlite:///")
     assert "is a database" in export(store, "--store", server.store)
     assert Episode(server, "bare").chains() == [[0]]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [{}, {"rewarded": True}, {"group": "g"}, {"search": "TAGS"}, {"session": ["bare", "loop"]}],
+)
+def test_the_route_gives_the_commands_file_and_counts(server, export, capsys, query):
+    flags = []
+    for name, value in query.items():
+        for each in value if isinstance(value, list) else [value]:
+            flags += [f"--{name}"] if each is True else [f"--{name}", each]
+    assert export("-", *flags) == 0
+    written, response = capsys.readouterr(), server.http.get("/export", params=query)
+    assert response.text == written.out
+    assert response.headers["x-tokenway-export"] == written.err.strip()
+
+
+@pytest.mark.parametrize(
+    ("query", "status", "cause"),
+    [
+        ("session=none", 404, "none: This key has no session"),
+        ("key=another", 404, "no trajectory to export"),
+        ("closed=true", 404, "no trajectory to export"),
+        ("session=bare&closed=true", 400, "give no `session`"),
+        ("closed=false&cursor=1", 400, "for closed sessions"),
+        ("session=a/b", 400, "A session's id has"),
+        ("format=parquet", 400, "format"),
+    ],
+)
+def test_the_route_names_the_cause_of_a_failure(server, query, status, cause):
+    response = server.http.get(f"/export?{query}")
+    assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True)
+
+
+def test_the_route_goes_on_without_a_session_that_is_removed_meanwhile(monkeypatch):
+    async def remove_first(sessions, id, query, trajectories=VisibleSessions.trajectories):
+        if id == "gone":
+            await sessions.delete(id, query)
+        return await trajectories(sessions, id, query)
+
+    monkeypatch.setattr(VisibleSessions, "trajectories", remove_first)
+    with in_thread("qwen", record="sessions") as client:
+        for id in "old", "gone", "new":
+            Episode(client, id).ask()
+        response = client.http.get("/export")
+    assert [row["session"] for row in rows_of(response.text)] == ["new", "old"]
+    assert response.headers["x-tokenway-export"].endswith("sessions removed meanwhile: 1")
+
+
+def test_the_route_refuses_a_file_over_its_limit_and_names_the_command():
+    with in_thread("qwen", record="sessions", max_reply_bytes=4000) as client:
+        small, _ = Episode(client).ask(), Episode(client).ask(n=5)
+        refusal = client.http.get("/export")
+        assert (refusal.status_code, "`tokenway export`" in refusal.text) == (400, True)
+        assert rows_of(client.http.get(f"/export?session={small.id}").text) == small.trajectories()

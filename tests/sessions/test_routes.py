@@ -137,6 +137,34 @@ def test_sessions_are_searched_and_paged_from_the_newest(client):
     assert (first["has_more"], rest["has_more"], rest["next_cursor"]) == (True, False, None)
 
 
+@pytest.mark.parametrize("text", ["C:\\data", 'say "hi"', "a\tb\nc", "\x01", "größe/🙂", "\\u0041"])
+def test_a_text_is_found_as_it_was_typed_wherever_it_stands(client, text):
+    text += str(uuid4())
+    metadata = [{"path": text}, {text: 1}, {"deep": [{"er": f"in {text}."}]}]
+    episodes = [Episode(client) for _ in range(5)]
+    episodes[0].patch(group=text)
+    episodes[1].messages = [user(f"In {text}")]
+    episodes[1].ask()
+    for episode, each in zip(episodes[2:], metadata, strict=True):
+        episode.patch(metadata=each)
+    assert ids_of(listed(client, search=text.upper())) == [each.id for each in reversed(episodes)]
+
+
+def test_metadata_keeps_every_digit_and_is_also_found_as_json(client):
+    (episode := Episode(client)).patch(metadata={"seed": (seed := uuid4().int)})
+    (found,) = listed(client, search=f'"seed":{seed}')["data"]
+    assert (found["id"], found["metadata"]) == (episode.id, {"seed": seed})
+
+
+def test_closed_sessions_can_be_listed_from_the_newest(client):
+    group, episodes = str(uuid4()), [Episode(client).ask() for _ in range(3)]
+    for index in 0, 2:
+        episodes[index].patch(group=group, closed=True)
+    episodes[1].patch(group=group)
+    page = listed(client, group=group, closed=True, order="newest")
+    assert (ids_of(page), page["next_cursor"]) == ([episodes[2].id, episodes[0].id], None)
+
+
 def test_trajectories_are_paged_by_count_and_by_size(gateway):
     episode = Episode(gateway("qwen", record="sessions", max_reply_bytes=4000)).ask("One", n=5)
     for query, size in ({"limit": 1}, 1), ({}, 2):

@@ -250,3 +250,8 @@ def test_the_same_ids_with_another_image_are_a_branch(gateway):
     episode.ask("One").ask("Two").messages[0] = user([vision.image(vision.picture("blue"))])
     assert [each["images"] for each in episode.ask("Three").trajectories()] == [1, 1]
     assert episode.chains() == [[0, 1], [2]]
+    episode.messages = episode.messages[:1]
+    episode.ask("One")
+    episode.messages = [user([vision.image(vision.picture("green"))])]
+    differences = [call["differs_in"] for call in episode.ask("One").get()["calls"]]
+    assert differences == [None, None, "images", "length", "images"]

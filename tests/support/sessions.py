@@ -12,6 +12,7 @@ from unittest.mock import patch
 from uuid import uuid4
 
 import numpy as np
+import pytest
 
 from tests.support import models
 from tests.support.gateway import NAME, TOKENWAY, events_of, wait_for
@@ -133,6 +134,16 @@ def tell_policy(monkeypatch, engine, *policies):
             yield step
 
     monkeypatch.setattr(engine, "generate", telling)
+
+
+def rollout(client, version, id=None, **notes):
+    """A session that gets one call by those weights, and then the notes."""
+    with pytest.MonkeyPatch.context() as patcher:
+        tell_policy(patcher, client.engine, (None, version))
+        episode = Episode(client, id).ask("An answer.")
+    if notes:
+        episode.patch(**notes)
+    return episode
 
 
 def run_across(episode, action, *arguments, **fields):

@@ -1,7 +1,8 @@
 """Where `tokenway export` reads sessions: from a running server, or straight from a store."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 
 import aiohttp
 from pydantic_core import from_json
@@ -12,13 +13,11 @@ from tokenway.config.server_settings import ServerSettings
 from tokenway.core.conversation import Json
 from tokenway.core.errors import NotFound, SetupError
 from tokenway.gateway.callers import Caller
+from tokenway.sessions.export import Source, page_of
 from tokenway.sessions.stored import StoredSessions
-from tokenway.sessions.visible import SessionQuery, TrajectoryQuery, VisibleSessions
+from tokenway.sessions.visible import VisibleSessions
 from tokenway.store.choose import create_store
 from tokenway.store.ledger import Ledger
-
-Source = Callable[[str | None, Json], Awaitable[Json]]
-"""Gives a page of a session's trajectories, or without an id a page of sessions."""
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
@@ -59,16 +58,11 @@ async def _server(url: URL, key: str | None) -> AsyncIterator[Source]:
 
 @asynccontextmanager
 async def _store(settings: ServerSettings) -> AsyncIterator[Source]:
-    async def page(id: str | None, query: Json) -> Json:
-        if id is None:
-            return dict(from_json(await sessions.page(SessionQuery(**query))))
-        return dict(from_json(await sessions.trajectories(id, TrajectoryQuery(**query))))
-
     address = settings.store.get_secret_value() if settings.store else ""
     ledger = Ledger(create_store(address, must_exist=True))
     sessions = VisibleSessions(StoredSessions(ledger, settings), Caller().key, settings, {})
     try:
         await ledger.open()
-        yield page
+        yield partial(page_of, sessions)
     finally:
         await ledger.close()

@@ -8,11 +8,14 @@ from pydantic_core import from_json
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest
 from tokenway.protocols.long_json import dumps
+from tokenway.sessions.session import Sampled, Summary
 
 _MOST_BYTES = 64 * 1024
 _MOST_BYTES_FOR_CALLS = 1 << 20
 _Reward = Annotated[float | None, Field(strict=True)]
 NO_REWARDS: Json = {"reward": None, "rewards": {}}
+SAMPLED = "sampled"
+"""Kept beside a reward: the weights that earned it. So summing up a run reads no call."""
 _NO_NOTES: Json = {
     "reward": None,
     "rewards": {},
@@ -20,6 +23,7 @@ _NO_NOTES: Json = {
     "has_call_rewards": False,
     "group": None,
     "metadata": {},
+    SAMPLED: [],
 }
 
 
@@ -59,24 +63,29 @@ def read_call_rewards(stored: bytes) -> dict[str, Json]:
     return from_json(stored) if stored else {}
 
 
-def changed_notes(stored: bytes, change: Json, call_count: int) -> bytes:
+def rewards_of_call(by_call: dict[str, Json], index: int) -> Json:
+    own = by_call.get(str(index), NO_REWARDS)
+    return {name: own[name] for name in NO_REWARDS}
+
+
+def changed_notes(stored: bytes, change: Json, summary: Summary) -> bytes:
     """`change` is a valid `SessionNotes`, with its nulls."""
     notes = _merged(read_notes(stored), change)
     given = [change.get("reward"), *(change.get("rewards") or {}).values()]
     if any(value is not None for value in given):
-        notes["rewarded_calls"] = call_count
+        notes |= {"rewarded_calls": summary.call_count, SAMPLED: list(summary.sampled)}
     elif not is_rewarded(notes):
-        notes["rewarded_calls"] = None
+        notes |= {"rewarded_calls": None, SAMPLED: []}
     return _dump_notes(notes)
 
 
 def changed_call_rewards(
-    notes: bytes, stored: bytes, index: int, change: Json
+    notes: bytes, stored: bytes, index: int, sampled: Sampled, change: Json
 ) -> tuple[bytes, bytes]:
     """The session's notes and its calls' rewards. `change` is a valid `Rewards`, with its nulls."""
     by_call = read_call_rewards(stored)
     if is_rewarded(own := _merged(by_call.pop(str(index), NO_REWARDS), change)):
-        by_call[str(index)] = own
+        by_call[str(index)] = own | {SAMPLED: [sampled]}
     if len(changed := dumps(by_call)) > _MOST_BYTES_FOR_CALLS:
         raise InvalidRequest(
             f"The rewards of a session's calls may take {_MOST_BYTES_FOR_CALLS} bytes as JSON.",

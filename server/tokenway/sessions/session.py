@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 import numpy as np
@@ -44,6 +44,22 @@ class Name(NamedTuple):
         return quote(self.holder)
 
 
+class Sampled(NamedTuple):
+    """The last weights of a model that are known to have sampled something."""
+
+    model: str
+    version: str | None = None
+    at: float = 0
+    """When that call ended. Versions have any names, so this is what puts them in order."""
+
+    @classmethod
+    def of(cls, call: Call) -> "Sampled":
+        facts = call.head.facts
+        versions = (span["version"] for span in reversed(facts.get("weight_versions", ())))
+        end = round(facts["created_at"] + facts["timings"]["total_seconds"], 3)
+        return cls(facts["model"], next(filter(None, versions), None), end)
+
+
 class Summary(NamedTuple):
     id: str
     key: str
@@ -64,6 +80,8 @@ class Summary(NamedTuple):
     """The ids of calls that were written as finished, and then did not reach their clients."""
     parent_session: str | None = None
     closed_at: float | None = None
+    sampled: tuple[Sampled, ...] = ()
+    """One for each model whose version a finished call has told."""
 
     def is_aborted(self, call: Call) -> bool:
         return bool(call.head.facts["aborted"]) or call.head.id in self.withdrawn
@@ -75,6 +93,7 @@ class Summary(NamedTuple):
 
     def with_calls(self, calls: Sequence[Call], size: int, input_tokens: int) -> "Summary":
         facts = [call.head.facts for call in calls]
+        sampled = [*self.sampled, *(Sampled.of(c) for c in calls if not c.head.facts["aborted"])]
         return self._replace(
             updated_at=round(time.time(), 3),
             models=tuple(dict.fromkeys([*self.models, *(each["model"] for each in facts)])),
@@ -83,6 +102,7 @@ class Summary(NamedTuple):
             output_tokens=self.output_tokens + sum(each["output_tokens"] for each in facts),
             bytes=self.bytes + size,
             last_call=calls[-1].head.id,
+            sampled=tuple({each.model: each for each in sampled if each.version}.values()),
         )
 
 
@@ -94,6 +114,14 @@ def _common_length(prompt: Ids, start: int, ids: Ids) -> int:
         return len(ids)
     differs = np.frombuffer(rest, np.uint32) != np.frombuffer(ids, np.uint32, len(rest))
     return int(differs.argmax()) if differs.any() else len(rest)
+
+
+class Difference(NamedTuple):
+    """How a call first differs from its parent, which it does not extend."""
+
+    part: Literal["prompt", "images", "output", "length", "nothing"]
+    position: int | None = None
+    """The first at which both have an id, and not the same one."""
 
 
 class Session(Memory):
@@ -136,16 +164,35 @@ class Session(Memory):
         call = self.calls[self._sampled_by[sample.name]]
         return self.sequence(call)[: call.head.prompt_length + sample.length]
 
-    def sequence(self, call: Call) -> Ids:
-        """Its whole prompt and its output."""
-        pieces, (parent, end, _) = [call.ids], call.head.place
-        while end and parent is not None:
+    def sequence(self, call: Call, first: int = 0) -> Ids:
+        """Its prompt and its output, from that position on."""
+        parent, end, _ = call.head.place
+        pieces = [call.ids[first - end :] if first > end else call.ids]
+        while end > first and parent is not None:
             call = self.calls[parent]
             parent, start, _ = call.head.place
             if start < end:
-                pieces.append(call.ids[: end - start])
+                pieces.append(call.ids[max(0, first - start) : end - start])
                 end = start
         return to_ids(b"".join(reversed(pieces)))
+
+    def difference(self, call: Call) -> Difference | None:
+        """A call's place knows only its prompt, and a retry may well begin with the same output."""
+        index, shared, follows = call.head.place
+        if index is None or index == follows:
+            return None
+        parent, length = self.calls[index], call.head.prompt_length
+        if shared < min(length, parent.length):
+            return Difference("prompt", shared)
+        is_same_prompt = shared == length == parent.head.prompt_length
+        if is_same_prompt and call.head.images != parent.head.images:
+            return Difference("images")
+        if shared == parent.length and parent.logprobs:  # Only its images keep it from extending.
+            return Difference("images")
+        common = shared + _common_length(self.sequence(parent, shared), 0, call.ids)
+        if common < min(call.length, parent.length):
+            return Difference("output", common)
+        return Difference("nothing" if call.length == parent.length else "length")
 
     def replayed_spans(self, call: Call) -> list[Span]:
         spans, link = [], call.head.link

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence, Set
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence, Set
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ from tokenway.core.threads import Workload, compute, run_by_size, workload
 from tokenway.sessions.calls import Call
 from tokenway.sessions.conversations import Conversations
 from tokenway.sessions.notes import changed_call_rewards, changed_notes
-from tokenway.sessions.session import Name, Session, SessionClosed, Summary
+from tokenway.sessions.session import Name, Sampled, Session, SessionClosed, Summary
 from tokenway.store.access import StoreAccess, share_is_full
 from tokenway.store.base import Amendment, Collection, Listed, Query, Record, Scan
 from tokenway.store.holders import Holders
@@ -45,6 +45,7 @@ read_summary = _SUMMARY.validate_json
 _Parts = Mapping[str, bytes]
 
 _CALLS_PER_READ = 256
+_REWARD_BYTES_PER_READ = 4 * MIB
 _CACHE_BYTES, _CACHE_SECONDS = 128 << 20, 600
 _CALL_OVERHEAD = 4096
 """About what a call's objects take in memory, beyond its bytes in the store."""
@@ -219,7 +220,7 @@ class StoredSessions:
                 raise SessionClosed("A closed session cannot be opened again.", "closed")
             if closes := bool(change.get("closed")) and summary.closed_at is None:
                 summary = summary._replace(closed_at=now)
-            notes = changed_notes(old[NOTES], change, summary.call_count)
+            notes = changed_notes(old[NOTES], change, summary)
             parts = {SUMMARY: _SUMMARY.dump_json(summary), NOTES: notes}
             return _noting(name, old, parts)._replace(closes=closes)
 
@@ -230,15 +231,20 @@ class StoredSessions:
 
     async def reward_call(self, name: Name, index: int, change: Json) -> _Parts:
         """Returns the calls' rewards among the parts, or nothing if there is no such session."""
+        call = f"call {index}"
 
         def plan(old: _Parts) -> Amendment | None:
             if not old[SUMMARY]:
                 return None
             read_summary(old[SUMMARY]).check_has_call(index)
-            notes, rewards = changed_call_rewards(old[NOTES], old[CALL_REWARDS], index, change)
-            return _noting(name, old, {NOTES: notes, CALL_REWARDS: rewards})
+            sampled = Sampled.of(Call.from_bytes(old[call]))
+            notes, rewards = changed_call_rewards(
+                old[NOTES], old[CALL_REWARDS], index, sampled, change
+            )
+            expected = {part: data for part, data in old.items() if part != call}  # It is large.
+            return _noting(name, expected, {NOTES: notes, CALL_REWARDS: rewards})
 
-        return await self._change(name, [SUMMARY, NOTES, CALL_REWARDS], plan)
+        return await self._change(name, [SUMMARY, NOTES, CALL_REWARDS, call], plan)
 
     async def _change(
         self, name: Name, parts: Sequence[str], plan: Callable[[_Parts], Amendment | None]
@@ -259,6 +265,15 @@ class StoredSessions:
             query = Query([name.id], parts, 0, renews=renews)
             found = await records.read(self._collection, name.owner, query)
         return found[0].parts if found else {}
+
+    async def call_rewards(self, owner: str, ids: list[str]) -> AsyncIterator[list[Record]]:
+        """Of those sessions that exist, a few megabytes at a time."""
+        while ids:
+            async with self._records() as records:
+                query = Query(ids, [CALL_REWARDS], _REWARD_BYTES_PER_READ)
+                found = await records.read(self._collection, owner, query)
+            yield found
+            ids = ids[ids.index(found[-1].name) + 1 :] if found else []
 
     async def delete(self, name: Name) -> bool:
         self._copies.pop(name, None)

@@ -42,21 +42,25 @@ class JsonLines(TrainingFile):
         self._file = file
         self._rest = tempfile.TemporaryFile()  # noqa: SIM115
         self._types: set[tuple[str, Hashable]] = set()
-        self._size = 0
+        self.size = 0
 
     def add(self, trajectory: Json) -> None:
         types = {
             (name, value is None if name in _LONG_COLUMNS else _types_of(value))
             for name, value in trajectory.items()
         }
-        is_early = self._size < _IN_ORDER_BYTES or not types <= self._types
+        is_early = self.size < _IN_ORDER_BYTES or not types <= self._types
         self._types |= types
-        self._size += (self._file if is_early else self._rest).write(dumps(trajectory) + b"\n")
+        self.size += (self._file if is_early else self._rest).write(dumps(trajectory) + b"\n")
 
     def finish(self) -> None:
         with self._rest:
             self._rest.seek(0)
             shutil.copyfileobj(self._rest, self._file)
+
+    def close(self) -> None:
+        """For a file that may be given up before `finish`."""
+        self._rest.close()
 
 
 class Parquet(TrainingFile):

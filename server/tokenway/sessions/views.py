@@ -19,7 +19,14 @@ from tokenway.pipeline.samples import fingerprint
 from tokenway.protocols.long_json import LargeItems, as_array, dumps
 from tokenway.sessions.calls import Call
 from tokenway.sessions.experts import RoutedExperts
-from tokenway.sessions.notes import NO_REWARDS, is_rewarded, read_call_rewards, read_notes
+from tokenway.sessions.notes import (
+    NO_REWARDS,
+    SAMPLED,
+    is_rewarded,
+    read_call_rewards,
+    read_notes,
+    rewards_of_call,
+)
 from tokenway.sessions.session import Session
 from tokenway.sessions.stored import CALL_REWARDS, NOTES, SUMMARY, read_summary
 from tokenway.store.holders import Holders
@@ -27,7 +34,7 @@ from tokenway.tokens.vocabulary import Vocabulary
 
 _CALL_BYTES = 1000
 _TOKEN_BYTES, _LOGPROB_BYTES, _ID_BYTES, _LIST_BYTES = 13, 20, 7, 3
-_HIDDEN = ("date", "last_call", "withdrawn")
+_HIDDEN = ("date", "last_call", "withdrawn", SAMPLED)
 _NOT_IN_FORMAT_1 = {"invalid": None, "malformed": None, "logprobs_mode": None, "tokenizer": None}
 _OF_A_TRAJECTORYS_CALL = (
     "finish_reason",
@@ -88,9 +95,14 @@ def _masks_of(calls: Sequence[Call]) -> Iterator[Sequence[int]]:
 
 def overview(parts: Mapping[str, bytes], holders: Holders) -> Json:
     summary = read_summary(parts[SUMMARY])
-    shown = {name: value for name, value in summary._asdict().items() if name not in _HIDDEN}
-    shown |= {"key": holders.label(summary.key), "closed": summary.closed_at is not None}
-    return {"id": summary.id, "object": "session", **shown, **read_notes(parts.get(NOTES, b""))}
+    fields = summary._asdict() | {
+        "key": holders.label(summary.key),
+        "closed": summary.closed_at is not None,
+        "last_weight_versions": {each.model: each.version for each in summary.sampled},
+        **read_notes(parts.get(NOTES, b"")),
+    }
+    shown = {name: value for name, value in fields.items() if name not in _HIDDEN}
+    return {"id": summary.id, "object": "session", **shown}
 
 
 class SessionView:
@@ -148,7 +160,7 @@ class SessionView:
         return sum(map(self._call_size, range(len(self.calls))))
 
     def _call_size(self, index: int) -> int:
-        rewards = dumps(self._call_rewards.get(str(index), NO_REWARDS))
+        rewards = dumps(rewards_of_call(self._call_rewards, index))
         return _CALL_BYTES + self._sampling_size(self.calls[index].head.sampling) + len(rewards)
 
     def whole(self) -> Json:
@@ -262,7 +274,7 @@ class SessionView:
         """Its last call's, or else the session's. An answer that nobody got does not hide them."""
         seen = [index for index in chain if index not in self._unseen]
         last = seen[-1] if seen and str(chain[-1]) not in self._call_rewards else chain[-1]
-        own = self._call_rewards.get(str(last), NO_REWARDS)
+        own = rewards_of_call(self._call_rewards, last)
         shared = self._overview if seen and chain[-1] < self._rewarded_calls else NO_REWARDS
         return {
             "reward": shared["reward"] if own["reward"] is None else own["reward"],
@@ -273,13 +285,13 @@ class SessionView:
         head = self.calls[index].head
         unknown = Policy().weight_versions(head.facts["output_tokens"])
         facts = _NOT_IN_FORMAT_1 | {"weight_versions": unknown} | head.facts
-        facts |= self._call_rewards.get(str(index), NO_REWARDS)
+        facts |= rewards_of_call(self._call_rewards, index)
         facts["sampling"] = facts["sampling"] | self._sampling(head.sampling)
         return facts | ({"aborted": True, "finish_reason": None} if index in self._aborted else {})
 
     def _call(self, index: int) -> Json:
         parent, shared, follows = self.calls[index].head.place
-        facts = self._facts(index)
+        facts, difference = self._facts(index), self._session.difference(self.calls[index])
         return {
             "index": index,
             **facts,
@@ -287,6 +299,8 @@ class SessionView:
             "parent": parent,
             "shared_tokens": shared,
             "diverged_at": None if parent == follows else shared,
+            "differs_in": difference and difference.part,
+            "differs_at": difference and difference.position,
             "trajectory": self._chain_of[index],
         }
 

@@ -1,31 +1,36 @@
 """The sessions that one key may see. Another key's is as unknown as one that never was."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokenway.config.keys import Key
 from tokenway.config.limits import Limits
+from tokenway.config.values import MIB
 from tokenway.core.conversation import Json
 from tokenway.core.errors import InvalidRequest, NotFound, StoreFull
-from tokenway.core.threads import compute
+from tokenway.core.threads import compute, run_by_size
 from tokenway.pipeline.checks import check_limit
 from tokenway.protocols.long_json import LargeItems, dumps, dumps_long
-from tokenway.sessions.notes import NO_REWARDS, read_call_rewards
-from tokenway.sessions.session import Name, check_id
-from tokenway.sessions.stored import CALL_REWARDS, NOTES, SUMMARY, StoredSessions
+from tokenway.sessions.notes import read_call_rewards, read_notes, rewards_of_call
+from tokenway.sessions.rewards import RewardTally
+from tokenway.sessions.session import Name, Summary, check_id
+from tokenway.sessions.stored import CALL_REWARDS, NOTES, SUMMARY, StoredSessions, read_summary
 from tokenway.sessions.views import SessionView, overview
 from tokenway.store.access import count_refusal
-from tokenway.store.base import Listed
+from tokenway.store.base import Listed, Record
 from tokenway.store.holders import Holders
 from tokenway.tokens.vocabulary import Vocabulary
 
 _MOST_SEARCHED = 5000
 _SESSIONS_PER_READ = 200
 _MOST_KEYS_NAMED = 20
-_SEARCHED = ("id", "key", "models", "preview", "metadata")
+_MOST_TALLIED, _MOST_TALLIED_BYTES = 100_000, 256 * MIB
+
+Versions = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=256)]
 
 
 class OfKey(BaseModel):
@@ -46,28 +51,38 @@ class Paging(OfKey):
     """The `next_cursor` of the page before."""
 
 
-class SessionQuery(Paging):
-    limit: int = Field(default=50, ge=1, le=1000)
+class SessionFilter(OfKey):
     search: str = Field(default="", max_length=1024)
-    """Text in the id, the key, a model, the preview or the metadata, in any case."""
+    """Text in the id, the key, a model, the group, the preview or the metadata, in any case."""
     group: str | None = Field(default=None, max_length=128)
     """Only the sessions of this group."""
     closed: bool | None = None
-    """True lists the closed sessions in the order of their closing, with a cursor that goes on to
-    those that are closed later. False lists the open ones."""
+    """Only the closed sessions, or only the open ones."""
 
-    def fits(self, overview: Json) -> bool:
-        values = (overview[name] for name in _SEARCHED)
-        texts = (value if isinstance(value, str) else dumps(value).decode() for value in values)
+    def fits(self, summary: Summary, notes: Json, holders: Holders) -> bool:
         return (
-            self.group in (None, overview["group"])
-            and self.closed in (None, overview["closed"])
-            and any(self.search.casefold() in text.casefold() for text in texts)
+            self.group in (None, notes["group"])
+            and self.closed in (None, summary.closed_at is not None)
+            and (not self.search or self._is_found(summary, notes, holders))
         )
+
+    def _is_found(self, summary: Summary, notes: Json, holders: Holders) -> bool:
+        wanted, metadata = self.search.casefold(), dumps(notes["metadata"]).decode().casefold()
+        names = (summary.id, holders.label(summary.key), *summary.models, notes["group"] or "")
+        texts = (metadata, *map(str.casefold, (*names, summary.preview)))
+        # Inside a string of the metadata, a quote or a backslash is escaped.
+        return any(wanted in text for text in texts) or dumps(wanted).decode()[1:-1] in metadata
+
+
+class SessionQuery(SessionFilter, Paging):
+    limit: int = Field(default=50, ge=1, le=1000)
+    order: Literal["newest"] | None = None
+    """Without it, `closed=true` lists in the order of closing, with a cursor that goes on to the
+    sessions that are closed later. Any other list has the newest first."""
 
 
 class TrajectoryQuery(Paging):
-    weight_version: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=256)
+    weight_version: Versions = []
     """Only those in which all tokens to train on are of these versions. It can be repeated."""
 
 
@@ -79,8 +94,19 @@ def _page(data: Iterable[Json], cursor: int | None, *, has_more: bool) -> bytes:
 def _matching(
     listed: Sequence[Listed], query: SessionQuery, holders: Holders
 ) -> list[tuple[int, Json]]:
-    overviews = ((place, overview(record.parts, holders)) for place, _, record in listed if record)
-    return [(place, each) for place, each in overviews if query.fits(each)]
+    return [
+        (place, overview(record.parts, holders))
+        for place, _, record in listed
+        if record and query.fits(*_read(record), holders)
+    ]
+
+
+def _read(record: Record) -> tuple[Summary, Json]:
+    return read_summary(record.parts[SUMMARY]), read_notes(record.parts.get(NOTES, b""))
+
+
+def _size_of(listed: Sequence[Listed]) -> int:
+    return sum(record.size for _, _, record in listed if record)
 
 
 def _call_index(text: str) -> int:
@@ -111,21 +137,18 @@ class VisibleSessions:
         self._limits = limits
 
     async def page(self, query: SessionQuery) -> bytes:
-        holders, is_closed = self._stored.holders, bool(query.closed)
+        holders, by_closing = self._stored.holders, bool(query.closed and not query.order)
         cursor = query.cursor or 0
-        if self._key.is_admin:
-            holder = query.key and holders.id_labelled(query.key)
-        elif query.key in (None, self._key.name):
-            holder = holders.id_of(self._key)
-        else:
-            return _page([], cursor if is_closed else None, has_more=False)
-        is_filtered = query.search or query.group or query.closed is False
+        if not self._may_see(query):
+            return _page([], cursor if by_closing else None, has_more=False)
+        holder = self._holder(query)
+        is_filtered = query.search or query.group or not (query.closed is None or by_closing)
         count = _SESSIONS_PER_READ if is_filtered else min(_SESSIONS_PER_READ, query.limit + 1)
         found: list[tuple[int, Json]] = []
         has_more = True
         for _ in range(0, _MOST_SEARCHED, count):
-            listed = await self._stored.scan(holder, count, cursor, closed=is_closed)
-            size = sum(record.size for _, _, record in listed if record)
+            listed = await self._stored.scan(holder, count, cursor, closed=by_closing)
+            size = _size_of(listed)
             found += await compute(partial(_matching, listed, query, holders), reads=size)
             if len(found) > query.limit:
                 del found[query.limit :]
@@ -135,9 +158,50 @@ class VisibleSessions:
             if not (has_more := len(listed) == count):
                 break
         # The list of closed sessions has no end: its cursor leads to those that are closed later.
-        next_cursor = cursor if has_more or is_closed else None
+        next_cursor = cursor if has_more or by_closing else None
         data = (each for _, each in found)
         return await compute(lambda: _page(data, next_cursor, has_more=has_more))
+
+    async def rewards(self, query: SessionFilter) -> bytes:
+        tally, holder, cursor, count, size = RewardTally(), self._holder(query), None, 0, 0
+        while self._may_see(query):
+            listed = await self._stored.scan(holder, _SESSIONS_PER_READ, cursor, closed=False)
+            if listed and (count >= _MOST_TALLIED or size >= _MOST_TALLIED_BYTES):
+                tally.left_out.add("sessions")
+                break
+            count, size = count + len(listed), size + await self._tally(tally, listed, query)
+            if len(listed) < _SESSIONS_PER_READ:
+                break
+            cursor = listed[-1].place
+        return await run_by_size(size, lambda: dumps_long(tally.json(self._stored.holders)))
+
+    async def _tally(self, tally: RewardTally, listed: list[Listed], query: SessionFilter) -> int:
+        """Returns the bytes that it has read. It keeps none, so the request does not hold them."""
+        holders = self._stored.holders
+        with_calls: dict[str, dict[str, tuple[Summary, Json]]] = defaultdict(dict)
+
+        def add_sessions() -> None:
+            for _, owner, record in listed:
+                if record is None:
+                    continue
+                summary, notes = _read(record)
+                if query.fits(summary, notes, holders):
+                    tally.add_session(summary, notes)
+                    if notes["has_call_rewards"]:
+                        with_calls[owner][summary.id] = summary, notes
+
+        def add_calls(owner: str, records: Sequence[Record]) -> None:
+            for id, parts, _ in records:
+                by_call = read_call_rewards(parts.get(CALL_REWARDS, b""))
+                tally.add_calls(*with_calls[owner][id], by_call)
+
+        await run_by_size(size := _size_of(listed), add_sessions)
+        for owner, sessions in with_calls.items():
+            async for records in self._stored.call_rewards(owner, list(sessions)):
+                more = sum(record.size for record in records)
+                await run_by_size(more, partial(add_calls, owner, records))
+                size += more
+        return size
 
     async def session(self, id: str, query: OfKey) -> bytes:
         view = await self._view(id, query)
@@ -197,7 +261,7 @@ class VisibleSessions:
             raise _missing()
         stored = parts[CALL_REWARDS]
         by_call = await compute(partial(read_call_rewards, stored), reads=len(stored))
-        return dumps({"session": id, "index": number, **by_call.get(str(number), NO_REWARDS)})
+        return dumps({"session": id, "index": number, **rewards_of_call(by_call, number)})
 
     async def delete(self, id: str, query: OfKey) -> bytes:
         if not await self._stored.delete(await self._name(id, query)):
@@ -216,12 +280,21 @@ class VisibleSessions:
             raise _missing()  # It was deleted between the two visits.
         return view
 
+    def _may_see(self, query: OfKey) -> bool:
+        return self._key.is_admin or query.key in (None, self._key.name)
+
+    def _holder(self, query: OfKey) -> str | None:
+        """Whose sessions to list. None is everyone's."""
+        if self._key.is_admin:
+            return query.key and self._stored.holders.id_labelled(query.key)
+        return self._stored.holders.id_of(self._key)
+
     async def _name(self, id: str, query: OfKey) -> Name:
         holders = self._stored.holders
         own = holders.id_of(self._key)
+        if not self._may_see(query):
+            raise _missing()
         if not self._key.is_admin:
-            if query.key not in (None, self._key.name):
-                raise _missing()
             return Name(own, id)
         found = [holders.id_labelled(query.key)] if query.key else await self._stored.holders_of(id)
         if own in found or not found:
