@@ -1,36 +1,43 @@
-// Saves trajectories as a JSONL file.
+// Saves the file of trajectories that the server makes.
 
+import { request } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { parseExactly, write } from "../lib/json.js";
 import { failure } from "../lib/states.js";
 import { button } from "../lib/widgets.js";
-import { allItems, ask } from "./routes.js";
 
-async function save(sessions, fileName) {
-  const lines = [];
-  for await (const session of sessions) {
-    // Exactly, since a loader takes a column's type from how its numbers are written.
-    async function getPage(cursor) {
-      const response = await ask(session, "/trajectories", { params: { cursor } });
-      return Object.fromEntries(parseExactly(await response.text(), "The server's reply"));
-    }
-    for await (const trajectory of allItems(getPage))
-      lines.push(new Blob([write(trajectory), "\n"]));
-  }
-  if (!lines.length) throw new Error("There is no trajectory to export.");
-  const href = URL.createObjectURL(new Blob(lines, { type: "application/jsonl" }));
+/** Resolves to the server's counts. */
+async function save(params, fileName, signal) {
+  const response = await request("export", { params, signal });
+  const file = await response.blob().catch(() => {
+    throw new Error("The export did not arrive whole, so nothing was saved.");
+  });
+  const href = URL.createObjectURL(file);
   h("a", { href, download: fileName }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  return response.headers.get("x-tokenway-export");
 }
 
-/** `getSessions()` returns an iterable, which may be asynchronous. A failure goes into `problem`. */
-export function exportButton(label, getSessions, fileName, problem) {
-  const control = button(label, async () => {
-    if (control.ariaBusy) return;
-    Object.assign(control, { ariaBusy: true, textContent: "Exporting…" });
-    fill(problem);
-    await save(getSessions(), fileName).catch((error) => fill(problem, failure(error)));
-    Object.assign(control, { ariaBusy: null, textContent: label });
-  });
-  return control;
+/** `getParams()` returns those of `GET /export`. What becomes of it is said in `outcome`. */
+export function exportControl(label, getParams, fileName) {
+  const outcome = h("div");
+  const notice = (selector, text, action) =>
+    h(selector, { role: "status" }, h("span", text), action);
+
+  async function run() {
+    const running = new AbortController();
+    const cancel = button("Cancel", () => running.abort());
+    control.disabled = true;
+    fill(outcome, notice("div.notice", "The server is making the file…", cancel));
+    try {
+      const counts = await save(getParams(), fileName, running.signal);
+      const close = button("Dismiss", () => fill(outcome), "quiet");
+      fill(outcome, notice("div.notice.good", `Exported ${fileName} (${counts}).`, close));
+    } catch (error) {
+      fill(outcome, !running.signal.aborted && failure(error));
+    }
+    control.disabled = false;
+  }
+
+  const control = button(label, run);
+  return { control, outcome };
 }

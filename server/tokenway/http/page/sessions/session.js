@@ -1,16 +1,20 @@
-// One session: its facts, its calls grouped by trajectory, and the part that is selected.
+// One session: its facts, its calls, and the call or the trajectory that is selected.
 
 import { fill, h, onceShown } from "../lib/dom.js";
-import { count, number, rounded, time } from "../lib/format.js";
+import { number, time } from "../lib/format.js";
 import { linkTo } from "../lib/route.js";
-import { failure, Slot } from "../lib/states.js";
+import { empty, failure, Slot } from "../lib/states.js";
+import { clipped } from "../lib/table.js";
 import { badge, button, facts, openDialog } from "../lib/widgets.js";
 import { callPanel } from "./call.js";
-import { exportButton } from "./export.js";
+import { exportControl } from "./export.js";
+import { groupLink } from "./filters.js";
+import { metadataList, rewardFacts } from "./notes.js";
+import { outline } from "./outline.js";
 import { ask, read } from "./routes.js";
 import { trajectoryPanel } from "./trajectory.js";
 
-async function remove(name) {
+async function remove(name, back) {
   const warning = h("p", "Its calls and trajectories cannot be brought back.");
   const form = h(
     "form.stack",
@@ -20,72 +24,46 @@ async function remove(name) {
   );
   if ((await openDialog(`Delete ${name.id}?`, form)) !== "yes") return;
   await ask(name, "", { method: "DELETE" });
-  location.hash = linkTo("sessions");
+  location.hash = back;
 }
 
-const overview = (session) =>
-  facts({
-    Key: session.key,
-    Model: session.models.join(", "),
+/** Nothing, if the session's reward is for all of its calls. */
+function rewardedCalls({ rewarded_calls: rewarded, call_count }) {
+  if (rewarded === null || rewarded === call_count) return null;
+  return badge(`The first ${number(rewarded)} of ${number(call_count)} calls`, "warn");
+}
+
+function summary(session, hasKeys) {
+  const { key, parent_session: parent } = session;
+  return facts({
+    State: session.closed ? `Closed ${time(session.closed_at)}` : "Open",
+    Key: key,
+    Group: session.group && groupLink(session, hasKeys),
+    Model: session.models.join(", ") || null,
     Started: time(session.created_at),
+    "Last call": session.call_count > 0 && time(session.updated_at),
     "Input tokens": number(session.input_tokens),
     "Output tokens": number(session.output_tokens),
-    Reward: rounded(session.reward),
-    Metadata:
-      Object.keys(session.metadata).length > 0 && h("code", JSON.stringify(session.metadata)),
-    "Goes on from":
-      session.parent_session &&
-      h(
-        "a",
-        { href: linkTo("sessions", { id: session.parent_session, key: session.key }) },
-        session.parent_session,
-      ),
+    ...rewardFacts(session),
+    "Rewarded for": rewardedCalls(session),
+    "Goes on from": parent && h("a", { href: linkTo("sessions", { id: parent, key }) }, parent),
     History: session.starts_midway && badge("Starts midway", "warn"),
+    Metadata: metadataList(session.exactly("metadata")),
   });
-
-function outline(name, calls) {
-  const callLink = (call) =>
-    h(
-      "a.call-link",
-      { href: linkTo("sessions", { ...name, call: call.index }) },
-      h("span", `Call ${call.index}`),
-      call.aborted ? badge("aborted", "bad") : badge(call.finish_reason),
-      h("small", `${number(call.input_tokens)} in · ${number(call.output_tokens)} out`),
-    );
-
-  function branch([trajectory, own]) {
-    const { parent, shared_tokens } = own[0];
-    return h(
-      "li",
-      h(
-        "a",
-        { href: linkTo("sessions", { ...name, trajectory }) },
-        h("strong", `Trajectory ${trajectory}`),
-        h(
-          "small",
-          parent === null
-            ? count(own.length, "call")
-            : `Leaves call ${parent} at token ${number(shared_tokens)}`,
-        ),
-      ),
-      own.map(callLink),
-    );
-  }
-
-  const branches = [...Map.groupBy(calls, (call) => call.trajectory)];
-  return h("nav.outline.card", { ariaLabel: "Calls" }, h("ol", branches.map(branch)));
 }
 
-/** `name` has the session's `id` and `key`. */
-export function sessionPage(name) {
+/** `name` has the session's `id` and `key`, and `back` is the address of the list. */
+export function sessionPage(name, { hasKeys, back }) {
   const body = new Slot(h("div.stack"));
   const panel = new Slot(h("div.stack.panel"));
-  const problem = h("div");
+  const [problem, age] = [h("div"), h("small.age")];
+  const params = { session: name.id, key: name.key };
+  const exporting = exportControl("Export", () => params, `${name.id}.jsonl`);
   let calls = null;
   let links, selection;
 
   function showSelection() {
-    if (!calls.length) return; // It was annotated before its first call.
+    if (!calls.length) return;
     const kind = selection.has("trajectory") ? "trajectory" : "call";
     const index = Number(selection.get(kind) ?? calls.at(-1).index);
     for (const link of links.querySelectorAll("a")) {
@@ -97,28 +75,37 @@ export function sessionPage(name) {
 
   function refresh() {
     calls = null;
+    fill(age);
     body.load(async (signal) => {
       const session = await read(name, "", { signal });
       calls = session.calls;
       links = outline(name, calls);
+      fill(age, `As of ${time(Date.now() / 1000)}`);
       showSelection();
       onceShown(links, () => {
         links.scrollTop = links.querySelector("[aria-current]")?.offsetTop - links.clientHeight / 2;
       });
-      return [h("div.card.overview", overview(session)), h("div.session", links, panel.element)];
+      return [
+        h("div.card.overview", summary(session, hasKeys)),
+        calls.length
+          ? h("div.session", links, panel.element)
+          : empty("No calls yet", "This session was annotated before its first call."),
+      ];
     });
   }
 
   refresh();
+  const confirmRemoval = () => remove(name, back).catch((error) => fill(problem, failure(error)));
   const header = h(
     "header.row",
-    h("h1", h("a", { href: linkTo("sessions") }, "Sessions"), " / ", name.id),
+    h("h1.trail", h("a", { href: back }, "Sessions"), " / ", clipped("span", name.id)),
+    age,
     button("Refresh", refresh),
-    exportButton("Export", () => [name], `${name.id}.jsonl`, problem),
-    button("Delete", () => remove(name).catch((error) => fill(problem, failure(error))), "danger"),
+    exporting.control,
+    button("Delete", confirmRemoval, "danger"),
   );
   return {
-    element: h("div.stack", header, problem, body.element),
+    element: h("div.stack", header, problem, exporting.outcome, body.element),
     select(params) {
       selection = params;
       if (calls) showSelection();

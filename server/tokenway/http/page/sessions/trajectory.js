@@ -2,38 +2,42 @@
 
 import { h } from "../lib/dom.js";
 import { count } from "../lib/format.js";
-import { badge } from "../lib/widgets.js";
+import { badge, facts } from "../lib/widgets.js";
 import { loadSequence } from "../tokens/sequence.js";
 import { tokenViewer } from "../tokens/viewer.js";
-import { allItems, read } from "./routes.js";
-
-async function find(name, index, signal) {
-  const getPage = (cursor) => read(name, "/trajectories", { params: { cursor, limit: 8 }, signal });
-  for await (const trajectory of allItems(getPage)) {
-    if (trajectory.index === index) return trajectory;
-  }
-  throw new Error("The session has no such trajectory.");
-}
+import { differingSpans } from "./difference.js";
+import { isRewarded, rewardFacts, versionList } from "./notes.js";
+import { read } from "./routes.js";
 
 export async function trajectoryPanel(name, index, signal, calls) {
-  const { token_ids, loss_mask, logprobs, diverged_at, aborted } = await find(name, index, signal);
+  const page = await read(name, "/trajectories", { params: { cursor: index, limit: 1 }, signal });
+  const [trajectory] = page.data;
+  if (!trajectory) throw new Error("The session has no such trajectory.");
+  const first = calls[trajectory.calls[0].index];
+  if (!first) throw new Error("The session has changed. Refresh it to see this trajectory.");
+  const { token_ids, loss_mask, logprobs, weight_versions } = trajectory;
   const trained = [...loss_mask.keys()].filter((position) => loss_mask[position]);
   const tokens = {
-    model: calls.find((call) => call.trajectory === index).spelled_by,
+    model: first.spelled_by,
     ids: token_ids,
     scores: new Map(trained.map((at) => [at, { logprob: logprobs[at], alternatives: [] }])),
-    spans: {
-      sampled: trained.map((at) => [at, at + 1]),
-      diverged: diverged_at === null ? [] : [[diverged_at, diverged_at + 1]],
-    },
+    spans: { sampled: trained.map((at) => [at, at + 1]), diverged: differingSpans(first) },
+    weight_versions,
   };
   return [
     h(
       "header.row",
       h("h2", `Trajectory ${index}`),
-      aborted && badge("Aborted", "bad"),
-      badge(`${count(trained.length, "token")} to train on`, "good"),
+      trajectory.aborted && badge("Aborted", "bad"),
+      !isRewarded(trajectory) && badge("No reward"),
+      badge(`${count(trained.length, "token")} to train on`, trained.length ? "good" : "warn"),
     ),
+    facts({
+      ...rewardFacts(trajectory),
+      "Tokens by weights": versionList(weight_versions),
+      Model: trajectory.model,
+      Logprobs: trajectory.logprobs_mode,
+    }),
     tokenViewer(await loadSequence(tokens, signal), trained[0] ?? 0),
   ];
 }

@@ -2,10 +2,11 @@
 
 import { getJson } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { number } from "../lib/format.js";
-import { failure } from "../lib/states.js";
-import { badge, facts, select } from "../lib/widgets.js";
-import { loadTable, modelCard, replicaTable, usageTable } from "./parts.js";
+import { time } from "../lib/format.js";
+import { linkTo } from "../lib/route.js";
+import { select } from "../lib/widgets.js";
+import { loadTable, modelCard, replicaTable, tiles, usageTable } from "./parts.js";
+import { Polled } from "./polling.js";
 
 const STATUS_SECONDS = 2;
 const USAGE_SECONDS = 30;
@@ -16,111 +17,95 @@ const PERIODS = [
   [2592000, "Last 30 days"],
 ];
 
-/** Repeats `work` until the signal aborts. While it fails, `problem` says why. */
-async function poll(work, seconds, problem, signal) {
-  while (!signal.aborted) {
-    try {
-      if (!document.hidden) await work(signal);
-      fill(problem);
-    } catch (error) {
-      if (!signal.aborted && problem.textContent !== error.message) fill(problem, failure(error));
-    }
-    await new Promise((resolve) => setTimeout(resolve, seconds * 1000));
-  }
-}
+const section = (title, notes, ...content) =>
+  h("section.stack", h("header.row", h("h2", title), notes), content);
 
-function health({ isStale, draining, models }) {
-  if (isStale) return badge("Unknown", "bad");
-  if (draining) return badge("Shutting down", "warn");
-  const down = models.filter(({ problem }) => problem).length;
-  return down ? badge(`${down} of ${models.length} models down`, "bad") : badge("Serving", "good");
-}
-
-function overview(status) {
-  const { key } = status;
-  return facts({
-    Server: health(status),
-    Store: status.store_up ? badge("Up", "good") : badge("Down", "bad"),
-    "Requests in flight": `${number(status.requests_in_flight)} of ${number(status.max_concurrent_requests)}`,
-    Workers: number(status.workers),
-    Recording: status.record,
-    Version: status.version,
-    "Your requests a minute": key.requests_per_minute && number(key.requests_per_minute),
-    "Your tokens a minute": key.tokens_per_minute && number(key.tokens_per_minute),
-    "Your tokens a day": key.tokens_per_day && number(key.tokens_per_day),
-  });
-}
-
-/** What has not changed is left alone, and with it the reader's selection and focus. */
-function onChange(show) {
-  let shown;
-  return (value) => {
-    if (shown !== (shown = JSON.stringify(value))) show(value);
-  };
-}
-
-/** `first` is the status that the page began with. */
-export function statusView(first) {
-  const [load, replicas, usage] = [loadTable(), replicaTable(), usageTable()];
-  const tiles = h("div.tiles");
-  const [cards, problem, usageProblem] = [h("div.stack"), h("div"), h("div")];
-  const ofOneWorker = h("small", { hidden: true }, "“Running” counts one worker's requests.");
+function usageSection() {
+  const rows = usageTable();
   const period = select(PERIODS, { ariaLabel: "Period" });
-  const showCards = onChange((models) => fill(cards, models.map(modelCard)));
+  const start = h("small");
 
-  const showStatus = onChange((status) => {
-    const { models } = status;
-    element.classList.toggle("stale", Boolean(status.isStale));
-    fill(tiles, overview(status));
-    load.show(models);
-    ofOneWorker.hidden = status.workers === 1;
-    replicas.show(models.flatMap(({ id, replicas }) => replicas.map((own) => ({ id, ...own }))));
-    showCards(
-      models.map(
-        ({ running, failovers, first_token_seconds, inter_token_seconds, replicas, ...rest }) =>
-          rest,
-      ),
-    );
-  });
-
-  async function refreshUsage(signal) {
+  function read(signal) {
     const since = period.value && Math.floor(Date.now() / 1000 - period.value);
-    usage.show((await getJson("v1/usage", { params: { since }, signal })).data);
+    return getJson("v1/usage", { params: { since }, signal });
   }
 
-  let latest = first;
-  async function refreshStatus(signal) {
-    try {
-      showStatus((latest = await getJson("status", { signal })));
-    } catch (error) {
-      if (!signal.aborted) showStatus({ ...latest, isStale: true });
-      throw error;
-    }
+  function show(usage, isStale) {
+    rows.element.classList.toggle("faded", isStale && usage !== null);
+    // The server keeps older usage by the hour, and says where it began to count.
+    start.textContent = usage?.since ? `Counted from ${time(usage.since)}.` : "";
+    if (usage) rows.show(usage.data);
+    else rows.say(isStale ? "The usage of this period could not be read." : "Loading…");
   }
+
+  const polled = new Polled(read, show, USAGE_SECONDS);
 
   function enter(params, signal) {
-    poll(refreshStatus, STATUS_SECONDS, problem, signal);
     let ofPeriod;
-    period.onchange = () => {
+    function restart() {
+      history.replaceState(null, "", linkTo("status", { period: period.value }));
       ofPeriod?.abort();
       ofPeriod = new AbortController();
-      poll(refreshUsage, USAGE_SECONDS, usageProblem, AbortSignal.any([signal, ofPeriod.signal]));
-    };
-    period.onchange();
+      polled.forget();
+      polled.run(AbortSignal.any([signal, ofPeriod.signal]));
+    }
+    period.value = params.get("period") ?? period.value;
+    if (period.selectedIndex < 0) period.selectedIndex = 0;
+    period.onchange = restart;
+    restart();
   }
 
-  const section = (title, content, control) =>
-    h("section.stack", h("header.row", h("h2", title), control), content);
+  const content = [polled.problem, rows.element, start];
+  return { element: section("Usage by key", [polled.age, period], content), enter };
+}
+
+export function statusView() {
+  const [load, replicas, usage] = [loadTable(), replicaTable(), usageSection()];
+  const [summary, storeProblem, cards] = [h("div.tiles"), h("div"), h("div.stack")];
+  const loadNote = h("small");
+  let shownCards;
+
+  function show(status, isStale) {
+    for (const part of [summary, load.element, replicas.element, cards]) {
+      part.classList.toggle("faded", isStale);
+    }
+    if (status === null) {
+      return [load, replicas].forEach((own) => own.say(isStale ? "Unknown." : "Loading…"));
+    }
+    const models = status.models.map((model) => ({ ...model, isStale }));
+    const problem = isStale ? null : status.store_problem;
+    if (storeProblem.textContent !== (problem ?? "")) {
+      fill(storeProblem, problem && h("p.notice.bad", { role: "alert" }, problem));
+    }
+    fill(summary, tiles(status, isStale));
+    load.show(models);
+    loadNote.textContent = `Means and failovers are since the start.${status.workers > 1 ? " “Running” counts one worker's requests." : ""}`;
+    replicas.show(
+      models.flatMap(({ id, replicas }) => replicas.map((own) => ({ id, isStale, ...own }))),
+    );
+    // The load changes all the time, and a card that is drawn again loses the reader's selection.
+    const drawn = models.map(modelCard);
+    const text = drawn.map((card) => card.textContent).join();
+    if (shownCards !== (shownCards = text)) fill(cards, drawn);
+  }
+
+  const polled = new Polled((signal) => getJson("status", { signal }), show, STATUS_SECONDS);
+
+  function enter(params, signal) {
+    polled.run(signal);
+    usage.enter(params, signal);
+  }
+
   const element = h(
-    "div.view.sheet",
-    h("h1", "Status"),
-    problem,
-    tiles,
-    section("Load", load.element, ofOneWorker),
-    section("Replicas", replicas.element),
-    section("Usage by key", [usageProblem, usage.element], period),
-    section("Models", cards),
+    "div.view.sheet.status",
+    h("header.row", h("h1", "Status"), polled.age),
+    polled.problem,
+    storeProblem,
+    summary,
+    section("Load", loadNote, load.element),
+    section("Replicas", null, replicas.element),
+    usage.element,
+    section("Models", null, cards),
   );
-  showStatus(first);
   return { element, enter };
 }
