@@ -248,19 +248,23 @@ def _delete(database: sqlite3.Connection, collection: Collection, owner: str, na
 
 def _scan(database: sqlite3.Connection, collection: Collection, scan: Scan) -> list[Listed]:
     owned = "" if scan.owner is None else "AND listed.owner = :owner"
+    names = {f"part{number}": name for number, name in enumerate(scan.parts)}
+    data = [f"(SELECT data FROM record_parts WHERE record = id AND name = :{n})" for n in names]
+    columns = ", ".join(["listed.owner, name, end", *data])
     if scan.closed_after is None:
-        query = f"""SELECT id, id, owner, name, end FROM records AS listed
+        query = f"""SELECT id, {columns} FROM records AS listed
             WHERE collection = :name {owned} AND id < :before ORDER BY id DESC LIMIT :most"""
     else:
-        query = f"""SELECT place, id, listed.owner, name, end
+        query = f"""SELECT place, {columns}
             FROM closings AS listed CROSS JOIN records ON id = record
             WHERE listed.collection = :name {owned} AND place > :closed_after
             ORDER BY place LIMIT :most"""
-    rows, now = database.execute(query, {"name": collection.name, **scan._asdict()}), time.time()
-    return [
-        Listed(place, owner, Record(name, _parts(database, id, scan.parts)) if end > now else None)
-        for place, id, owner, name, end in rows.fetchall()
-    ]
+    rows = database.execute(query, {"name": collection.name, **scan._asdict(), **names})
+    listed, now = [], time.time()
+    for place, owner, name, end, *found in rows.fetchall():
+        parts = {part: own for part, own in zip(scan.parts, found, strict=True) if own is not None}
+        listed.append(Listed(place, owner, Record(name, parts) if end > now else None))
+    return listed
 
 
 def _owners(database: sqlite3.Connection, collection: Collection, name: str) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
+from io import BytesIO
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
@@ -194,10 +195,11 @@ class _ValkeyRecords(Records):
         return bool(await self._run("change", "delete", **call))
 
     async def scan(self, collection: Collection, scan: Scan) -> list[Listed]:
-        listed = []
-        for place, id, fields in await self._run("read", "scan", collection=collection, scan=scan):
-            owner, _, name = id.decode().partition(" ")
-            listed.append(Listed(place, owner, _record(name, fields) if fields else None))
+        index, data = await self._run("read", "scan", collection=collection, scan=scan)
+        listed, read = [], BytesIO(data).read
+        for place, id, *lengths in json.loads(index):
+            (owner, _, name), fields = id.partition(" "), list(map(read, lengths))
+            listed.append(Listed(int(place), owner, _record(name, fields) if fields else None))
         return listed
 
     async def owners(self, collection: Collection, name: str) -> list[str]:

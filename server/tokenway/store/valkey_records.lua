@@ -233,6 +233,8 @@ function operations.read()
   return found
 end
 
+-- Returns one text of all fields and values, after the JSON of each record's place, id and their
+-- lengths. The client takes microseconds for each element of a reply, and a run has many thousands.
 function operations.scan()
   local owner, parts, most, before, closed_after = unpack(call.scan)
   local order, range = ORDER, {'(' .. digits(before), 0, 'BYSCORE', 'REV', 'LIMIT', 0, most}
@@ -242,12 +244,16 @@ function operations.scan()
   if owner ~= cjson.null then
     order = order .. ':' .. owner
   end
-  local found = {}
+  local index, texts = {}, {}
   for _, id in ipairs(redis.call('ZRANGE', order, unpack(range))) do
-    local place = tonumber(redis.call('ZSCORE', order, id))
-    table.insert(found, {place, id, (read_parts(id, parts))})
+    local entry = {digits(redis.call('ZSCORE', order, id)), id}
+    for _, text in ipairs((read_parts(id, parts))) do
+      table.insert(entry, #text)
+      table.insert(texts, text)
+    end
+    table.insert(index, entry)
   end
-  return found
+  return {cjson.encode(index), table.concat(texts)}
 end
 
 function operations.owners()
