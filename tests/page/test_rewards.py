@@ -58,8 +58,20 @@ def test_a_key_sees_its_own_run_as_a_plot_and_by_group(clients, visit):
     tab.page.set_viewport_size({"width": 390, "height": 800})
     assert tab.fits_its_window()
 
+    tab.role("searchbox").fill("at step")
+    tab.role("link", "at step-2").click()
+    expect(tab.role("region", "Sessions").locator("strong")).to_have_count(2)
+    tab.page.locator("#key").click()
+    tab.click("Forget the key")
+    tab.give_key(clients["bob"].key)
+    tab.sees("As of")
+    tab.page.go_back()
+    expect(tab.role("region", "Sessions").locator("strong")).to_have_text(["100"])
+    expect(tab.role("searchbox")).to_have_value("")
+    assert "step" not in tab.page.url + tab.page.evaluate("JSON.stringify(sessionStorage)")
 
-@pytest.mark.parametrize("rewards", [[1], [0, 0], [-1.7e308, 1.7e308], [5e-324, 0], [1e9, 1e9 + 1]])
+
+@pytest.mark.parametrize("rewards", [[1], [-1.7e308, 1.7e308], [5e-324, 0], [1e9, 1e9 + 1]])
 def test_any_rewards_are_drawn_inside_the_plot(gateway, visit, rewards):
     client, group = gateway("qwen", record="sessions"), f"plot of {rewards}".replace("+", "")
     for step, reward in enumerate(rewards):

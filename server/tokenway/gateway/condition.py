@@ -17,7 +17,7 @@ from tokenway.sessions.session import Name
 State = Literal["serving", "degraded", "paused", "failing"]
 
 _SECONDS = 1.5
-_WITHOUT_STORE = "no response is stored, usage cannot be read, and each process has its own quotas."
+_WITHOUT_STORE = "no response is stored, and each process counts quotas by itself."
 _RECORDED_FAIL = {
     "off": "Chats are answered, but",
     "sessions": "Every request in a session fails. Other chats are answered, but",

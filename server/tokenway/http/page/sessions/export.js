@@ -30,7 +30,7 @@ export function exportControl(label, getParams, fileName) {
     fill(outcome, notice("div.notice", "The server is making the file…", cancel));
     try {
       const counts = await save(getParams(), fileName, running.signal);
-      const close = button("Dismiss", () => fill(outcome), "quiet");
+      const close = button("Dismiss", dismiss, "quiet");
       fill(outcome, notice("div.notice.good", `Exported ${fileName} (${counts}).`, close));
     } catch (error) {
       fill(outcome, !running.signal.aborted && failure(error));
@@ -39,5 +39,6 @@ export function exportControl(label, getParams, fileName) {
   }
 
   const control = button(label, run);
-  return { control, outcome };
+  const dismiss = () => control.disabled || fill(outcome);
+  return { control, outcome, dismiss };
 }

@@ -1,9 +1,10 @@
 // The controls that choose sessions. What they hold is in the address.
 
 import { fill, h } from "../lib/dom.js";
-import { currentRoute, linkTo } from "../lib/route.js";
+import { linkTo } from "../lib/route.js";
 import { clipped } from "../lib/table.js";
 import { select } from "../lib/widgets.js";
+import { changeAddress, linkWith, params } from "./address.js";
 
 const TYPING_PAUSE_MS = 250;
 const CLOSED = [
@@ -11,15 +12,6 @@ const CLOSED = [
   ["false", "Open"],
   ["true", "Closed"],
 ];
-
-const params = () => Object.fromEntries(currentRoute().params);
-
-/** The present address, with these parameters changed. */
-export const linkWith = (changes) => linkTo("sessions", { ...params(), ...changes });
-
-/** It adds no step to the history. */
-export const changeAddress = (changes) =>
-  history.replaceState(history.state, "", linkWith(changes));
 
 /** As the server's routes take them. */
 export function chosen() {
@@ -58,7 +50,6 @@ export function filterControls(onChange) {
 
   /** Shows what the address has. */
   function update() {
-    clearTimeout(pause);
     if (search.value !== (chosen().search ?? "")) search.value = chosen().search ?? "";
     closed.value = chosen().closed ?? "";
     fill(narrowings, narrowing("Group", "group") || null, narrowing("Key", "key") || null);

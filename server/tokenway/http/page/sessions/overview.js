@@ -2,13 +2,13 @@
 
 import { fill, h } from "../lib/dom.js";
 import { time } from "../lib/format.js";
-import { currentRoute } from "../lib/route.js";
 import { failure } from "../lib/states.js";
 import { button } from "../lib/widgets.js";
+import { addressEvents, linkWith, noteOverview, params } from "./address.js";
 import { exportControl } from "./export.js";
-import { chosen, filterControls, linkWith } from "./filters.js";
+import { chosen, filterControls } from "./filters.js";
 import { showSessions } from "./list.js";
-import { keepPlace, placeHere } from "./place.js";
+import { keepPlace, placeHere, TOP } from "./place.js";
 import { showRewards } from "./rewards.js";
 
 const PARTS = [
@@ -16,44 +16,55 @@ const PARTS = [
   { show: "rewards", label: "Rewards", draw: showRewards },
 ];
 
-/** `hasKeys` says whether the sessions may be those of several keys. */
-export function overviewPage(hasKeys, onAddress) {
-  const [tabs, results, age] = [
-    h("nav.tabs", { ariaLabel: "Show" }),
-    h("div.stack"),
-    h("small.age"),
-  ];
-  const filters = filterControls(() => load({ rows: 0, scrolled: 0 }));
+const shownPart = () => PARTS.find(({ show }) => show === params().show) ?? PARTS[0];
+
+const tab = (part) =>
+  h(
+    "a",
+    { href: linkWith({ show: part.show }), ariaCurrent: part === shownPart() || null },
+    part.label,
+  );
+
+export function overviewPage() {
+  const tabs = h("nav.tabs", { ariaLabel: "Show" });
+  const [results, age] = [h("div.stack"), h("small.age")];
+  const filters = filterControls(() => load(TOP));
   const exporting = exportControl("Export these", chosen, "sessions.jsonl");
-  let visit, loading;
+  let hasKeys, visit, loading;
+
+  function showAddress() {
+    noteOverview();
+    filters.update();
+    fill(tabs, PARTS.map(tab));
+  }
 
   async function load(place) {
     if (visit.aborted) return;
     loading?.abort();
     loading = new AbortController();
     const signal = AbortSignal.any([visit, loading.signal]);
-    const part = PARTS.find(({ show }) => show === currentRoute().params.get("show")) ?? PARTS[0];
-    const tab = (own) =>
-      h("a", { href: linkWith({ show: own.show }), ariaCurrent: own === part || null }, own.label);
-    onAddress();
-    filters.update();
-    fill(tabs, PARTS.map(tab));
+    exporting.dismiss();
     fill(age);
     fill(results, h("div.state.loading", { role: "status" }, "Loading…"));
     try {
-      await part.draw(results, { hasKeys, place, signal });
+      await shownPart().draw(results, { hasKeys, place, signal });
       signal.throwIfAborted();
       fill(age, `As of ${time(Date.now() / 1000)}`);
       keepPlace(results, place, signal);
     } catch (error) {
-      if (!signal.aborted)
-        fill(
-          results,
-          failure(error, () => load(place)),
-        );
+      const retry = () => load(place);
+      if (!signal.aborted) fill(results, failure(error, retry));
     }
   }
 
+  /** `ofSeveralKeys` says whether the sessions may be. */
+  function enter(ofSeveralKeys, signal) {
+    [hasKeys, visit] = [ofSeveralKeys, signal];
+    showAddress();
+    load(placeHere());
+  }
+
+  addressEvents.addEventListener("change", showAddress);
   const refresh = button("Refresh", () => load(placeHere()));
   const element = h(
     "div.stack",
@@ -62,11 +73,5 @@ export function overviewPage(hasKeys, onAddress) {
     exporting.outcome,
     results,
   );
-
-  function enter(signal) {
-    visit = signal;
-    load(placeHere());
-  }
-
   return { element, enter };
 }

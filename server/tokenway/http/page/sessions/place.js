@@ -1,16 +1,19 @@
 // Where the reader was in a list. It is kept for the tab, so that it outlasts Back and a reload.
 
 const STORED = "tokenway.places";
-const MOST_PLACES = 30;
+const MOST_PLACES = 20;
 
 const scroller = () => document.querySelector("main");
 const topOf = (row) => row.getBoundingClientRect().top - scroller().getBoundingClientRect().top;
 const stored = () => new Map(JSON.parse(sessionStorage.getItem(STORED)));
 
+export const TOP = { rows: 0, scrolled: 0 };
+
 /** It has the number of `rows` that were shown, and the `name` of the one at the top, if any. */
-export const placeHere = () => stored().get(location.hash) ?? { rows: 0, scrolled: 0 };
+export const placeHere = () => stored().get(location.hash) ?? TOP;
 
 export function notePlace(list) {
+  if (!list.isConnected) return; // As when the key is forgotten, and the storage is to stay empty.
   const rows = [...list.querySelectorAll("[data-name]")];
   const top = rows.findLast((row) => topOf(row) <= 0);
   const places = stored();
@@ -28,8 +31,6 @@ export function notePlace(list) {
 export function keepPlace(list, { name, offset, scrolled }, signal) {
   const row = name && list.querySelector(`[data-name="${CSS.escape(name)}"]`);
   scroller().scrollTop = row ? scroller().scrollTop + topOf(row) - offset : scrolled;
-  const address = location.hash;
-  const note = () => location.hash === address && notePlace(list);
-  scroller().addEventListener("scroll", note, { signal, passive: true });
-  note();
+  scroller().addEventListener("scroll", () => notePlace(list), { signal, passive: true });
+  notePlace(list);
 }

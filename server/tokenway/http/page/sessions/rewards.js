@@ -3,10 +3,10 @@
 import { getJson } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import { count, number } from "../lib/format.js";
-import { currentRoute } from "../lib/route.js";
 import { empty } from "../lib/states.js";
 import { facts, select } from "../lib/widgets.js";
-import { changeAddress, chosen } from "./filters.js";
+import { changeAddress, params } from "./address.js";
+import { chosen } from "./filters.js";
 import { groupTable } from "./groups.js";
 import { noSessions } from "./list.js";
 import { brief, rangeOf, rewardPlot } from "./plot.js";
@@ -24,7 +24,7 @@ const labelOf = ({ of, name }) => `${name ?? "Reward"}, of ${of}`;
 /** A choice that is kept in the address. `options` are pairs of a value and its label. */
 function choice(name, label, options, onChange) {
   const control = select(options, { ariaLabel: label, hidden: options.length < 2 });
-  control.value = currentRoute().params.get(name);
+  control.value = params()[name];
   if (control.selectedIndex < 0) control.selectedIndex = 0;
   control.onchange = () => {
     changeAddress({ [name]: control.value });

@@ -1,50 +1,57 @@
 // The Sessions view: the chosen sessions, or the one that the address names.
 
 import { fill, h } from "../lib/dom.js";
-import { currentRoute, linkTo } from "../lib/route.js";
+import { currentRoute } from "../lib/route.js";
 import { empty } from "../lib/states.js";
+import { lastOverview, params, settleAddress } from "./address.js";
 import { overviewPage } from "./overview.js";
 import { sessionPage } from "./session.js";
 
-const LAST_OVERVIEW = "tokenway.overview";
-
-const lastOverview = () => sessionStorage.getItem(LAST_OVERVIEW) ?? linkTo("sessions");
+function recordingIsOff() {
+  const flag = h("code", "--record sessions");
+  const advice = ["Start the server with ", flag, " to keep each call's exact tokens."];
+  return empty("Recording is off", advice);
+}
 
 export function sessionsView(status) {
-  if (status.record === "off") {
-    const advice = [
-      "Start the server with ",
-      h("code", "--record sessions"),
-      " to keep each call's exact tokens.",
-    ];
-    return { element: empty("Recording is off", advice) };
-  }
   const element = h("div.view.sheet.wide");
-  const hasKeys = status.needs_key && status.key.admin;
-  const overview = overviewPage(hasKeys, () =>
-    sessionStorage.setItem(LAST_OVERVIEW, location.hash),
-  );
+  const overview = overviewPage();
   let open = null;
   let wasElsewhere = false;
+  let visit;
 
-  function enter(params, signal) {
-    // The link in the page's header leads back to the search. Back and Forward have a state.
-    const resumes = wasElsewhere && params.size === 0 && history.state === null;
-    history.replaceState({}, "", resumes ? lastOverview() : location.hash);
-    const [id, key] = [params.get("id"), params.get("key")];
-    if (id === null) {
+  function show() {
+    const { id, key = null } = params();
+    const hasKeys = status.needs_key && status.key.admin;
+    if (status.record === "off") {
+      open = null;
+      fill(element, recordingIsOff());
+    } else if (id === undefined) {
       open = null;
       if (element.firstChild !== overview.element) fill(element, overview.element);
-      overview.enter(signal);
+      overview.enter(hasKeys, visit);
     } else {
       if (wasElsewhere || open?.id !== id || open.key !== key) {
         open = { id, key, ...sessionPage({ id, key }, { hasKeys, back: lastOverview() }) };
         fill(element, open.element);
       }
-      open.select(params);
+      open.select(currentRoute().params);
     }
-    signal.onabort = () => (wasElsewhere = currentRoute().view !== "sessions");
   }
 
-  return { element, enter };
+  function enter(_, signal) {
+    visit = signal;
+    signal.onabort = () => (wasElsewhere = currentRoute().view !== "sessions");
+    settleAddress({ wasElsewhere });
+    show();
+  }
+
+  /** The server may have been started again with another --record. */
+  function update(latest) {
+    const hasChanged = latest.record !== status.record;
+    status = latest;
+    if (hasChanged && visit?.aborted === false) show();
+  }
+
+  return { element, enter, update };
 }

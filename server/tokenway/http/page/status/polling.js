@@ -13,8 +13,6 @@ const TICK_MS = 250;
 /** By the wall clock, which goes on while the computer sleeps, but which may be set back. */
 const since = (moment) => Math.abs(Date.now() - moment);
 
-const silence = () => new Error("The server does not answer. It may hang, or be overloaded.");
-
 export class Polled {
   /** Why the last reading failed, and when the figures were read. */
   problem = h("div");
@@ -22,15 +20,20 @@ export class Polled {
   #read;
   #show;
   #everyMs;
+  #silence;
   #value = null;
   #readAt = 0;
   #shown;
 
-  /** `show(value, isStale)` is called when either changes. The value is null until one is read. */
-  constructor(read, show, seconds) {
+  /**
+   * `show(value, isStale)` is called when either changes. The value is null until one is read.
+   * `whenSilent` is said while an answer is overdue.
+   */
+  constructor(read, show, { seconds, whenSilent }) {
     this.#read = read;
     this.#show = show;
     this.#everyMs = seconds * 1000;
+    this.#silence = new Error(whenSilent);
   }
 
   /** For when the question has changed. */
@@ -50,7 +53,7 @@ export class Polled {
         if (signal.aborted) return;
         [this.#value, this.#readAt, error] = [value, Date.now(), null];
       } catch (cause) {
-        error = timeout.aborted ? silence() : cause;
+        error = timeout.aborted ? this.#silence : cause;
       }
       [askedAt, endedAt] = [null, Date.now()];
       tick();
@@ -60,7 +63,7 @@ export class Polled {
       if (signal.aborted) return clearInterval(timer);
       const isDue = since(endedAt) >= (error ? RETRY_MS : this.#everyMs);
       if (askedAt === null && isDue && !document.hidden) ask();
-      if (askedAt !== null && since(askedAt) > PATIENCE_MS) error = silence();
+      if (askedAt !== null && since(askedAt) > PATIENCE_MS) error = this.#silence;
       this.#draw(error);
     };
 

@@ -8,8 +8,11 @@ import { select } from "../lib/widgets.js";
 import { loadTable, modelCard, replicaTable, tiles, usageTable } from "./parts.js";
 import { Polled } from "./polling.js";
 
-const STATUS_SECONDS = 2;
-const USAGE_SECONDS = 30;
+const STATUS_POLLING = {
+  seconds: 2,
+  whenSilent: "The server does not answer. It may hang, or be overloaded.",
+};
+const USAGE_POLLING = { seconds: 30, whenSilent: "The server or its store is slow to answer." };
 const PERIODS = [
   ["", "All time"],
   [3600, "Last hour"],
@@ -38,7 +41,7 @@ function usageSection() {
     else rows.say(isStale ? "The usage of this period could not be read." : "Loading…");
   }
 
-  const polled = new Polled(read, show, USAGE_SECONDS);
+  const polled = new Polled(read, show, USAGE_POLLING);
 
   function enter(params, signal) {
     let ofPeriod;
@@ -89,7 +92,7 @@ export function statusView() {
     if (shownCards !== (shownCards = text)) fill(cards, drawn);
   }
 
-  const polled = new Polled((signal) => getJson("status", { signal }), show, STATUS_SECONDS);
+  const polled = new Polled((signal) => getJson("status", { signal }), show, STATUS_POLLING);
 
   function enter(params, signal) {
     polled.run(signal);
