@@ -9,7 +9,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from itertools import starmap
 from typing import Literal, NamedTuple
 
@@ -28,7 +27,10 @@ _Group = tuple[str, str]
 _Version = tuple[str, str | None]
 """Its model, and its name if that is known."""
 _Level = Literal["sessions", "calls"]
-_new_values = partial(array, "d")
+
+
+def _new_values() -> "array[float]":
+    return array("d")
 
 
 @dataclass(slots=True)
