@@ -79,7 +79,7 @@ function noRewards() {
 export async function showRewards(element, { hasKeys, place, signal }) {
   const reply = await getJson("rewards", { params: chosen(), signal });
   const leftOut = reply.left_out.map((kind) => LEFT_OUT[kind]).join(", ");
-  const warning = `This is more than the server sums up at once. Left out: ${leftOut}. Narrow the search to see them.`;
+  const warning = `This is more than the server sums up at once. Left out: ${leftOut}.`;
   const notice = leftOut ? h("p.notice.warn", warning) : null;
   if (!reply.session_count) return fill(element, notice, noSessions());
   const options = reply.rewards.map((series) => [idOf(series), labelOf(series)]);

@@ -63,7 +63,9 @@ export class Polled {
       if (signal.aborted) return clearInterval(timer);
       const isDue = since(endedAt) >= (error ? RETRY_MS : this.#everyMs);
       if (askedAt === null && isDue && !document.hidden) ask();
-      if (askedAt !== null && since(askedAt) > PATIENCE_MS) error = this.#silence;
+      const isOverdue = askedAt !== null && since(askedAt) > PATIENCE_MS;
+      const waitsForKey = document.querySelector("dialog[open]") !== null;
+      if (isOverdue && !waitsForKey) error = this.#silence;
       this.#draw(error);
     };
 

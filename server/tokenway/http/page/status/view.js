@@ -82,7 +82,8 @@ export function statusView() {
     }
     fill(summary, tiles(status, isStale));
     load.show(models);
-    loadNote.textContent = `Means and failovers are since the start.${status.workers > 1 ? " “Running” counts one worker's requests." : ""}`;
+    loadNote.textContent = "Means and failovers are since the start.";
+    if (status.workers > 1) loadNote.append(" “Running” counts one worker's requests.");
     replicas.show(
       models.flatMap(({ id, replicas }) => replicas.map((own) => ({ id, isStale, ...own }))),
     );
