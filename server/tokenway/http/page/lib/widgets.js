@@ -1,6 +1,6 @@
 // Small pieces that several views use.
 
-import { fill, h } from "./dom.js";
+import { h } from "./dom.js";
 
 export const button = (label, onclick, kind) =>
   h(kind ? `button.${kind}` : "button", { type: "button", onclick }, label);
@@ -34,34 +34,6 @@ export function disclosure(summary, make) {
   const details = h("details", h("summary", summary));
   details.addEventListener("toggle", () => details.append(make()), { once: true });
   return details;
-}
-
-/** A column is `{ name, cell(row), numeric }`. Call `show` first, and `add` for further rows. */
-export function table(label, columns, whenEmpty) {
-  const tag = (name, column) => (column.numeric ? `${name}.numeric` : name);
-  const line = (row) =>
-    h(
-      "tr",
-      columns.map((column) => h(tag("td", column), column.cell(row))),
-    );
-  const head = h(
-    "thead",
-    h(
-      "tr",
-      columns.map((column) => h(tag("th", column), column.name)),
-    ),
-  );
-  const note = (text) => h("tr", h("td.muted", { colSpan: columns.length }, text));
-  const body = h("tbody", note("Loading…"));
-  return {
-    element: h(
-      "div.table",
-      { role: "region", ariaLabel: label, tabIndex: 0 },
-      h("table", head, body),
-    ),
-    show: (rows) => fill(body, rows.length ? rows.map(line) : note(whenEmpty)),
-    add: (rows) => body.append(...rows.map(line)),
-  };
 }
 
 /** Resolves, once it is closed, to the value of the form's button that closed it. */
