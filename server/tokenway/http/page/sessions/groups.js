@@ -1,7 +1,7 @@
 // The groups of sessions, each with how one reward is spread in it.
 
 import { fill, h } from "../lib/dom.js";
-import { count, number } from "../lib/format.js";
+import { number } from "../lib/format.js";
 import { figure, table } from "../lib/table.js";
 import { badge, button } from "../lib/widgets.js";
 import { groupLink, keyColumn } from "./filters.js";
@@ -39,7 +39,7 @@ const columns = (hasKeys) => [
 ];
 
 /** `show(series)` gives it the reward, if there is any. */
-export function groupTable(groups, { hasKeys, place, list }) {
+export function groupTable({ groups, left_out }, { hasKeys, place, list }) {
   const whenEmpty = "No session has a group.";
   const rows = table("Groups", columns(hasKeys), { nameOf, whenEmpty });
   const footer = h("div.row.footer");
@@ -57,8 +57,9 @@ export function groupTable(groups, { hasKeys, place, list }) {
       notePlace(list);
     }
 
-    const text = h("small", `The newest ${number(shown)} of ${count(groups.length, "group")}`);
-    fill(footer, shown < groups.length && [button("Show more", showMore), text]);
+    if (shown < groups.length) return fill(footer, button("Show more", showMore));
+    const note = `These are the newest ${number(groups.length)}. Search to find an older group.`;
+    fill(footer, left_out.includes("groups") && h("small", note));
   }
 
   return { element: h("section.stack", h("h2", "Groups"), rows.element, footer), show };

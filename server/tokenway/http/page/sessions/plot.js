@@ -38,9 +38,9 @@ const bandOf = ({ mean, deviation, min, max }) => [
 
 /** Round numbers that reach from `low` to `high`, or these two where there are none. */
 function ticks(low, high) {
-  const rough = high / 5 - low / 5;
+  const rough = high / 6 - low / 6;
   const power = 10 ** Math.floor(Math.log10(rough));
-  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const step = power * [1, 2, 2.5, 5, 10].find((factor) => factor * power >= rough);
   const [first, last] = [Math.floor(low / step), Math.ceil(high / step)];
   const tick = (_, place) => Number(((first + place) * step).toPrecision(14));
   const round = Array.from({ length: last - first + 1 }, tick);

@@ -11,9 +11,9 @@ import { groupTable } from "./groups.js";
 import { noSessions } from "./list.js";
 import { brief, rangeOf, rewardPlot } from "./plot.js";
 
+/** Older groups change no figure, so only their table tells of them. */
 const LEFT_OUT = {
   sessions: "older sessions",
-  groups: "older groups",
   versions: "older versions",
   rewards: "further named rewards",
 };
@@ -78,14 +78,14 @@ function noRewards() {
 
 export async function showRewards(element, { hasKeys, place, signal }) {
   const reply = await getJson("rewards", { params: chosen(), signal });
-  const leftOut = reply.left_out.map((kind) => LEFT_OUT[kind]).join(", ");
+  const leftOut = reply.left_out.flatMap((kind) => LEFT_OUT[kind] ?? []).join(", ");
   const warning = `This is more than the server sums up at once. Left out: ${leftOut}.`;
   const notice = leftOut ? h("p.notice.warn", warning) : null;
   if (!reply.session_count) return fill(element, notice, noSessions());
   const options = reply.rewards.map((series) => [idOf(series), labelOf(series)]);
   const reward = choice("reward", "Reward", options, draw);
   const [summary, versions] = [h("div.tiles"), h("div")];
-  const groups = groupTable(reply.groups, { hasKeys, place, list: element });
+  const groups = groupTable(reply, { hasKeys, place, list: element });
 
   function draw() {
     const series = reply.rewards[reward.selectedIndex];
