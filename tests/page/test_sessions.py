@@ -60,6 +60,7 @@ def test_the_list_is_searched_paged_and_exported(client, visit):
     tab.sees("No session matches")
 
 
+@pytest.mark.external
 def test_a_large_export_loads_in_datasets(client, visit, tmp_path, monkeypatch):
     """It takes the types from the first 10 MB, in which the newest sessions have no reward."""
     Episode(client, "old").ask().patch(reward=1, rewards={"tests": 2}, metadata={"task": "é"})
