@@ -25,7 +25,15 @@ from tokenway.core.errors import (
     Unavailable,
 )
 from tokenway.core.sampling import Sampling
-from tokenway.engines.base import Engine, EngineRequest, PoolingRequest, RequestGroup, Step, Vector
+from tokenway.engines.base import (
+    Engine,
+    EngineRequest,
+    PoolingRequest,
+    ReplicaState,
+    RequestGroup,
+    Step,
+    Vector,
+)
 from tokenway.engines.checkpoints import Checkpoints
 from tokenway.engines.control import Command
 from tokenway.engines.replicas.control import Control
@@ -95,6 +103,12 @@ class Pool(Engine):
         for replica in self._members.in_rotation():
             found |= replica.dialect.shortfalls(sampling, has_grammar=has_grammar)
         return found
+
+    def replicas(self) -> Sequence[ReplicaState]:
+        return self._members.states()
+
+    async def holds_requests(self) -> bool:
+        return {replica.is_paused for replica in self._members.in_rotation()} == {True}
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         (replica, ticket), inbox = await self._place(request), None
