@@ -1,4 +1,3 @@
-import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +7,7 @@ import pytest
 
 from tests.support import models
 from tests.support.gateway import NAME, Process, free_port, serve
+from tests.support.manual import blocks_of
 from tests.support.page_files import assert_serves_the_page
 from tests.support.replica import FakeReplica
 from tests.support.requests import WEATHER, user
@@ -22,10 +22,10 @@ def uv(*words):
 
 
 def test_the_plugin_in_the_docs_installs_and_serves(tmp_path):
-    page = (models.ROOT / "docs/extending.md").read_text(encoding="utf-8")
     (tmp_path / "source").mkdir()
-    for name, code in re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", page, re.S):
-        (tmp_path / "source" / name).write_text(code)
+    for block in blocks_of("docs/extending.md"):
+        if block.file:
+            (tmp_path / "source" / block.file).write_text(block.code)
     uv(
         "pip",
         "install",

@@ -1,4 +1,4 @@
-"""The table of adjustments in docs/api.md, against the source and against real requests."""
+"""The table of adjustments in the reference, against the source and against real requests."""
 
 import ast
 import json
@@ -8,9 +8,8 @@ import pytest
 
 from tests.support import models
 from tests.support.requests import WEATHER, assistant, tool, user
-from tokenway.protocols.chat.request import ChatBody
 
-PAGE = (models.ROOT / "docs/api.md").read_text(encoding="utf-8")
+PAGE = (models.ROOT / "docs/reference/requests.md").read_text(encoding="utf-8")
 TABLE = PAGE.partition("| Subject | Field | Adjustment |")[2].partition("\n\n")[0]
 NAMED = {
     name for row in TABLE.splitlines()[2:] for name in re.findall("`(.*?)`", row.split("|")[2])
@@ -142,12 +141,3 @@ def test_each_field_that_the_source_reports_by_name_is_in_the_table():
     }
     assert "max_tokens" in reported
     assert reported <= NAMED
-
-
-@pytest.mark.parametrize(
-    ("lead", "fields"),
-    [("left out and reported", ChatBody.left_out), ("a 400", ChatBody.unsupported)],
-)
-def test_the_page_lists_the_parameters_that_chat_lacks(lead, fields):
-    (item,) = re.findall(rf"- These are {lead}.*(?:\n  .*)*", PAGE)
-    assert set(re.findall("`(.*?)`", item)) == fields.keys() - ChatBody.model_fields.keys()

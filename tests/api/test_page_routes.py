@@ -45,8 +45,8 @@ def test_status_has_the_fields_that_the_docs_name(gateway):
     assert (model["id"], model["running"], model["problem"]) == (NAME, 0, None)
     assert model["first_token_seconds"] > 0
     assert model["detected"]["tool-call parser"].startswith("hermes")
-    docs = (models.ROOT / "docs/operations.md").read_text(encoding="utf-8")
-    section = docs.partition("## Status")[2].partition("## Metrics")[0]
+    docs = (models.ROOT / "docs/reference/server.md").read_text(encoding="utf-8")
+    section = docs.partition("## Status")[2].partition("## The log")[0]
     assert [name for name in (*status, *model) if f"`{name}`" not in section] == []
 
 

@@ -315,6 +315,6 @@ def test_transformers_refuses_what_would_change_the_results(flags, message):
 
 
 def test_the_docs_name_each_flag_that_stops_the_start_is_passed_over_or_has_another_name():
-    docs = (models.ROOT / "docs/from-vllm.md").read_text(encoding="utf-8")
+    docs = (models.ROOT / "docs/reference.md").read_text(encoding="utf-8")
     names = (*IMPOSSIBLE, *REPLACED, *RENAMED, *TUNING, *CHANGE_RESULTS)
     assert [name for name in names if f"`--{name}`" not in docs] == []

@@ -170,6 +170,6 @@ def shown_in(docs, facts):
 
 
 if __name__ == "__main__":
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     docs = "\n".join(page.read_text(encoding="utf-8") for page in pages)
     print(*shown_in(docs, surface()), sep="\n")

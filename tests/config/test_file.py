@@ -1,10 +1,8 @@
 """The file of `--config`: what it takes, what wins over it, and how it names a mistake."""
 
-import re
-
 import pytest
 
-from tests.support import models
+from tests.support.manual import blocks_of
 from tokenway.cli.main import parse_arguments, sources_of
 from tokenway.core.errors import SetupError
 
@@ -160,10 +158,7 @@ def test_a_file_that_cannot_be_used_says_why(load, content, message):
         load(content)
 
 
-def test_the_files_in_the_docs_load(load, monkeypatch):
+def test_the_file_in_the_docs_loads(load, monkeypatch):
     monkeypatch.setenv("OPS_KEY", "sk-ops")
-    pages = [models.ROOT / "README.md", models.ROOT / "docs/configuration.md"]
-    text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    examples = re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)
-    assert len(examples) >= 2
-    assert all(load(example).models for example in examples)
+    (example,) = (block for block in blocks_of("docs/operations.md") if block.file == "team.yaml")
+    assert [model.name for model in load(example.code).models] == ["chat", "embed"]

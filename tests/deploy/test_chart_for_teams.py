@@ -120,7 +120,7 @@ def test_a_new_password_for_valkey_rolls_it_and_the_gateways_but_no_replica(team
 
 
 def test_the_example_in_the_docs_renders_a_file_that_tokenway_accepts(config_in):
-    page = (ROOT / "docs" / "deployment.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/deployment.md").read_text(encoding="utf-8")
     values = yaml.safe_load(page.partition("```yaml\n")[2].partition("```")[0])
     config = config_in(render(**values, secret=TEAM["secret"]), "gateway")
     assert [model.name for model in config.models] == ["coder", "embed", "openai/gpt-oss-20b"]

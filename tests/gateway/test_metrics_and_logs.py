@@ -133,7 +133,7 @@ def test_a_name_stays_text_everywhere(team):
 
 
 def test_the_docs_give_every_metric_with_its_labels():
-    page = (models.ROOT / "docs/operations.md").read_text(encoding="utf-8")
+    page = (models.ROOT / "docs/reference.md").read_text(encoding="utf-8")
     documented = {
         name.removesuffix("_total"): re.findall(r"`(\w+)`", labels)
         for name, labels in re.findall(r"^\| `(tokenway_\w+)` \|(.*?)\|", page, re.M)

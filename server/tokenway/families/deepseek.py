@@ -84,7 +84,7 @@ class DeepSeek(Template):
         <｜begin▁of▁sentence｜>Be brief.<｜User｜>Hi<｜Assistant｜></think>Hello.
         <｜end▁of▁sentence｜><｜User｜>Is 91 prime?<｜Assistant｜><think>
 
-    Where the reference encoders fail or garble, these go on; docs/differences.md lists the cases.
+    Where the reference encoders fail or garble, these go on, as docs/reference/models.md lists.
     """
 
     keeps_text = True

@@ -54,7 +54,7 @@ class _Declaration(BaseModel):
 
 
 class CallFormat(_Declaration):
-    """One way to write calls. docs/extending.md describes each field."""
+    """One way to write calls. docs/reference/models.md describes each field."""
 
     shape: Shape
     lead: str = Field(default="", pattern=r"^\s*$")
