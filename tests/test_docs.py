@@ -107,7 +107,7 @@ def programs_of(block):
 
 
 def needs_a_gpu(block):
-    assert re.search(r"vllm serve|--engine vllm| -tp ", block.code)
+    assert re.search(r"vllm serve|sglang.launch_server|--engine vllm| -tp ", block.code)
     for command in block.commands:
         program, *words = shlex.split(command)
         if program == "tokenway":
