@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import permutations
 from pathlib import Path
 
 import httpx
@@ -276,18 +277,28 @@ def test_another_gateway_and_a_new_one_know_the_current_version_too(model):
             assert versions_served(new) == {current}
 
 
+@pytest.mark.parametrize("order", permutations(range(3)), ids=str)
+def test_two_updates_between_two_checks_end_at_the_version_that_most_replicas_have(order):
+    versions, told, now = Versions(), ["default"] * 3, ["missed the second", "later", "later"]
+    for replica in order:
+        told[replica] = now[replica]
+        versions.note_change("default", now[replica], is_served=versions.current in told)
+        versions.guess(told)
+    assert versions.current == "later"
+
+
 def test_a_replica_that_was_behind_sets_no_version():
     versions = Versions()
     versions.guess(["default", "step-9", "step-10"])
     assert versions.current == "step-10"
-    assert versions.note_change("step-10", "step-12", was_behind=True)
-    assert not versions.note_change("step-9", "step-11", was_behind=True)
-    assert not versions.note_change("default", "step-9", was_behind=False)
-    assert not versions.note_change("step-12", "default", was_behind=False)
+    assert versions.note_change("step-10", "step-12", is_served=True)
+    assert not versions.note_change("step-9", "step-11", is_served=True)
+    assert not versions.note_change("default", "step-9", is_served=False)
+    assert not versions.note_change("step-12", "default", is_served=False)
     versions.guess(["step-11", "step-11", "step-12"])
     assert versions.current == "step-12"
-    assert versions.note_change("step-12", "step-10", was_behind=True)
-    assert versions.note_change("default", "step-13", was_behind=False)
+    assert versions.note_change("step-12", "step-10", is_served=True)
+    assert versions.note_change("default", "step-13", is_served=False)
 
 
 def test_each_replicas_workers_get_their_own_ranks_and_parts(model):

@@ -5,7 +5,6 @@ import logging
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from yarl import URL
 
@@ -32,12 +31,6 @@ async def resolve(url: URL) -> list[str]:
     return sorted({str(entry[4][0]) for entry in ipv4 or found})
 
 
-class _Told(NamedTuple):
-    version: str | None
-    asked: float
-    was_down: bool
-
-
 class Members:
     """Making one starts the work, so that needs the event loop."""
 
@@ -51,7 +44,7 @@ class Members:
     ) -> None:
         self._is_controlled = is_controlled
         self.versions = Versions()
-        self._told: dict[Replica, _Told] = {}
+        self._versions_before: dict[Replica, str | None] = {}
         self._settings = settings
         self._model_format = model_format
         self._on_context_length = on_context_length
@@ -156,17 +149,14 @@ class Members:
             self._ready.set()
 
     def _compare_versions(self) -> None:
-        versions, replicas, before = self.versions, self.belonging(), self._told
-        self._told = {r: _Told(r.weight_version, r.version_asked, bool(r.fault)) for r in replicas}
+        versions, replicas, before = self.versions, self.belonging(), self._versions_before
+        self._versions_before = {replica: replica.weight_version for replica in replicas}
         is_served = any(r.weight_version == versions.current and not r.fault for r in replicas)
-        for replica, new in self._told.items():
-            if (old := before.get(replica, new)).version == new.version:
-                continue
-            # Otherwise it may have had the current version between two checks.
-            was_behind = is_served and (old.was_down or old.asked >= versions.since)
-            if versions.note_change(old.version, new.version, was_behind=was_behind):
+        for replica, version in self._versions_before.items():
+            old = before.get(replica)
+            if old != version and versions.note_change(old, version, is_served=is_served):
                 for other in replicas:  # They have probably had it too.
                     other.suspected.set()
-        versions.guess(told.version for told in self._told.values())
+        versions.guess(self._versions_before.values())
         for replica in replicas:
             replica.lag = versions.lag(replica.weight_version)

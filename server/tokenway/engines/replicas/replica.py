@@ -63,6 +63,7 @@ class Replica:
         self._is_controlled = is_controlled
         self._commands = 0
         """How many it is running."""
+        self._version_asked = 0.0
         self._settings = settings
         self._model_format = model_format
         self._heard = False
@@ -86,7 +87,6 @@ class Replica:
         """Why its weights are not the current ones."""
         self.weight_version: str | None = None
         """The last that it has told. Only asked for under `--engine-control`."""
-        self.version_asked = 0.0
         self.served: Served | None = None
         self.context_length: int | None = None
         self.adapters: dict[str, str] = {}
@@ -166,8 +166,8 @@ class Replica:
             version = str((await self.dialect.send(Command("/weight_info")))["weight_version"])
         except CommandFailed:  # It has no such route, and so the weights of its start.
             version = FIRST_VERSION
-        if asked >= self.version_asked:  # An answer that was overtaken would look like an update.
-            self.weight_version, self.version_asked = version, asked
+        if asked >= self._version_asked:  # An answer that was overtaken would look like an update.
+            self.weight_version, self._version_asked = version, asked
 
     def close(self) -> None:
         self._http.close()

@@ -4,7 +4,6 @@ Gateways share no state, so each tells from the replicas what another gateway ha
 """
 
 import re
-import time
 from collections import Counter
 from collections.abc import Iterable
 
@@ -17,30 +16,31 @@ class Versions:
     def __init__(self) -> None:
         self.current: str | None = None
         """None until any replica has had an update."""
-        self.since = 0.0
-        """When it was declared, on the monotonic clock."""
-        self._is_a_guess = True
+        self._rivals: set[str] | None = None
+        """The last that was declared, and those that may be later. Before any, all may be."""
         self._seen: set[str] = set()
 
     def declare(self, version: str) -> None:
-        self.current, self.since, self._is_a_guess = version, time.monotonic(), False
+        self.current, self._rivals = version, {version}
         self._seen.add(version)
 
-    def note_change(self, old: str | None, new: str | None, *, was_behind: bool) -> bool:
+    def note_change(self, old: str | None, new: str | None, *, is_served: bool) -> bool:
         """Returns whether a replica's change shows an update, and not a restart or a catching up.
 
-        `was_behind` says whether it is known to have lacked a version that another still serves.
+        `is_served` says whether any replica that is up has the current version.
         """
         if old is None or new is None or new in _UNNAMED or new == self.current:
             return False
-        if is_update := self.current in (None, old) or not (was_behind or new in self._seen):
+        if is_update := self.current in (None, old) or not (is_served or new in self._seen):
             self.declare(new)
+        elif self._rivals and new not in self._seen:  # Two updates may fall between two checks.
+            self._rivals.add(new)
         return is_update
 
     def guess(self, versions: Iterable[str | None]) -> None:
-        """Before any update is seen: the one that most replicas have, or else the highest."""
-        counts = Counter(version for version in versions if version and version not in _UNNAMED)
-        if self._is_a_guess and counts:
+        """Where their order is unknown: the one that most replicas have, or else the highest."""
+        named = [version for version in versions if version and version not in _UNNAMED]
+        if counts := Counter(v for v in named if self._rivals is None or v in self._rivals):
             self.current = max(counts, key=lambda version: (counts[version], _in_order(version)))
             self._seen.update(counts)
 

@@ -184,7 +184,7 @@ class VllmEngine(Engine):
             self._watched(
                 request, lambda: inbox.fail(Unavailable(self._hang or DEAD)), is_long=is_long
             ),
-            self._router.place(request, ranks) if len(ranks) > 1 else Ticket(*ranks) as ticket,
+            self._router.place(request, ranks) if len(ranks) > 1 else Ticket(ranks[0]) as ticket,
         ):
             async with self._client.feeding(inbox, request, ticket.rank.number):
                 async for step in inbox:
