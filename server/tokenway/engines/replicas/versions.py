@@ -33,8 +33,8 @@ class Versions:
             return False
         if is_update := self.current in (None, old) or not (is_served or new in self._seen):
             self.declare(new)
-        elif self._rivals and new not in self._seen:  # Two updates may fall between two checks.
-            self._rivals.add(new)
+        elif self._rivals and not (new in self._seen or _is_earlier(new, self.current)):
+            self._rivals.add(new)  # Two updates may have fallen between two checks.
         return is_update
 
     def guess(self, versions: Iterable[str | None]) -> None:
@@ -53,6 +53,12 @@ class Versions:
         return (
             f"The replica has the weights {version!r}, and the current ones are {self.current!r}."
         )
+
+
+def _is_earlier(version: str, other: str | None) -> bool:
+    """As far as their names tell, which is when they differ only in numbers."""
+    is_alike = re.split(r"\d+", version) == re.split(r"\d+", other or "")
+    return is_alike and _in_order(version) < _in_order(other or "")
 
 
 def _in_order(version: str) -> str:
