@@ -257,6 +257,12 @@ def test_a_summary_stays_text(client):
     assert second.prompt.count(forged) == first.prompt.count(forged) + 2
 
 
+def test_an_item_that_a_client_has_kept_in_the_first_format_is_read(client):
+    kept = "tokenway:compaction:eyJzdW1tYXJ5IjoiQ29kZSDDqS0xLiIsImtlcHRfYnl0ZXMiOjY0fQ=="
+    text = going_on(client, [*TALK, {"type": "compaction", "encrypted_content": kept}])
+    assert "Code é-1." in text and "Count the herons." in text and "I am Ada." not in text
+
+
 @pytest.mark.parametrize("content", ["gAAAAABp", "tokenway:compaction:e30=", None])
 def test_an_item_that_cannot_be_read_is_a_note_and_drops_nothing(gateway, client, content):
     history = [*TALK, {"type": "compaction", "encrypted_content": content}]

@@ -89,7 +89,7 @@ def test_a_restarted_replica_is_looked_at_afresh():
 
 
 def test_another_engine_behind_a_busy_address_is_noticed(monkeypatch):
-    monkeypatch.setattr(dialect, "_FRESH_SECONDS", 0.2)
+    monkeypatch.setattr(dialect, "FRESH_SECONDS", 0.2)
     with behind_a_gateway() as (client, replica):
         replica.logprobs_mode = "processed_logits"
         wait_for(lambda: mode_through(client) == "processed_logits")
