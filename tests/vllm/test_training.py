@@ -78,6 +78,7 @@ def test_an_answer_under_a_grammar_goes_on_across_new_weights(client, tmp_path):
     wanted = schema_format({"type": "object", "properties": {"numbers": {"type": "array"}}})
     body = {"messages": [user("Hi")], "seed": 2, "stream": True, **wanted, **ASK}
     with client.http.stream("POST", "/v1/chat/completions", json=body) as reply:
+        assert reply.is_success, reply.read()
         lines = (line for line in reply.iter_lines() if line.startswith("data: {"))
         chunks = (json.loads(line[6:])["choices"][0] for line in lines)
         first = next(chunk for chunk in chunks if chunk["delta"].get("content"))

@@ -32,7 +32,8 @@ class DirectClient(PublicClient):
 
     def structured_outputs(self, grammar: Grammar) -> Any:
         """Validated here, since vLLM would do it on the event loop, and for every choice."""
-        params = SamplingParams(structured_outputs=super().structured_outputs(grammar))
+        # Under --return-sampling-mask, vLLM refuses parameters without `top_k`.
+        params = SamplingParams(top_k=1, structured_outputs=super().structured_outputs(grammar))
         checked = self.llm.input_processor.process_inputs(
             "", tokens_input([0]), params, self._tasks
         )
