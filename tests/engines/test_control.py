@@ -277,7 +277,7 @@ def test_another_gateway_and_a_new_one_know_the_current_version_too(model):
             assert versions_served(new) == {current}
 
 
-@pytest.mark.parametrize("order", permutations(range(3)), ids=str)
+@pytest.mark.parametrize("order", [*permutations(range(3))], ids=str)
 def test_two_updates_between_two_checks_end_at_the_version_that_most_replicas_have(order):
     versions, told, now = Versions(), ["default"] * 3, ["missed the second", "later", "later"]
     for replica in order:

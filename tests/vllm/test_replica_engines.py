@@ -167,10 +167,12 @@ def test_a_request_under_which_two_replicas_got_sigterm_is_taken_when_one_is_bac
         )
         with ThreadPoolExecutor() as threads, noted_steps() as steps:
             stream, left = threads.submit(client.try_chat, seed=1, stream=True), [0, 1]
-            wait_for(lambda: steps)
             while left:
                 (busy,) = wait_for(lambda: [place for place in left if scripts[place].running()])
                 left.remove(busy)
+                # A restart meets it anywhere. Before any token or after as many, it would be a killer.
+                enough = 2 * len(steps) + 8
+                wait_for(lambda enough=enough: len(steps) > enough, 30)
                 replicas[busy].popen.terminate()
             assert "2 replicas were lost" in stream.result().text
         replicas[1].popen.wait(60)
