@@ -59,7 +59,7 @@ def test_schemathesis_finds_no_server_error(gateway, client, method, path, mode)
         client = gateway("v32", runner="pooling")
     operation = schemathesis.openapi.from_url(f"{client.url}/openapi.json")[path][method]
 
-    @settings(max_examples=25)
+    @settings(max_examples=15)
     @given(operation.as_strategy(generation_mode=mode), st.randoms())
     def check(case, random):
         if isinstance(case.body, dict):

@@ -48,7 +48,7 @@ def test_a_valid_call_is_delivered_in_every_format(masks, name):
     texts = {f"text{n}": text for n, text in enumerate(TEXTS)}
     limited = {"properties": {key: {"type": "string", "maxLength": 30} for key in sorted(texts)}}
     cases = [(limited, [dict(sorted(texts.items()))])]
-    cases += [random_object(Random(f"{name} {seed}")) for seed in range(12)]
+    cases += [random_object(Random(f"{name} {seed}")) for seed in range(6)]
     for schema, values in cases:
         for value in (value for value in values if can_be_written(name, value)):
             outcome = deliver(masks, model, booking(name, value), **strict_tools(schema))

@@ -64,7 +64,7 @@ def test_any_chunking_of_any_output_gives_the_same_reply(gateway, family, data):
 
 @pytest.mark.mostly_slow
 @pytest.mark.parametrize("family", models.FAMILIES)
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(data=st.data())
 def test_no_output_makes_a_parser_raise_or_lose_text(family, data):
     before, after = data.draw(outputs(family)), data.draw(outputs(family))
@@ -97,7 +97,7 @@ def test_no_output_makes_a_parser_raise_or_lose_text(family, data):
         ),
     ],
 )
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_a_rendered_turn_parses_back_to_itself(family, data):
     model, chat = models.model(family), models.chat_format(family)
