@@ -170,7 +170,7 @@ def test_a_request_under_which_two_replicas_got_sigterm_is_taken_when_one_is_bac
             while left:
                 (busy,) = wait_for(lambda: [place for place in left if scripts[place].running()])
                 left.remove(busy)
-                # A restart meets it anywhere. Before any token or after as many, it would be a killer.
+                # Before any token, or after as many both times, it would look like a killer.
                 enough = 2 * len(steps) + 8
                 wait_for(lambda enough=enough: len(steps) > enough, 30)
                 replicas[busy].popen.terminate()
