@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import socket
 import ssl
-from contextlib import asynccontextmanager
+import threading
+import time
+from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from random import Random
 
@@ -151,6 +154,44 @@ def test_a_pause_of_the_gateway_does_not_fail_a_connection(monkeypatch):
             return await despite_a_pause(client.request("/route"), 0.7)
 
     assert uvloop.run(run()) == (200, b"Hello")
+
+
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_a_new_connection_that_is_closed_in_a_pause_of_the_gateway_is_replaced(
+    monkeypatch, in_pieces
+):
+    monkeypatch.setattr(http, "_KEEP_ALIVE_SECONDS", 0.1)
+    was_closed = threading.Event()
+
+    def serve(listener):
+        listener.accept()[0].close()
+        was_closed.set()
+        with listener.accept()[0] as connection:
+            while (data := connection.recv(1000)) and b"Hi" not in data:
+                pass
+            connection.sendall(REPLIES["a length"])
+            while connection.recv(1000):
+                pass
+
+    async def run(port):
+        client = HttpClient(URL(f"http://127.0.0.1:{port}"), "127.0.0.1", None)
+        connect = asyncio.get_running_loop().create_connection
+
+        async def connect_and_pause(*arguments, **options):
+            made = await connect(*arguments, **options)
+            if not pauses:
+                pauses.append(was_closed.wait(10))
+                time.sleep(0.15)
+            return made
+
+        monkeypatch.setattr(asyncio.get_running_loop(), "create_connection", connect_and_pause)
+        with closing(client):
+            return await client.request("/route", iter([b"Hi"]) if in_pieces else b"Hi")
+
+    pauses = []
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, args=[listener], daemon=True).start()
+        assert asyncio.run(run(listener.getsockname()[1])) == (200, b"Hello")
 
 
 def test_a_handshake_without_an_answer_times_out(monkeypatch):

@@ -11,6 +11,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import count
 from typing import Any, NamedTuple, cast
 
 import orjson
@@ -23,7 +24,8 @@ _TURN_BYTES = 8192
 """How much of a reply is parsed before other requests get a turn. A request has up to 128."""
 _CONNECT_SECONDS = 5
 _KEEP_ALIVE_SECONDS = 2
-"""vLLM closes idle connections after five."""
+"""vLLM closes idle connections after five, and its Rust frontend new ones too."""
+_MOST_SENDS = 4
 
 _tls_context = cache(ssl.create_default_context)
 
@@ -57,7 +59,9 @@ class Socket(asyncio.Protocol):
         self._on_data: OnData = None
         self._on_end: OnEnd | None = None
         self._is_taken: asyncio.Future[bool] | None = None
-        """Set while a reused connection has had no byte of its reply."""
+        """Set while a connection that has idled has had no byte of its reply."""
+        self.has_idled = False
+        """Whether the server may have closed it already."""
         self._writable: asyncio.Future[None] | None = None
         self._status = 0
         self._has_length = self._is_complete = self._is_held = self._is_lost = False
@@ -66,9 +70,9 @@ class Socket(asyncio.Protocol):
     async def send(self, head: bytes, body: Body, on_end: OnEnd, on_data: OnData) -> bool:
         """`on_data` gets the body as it arrives, if the status is 200. Neither may raise.
 
-        False means that the server closed a reused connection without a word. Neither is called.
+        False means that the server closed an idle connection without a word. Neither is called.
         """
-        is_taken = self._is_taken = self._loop.create_future() if self._stays_open else None
+        is_taken = self._is_taken = self._loop.create_future() if self.has_idled else None
         self._on_data, self._on_end = on_data, on_end
         self._is_sent = self._stays_open = self._is_held = False
         await self._write(head, body)
@@ -244,17 +248,21 @@ class HttpClient:
     ) -> Socket:
         """With a body, it is a POST. `headers` are whole lines. `release` the socket afterwards.
 
-        A server may close an idle connection just as it is reused, and then a new one is tried.
+        A server may close an idle connection just as it is used, and then a new one is tried.
         """
         method = "GET" if body is None else "POST"
         head = f"{method} {self._path}{route} HTTP/1.1\r\n{self._headers}{headers}".encode()
         can_repeat = not isinstance(body, Iterator)
         socket = (can_repeat and self._take_idle()) or await self._connect()
-        while True:
+        if socket.has_idled and not can_repeat:
+            socket.close()
+            socket = await self._connect()
+        for sends in count(1):
+            socket.has_idled &= can_repeat and sends < _MOST_SENDS
             self._busy.add(socket)
             try:
                 if await socket.send(head, body, on_end, on_data):
-                    return socket
+                    break
             except BaseException:
                 self.release(socket)
                 raise
@@ -263,6 +271,7 @@ class HttpClient:
                 socket = await self._connect()
             except NotConnected as error:  # The server may have died of this request.
                 raise ConnectionResetError from error
+        return socket
 
     def _take_idle(self) -> Socket | None:
         now, idle = time.monotonic(), self._idle
@@ -276,7 +285,7 @@ class HttpClient:
         return None
 
     async def _connect(self) -> Socket:
-        is_tls = self._url.scheme == "https"
+        is_tls, began = self._url.scheme == "https", time.monotonic()
         try:
             async with peer_timeout(_CONNECT_SECONDS):
                 _, socket = await asyncio.get_running_loop().create_connection(
@@ -288,6 +297,8 @@ class HttpClient:
                 )
         except OSError as error:
             raise NotConnected from error
+        # In a burst of requests, it can wait that long for its turn on the event loop.
+        socket.has_idled = time.monotonic() - began > _KEEP_ALIVE_SECONDS
         return socket
 
     def release(self, socket: Socket) -> None:
@@ -295,6 +306,7 @@ class HttpClient:
         self._busy.discard(socket)
         socket.forget_request()
         if socket.is_reusable:
+            socket.has_idled = True
             self._idle[socket] = time.monotonic() + _KEEP_ALIVE_SECONDS
         else:
             socket.close()
