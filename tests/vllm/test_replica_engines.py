@@ -150,6 +150,7 @@ def test_a_change_of_weights_in_a_pause_leaves_no_token_without_its_version(stac
 
 
 def test_a_request_under_which_two_replicas_got_sigterm_is_taken_when_one_is_back():
+    request = {"seed": 1, "logprobs": True}  # With logprobs, every token is a noted step.
     scripts = [Script(), Script()]
     for script in scripts:
         script.play({1: TEXT * 200}, resume=True, steps_per_second=20)
@@ -166,7 +167,7 @@ def test_a_request_under_which_two_replicas_got_sigterm_is_taken_when_one_is_bac
             )
         )
         with ThreadPoolExecutor() as threads, noted_steps() as steps:
-            stream, left = threads.submit(client.try_chat, seed=1, stream=True), [0, 1]
+            stream, left = threads.submit(client.try_chat, **request, stream=True), [0, 1]
             while left:
                 (busy,) = wait_for(lambda: [place for place in left if scripts[place].running()])
                 left.remove(busy)
@@ -179,4 +180,4 @@ def test_a_request_under_which_two_replicas_got_sigterm_is_taken_when_one_is_bac
         scripts[1].play({1: TEXT})
         port = replicas[1].client.port
         stack.enter_context(vllm_server(models.SMOL, scripts[1], rust=True, port=port)).wait()
-        wait_for(lambda: client.try_chat(seed=1).status_code == 200)
+        wait_for(lambda: client.try_chat(**request).status_code == 200, 30)
