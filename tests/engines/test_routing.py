@@ -312,10 +312,10 @@ def test_a_replica_that_has_lost_its_cache_does_not_hold_a_conversation(event):
                 wait_for(lambda: client.metric(health_of(holder)) != holder.is_dead)
         else:
             home.weight_version = holder.weight_version = "2"  # Behind the gateway's back.
-            wait_for(
-                lambda: {r.weight_version for r in client.engine._members.in_rotation()} == {"2"}
-            )
-            wait_for(lambda: all(client.metric(health_of(replica)) for replica in replicas))
+            members = client.engine._members
+            wait_for(lambda: [r.weight_version for r in members.in_rotation()] == ["2", "2"])
+            # One that is still being checked for the update would be passed over.
+            wait_for(lambda: not any(r.suspected.is_set() for r in members.in_rotation()))
         assert place_of(client, replicas, messages=history)[0] is home
 
 
